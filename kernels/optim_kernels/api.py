@@ -1,0 +1,48 @@
+"""Orthogonalization as one call."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from optim_kernels.backend import direction_dtype
+from optim_kernels.coefficients import Coefficients
+from optim_kernels.newton_schulz import make_recipe
+from optim_kernels.selection import select
+
+
+@torch.no_grad()
+def orthogonalize(
+    x: Tensor,
+    *,
+    steps: int = 5,
+    coefficients: Coefficients = "default",
+    backend: str = "gram",
+    dtype: torch.dtype | None = None,
+    kernel: str = "auto",
+) -> Tensor:
+    """Bring the singular values of a matrix, or of each in a batch, near 1. `x` is not changed.
+
+    `backend` is "gram" or "direct". The products run in `dtype`, by default the fastest accurate
+    one on this device; the result has the dtype of `x`. `kernel` names a back end.
+    """
+    if x.ndim < 2 or not x.is_floating_point() or x.layout != torch.strided:
+        raise ValueError(
+            "orthogonalize takes a dense real matrix or a batch of them, "
+            f"not {x.layout} {x.dtype} of shape {tuple(x.shape)}"
+        )
+    recipe = make_recipe(steps, coefficients, backend, dtype)
+    if x.numel() == 0:
+        return x.clone()
+    kernels = select(x.device, kernel)
+    rows, cols = x.shape[-2:]
+    matrices = x.reshape(math.prod(x.shape[:-2]), rows, cols)
+    out = torch.empty_like(matrices, memory_format=torch.contiguous_format)
+    count = max(1, kernels.batch_bytes // (4 * rows * cols))
+    with torch.autocast(x.device.type, enabled=False):
+        for source, target in zip(matrices.split(count), out.split(count), strict=True):
+            batch = source.new_empty(source.shape, dtype=direction_dtype(recipe)).copy_(source)
+            target.copy_(kernels.orthogonalize(batch, recipe))
+    return out.view(x.shape)

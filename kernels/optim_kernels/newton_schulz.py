@@ -1,0 +1,116 @@
+"""Newton-Schulz orthogonalization, written over two matrix products that a back end supplies."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from optim_kernels.coefficients import Coefficients, Row, resolve
+
+METHODS = ("gram", "direct")
+
+# Between restarts, Q grows by the product of the steps' `a`, and the rounding errors in R by its
+# square. These are the gains that each dtype bears; bfloat16 bears none.
+_MAX_GAIN = {torch.float64: 1e6, torch.float32: 1e3, torch.float16: 35.0, torch.bfloat16: 0.0}
+_NEARLY_SQUARE = 1.1
+
+
+class Recipe(NamedTuple):
+    """How to orthogonalize. `dtype` None leaves the choice to the back end."""
+
+    coefficients: tuple[Row, ...]
+    method: str = "gram"
+    dtype: torch.dtype | None = None
+
+
+def make_recipe(
+    steps: int, coefficients: Coefficients, method: str, dtype: torch.dtype | None
+) -> Recipe:
+    if method not in METHODS:
+        raise ValueError(f"the Newton-Schulz backend is one of {METHODS}, not {method!r}")
+    if dtype is not None and dtype not in _MAX_GAIN:
+        raise ValueError(f"Newton-Schulz runs in one of {tuple(_MAX_GAIN)}, not {dtype!r}")
+    return Recipe(resolve(coefficients, steps), method, dtype)
+
+
+class Products(Protocol):
+    """Batched products of 3-D tensors, which may be transposed views. No input is changed."""
+
+    def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
+        """ab + beta·b for a symmetric `a`, laid out in memory like `b`."""
+
+    def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+        """alpha·ab + beta·a, known to be symmetric: one triangle, mirrored exactly."""
+
+
+def newton_schulz(x: Tensor, recipe: Recipe, ops: Products) -> Tensor:
+    """Orthogonalize a batch of matrices whose Frobenius norms are at most 1."""
+    rows, cols = x.shape[-2:]
+    wide = x if rows <= cols else x.mT
+    for run in runs(recipe, rows, cols, x.dtype):
+        wide = _direct(wide, run[0], ops) if len(run) == 1 else _gram(wide, run, ops)
+    return wide if rows <= cols else wide.mT
+
+
+def _direct(x: Tensor, row: Row, ops: Products) -> Tensor:
+    """A = XXᵀ; X ← aX + (bA + cA²)X."""
+    a, b, c = row
+    gram = ops.symmetric(x, x.mT)
+    return ops.product(ops.symmetric(gram, gram, alpha=c, beta=b), x, beta=a)
+
+
+def _gram(x: Tensor, rows: tuple[Row, ...], ops: Products) -> Tensor:
+    """The same polynomial on the small side: Z = aI + bR + cR², Q ← QZ, R ← ZRZ; then QX.
+
+    `z` leaves out aI, which each product adds in its accumulator, where it rounds less.
+    """
+    r = ops.symmetric(x, x.mT)
+    for step, (a, b, c) in enumerate(rows, 1):
+        z = ops.symmetric(r, r, alpha=c, beta=b)
+        if step == 1:
+            q = z.clone()
+            q.diagonal(dim1=-2, dim2=-1).add_(a)
+        else:
+            q = ops.symmetric(q, z, beta=a)
+        if step < len(rows):
+            r = ops.symmetric(ops.symmetric(r, z, beta=a), z, beta=a)
+    return ops.product(q, x)
+
+
+@functools.lru_cache(maxsize=1024)
+def runs(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> tuple[tuple[Row, ...], ...]:
+    """The steps, cut at each restart. A run of one step is a direct step.
+
+    On a square a restart costs nothing and rounds less, so every step gets one.
+    """
+    square = max(rows, cols) < _NEARLY_SQUARE * min(rows, cols)
+    limit = 0.0 if square or recipe.method == "direct" else _MAX_GAIN[dtype]
+    cut: list[list[Row]] = []
+    gain = 1.0
+    for row in recipe.coefficients:
+        growth = max(abs(row[0]), 1.0)
+        gain *= growth
+        if not cut or gain > limit:
+            cut.append([])
+            gain = growth
+        cut[-1].append(row)
+    return tuple(map(tuple, cut))
+
+
+def multiply_adds(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> int:
+    """The work for one matrix, with each symmetric product at half price."""
+    n, m = sorted((rows, cols))
+    cut = runs(recipe, rows, cols, dtype)
+    return sum(3 * n * n * m + (4 * len(run) - 3) * n**3 for run in cut) // 2
+
+
+def normalize_(x: Tensor) -> Tensor:
+    """Give each matrix a Frobenius norm of 1, at any input scale. Zero stays zero."""
+    tiny, dims = torch.finfo(x.dtype).tiny, (-2, -1)
+    peak = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
+    x.div_(peak.clamp_min_(tiny))  # Now the squares neither overflow nor vanish.
+    by_row = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # Two short sums round less.
+    return x.div_(torch.linalg.vector_norm(by_row, dim=-2, keepdim=True).clamp_min_(tiny))

@@ -1,0 +1,53 @@
+"""Which back end serves a device."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+
+import torch
+
+from optim_kernels.backend import Backend
+
+KERNELS = ("auto", "portable", "cpu", "triton", "npu")
+_DEVICE_TYPES = {"cpu": "cpu", "triton": "cuda", "npu": "npu"}
+_reported: set[str] = set()
+
+
+class BackendUnavailable(RuntimeError):
+    """A back end is not installed, does not build, or failed its self-check."""
+
+
+def select(device: torch.device, kernel: str = "auto") -> Backend:
+    """A new back end. `auto` defers to $OPTIM_KERNEL, then falls back with one warning."""
+    if kernel == "auto":
+        kernel = os.environ.get("OPTIM_KERNEL") or "auto"
+    if kernel not in KERNELS:
+        raise ValueError(f"There is no kernel {kernel!r}. Use one of {', '.join(KERNELS)}.")
+    if kernel != "auto":
+        return _load(kernel, device)
+    fastest = {served: name for name, served in _DEVICE_TYPES.items()}.get(device.type, "portable")
+    try:
+        return _load(fastest, device)
+    except BackendUnavailable as error:
+        if fastest not in _reported:
+            _reported.add(fastest)
+            warnings.warn(f"{error} The slower portable kernels run instead.", stacklevel=2)
+        return Backend(device)
+
+
+def _load(name: str, device: torch.device) -> Backend:
+    if name == "portable":
+        return Backend(device)
+    if device.type != _DEVICE_TYPES[name]:
+        raise BackendUnavailable(
+            f"The {name} back end serves {_DEVICE_TYPES[name]} tensors, and these are on {device}. "
+            "Ask for the kernel 'auto'."
+        )
+    try:
+        module = importlib.import_module(f"optim_kernels.{name}")
+    except ImportError as error:
+        raise BackendUnavailable(f"The {name} back end cannot be imported: {error}.") from error
+    backend: Backend = module.load(device)
+    return backend

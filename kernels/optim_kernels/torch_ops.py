@@ -1,0 +1,122 @@
+"""The portable back end's heavier pieces, built from torch's own operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from optim_kernels.operands import chunks
+from optim_kernels.precision import Work
+from optim_kernels.rules import Adam, debias
+
+_BLOCK_ROWS = 128  # Thinner strips waste less of the triangle but run below the GEMM rate.
+_NORM_SLICE = 1 << 18  # A longer float32 sum loses digits on CPU.
+_COPY_ELEMENTS = 1 << 24
+
+
+def symmetric(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+    """alpha·ab + beta·a: strips of the lower triangle, then its mirror image."""
+    count, n, _ = a.shape
+    out = a.new_empty(count, n, n)
+    # On an accelerator each strip is a launch, which only large matrices pay for.
+    rows = _BLOCK_ROWS if a.device.type == "cpu" else max(1024, -(-n // 4))
+    lower = torch.ones(min(rows, n), min(rows, n), dtype=torch.bool, device=a.device).tril_()
+    for top in range(0, n, rows):
+        end = min(top + rows, n)
+        addend = a[:, top:end, :end] if beta else a.new_zeros(())
+        strip = torch.baddbmm(addend, a[:, top:end], b[:, :, :end], beta=beta, alpha=alpha)
+        left, corner = strip[:, :, :top], strip[:, :, top:]
+        out[:, top:end, :top] = left
+        out[:, :top, top:end] = left.mT
+        out[:, top:end, top:end] = torch.where(lower[: end - top, : end - top], corner, corner.mT)
+    return out
+
+
+def product(a: Tensor, b: Tensor, beta: float) -> Tensor:
+    """ab + beta·b for a symmetric `a`, laid out like `b`."""
+    if not b.is_contiguous() and b.mT.is_contiguous():
+        return torch.baddbmm(b.mT, b.mT, a, beta=beta).mT
+    return torch.baddbmm(b, a, b, beta=beta)
+
+
+def norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of all elements, finite wherever they are."""
+    device = tensors[0].device.type
+    if device == "cpu":
+        slices = [part for tensor in tensors for part in _slices(tensor)]
+        quick = _norm_of_norms([_norm(part, torch.float32) for part in slices])
+        if 1e-10 < float(quick) < math.inf:
+            return quick
+        return _norm_of_norms([_norm(part, torch.float64) for part in slices])
+    if device == "cuda":
+        return _norm_of_norms(torch._foreach_norm(list(tensors), 2, dtype=torch.float64))
+    # Without float64, divide by the largest element so that the squares cannot overflow.
+    peaks = torch._foreach_norm(list(tensors), math.inf, dtype=torch.float32)
+    peak = torch.stack(peaks).amax().clamp_min(1.0)
+    norms: list[Tensor] = []
+    for chunk in chunks(tensors, Tensor.numel, _COPY_ELEMENTS):
+        norms += torch._foreach_norm(torch._foreach_div([t.float() for t in chunk], peak))
+    return peak * torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _slices(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.reshape(-1).split(_NORM_SLICE) if tensor.numel() > _NORM_SLICE else (tensor,)
+
+
+def _norm(tensor: Tensor, at_least: torch.dtype) -> Tensor:
+    dtype = torch.promote_types(tensor.dtype, at_least)
+    return torch.linalg.vector_norm(tensor, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def _norm_of_norms(norms: Sequence[Tensor]) -> Tensor:
+    return _norm(torch.stack(list(norms)), torch.float64)
+
+
+def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
+    """torch's fused kernel, which is only right on dense tensors of one dtype and layout."""
+    device = works[0].weight.device
+    kernel = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
+    kernel(
+        [work.weight for work in works],
+        [work.grad().contiguous() for work in works],
+        [work.moments[0] for work in works],
+        [work.moments[1] for work in works],
+        [],
+        [torch.as_tensor(work.step, dtype=torch.float32, device=device) for work in works],
+        lr=rule.lr,
+        beta1=rule.beta1,
+        beta2=rule.beta2,
+        weight_decay=rule.weight_decay,
+        eps=rule.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def suits_fused_adam(work: Work) -> bool:
+    tensors = (work.weight, *work.moments)
+    return all(t.dtype == torch.float32 and t.is_contiguous() for t in tensors)
+
+
+def foreach_adam(rule: Adam, works: Sequence[Work]) -> None:
+    """`Adam.apply` on many tensors at once."""
+    w, g = [work.weight for work in works], [work.grad() for work in works]
+    m, v = [work.moments[0] for work in works], [work.moments[1] for work in works]
+    if rule.decoupled:
+        torch._foreach_mul_(w, 1 - rule.lr * rule.weight_decay)
+    else:
+        g = list(torch._foreach_add(g, w, alpha=rule.weight_decay))
+    torch._foreach_lerp_(m, g, 1 - rule.beta1)
+    torch._foreach_mul_(v, rule.beta2)
+    torch._foreach_addcmul_(v, g, g, 1 - rule.beta2)
+    second: list = [debias(rule.beta2, work.step) for work in works]  # type: ignore[type-arg]
+    root = torch._foreach_div(v, second)
+    torch._foreach_sqrt_(root)
+    torch._foreach_add_(root, rule.eps)
+    update = torch._foreach_div(m, root)
+    rates: list = [rule.lr / debias(rule.beta1, work.step) for work in works]  # type: ignore[type-arg]
+    torch._foreach_mul_(update, rates)
+    torch._foreach_sub_(w, update)
