@@ -1,0 +1,48 @@
+"""Config classes, and loading them from files, objects and other frameworks' settings."""
+
+from optim_factory.config.hyperparams import TrainHyperParams
+from optim_factory.config.muon import DMuonConfig, MuonConfig, MuonKeys, SplitConfig
+from optim_factory.config.optimizer import (
+    AdamWConfig,
+    LRGroupConfig,
+    LRScaleConfig,
+    OptimizerConfig,
+)
+from optim_factory.config.scheduler import (
+    ConstantSchedulerConfig,
+    CosineRestartsSchedulerConfig,
+    CosineSchedulerConfig,
+    CyclicCosineSchedulerConfig,
+    InverseSqrtSchedulerConfig,
+    LinearSchedulerConfig,
+    PlateauSchedulerConfig,
+    PolynomialSchedulerConfig,
+    SchedulerConfig,
+    StepSchedulerConfig,
+    WarmupStableDecaySchedulerConfig,
+)
+from optim_factory.config.settings import setting
+
+__all__ = [
+    "AdamWConfig",
+    "ConstantSchedulerConfig",
+    "CosineRestartsSchedulerConfig",
+    "CosineSchedulerConfig",
+    "CyclicCosineSchedulerConfig",
+    "DMuonConfig",
+    "InverseSqrtSchedulerConfig",
+    "LRGroupConfig",
+    "LRScaleConfig",
+    "LinearSchedulerConfig",
+    "MuonConfig",
+    "MuonKeys",
+    "OptimizerConfig",
+    "PlateauSchedulerConfig",
+    "PolynomialSchedulerConfig",
+    "SchedulerConfig",
+    "SplitConfig",
+    "StepSchedulerConfig",
+    "TrainHyperParams",
+    "WarmupStableDecaySchedulerConfig",
+    "setting",
+]

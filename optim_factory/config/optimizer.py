@@ -1,0 +1,117 @@
+"""The keys that every optimizer takes, and AdamW's."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, dataclass
+
+from optim_factory.config.settings import Settings, at_most_one, setting, type_name
+from optim_factory.errors import ConfigError
+from optim_factory.registry import OPTIMIZERS, register_optimizer_config
+
+
+@dataclass
+class LRGroupConfig(Settings):
+    """Parameters that share a learning rate and a weight decay."""
+
+    name: str = setting(MISSING, "The group's name: unique, and not `base`.")
+    lr: float | None = setting(None, "The group's absolute rate. Omitted: inherited.", ge=0)
+    include: list[str] = setting([], "Case-sensitive substrings of the parameters' names.")
+    fail_on_empty: bool = setting(True, "Whether a group that gets no parameter is an error.")
+    weight_decay: float | None = setting(None, "The group's decay. Omitted: inherited.", ge=0)
+    include_1d: bool = setting(False, "Also take the vectors that no group's `include` names.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name.strip() in ("", "base"):
+            problem = "a group needs a name, and `base` is kept for the ungrouped parameters"
+            raise ConfigError(problem, fix="Choose another.", key="name", value=self.name)
+        if not (self.include or self.include_1d):
+            fix = "List parts of the parameters' names."
+            raise ConfigError("selects nothing", fix=fix, key="include", value=self.include)
+        _refuse_blanks(self, "include")
+
+
+@dataclass
+class LRScaleConfig(Settings):
+    """A factor on the rate of the parameters that a regex matches."""
+
+    match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
+    scale: float = setting(1.0, "Multiplies the rate that the parameter would have had.", ge=0)
+    fail_on_empty: bool = setting(True, "Whether a regex that matches nothing is an error.")
+
+
+@dataclass
+class OptimizerConfig(Settings):
+    """What every optimizer takes: the rate, clipping, groups and precision."""
+
+    optimizer_type: str = setting("adamw", "The registered update rule.")
+    learning_rate: float = setting(1e-4, "The rate before groups, scales and schedule.", ge=0)
+    max_grad_norm: float = setting(1.0, "The limit on the global L2 norm; 0 is off.", ge=0)
+    enable_grad_clip: bool = setting(True, "Whether `max_grad_norm` applies.")
+    skip_nonfinite: bool = setting(True, "Skip and count a step with a NaN or inf gradient.")
+    lr_groups: list[LRGroupConfig] | None = setting(
+        None, "Named groups with their own rate and decay. The other parameters form `base`."
+    )
+    lr_scaling_plan: list[LRScaleConfig] | None = setting(
+        None, "Factors on the rate, by regex. The first match wins."
+    )
+    layer_decay: float | None = setting(
+        None, "Multiplies the rate once for each block below the top.", gt=0, le=1
+    )
+    no_decay_params: list[str] = setting([], "No decay where the lower-cased name holds one.")
+    no_decay_modules: list[str] = setting([], "No decay inside modules of these class names.")
+    no_decay_1d: bool = setting(False, "No decay on vectors and scalars.")
+    no_decay_norms_and_biases: bool = setting(
+        False, "No decay on norm layers and biases, as the transformers Trainer finds them."
+    )
+    no_decay_fail_on_empty: bool = setting(
+        True, "Whether an unused `no_decay_params` or `no_decay_modules` entry is an error."
+    )
+    action_expert_learning_rate: float | None = setting(
+        None, "Shorthand for one group, of the parameters in `action_lr_keywords`.", ge=0
+    )
+    action_lr_keywords: list[str] | None = setting(
+        None, "Substrings that name the action expert's parameters. Omitted: those of wall-x."
+    )
+    train_action_expert_only: bool = setting(False, "Freeze the parameters that are in no group.")
+    precision: str = setting(
+        "native",
+        "How 16-bit weights are updated: as torch does, in fp32, or with stochastic rounding.",
+        choices=("native", "master", "stochastic"),
+    )
+    resume_settings: str = setting(
+        "checkpoint",
+        "Whose settings hold when a checkpoint's differ. The moments are kept either way.",
+        choices=("checkpoint", "config"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.optimizer_type = type_name(self, OPTIMIZERS)
+        for key in ("no_decay_params", "no_decay_modules", "action_lr_keywords"):
+            _refuse_blanks(self, key)
+        if self.lr_groups:
+            at_most_one(self, "lr_groups", "action_expert_learning_rate")
+        names = [group.name for group in self.lr_groups or ()]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                key = f"lr_groups[{index}].name"
+                raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
+
+
+@register_optimizer_config("adamw", "fused_adamw", "fused_torch_adamw")
+@dataclass
+class AdamWConfig(OptimizerConfig):
+    """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
+
+    betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
+    weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", ge=0)
+    fused: bool = setting(True, "Update in one pass over memory where a kernel exists.")
+    foreach: bool | None = setting(None, "Without `fused`: whether to batch tensors per operation.")
+
+
+def _refuse_blanks(config: object, key: str) -> None:
+    if "" in (words := getattr(config, key) or ()):
+        problem = "an empty string is part of every name"
+        raise ConfigError(problem, fix="Remove it.", key=key, value=words)

@@ -1,0 +1,130 @@
+"""Dataclass fields that carry their documentation and limits, and the class that checks them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optim_factory.config.values import choose, coerce, field_types, under
+from optim_factory.errors import ConfigError
+from optim_factory.registry import Registry
+
+_BOUNDS = {
+    "ge": (operator.ge, "at least"),
+    "gt": (operator.gt, "above"),
+    "le": (operator.le, "at most"),
+    "lt": (operator.lt, "below"),
+}
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    ge: float | None = None,
+    gt: float | None = None,
+    le: float | None = None,
+    lt: float | None = None,
+    choices: Sequence[str] | None = None,
+    regex: bool = False,
+) -> Any:
+    """A config field. The limits apply to its value, or to each item of a list.
+
+    The field's metadata holds `doc` and the limits given. A default of `dataclasses.MISSING` makes
+    the key required; a list is copied for each instance.
+    """
+    limits = {"ge": ge, "gt": gt, "le": le, "lt": lt, "choices": choices, "regex": regex or None}
+    metadata = {"doc": doc} | {name: limit for name, limit in limits.items() if limit is not None}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
+
+
+@dataclasses.dataclass
+class Settings:
+    """Checks every field on construction. A subclass adds rules in `__post_init__`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_provenance")  # A slot stays out of `vars()`.
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def check_fields(config: Any) -> None:
+    """Brings each field of a dataclass to its declared type and holds it to its limits."""
+    hints = field_types(type(config))
+    for field in dataclasses.fields(config):
+        if field.init:
+            with under(field.name):
+                value = coerce(getattr(config, field.name), hints[field.name])
+                setattr(config, field.name, _within(value, field.metadata))
+
+
+def type_name(config: Any, registry: Registry) -> str:
+    """The registered name of a section, also where its class inherits the `*_type` default."""
+    key = f"{registry.kind}_type"
+    name: str = getattr(config, key)
+    own = [alias for alias, cls in registry.classes.items() if cls is type(config)]
+    if not own:
+        return name
+    if name == getattr(type(config), key) and name not in own:
+        return own[0]
+    with under(key):
+        return choose(name, own)
+
+
+def at_most_one(config: object, *keys: str) -> None:
+    """Refuses two keys that say the same thing in different ways."""
+    given = [key for key in keys if getattr(config, key) is not None]
+    if len(given) > 1:
+        fix = "Remove one, or set it to null in a later source."
+        problem = f"cannot be combined with {given[0]}"
+        raise ConfigError(problem, fix=fix, key=given[1], value=getattr(config, given[1]))
+
+
+def _within(value: Any, limits: Mapping[str, Any]) -> Any:
+    if value is None or "doc" not in limits:
+        return value
+    if type(value) in (list, tuple):
+        items = []
+        for index, item in enumerate(value):
+            with under(f"[{index}]"):
+                items.append(_within(item, limits))
+        return type(value)(items)
+    if "choices" in limits:
+        return choose(value, limits["choices"])
+    if "regex" in limits:
+        _check_regex(value)
+    elif isinstance(value, int | float):
+        _check_range(value, limits)
+    return value
+
+
+def _check_range(value: float, limits: Mapping[str, Any]) -> None:
+    bounds = [(*_BOUNDS[name], limits[name]) for name in _BOUNDS if name in limits]
+    if not all(holds(value, bound) for holds, _, bound in bounds):
+        wanted = " and ".join(f"{words} {bound}" for _, words, bound in bounds)
+        raise ConfigError("out of range", fix=f"Use a value that is {wanted}.", value=value)
+    if abs(value) >= 2**64 and (isinstance(value, int) or math.isinf(value)):
+        raise ConfigError("too large", fix="Use a finite value of ordinary size.", value=value)
+
+
+def _check_regex(pattern: str) -> None:
+    if re.search(r"[\x00-\x1f]", pattern):
+        problem = "holds a control character: double quotes turn a regex's \\b into a backspace"
+        raise ConfigError(problem, fix="Use single quotes, or a raw string.", value=pattern)
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        fix = "Write .* for any text, and \\ before a literal . * ( or [."
+        raise ConfigError(f"not a valid regex ({error})", fix=fix, value=pattern) from None
