@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+
+from optim_factory.plan.table import render
+
+BASE_GROUP = "base"
 
 
 @dataclass(frozen=True)
@@ -11,7 +15,10 @@ class MatrixView:
     """How Muon reads a parameter as matrices."""
 
     out_dim: int = 0
-    """The dimension that counts outputs: 0 for Linear and Conv, 1 where inputs come first."""
+    """The dimension that counts outputs: 0 for Linear and Conv, 1 where inputs come first.
+
+    Without `stacked`, all other dimensions together count the inputs.
+    """
     stacked: bool = False
     """A 3-D stack of matrices along dimension 0; `out_dim` is then 1 or 2."""
     splits: tuple[int, ...] = ()
@@ -32,6 +39,37 @@ class ParamPlan:
     reason: str
     matrix: MatrixView | None = None
     """Set exactly where `algorithm` is "muon"."""
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied weight."""
+    depth: int | None = None
+    """The power of `layer_decay` in `lr`; None without that key."""
+    guessed: bool = False
+    """Whether the model's structure left a choice open. `reason` says which."""
+
+
+class ParamPlans(Mapping[str, ParamPlan]):
+    """A read-only mapping that lists each parameter once and finds it by any of its names."""
+
+    def __init__(self, params: Iterable[ParamPlan]) -> None:
+        self._by_name = {param.name: param for param in params}
+        self._by_alias = {
+            alias: param for param in self._by_name.values() for alias in param.aliases
+        }
+
+    def __getitem__(self, name: str) -> ParamPlan:
+        return self._by_name.get(name) or self._by_alias[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._by_name))
+
+    def __repr__(self) -> str:
+        return f"ParamPlans({list(self._by_name.values())})"
 
 
 @dataclass(frozen=True)
@@ -50,5 +88,9 @@ class Plan:
 
     params: Mapping[str, ParamPlan]
     frozen: tuple[str, ...] = ()
+    """Parameters that do not train: frozen already, or by `train_action_expert_only`."""
     ranks: tuple[RankLoad, ...] = ()
     """Empty on one process and without Muon."""
+
+    def __str__(self) -> str:
+        return render(self)

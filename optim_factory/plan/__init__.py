@@ -1,0 +1,18 @@
+"""Model + config -> Plan: what each parameter gets, and why. No tensor maths happens here."""
+
+from optim_factory.plan.apply import freeze, param_groups
+from optim_factory.plan.planner import make_plan
+from optim_factory.plan.records import MatrixView, ParamPlan, Plan, RankLoad
+from optim_factory.plan.tree import canonical_name, named_parameters
+
+__all__ = [
+    "MatrixView",
+    "ParamPlan",
+    "Plan",
+    "RankLoad",
+    "canonical_name",
+    "freeze",
+    "make_plan",
+    "named_parameters",
+    "param_groups",
+]

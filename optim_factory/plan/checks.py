@@ -1,0 +1,63 @@
+"""Models that cannot be planned as they stand."""
+
+from __future__ import annotations
+
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import UninitializedTensorMixin
+
+from optim_factory.config import MuonKeys, OptimizerConfig
+from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.tree import Param, Tree
+
+# FSDP1 marks its flat parameters with this, and under use_orig_params their 1-D views too.
+_FSDP1_MARK = "_fsdp_flattened"
+
+
+def check_model(tree: Tree, config: OptimizerConfig) -> None:
+    if lazy := [p.name for p in tree.params if isinstance(p.tensor, UninitializedTensorMixin)]:
+        raise ConfigError(
+            f"lazy modules have not made their parameters yet ({listed(lazy)})",
+            fix="Run one forward pass before building the optimizer.",
+            key="optimizer",
+        )
+    trainable = [param for param in tree.params if param.tensor.requires_grad]
+    if not trainable:
+        state = f"all {len(tree.params)} of its parameters are frozen"
+        raise ConfigError(
+            f"the model has nothing to train: {state if tree.params else 'it has no parameters'}",
+            fix="Set requires_grad on the parameters to train, and register them in the model.",
+            key="optimizer",
+        )
+    fsdp1 = any(_FSDP1_MARK in vars(param.tensor) for param in trainable)
+    if isinstance(config, MuonKeys) and (
+        fsdp1 or any("ds_id" in vars(p.tensor) for p in trainable)
+    ):
+        raise ConfigError(
+            f"Muon needs matrices, but {'FSDP1' if fsdp1 else 'DeepSpeed ZeRO-3'} has flattened "
+            "the parameters",
+            fix="Use DDP, FSDP2 (fully_shard), HSDP or tensor parallel, or optimizer_type: adamw.",
+            key="optimizer.optimizer_type",
+            value=config.optimizer_type,
+        )
+    if fsdp1 and config.no_decay_1d:
+        raise ConfigError(
+            "FSDP1 has flattened the matrices, so every parameter looks like a vector",
+            fix="Use FSDP2 (fully_shard), or no_decay_params with use_orig_params=True.",
+            key="optimizer.no_decay_1d",
+            value=True,
+        )
+
+
+def check_can_freeze(params: list[Param]) -> None:
+    """DDP and FSDP1 decide when they wrap a model which gradients to wait for. FSDP2 does not."""
+    for param in params:
+        wrappers = (shell for node in param.sites[0][0].lineage() for shell in node.wrappers)
+        under_ddp = any(isinstance(shell, DistributedDataParallel) for shell in wrappers)
+        if under_ddp or _FSDP1_MARK in vars(param.tensor):
+            raise ConfigError(
+                f"it is too late to freeze {param.name}: {'DDP' if under_ddp else 'FSDP1'} "
+                "already expects its gradient",
+                fix="Call optim_factory.freeze(model, cfg) before wrapping the model.",
+                key="optimizer.train_action_expert_only",
+                value=True,
+            )

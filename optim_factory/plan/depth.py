@@ -1,0 +1,103 @@
+"""Each parameter's depth from the top, for `layer_decay`.
+
+The head is at 0, the last block at 1, and the embeddings are one below the first block.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections import defaultdict
+from itertools import pairwise
+
+from optim_factory.plan.blocks import Stack
+from optim_factory.plan.roles import Structure
+from optim_factory.plan.tree import Node, Param, words
+
+# Models do not always register these in the order in which they run them.
+_INPUT_WORDS = frozenset({"emb", "embed", "embedding", "embeddings", "embedder", "stem"})
+_OUTPUT_WORDS = frozenset({"final", "post", "out", "output"})
+
+
+class Depths:
+    """The depths in one model."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._guess = ""
+        self.stacks = structure.stacks or self._single_layers()
+        self._of_block: dict[Node, int] = {}
+        for tower in self._towers():
+            blocks = [block for stack in tower for block in stack.blocks]
+            self._of_block.update(zip(blocks, range(len(blocks), 0, -1), strict=True))
+        self._nearest = self._nearest_blocks()
+
+    def of(self, param: Param) -> tuple[int, str]:
+        """The depth, and what it rests on if it is a guess. A tied weight takes its lowest place."""
+        role = self._structure.role(param)
+        depth = max(self._at(node, name, role.kind) for node, name in param.sites)
+        return depth, role.guess if role.kind == "head" else self._guess
+
+    def _at(self, node: Node, attribute: str, kind: str) -> int:
+        lineage = list(node.lineage())
+        if any(above in self._structure.heads for above in lineage):
+            return 0
+        for above in lineage:
+            if above in self._of_block:
+                return self._of_block[above]
+        level = next(level for level, above in enumerate(lineage) if above in self._nearest)
+        blocks = self._nearest[lineage[level]]
+        branch = words(lineage[level - 1].key if level else attribute)
+        if not _OUTPUT_WORDS.isdisjoint(branch) or (not level and not _is_input(kind, branch)):
+            following = len(blocks)
+        else:
+            following = bisect(blocks, node.index, key=lambda block: block.index)
+        if following == len(blocks) and _is_input(kind, branch):
+            following = 0
+        if following == len(blocks):
+            return self._of_block[blocks[-1]] - 1
+        return self._of_block[blocks[following]] + 1
+
+    def _single_layers(self) -> list[Stack]:
+        """Without composite blocks, as in an MLP, each hidden layer is one."""
+        structure = self._structure
+        hidden = [
+            node
+            for node, layer in structure.layers.items()
+            if layer.kind != "embedding" and node not in structure.heads and node.parent
+        ]
+        if not all(node.key.isdigit() for node in hidden):
+            self._guess = "layers run in the order of registration"
+        return [Stack(structure.root, hidden)] if hidden else []
+
+    def _towers(self) -> list[list[Stack]]:
+        """Stacks that feed each other. One with embeddings of its own starts a new tower."""
+        towers = [self.stacks[:1]]
+        for previous, stack in pairwise(self.stacks):
+            shared = set(previous.node.lineage())
+            branch = [node for node in stack.node.lineage() if node not in shared]
+            if any("decoder" in words(node.key) for node in branch):
+                towers[-1].append(stack)
+                continue
+            self._guess = "how the stacks of blocks connect"
+            if branch and self._has_embedding(branch[-1], stack):
+                towers.append([])
+            towers[-1].append(stack)
+        return towers
+
+    def _has_embedding(self, node: Node, stack: Stack) -> bool:
+        return node is not stack.node and (
+            any(self._structure.role(param).kind == "embedding" for param in node.params.values())
+            or any(self._has_embedding(child, stack) for child in node.children.values())
+        )
+
+    def _nearest_blocks(self) -> dict[Node, list[Node]]:
+        """For each module above blocks, the blocks that its other parameters are placed among."""
+        beneath: dict[Node, list[Node]] = defaultdict(list)
+        for block in self._of_block:
+            for above in list(block.lineage())[1:]:
+                beneath[above].append(block)
+        return {node: sorted(blocks, key=lambda b: b.index) for node, blocks in beneath.items()}
+
+
+def _is_input(kind: str, name: tuple[str, ...]) -> bool:
+    return kind == "embedding" or not _INPUT_WORDS.isdisjoint(name)

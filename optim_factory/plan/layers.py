@@ -1,0 +1,87 @@
+"""Single layers: what kind each one is, and how wide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from optim_factory.plan.tree import Node
+
+# Where PEFT keeps the layer that an adapter, or a trainable copy, stands in for.
+_ADAPTED = ("base_layer", "original_module")
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A module that maps one width to another with its weight."""
+
+    kind: Literal["linear", "conv", "depthwise", "embedding"]
+    inputs: int
+    outputs: int
+    out_dim: int = 0
+
+
+def adapted(node: Node) -> Node | None:
+    """The layer inside an adapter, or None where the node is no adapter."""
+    return next((node.children[key] for key in _ADAPTED if key in node.children), None)
+
+
+def describe(node: Node) -> Layer | None:
+    """The layer that a node is or adapts. Sizes count, not classes, so look-alikes are found."""
+    if inner := adapted(node):
+        return describe(inner)
+    module, sizes = node.module, vars(node.module)
+    if isinstance(module, _ConvNd):
+        kind: Literal["conv", "depthwise"] = (
+            "depthwise" if 1 < module.groups == module.in_channels else "conv"
+        )
+        return Layer(kind, module.in_channels, module.out_channels, int(module.transposed))
+    if isinstance(module, nn.Linear):
+        return Layer("linear", module.in_features, module.out_features)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return Layer("embedding", module.num_embeddings, module.embedding_dim)
+    weight = node.params.get("weight")
+    if weight is None or len(shape := weight.shape) != 2:
+        return None
+    if "num_embeddings" in sizes:
+        return Layer("embedding", *shape)
+    if shape == (sizes.get("out_features"), sizes.get("in_features")):
+        return Layer("linear", shape[1], shape[0])
+    # transformers' Conv1D calls its widths nx and nf.
+    if shape == (
+        sizes.get("in_features", sizes.get("nx")),
+        sizes.get("out_features", sizes.get("nf")),
+    ):
+        return Layer("linear", *shape, out_dim=1)
+    return None
+
+
+def find_layers(root: Node) -> dict[Node, Layer]:
+    """The layers beneath a node, in order of registration. An adapted layer counts as one."""
+    layers = {}
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if layer := describe(node):
+            layers[node] = layer
+        if not adapted(node):
+            pending.extend(reversed(node.children.values()))
+    return layers
+
+
+def is_composite(node: Node) -> bool:
+    """Whether a node is more than one torch layer, adapted or not."""
+    if inner := adapted(node):
+        return is_composite(inner)
+    if node.children.keys() - {"parametrizations"}:
+        return True
+    own_matrices = sum(len(param.shape) > 1 for param in node.params.values())
+    return own_matrices > 1 and describe(node) is None
+
+
+def is_container(node: Node) -> bool:
+    """Whether a node is a plain list of modules."""
+    return isinstance(node.module, nn.ModuleList | nn.ModuleDict | nn.Sequential)

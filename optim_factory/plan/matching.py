@@ -1,0 +1,90 @@
+"""Finds the parameters that a rule names, and explains a rule that names none."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.tree import Param
+
+_MOST_NAMES_COMPARED = 2000
+
+
+def by_regex(params: Iterable[Param], pattern: str) -> list[Param]:
+    match = re.compile(pattern).match
+    return [param for param in params if any(map(match, param.names))]
+
+
+def by_substring(params: Iterable[Param], part: str, *, any_case: bool = False) -> list[Param]:
+    return by_regex(params, f"(?s{'i' if any_case else ''}).*{re.escape(part)}")
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The parameters that rules choose from."""
+
+    trainable: list[Param]
+    frozen: list[Param]
+    strict: bool
+    """Whether a rule without effect is reported."""
+
+    def dead_regex(self, key: str, pattern: str, *, can_be_empty: bool = False) -> ConfigError:
+        """The error for a regex that matches no trainable parameter."""
+        frozen = by_regex(self.frozen, pattern)
+        search = re.compile(pattern).search
+        inside = next((name for name in self._names() if search(name)), None)
+        if inside and not frozen:
+            fix = f"A pattern matches from the start of a name: '.*{pattern}' matches {inside}."
+            return ConfigError("matches no parameter", fix=fix, key=key, value=pattern)
+        literal = re.sub(r"\.[*+]|\\[a-zA-Z]|[\\^$*+?()\[\]{}]", "", pattern).strip(".")
+        return self.dead_rule(key, pattern, frozen, literal, can_be_empty=can_be_empty)
+
+    def dead_rule(
+        self,
+        key: str,
+        value: object,
+        frozen: Sequence[Param],
+        text: str,
+        *,
+        can_be_empty: bool = False,
+    ) -> ConfigError:
+        """The error for a rule that looks for `text` and finds at most the `frozen` parameters."""
+        remove = "set fail_on_empty: false." if can_be_empty else "remove it."
+        if frozen:
+            problem = f"matches only frozen parameters ({listed(p.name for p in frozen)})"
+            return ConfigError(problem, fix=f"Unfreeze them, or {remove}", key=key, value=value)
+        fix = f"Nearest names: {listed(self._near(text), 3)}. Correct it, or {remove}"
+        return ConfigError("matches no parameter", fix=fix, key=key, value=value)
+
+    def _names(self) -> list[str]:
+        return [name for param in self.trainable + self.frozen for name in param.names]
+
+    def _near(self, text: str) -> list[str]:
+        """Names with a run of parts like `text`, one for each repeated layer."""
+        folded: dict[str, str] = {}
+        for name in self._names():
+            folded.setdefault(re.sub(r"\d+", "", name), name)
+        length = text.count(".") + 1
+        runs: dict[str, str] = {}
+        for name in list(folded.values())[:_MOST_NAMES_COMPARED]:
+            parts = name.lower().split(".")
+            for start in range(max(1, len(parts) - length + 1)):
+                runs.setdefault(".".join(parts[start : start + length]), name)
+        nearest = difflib.get_close_matches(text.lower(), runs, n=3, cutoff=0)
+        return list(dict.fromkeys(runs[run] for run in nearest))
+
+
+def report(error: ConfigError, *, fatal: bool) -> None:
+    if fatal:
+        raise error
+    warnings.warn(str(error), stacklevel=2)
+
+
+def shadowed(key: str, pattern: str, matches: Sequence[Param], by: str, fix: str) -> ConfigError:
+    """The error for a rule whose every match is out of its reach."""
+    problem = f"matches only {by} ({listed(param.name for param in matches)})"
+    return ConfigError(problem, fix=fix, key=key, value=pattern)

@@ -1,0 +1,118 @@
+"""A plan as text: one row for each set of parameters that differ only in a layer's number."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+from optim_factory.errors import listed
+
+if TYPE_CHECKING:
+    from optim_factory.plan.records import ParamPlan, Plan, RankLoad
+
+_MOST_ROWS = 120
+_MOST_RANKS = 8
+_NUMBER = re.compile(r"[0-9]+")
+
+
+def render(plan: Plan) -> str:
+    params = list(plan.params.values())
+    sections = [_parameters(params), _summary(params, plan.frozen)]
+    if plan.ranks:
+        sections.append(_ranks(plan.ranks))
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _parameters(params: list[ParamPlan]) -> list[str]:
+    alike: dict[object, list[ParamPlan]] = defaultdict(list)
+    for p in params:
+        # Rates that differ by layer_decay alone share a row, which shows their range.
+        lr = p.lr if p.depth is None else None
+        settings = (p.shape, p.group, p.algorithm, lr, p.weight_decay, p.reason)
+        alike[_NUMBER.sub("#", p.name), settings].append(p)
+    rows = list(alike.values())
+    header = ("parameter", "count", "shape", "group", "algorithm", "lr", "decay", "reason")
+    lines = _align([header, *map(_row, rows[:_MOST_ROWS])])
+    if hidden := sum(map(len, rows[_MOST_ROWS:])):
+        lines.append(f"... and {hidden:,} more tensors: see plan.params")
+    return lines
+
+
+def _row(params: list[ParamPlan]) -> tuple[str, ...]:
+    first = params[0]
+    low, high = min(p.lr for p in params), max(p.lr for p in params)
+    return (
+        _fold([p.name for p in params]),
+        f"{len(params):,}",
+        "x".join(map(str, first.shape)) or "scalar",
+        first.group,
+        first.algorithm,
+        f"{low:.3g}" if low == high else f"{low:.3g}..{high:.3g}",
+        "-" if first.weight_decay is None else f"{first.weight_decay:.3g}",
+        first.reason,
+    )
+
+
+def _fold(names: list[str]) -> str:
+    """`h.0.w`, `h.1.w` and `h.2.w` as `h.{0..2}.w`."""
+    columns = zip(*map(_NUMBER.findall, names), strict=True)
+    return _NUMBER.sub(lambda _: _numbers(next(columns)), names[0])
+
+
+def _numbers(texts: Sequence[str]) -> str:
+    numbers = sorted(set(texts), key=int)
+    if len(numbers) == 1:
+        return numbers[0]
+    if len(numbers) > 2 and int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1:
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    shown = numbers if len(numbers) <= 4 else [*numbers[:3], "...", numbers[-1]]
+    return f"{{{','.join(shown)}}}"
+
+
+def _summary(params: list[ParamPlan], frozen: Sequence[str]) -> list[str]:
+    tensors = Counter(p.algorithm for p in params)
+    weights: Counter[str] = Counter()
+    for p in params:
+        weights[p.algorithm] += math.prod(p.shape)
+    lines = [f"{name}: {_tensors(n)}, {weights[name]:,} weights" for name, n in tensors.items()]
+    if frozen:
+        lines.append(f"frozen: {_tensors(len(frozen))} ({_examples(frozen)})")
+    if guessed := [p.name for p in params if p.guessed]:
+        lines.append(f"guessed, so worth a check: {_tensors(len(guessed))} ({_examples(guessed)})")
+    return lines
+
+
+def _tensors(count: int) -> str:
+    return f"{count:,} tensor{'s' * (count != 1)}"
+
+
+def _examples(names: Iterable[str]) -> str:
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        alike[_NUMBER.sub("#", name)].append(name)
+    return listed(map(_fold, alike.values()), 3)
+
+
+def _ranks(ranks: Sequence[RankLoad]) -> list[str]:
+    loads = [astuple(load) for load in ranks]
+    rows = {str(rank): load for rank, load in enumerate(loads)}
+    if len(ranks) > _MOST_RANKS:
+        busiest = max(range(len(ranks)), key=lambda rank: ranks[rank].multiply_adds)
+        columns = list(zip(*loads, strict=True))
+        rows = {
+            f"least of {len(ranks):,}": tuple(map(min, columns)),
+            "mean": tuple(round(sum(column) / len(ranks)) for column in columns),
+            "most": tuple(map(max, columns)),
+            f"{busiest} (busiest)": loads[busiest],
+        }
+    header = ("rank", "matrices", "multiply-adds", "bytes sent", "bytes received")
+    return _align([header, *((rank, *(f"{n:,}" for n in load)) for rank, load in rows.items())])
+
+
+def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,165 @@
+"""The model as a tree without its wrappers, so that names are the same under all of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+# Where torch.compile, activation checkpointing, FSDP1 and Lightning Fabric keep what they wrap.
+_WRAPPED = frozenset(
+    {
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+        "_forward_module",
+        "_original_module",
+    }
+)
+# FSDP2, replicate and parametrize swap a module's class for a subclass with one of these prefixes.
+_GENERATED = ("FSDP", "DDP", "Replicate", "Parametrized")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A module at one place in the model. A module used in two places is two nodes."""
+
+    module: nn.Module
+    name: str
+    key: str
+    """The last part of `name`."""
+    parent: Node | None = field(repr=False)
+    index: int
+    """The position in order of registration, parents first."""
+    wrappers: tuple[nn.Module, ...] = ()
+    params: dict[str, Param] = field(default_factory=dict, repr=False)
+    children: dict[str, Node] = field(default_factory=dict, repr=False)
+    """Only those with a parameter somewhere beneath them."""
+
+    @property
+    def class_name(self) -> str:
+        """The name of the module's class, seen through subclasses that torch generates."""
+        cls = type(self.module)
+        while cls.__bases__ and cls.__name__ in (
+            prefix + cls.__bases__[-1].__name__ for prefix in _GENERATED
+        ):
+            cls = cls.__bases__[-1]
+        return cls.__name__
+
+    def lineage(self) -> Iterator[Node]:
+        """This node, then its ancestors."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def subtree(self) -> Iterator[Node]:
+        """This node, then its descendants, in order of registration."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.children.values()))
+
+
+@dataclass(eq=False, slots=True)
+class Param:
+    """One tensor, and every place that holds it."""
+
+    tensor: nn.Parameter = field(repr=False)
+    names: list[str] = field(default_factory=list)
+    sites: list[tuple[Node, str]] = field(default_factory=list, repr=False)
+    """The node and the attribute, for each name."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The global shape. DeepSpeed ZeRO-3 empties the tensor and keeps its shape beside it."""
+        return tuple(vars(self.tensor).get("ds_shape") or self.tensor.shape)
+
+
+class Tree:
+    """Every module that holds parameters, and every parameter once, in the model's order."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"Expected the model itself, a torch.nn.Module, but got {type(model).__name__}: "
+                "rules need the parameters' names and modules."
+            )
+        self._count = 0
+        self._by_id: dict[int, Param] = {}
+        self.root = self._visit(model, "", None)
+        self.params = list(self._by_id.values())
+
+    def _visit(self, module: nn.Module, key: str, parent: Node | None) -> Node:
+        *wrappers, inner = shells = _unwrap(module)
+        name = _join(parent.name, key) if parent else ""
+        node = Node(inner, name, key, parent, self._count, tuple(wrappers))
+        self._count += 1
+        for shell in shells:
+            for attribute, tensor in shell._parameters.items():
+                if tensor is not None:
+                    self._add(tensor, node, attribute)
+        for shell in shells:
+            for child_key, child in shell._modules.items():
+                if child is None or _wraps(shell, child_key):
+                    continue
+                if child._modules and any(child is above.module for above in node.lineage()):
+                    continue  # A reference back to a parent.
+                below = self._visit(child, child_key, node)
+                if below.params or below.children:
+                    node.children[child_key] = below
+        return node
+
+    def _add(self, tensor: nn.Parameter, node: Node, attribute: str) -> None:
+        param = self._by_id.get(id(tensor))
+        if param is None:
+            param = self._by_id[id(tensor)] = Param(tensor)
+        param.names.append(_join(node.name, attribute))
+        param.sites.append((node, attribute))
+        node.params[attribute] = param
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Every parameter once, frozen ones too, by canonical name and in the model's order."""
+    return {param.name: param.tensor for param in Tree(model).params}
+
+
+def canonical_name(raw: str) -> str:
+    """A name from a checkpoint without the parts that wrappers add.
+
+    DDP's `module` stays: only the model can tell it from an attribute of that name.
+    """
+    return ".".join(part for part in raw.split(".") if part not in _WRAPPED)
+
+
+@lru_cache(maxsize=1024)
+def words(name: str) -> tuple[str, ...]:
+    """The lower-cased words of a snake_case or CamelCase name, without its numbers."""
+    return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+
+
+def _wraps(module: nn.Module, key: str) -> bool:
+    if key == "module":
+        return isinstance(module, DistributedDataParallel | DataParallel)
+    return key in _WRAPPED
+
+
+def _unwrap(module: nn.Module) -> list[nn.Module]:
+    """The wrappers from the outside in, then the module inside them."""
+    for key, child in module._modules.items():
+        if child is not None and _wraps(module, key):
+            return [module, *_unwrap(child)]
+    return [module]
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
