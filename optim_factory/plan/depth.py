@@ -32,7 +32,7 @@ class Depths:
         self._nearest = self._nearest_blocks()
 
     def of(self, param: Param) -> tuple[int, str]:
-        """The depth, and what it rests on if it is a guess. A tied weight takes its lowest place."""
+        """The depth, and what a guess rests on. A tied weight takes its lowest place."""
         role = self._structure.role(param)
         depth = max(self._at(node, name, role.kind) for node, name in param.sites)
         return depth, role.guess if role.kind == "head" else self._guess

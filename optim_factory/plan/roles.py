@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,11 +18,11 @@ from optim_factory.plan.records import MatrixView
 from optim_factory.plan.tree import Node, Param, Tree, words
 
 # A bare tensor named with one of these words is looked up or added, not multiplied by.
-_TABLE_WORDS = frozenset(
-    "emb embed embeds embedding embeddings wte wpe pe pos position positions positional rel table "
-    "cls token tokens latents queries prompt prompts codebook codevectors".split()
+_TABLE = re.compile(
+    r"\b(emb|embed|embedding|wte|wpe|pe|pos|position|positional|rel|table|cls|token|latent|queries"
+    r"|prompt|codebook|codevector)s?\b"
 )
-_ELEMENTWISE_WORDS = frozenset("bias biases scale gain gamma log decay".split())
+_ELEMENTWISE = re.compile(r"\b(bias|biases|scale|gain|gamma|log|decay)\b")
 
 Kind = Literal["embedding", "head", "other", "matrix"]
 _PRECEDENCE: tuple[Kind, ...] = ("embedding", "head", "other", "matrix")
@@ -77,9 +78,9 @@ class Structure:
         if role := self._inherited(node):
             return role
         view, known = self.view(param)
-        if param not in self.mixtures.stacks and not known:
-            if role := self._bare_role(shape, node, attribute):
-                return role
+        is_bare = not known and param not in self.mixtures.stacks
+        if is_bare and (role := self._bare_role(shape, node, attribute)):
+            return role
         matrix = shape[1:] if view.stacked else shape
         if math.prod(matrix) in (0, shape[view.out_dim]) or shape[view.out_dim] == 1:
             return Role("other", "single row or column")
@@ -114,13 +115,13 @@ class Structure:
             return Role("other", "norm weight")
         if len(shape) > 2 and shape[0] == 1:
             return Role("embedding", "position table or token")
-        if not _ELEMENTWISE_WORDS.isdisjoint(name):
+        if _ELEMENTWISE.search(" ".join(name)):
             return Role("other", "elementwise weight", "by its name")
-        if not _TABLE_WORDS.isdisjoint(name):
+        if _TABLE.search(" ".join(name)):
             return Role("embedding", "table", "by its name")
-        if len(shape) == 2 and (count := self.mixtures.counts.get(node)):
-            if shape[0] == count or (shape[1] == count and not {"gate", "router"}.isdisjoint(name)):
-                return Role("other", "router or biases", "it has one vector for each expert")
+        sides = shape if "gate" in name else shape[:1]
+        if len(shape) == 2 and self.mixtures.counts.get(node) in sides:
+            return Role("other", "router or biases", "it has one vector for each expert")
         return Role("other", "router", "by its name") if "router" in name else None
 
 
