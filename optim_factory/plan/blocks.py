@@ -31,6 +31,14 @@ def find_stacks(node: Node, parallel: Collection[Node]) -> list[Stack]:
     return stacks
 
 
+def find_loose_blocks(root: Node) -> list[Node]:
+    """The first composite modules of one class that a module holds as attributes."""
+    for node in root.subtree():
+        if blocks := _repeated([child for child in node.children.values() if is_composite(child)]):
+            return blocks
+    return []
+
+
 def _blocks(node: Node, parallel: Collection[Node]) -> list[Node]:
     if not is_container(node) or node in parallel:
         return []
@@ -42,8 +50,12 @@ def _blocks(node: Node, parallel: Collection[Node]) -> list[Node]:
     if not isinstance(node.module, nn.Sequential) or len(children) == 1:
         return composites
     # A Sequential may be a whole model, stem and head included: only what repeats is a block.
-    counts = Counter(child.class_name for child in composites)
-    return [child for child in composites if counts[child.class_name] > 1]
+    return _repeated(composites)
+
+
+def _repeated(nodes: list[Node]) -> list[Node]:
+    counts = Counter(node.class_name for node in nodes)
+    return [node for node in nodes if counts[node.class_name] > 1]
 
 
 def _open_stages(blocks: list[Node], parallel: Collection[Node]) -> list[Node]:

@@ -28,9 +28,9 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             fix="Set requires_grad on the parameters to train, and register them in the model.",
             key="optimizer",
         )
-    fsdp1 = any(_FSDP1_MARK in vars(param.tensor) for param in trainable)
+    fsdp1 = any(hasattr(param.tensor, _FSDP1_MARK) for param in trainable)
     if isinstance(config, MuonKeys) and (
-        fsdp1 or any("ds_id" in vars(p.tensor) for p in trainable)
+        fsdp1 or any(hasattr(p.tensor, "ds_id") for p in trainable)
     ):
         raise ConfigError(
             f"Muon needs matrices, but {'FSDP1' if fsdp1 else 'DeepSpeed ZeRO-3'} has flattened "
@@ -53,7 +53,7 @@ def check_can_freeze(params: list[Param]) -> None:
     for param in params:
         wrappers = (shell for node in param.sites[0][0].lineage() for shell in node.wrappers)
         under_ddp = any(isinstance(shell, DistributedDataParallel) for shell in wrappers)
-        if under_ddp or _FSDP1_MARK in vars(param.tensor):
+        if under_ddp or hasattr(param.tensor, _FSDP1_MARK):
             raise ConfigError(
                 f"it is too late to freeze {param.name}: {'DDP' if under_ddp else 'FSDP1'} "
                 "already expects its gradient",

@@ -9,12 +9,12 @@ from bisect import bisect
 from collections import defaultdict
 from itertools import pairwise
 
-from optim_factory.plan.blocks import Stack
+from optim_factory.plan.blocks import Stack, find_loose_blocks
 from optim_factory.plan.roles import Structure
 from optim_factory.plan.tree import Node, Param, words
 
 # Models do not always register these in the order in which they run them.
-_INPUT_WORDS = frozenset({"emb", "embed", "embedding", "embeddings", "embedder", "stem"})
+_INPUT_WORDS = frozenset({"emb", "embed", "embedding", "embeddings", "embedder", "stem", "token"})
 _OUTPUT_WORDS = frozenset({"final", "post", "out", "output"})
 
 
@@ -24,50 +24,53 @@ class Depths:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._guess = ""
-        self.stacks = structure.stacks or self._single_layers()
+        self.stacks = structure.stacks or self._loose_stack()
         self._of_block: dict[Node, int] = {}
         for tower in self._towers():
             blocks = [block for stack in tower for block in stack.blocks]
             self._of_block.update(zip(blocks, range(len(blocks), 0, -1), strict=True))
         self._nearest = self._nearest_blocks()
+        self._around_heads = {above for head in structure.heads for above in head.lineage()}
 
     def of(self, param: Param) -> tuple[int, str]:
         """The depth, and what a guess rests on. A tied weight takes its lowest place."""
-        role = self._structure.role(param)
-        depth = max(self._at(node, name, role.kind) for node, name in param.sites)
-        return depth, role.guess if role.kind == "head" else self._guess
+        return max(self._at(param, node, attribute) for node, attribute in param.sites)
 
-    def _at(self, node: Node, attribute: str, kind: str) -> int:
-        lineage = list(node.lineage())
-        if any(above in self._structure.heads for above in lineage):
-            return 0
-        for above in lineage:
+    def _at(self, param: Param, node: Node, attribute: str) -> tuple[int, str]:
+        for above in node.lineage():
+            if above in self._structure.heads:
+                return 0, self._structure.heads[above]
             if above in self._of_block:
-                return self._of_block[above]
+                return self._of_block[above], self._guess
+        is_embedding = self._structure.role(param).kind == "embedding"
+        return self._between_blocks(node, attribute, is_embedding), self._guess
+
+    def _between_blocks(self, node: Node, attribute: str, is_embedding: bool) -> int:
+        """One below the block that follows, or one above the last."""
+        lineage = list(node.lineage())
         level = next(level for level, above in enumerate(lineage) if above in self._nearest)
         blocks = self._nearest[lineage[level]]
-        branch = words(lineage[level - 1].key if level else attribute)
-        if not _OUTPUT_WORDS.isdisjoint(branch) or (not level and not _is_input(kind, branch)):
-            following = len(blocks)
-        else:
-            following = bisect(blocks, node.index, key=lambda block: block.index)
-        if following == len(blocks) and _is_input(kind, branch):
-            following = 0
-        if following == len(blocks):
-            return self._of_block[blocks[-1]] - 1
-        return self._of_block[blocks[following]] + 1
+        branch = lineage[level - 1] if level else None
+        name = words(branch.key if branch else attribute)
+        position = bisect(blocks, node.index, key=lambda block: block.index)
+        following = blocks[position : position + 1]
+        if is_embedding or not _INPUT_WORDS.isdisjoint(name):
+            following = following or blocks[:1]
+        elif not branch or branch in self._around_heads or not _OUTPUT_WORDS.isdisjoint(name):
+            following = []
+        return self._of_block[following[0]] + 1 if following else self._of_block[blocks[-1]] - 1
 
-    def _single_layers(self) -> list[Stack]:
-        """Without composite blocks, as in an MLP, each hidden layer is one."""
+    def _loose_stack(self) -> list[Stack]:
+        """Without a container of blocks: repeated attributes, or else each hidden layer."""
         structure = self._structure
-        hidden = [
+        blocks = find_loose_blocks(structure.root) or [
             node
             for node, layer in structure.layers.items()
             if layer.kind != "embedding" and node not in structure.heads and node.parent
         ]
-        if not all(node.key.isdigit() for node in hidden):
+        if not all(node.key.isdigit() for node in blocks):
             self._guess = "layers run in the order of registration"
-        return [Stack(structure.root, hidden)] if hidden else []
+        return [Stack(structure.root, blocks)] if blocks else []
 
     def _towers(self) -> list[list[Stack]]:
         """Stacks that feed each other. One with embeddings of its own starts a new tower."""
@@ -97,7 +100,3 @@ class Depths:
             for above in list(block.lineage())[1:]:
                 beneath[above].append(block)
         return {node: sorted(blocks, key=lambda b: b.index) for node, blocks in beneath.items()}
-
-
-def _is_input(kind: str, name: tuple[str, ...]) -> bool:
-    return kind == "embedding" or not _INPUT_WORDS.isdisjoint(name)

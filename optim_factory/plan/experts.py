@@ -14,8 +14,8 @@ from optim_factory.plan.tree import Node, Param, words
 class Mixtures:
     """The parts of a model's mixtures of experts."""
 
-    routers: dict[Node, bool] = field(default_factory=dict)
-    """Each router, and whether it is a guess."""
+    routers: dict[Node, str] = field(default_factory=dict)
+    """Each router, with the clue that a guess rests on, or "" where it is none."""
     lists: set[Node] = field(default_factory=set)
     """Containers whose modules work side by side, and so are no stack of blocks."""
     stacks: dict[Param, int | None] = field(default_factory=dict)
@@ -29,8 +29,8 @@ def find_mixtures(root: Node) -> Mixtures:
     for node in root.subtree():
         if count := _count(node):
             found.counts[node] = count
-        if _mentions(node, "router"):
-            found.routers[node] = False
+        elif _mentions(node, "router") and node.parent not in found.routers:
+            found.routers.setdefault(node, "by its name")
         if _mentions(node, "experts"):
             found.lists.add(node)
             found.stacks.update({s: None for s in _stacks(node) if s not in found.stacks})
@@ -48,7 +48,7 @@ def _find_router(parent: Node, found: Mixtures) -> None:
     """Adds the child of `parent` that scores the experts beside it, if there is one."""
     children = parent.children.values()
     stacks = [stack for node in (parent, *children) for stack in _stacks(node)]
-    lists = [child for child in children if is_container(child) and len(child.children) > 1]
+    lists = {c: len(c.children) for c in children if is_container(c) and len(c.children) > 1}
     named = any(_mentions(child, "experts") for child in children)
     if not (stacks or lists or named):
         return
@@ -56,16 +56,19 @@ def _find_router(parent: Node, found: Mixtures) -> None:
     fits: dict[tuple[int, int], Node | None] = {
         (stack.shape[0], width): None for stack in stacks for width in stack.shape[1:]
     }
-    for experts in lists:
+    for experts, count in lists.items():
         first = next(iter(experts.children.values()))
         if not isinstance(experts.module, nn.Sequential) and (size := _size(first, 0)):
-            fits[len(experts.children), size[1]] = experts
+            fits[count, size[1]] = experts
     for child in children:
         is_gate = words(child.key) in (("gate",), ("gating",), ("router",))
-        size = None if child in lists or _mentions(child, "experts") else _size(child, -1)
+        is_experts = (
+            _mentions(child, "experts") or _stacks(child) or (child in lists and not is_gate)
+        )
+        size = None if is_experts else _size(child, -1)
         if size is None or not ((named and is_gate) or (size in fits and size[0] != size[1])):
             continue
-        found.routers.setdefault(child, not (named or is_gate))
+        found.routers[child] = "" if named or is_gate else "it has one output for each expert"
         if scored := fits.get(size):
             found.lists.add(scored)
         if own := [stack for stack in stacks if stack.shape[0] == size[0]]:

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from torch import nn
 
-from optim_factory.plan.blocks import Stack
 from optim_factory.plan.layers import Layer, find_layers
 from optim_factory.plan.tree import Node, words
 
 # The methods by which transformers' and timm's models point at their heads.
 _GETTERS = ("get_output_embeddings", "get_classifier")
-_NAMES = frozenset({"head", "heads", "classifier", "score", "logits", "unembed", "predictor"})
+_NAME = re.compile(r"heads?|classifier|score|logits|unembed|predict(or)?")
 
 
-def find_heads(root: Node, layers: Mapping[Node, Layer], stacks: list[Stack]) -> dict[Node, str]:
+def find_heads(root: Node, layers: Mapping[Node, Layer], blocks: set[Node]) -> dict[Node, str]:
     """Each head, with the clue that a guess rests on, or "" where the model declares it."""
-    # A Sequential among Sequentials may as well be the head as a block.
-    blocks = {
-        block
-        for stack in stacks
-        for block in stack.blocks
-        if not isinstance(block.module, nn.Sequential)
-    }
     outside = [
         node
         for node, layer in layers.items()
@@ -37,8 +30,8 @@ def find_heads(root: Node, layers: Mapping[Node, Layer], stacks: list[Stack]) ->
         dict.fromkeys(_vocabulary_wide(outside, layers), "it has one output for each token")
     )
     for node in root.subtree():
-        is_named = not _NAMES.isdisjoint(words(node.key)[-1:])
-        if is_named and blocks.isdisjoint(node.lineage()):
+        name = words(node.key)
+        if any(map(_NAME.fullmatch, name[:1] + name[-1:])) and blocks.isdisjoint(node.lineage()):
             heads.update(dict.fromkeys(_last_layers(node), "by its name"))
     for node in _declared(root):
         heads.update(dict.fromkeys(_last_layers(node) or [node], ""))
@@ -50,8 +43,7 @@ def _declared(root: Node) -> list[Node]:
     for node in root.subtree():
         for name in _GETTERS:
             if node.children and (getter := getattr(type(node.module), name, None)):
-                # Backbones inherit the method without having a head.
-                with suppress(AttributeError, NotImplementedError, TypeError):
+                with suppress(Exception):  # Backbones inherit the method without having a head.
                     modules.add(id(getter(node.module)))
     return [
         node

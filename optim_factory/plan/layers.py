@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from optim_factory.plan.tree import Node
 
-# Where PEFT keeps the layer that an adapter, or a trainable copy, stands in for.
-_ADAPTED = ("base_layer", "original_module")
 
-
-@dataclass(frozen=True, slots=True)
-class Layer:
+class Layer(NamedTuple):
     """A module that maps one width to another with its weight."""
 
     kind: Literal["linear", "conv", "depthwise", "embedding"]
@@ -25,8 +20,8 @@ class Layer:
 
 
 def adapted(node: Node) -> Node | None:
-    """The layer inside an adapter, or None where the node is no adapter."""
-    return next((node.children[key] for key in _ADAPTED if key in node.children), None)
+    """The module that one of PEFT's adapters or trainable copies stands in for."""
+    return node.children.get("base_layer") or node.children.get("original_module")
 
 
 def describe(node: Node) -> Layer | None:
@@ -34,13 +29,13 @@ def describe(node: Node) -> Layer | None:
     if inner := adapted(node):
         return describe(inner)
     module, sizes = node.module, vars(node.module)
+    if isinstance(module, nn.Linear):
+        return Layer("linear", module.in_features, module.out_features)
     if isinstance(module, _ConvNd):
         kind: Literal["conv", "depthwise"] = (
             "depthwise" if 1 < module.groups == module.in_channels else "conv"
         )
         return Layer(kind, module.in_channels, module.out_channels, int(module.transposed))
-    if isinstance(module, nn.Linear):
-        return Layer("linear", module.in_features, module.out_features)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return Layer("embedding", module.num_embeddings, module.embedding_dim)
     weight = node.params.get("weight")
@@ -50,11 +45,8 @@ def describe(node: Node) -> Layer | None:
         return Layer("embedding", *shape)
     if shape == (sizes.get("out_features"), sizes.get("in_features")):
         return Layer("linear", shape[1], shape[0])
-    # transformers' Conv1D calls its widths nx and nf.
-    if shape == (
-        sizes.get("in_features", sizes.get("nx")),
-        sizes.get("out_features", sizes.get("nf")),
-    ):
+    inputs_first = (sizes.get("in_features"), sizes.get("out_features"))
+    if shape in (inputs_first, (sizes.get("nx"), sizes.get("nf"))):  # transformers' Conv1D
         return Layer("linear", *shape, out_dim=1)
     return None
 
@@ -67,7 +59,7 @@ def find_layers(root: Node) -> dict[Node, Layer]:
         node = pending.pop()
         if layer := describe(node):
             layers[node] = layer
-        if not adapted(node):
+        if not (layer and adapted(node)) and "base_layer" not in node.children:
             pending.extend(reversed(node.children.values()))
     return layers
 
@@ -78,8 +70,7 @@ def is_composite(node: Node) -> bool:
         return is_composite(inner)
     if node.children.keys() - {"parametrizations"}:
         return True
-    own_matrices = sum(len(param.shape) > 1 for param in node.params.values())
-    return own_matrices > 1 and describe(node) is None
+    return any(len(param.shape) > 1 for param in node.params.values()) and describe(node) is None
 
 
 def is_container(node: Node) -> bool:

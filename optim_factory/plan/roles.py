@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -13,29 +12,31 @@ from torch.nn.utils.parametrize import ParametrizationList
 from optim_factory.plan.blocks import find_stacks
 from optim_factory.plan.experts import find_mixtures
 from optim_factory.plan.heads import find_heads
-from optim_factory.plan.layers import adapted, describe, find_layers
+from optim_factory.plan.layers import describe, find_layers
 from optim_factory.plan.records import MatrixView
 from optim_factory.plan.tree import Node, Param, Tree, words
 
 # A bare tensor named with one of these words is looked up or added, not multiplied by.
 _TABLE = re.compile(
-    r"\b(emb|embed|embedding|wte|wpe|pe|pos|position|positional|rel|table|cls|token|latent|queries"
-    r"|prompt|codebook|codevector)s?\b"
+    r"(emb|embed|embedding|wte|wpe|pe|pos|position|positional|rel|table|cls|token|latent|queries"
+    r"|prompt|codebook|codevector)s?"
 )
-_ELEMENTWISE = re.compile(r"\b(bias|biases|scale|gain|gamma|log|decay)\b")
+_ELEMENTWISE = re.compile(r"bias|biases|scale|gain|gamma|log|decay")
+_NORM_CLASS = re.compile(r"Norm(\dd|Gated)?$")
+_OUTPUTS_FIRST = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 
 Kind = Literal["embedding", "head", "other", "matrix"]
 _PRECEDENCE: tuple[Kind, ...] = ("embedding", "head", "other", "matrix")
 
 
-@dataclass(frozen=True, slots=True)
-class Role:
-    """Muon takes the kind "matrix"; AdamW takes the rest."""
+class Role(NamedTuple):
+    """Muon takes the kind "matrix", which alone has a view; AdamW takes the rest."""
 
     kind: Kind
     what: str
     guess: str = ""
     """What a guess rests on; empty where the structure is clear."""
+    matrix: MatrixView | None = None
 
 
 class Structure:
@@ -46,11 +47,24 @@ class Structure:
         self.layers = find_layers(tree.root)
         self.mixtures = find_mixtures(tree.root)
         self.stacks = find_stacks(tree.root, self.mixtures.lists)
-        self.heads = find_heads(tree.root, self.layers, self.stacks)
+        # A Sequential among Sequentials may as well be the head as a block.
+        blocks = {
+            block
+            for stack in self.stacks
+            for block in stack.blocks
+            if not isinstance(block.module, nn.Sequential)
+        }
+        self.heads = find_heads(tree.root, self.layers, blocks)
+        self._of_module = self._module_roles()
+        last = next(reversed(self.layers), None)
+        could_be_head = last and not self.heads and blocks.isdisjoint(last.lineage())
+        self._possible_head = last if could_be_head else None
 
     def role(self, param: Param) -> Role:
         """The role of a parameter. A weight tied to an embedding is an embedding."""
         roles = [self._role_at(param, *_owner(*site)) for site in param.sites]
+        if len(roles) == 1:
+            return roles[0]
         role = min(roles, key=lambda role: _PRECEDENCE.index(role.kind))
         if role.kind == "embedding" and any(other.kind != "embedding" for other in roles):
             return Role("embedding", "embedding, tied to the output head")
@@ -59,66 +73,70 @@ class Structure:
     def view(self, param: Param) -> tuple[MatrixView, bool]:
         """How to read a parameter as matrices, and whether its layout is known or assumed."""
         node, attribute = _owner(*param.sites[0])
-        layer = describe(node)
+        layer = self.layers.get(node) or describe(node)
         if layer and attribute.startswith("weight"):
             return MatrixView(layer.out_dim), True
-        if isinstance(
-            node.module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase | nn.Bilinear
-        ):
+        if isinstance(node.module, _OUTPUTS_FIRST):
             return MatrixView(), True
-        if len(param.shape) == 3:
-            out_dim = self.mixtures.stacks.get(param)
+        if param in self.mixtures.stacks:
+            out_dim = self.mixtures.stacks[param]
             return MatrixView(out_dim or 1, stacked=True), out_dim is not None
+        if len(param.shape) == 3 and "kernel_size" not in vars(node.module):
+            count, rows, columns = param.shape
+            if count != rows * columns:  # Else (width, heads, head width), which is one matrix.
+                return MatrixView(1, stacked=True), False
         return MatrixView(), False
 
     def _role_at(self, param: Param, node: Node, attribute: str) -> Role:
         shape = param.shape
         if len(shape) < 2:
             return Role("other", "vector" if shape else "scalar")
-        if role := self._inherited(node):
+        if node not in self.layers and _NORM_CLASS.search(node.class_name):
+            return Role("other", "norm weight")
+        if role := self._of_module.get(node):
             return role
         view, known = self.view(param)
         is_bare = not known and param not in self.mixtures.stacks
-        if is_bare and (role := self._bare_role(shape, node, attribute)):
-            return role
-        matrix = shape[1:] if view.stacked else shape
-        if math.prod(matrix) in (0, shape[view.out_dim]) or shape[view.out_dim] == 1:
+        if is_bare and len(shape) > 2 and shape[0] == 1:
+            return Role("embedding", "position table or token")
+        outputs = shape[view.out_dim]
+        if outputs == 1 or math.prod(shape[view.stacked :]) in (0, outputs):
             return Role("other", "single row or column")
+        if is_bare and (role := self._by_name(shape, node, attribute)):
+            return role
         what = "stack of matrices" if view.stacked else "kernel" if len(shape) > 2 else "matrix"
-        if known:
-            return Role("matrix", what + (", inputs first" if view.out_dim > view.stacked else ""))
-        return Role("matrix", what, "outputs come first")
+        if view.out_dim > view.stacked:
+            what += ", inputs first"
+        if node is self._possible_head:
+            return Role("matrix", what, "it is not the output head", view)
+        return Role("matrix", what, "" if known else "outputs come first", view)
 
-    def _inherited(self, node: Node) -> Role | None:
-        """The role of a whole module, which adapters on that module share."""
-        for above in node.lineage():
-            layer = self.layers.get(above) if above is node or adapted(above) else None
+    def _module_roles(self) -> dict[Node | None, Role]:
+        """Roles that hold for a whole module, and so for the adapters on it."""
+        roles: dict[Node | None, Role] = {}
+        for node in self.root.subtree():
+            layer, router_clue = self.layers.get(node), self.mixtures.routers.get(node)
             if layer and layer.kind == "embedding":
-                return Role("embedding", "embedding")
-            if layer and layer.kind == "depthwise":
-                return Role("other", "depthwise kernel")
-            unsure = self.mixtures.routers.get(above)
-            if above in self.heads and unsure is not False:
-                return Role("head", "output head", self.heads[above])
-            if unsure is not None:
-                return Role(
-                    "other", "router", "it has one output for each expert" if unsure else ""
-                )
-        return None
+                roles[node] = Role("embedding", "embedding")
+            elif layer and layer.kind == "depthwise":
+                roles[node] = Role("other", "depthwise kernel")
+            elif node in self.heads and router_clue != "":
+                roles[node] = Role("head", "output head", self.heads[node])
+            elif router_clue is not None:
+                roles[node] = Role("other", "router", router_clue)
+            elif node.parent in roles and (layer is None or roles[node.parent].what == "router"):
+                roles[node] = roles[node.parent]
+        return roles
 
-    def _bare_role(self, shape: tuple[int, ...], node: Node, attribute: str) -> Role | None:
+    def _by_name(self, shape: tuple[int, ...], node: Node, attribute: str) -> Role | None:
         """The role of a tensor that no known layer holds, unless it passes for a matrix."""
         name = words(attribute)
         if name == ("weight",):
             name = words(node.key) + words(node.class_name)[-1:]
-        if "norm" in words(node.class_name)[-2:]:
-            return Role("other", "norm weight")
-        if len(shape) > 2 and shape[0] == 1:
-            return Role("embedding", "position table or token")
-        if _ELEMENTWISE.search(" ".join(name)):
-            return Role("other", "elementwise weight", "by its name")
-        if _TABLE.search(" ".join(name)):
+        if any(map(_TABLE.fullmatch, name)):
             return Role("embedding", "table", "by its name")
+        if any(map(_ELEMENTWISE.fullmatch, name)):
+            return Role("other", "elementwise weight", "by its name")
         sides = shape if "gate" in name else shape[:1]
         if len(shape) == 2 and self.mixtures.counts.get(node) in sides:
             return Role("other", "router or biases", "it has one vector for each expert")

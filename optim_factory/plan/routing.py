@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from optim_factory.config import MuonKeys, SplitConfig
 from optim_factory.errors import ConfigError, listed
@@ -12,8 +13,7 @@ from optim_factory.plan.roles import Structure
 from optim_factory.plan.tree import Param
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     """Muon takes a parameter with a `matrix`; AdamW takes one without."""
 
     matrix: MatrixView | None
@@ -25,8 +25,7 @@ def route(config: MuonKeys, structure: Structure, pool: Candidates) -> dict[Para
     routes = {}
     for param in pool.trainable:
         role = structure.role(param)
-        matrix = structure.view(param)[0] if role.kind == "matrix" else None
-        routes[param] = Route(matrix, role.what, role.guess)
+        routes[param] = Route(role.matrix, role.what, role.guess)
     routes.update(_overruled(config, structure, pool))
     for index, split in enumerate(config.splits):
         key = f"optimizer.splits[{index}]"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import UninitializedTensorMixin
 
 # Where torch.compile, activation checkpointing, FSDP1 and Lightning Fabric keep what they wrap.
 _WRAPPED = frozenset(
@@ -44,9 +46,7 @@ class Node:
     def class_name(self) -> str:
         """The name of the module's class, seen through subclasses that torch generates."""
         cls = type(self.module)
-        while cls.__bases__ and cls.__name__ in (
-            prefix + cls.__bases__[-1].__name__ for prefix in _GENERATED
-        ):
+        while cls.__name__.removesuffix(cls.__bases__[-1].__name__) in _GENERATED:
             cls = cls.__bases__[-1]
         return cls.__name__
 
@@ -71,6 +71,8 @@ class Param:
     """One tensor, and every place that holds it."""
 
     tensor: nn.Parameter = field(repr=False)
+    shape: tuple[int, ...]
+    """The global shape."""
     names: list[str] = field(default_factory=list)
     sites: list[tuple[Node, str]] = field(default_factory=list, repr=False)
     """The node and the attribute, for each name."""
@@ -78,11 +80,6 @@ class Param:
     @property
     def name(self) -> str:
         return self.names[0]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The global shape. DeepSpeed ZeRO-3 empties the tensor and keeps its shape beside it."""
-        return tuple(vars(self.tensor).get("ds_shape") or self.tensor.shape)
 
 
 class Tree:
@@ -98,11 +95,13 @@ class Tree:
         self._by_id: dict[int, Param] = {}
         self.root = self._visit(model, "", None)
         self.params = list(self._by_id.values())
+        # Without this, the tree's cycles would keep replaced weights alive until a collection.
+        weakref.finalize(self, _unlink, self.root)
 
     def _visit(self, module: nn.Module, key: str, parent: Node | None) -> Node:
-        *wrappers, inner = shells = _unwrap(module)
+        shells = _unwrap(module)
         name = _join(parent.name, key) if parent else ""
-        node = Node(inner, name, key, parent, self._count, tuple(wrappers))
+        node = Node(shells[-1], name, key, parent, self._count, shells[:-1])
         self._count += 1
         for shell in shells:
             for attribute, tensor in shell._parameters.items():
@@ -122,7 +121,7 @@ class Tree:
     def _add(self, tensor: nn.Parameter, node: Node, attribute: str) -> None:
         param = self._by_id.get(id(tensor))
         if param is None:
-            param = self._by_id[id(tensor)] = Param(tensor)
+            param = self._by_id[id(tensor)] = Param(tensor, _shape(tensor))
         param.names.append(_join(node.name, attribute))
         param.sites.append((node, attribute))
         node.params[attribute] = param
@@ -153,12 +152,25 @@ def _wraps(module: nn.Module, key: str) -> bool:
     return key in _WRAPPED
 
 
-def _unwrap(module: nn.Module) -> list[nn.Module]:
+def _unwrap(module: nn.Module) -> tuple[nn.Module, ...]:
     """The wrappers from the outside in, then the module inside them."""
     for key, child in module._modules.items():
         if child is not None and _wraps(module, key):
-            return [module, *_unwrap(child)]
-    return [module]
+            return (module, *_unwrap(child))
+    return (module,)
+
+
+def _shape(tensor: nn.Parameter) -> tuple[int, ...]:
+    if isinstance(tensor, UninitializedTensorMixin):
+        return ()
+    # DeepSpeed ZeRO-3 empties the tensor and keeps its shape beside it.
+    return tuple(getattr(tensor, "ds_shape", None) or tensor.shape)
+
+
+def _unlink(root: Node) -> None:
+    for node in root.subtree():
+        node.parent = None
+        node.params.clear()
 
 
 def _join(prefix: str, key: str) -> str:

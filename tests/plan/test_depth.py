@@ -1,0 +1,98 @@
+"""`layer_decay` on hand-made models."""
+
+import pytest
+from torch import nn
+
+from optim_factory.config import LRGroupConfig, LRScaleConfig
+from optim_factory.errors import ConfigError
+from tests.plan.toys import Block, Tiny, adamw_plan, bag, bare, linears, where
+
+
+def depths(model, *prefixes):
+    """The one depth beneath each prefix, checked against the rates."""
+    params = adamw_plan(model, layer_decay=0.5).params.values()
+    assert all(param.lr == 0.5**param.depth for param in params)
+    found = [{p.depth for p in params if f"{p.name}.".startswith(f"{at}.")} for at in prefixes]
+    assert all(len(depth) == 1 for depth in found)
+    return [depth.pop() for depth in found]
+
+
+def blocks(count, width=8):
+    return nn.ModuleList(Block(width) for _ in range(count))
+
+
+def test_the_rate_shrinks_with_each_block_from_the_head_down():
+    assert depths(Tiny(), "embed", "blocks.0", "blocks.1", "norm", "head") == [3, 2, 1, 0, 0]
+
+
+def test_a_tied_head_stays_with_its_embedding():
+    assert depths(Tiny(tied=True), "embed") == [3]
+
+
+def test_frozen_blocks_still_count():
+    model = Tiny(depth=3)
+    model.blocks[1:].requires_grad_(False)
+    assert depths(model, "embed", "blocks.0") == [4, 3]
+
+
+def test_it_multiplies_with_groups_and_scales():
+    plan = adamw_plan(
+        Tiny(),
+        layer_decay=0.5,
+        lr_groups=[LRGroupConfig("a", 8.0, ["qkv"])],
+        lr_scaling_plan=[LRScaleConfig("blocks", 3.0)],
+    )
+    assert plan.params["blocks.0.qkv.weight"].lr == 8 * 3 * 0.25
+
+
+def test_roles_and_names_count_before_the_order_of_registration():
+    model = bag(
+        temperature=bare(),
+        cls_token=bare(8),
+        head=nn.Sequential(*linears(8, 8, 3)),
+        final_norm=nn.LayerNorm(8),
+        blocks=blocks(2),
+        tokens=nn.Embedding(11, 8),
+        embedding_norm=nn.LayerNorm(8),
+    )
+    assert depths(model, "temperature", "head", "final_norm") == [0, 0, 0]
+    assert depths(model, "cls_token", "tokens", "embedding_norm") == [3, 3, 3]
+
+
+def test_stages_open_into_their_blocks_but_sublayers_do_not():
+    stages = nn.ModuleList([bag(blocks=blocks(2, 4)), bag(blocks=blocks(1, 8))])
+    assert depths(stages, "0.blocks.0", "0.blocks.1", "1") == [3, 2, 1]
+    assert depths(nn.ModuleList([blocks(2), blocks(2)]), "0", "1") == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "prefixes", "expected"),
+    [
+        (nn.Sequential(*linears(5, 8, 8, 3)), "0 1 2", [2, 1, 0]),
+        (nn.Sequential(nn.Embedding(9, 8), *blocks(2), nn.Linear(8, 9)), "0 1 2 3", [3, 2, 1, 0]),
+        (nn.Sequential(bag(a=nn.LayerNorm(8), b=Tiny()), nn.Linear(11, 2)), "0.b.embed 1", [3, 0]),
+        (bag(t=nn.ModuleDict({"h": blocks(2), "end": Block()})), "t.h.0 t.h.1 t.end", [2, 1, 0]),
+        (bag(h=nn.ModuleDict({"0": Block(), "1": Block()})), "h.0 h.1", [2, 1]),
+        (bag(stem=nn.Linear(3, 8), first=Block(), second=Block()), "stem first second", [3, 2, 1]),
+        (bag(fc1=nn.Linear(5, 8), fc2=nn.Linear(8, 3)), "fc1 fc2", [1, 0]),
+        (
+            nn.Transformer(8, 2, 2, 1, 8, batch_first=True),
+            "encoder.layers.0 encoder.layers.1 decoder.layers.0 decoder.norm",
+            [3, 2, 1, 0],
+        ),
+    ],
+)
+def test_other_ways_to_hold_blocks(model, prefixes, expected):
+    assert depths(model, *prefixes.split()) == expected
+
+
+def test_towers_count_from_their_own_tops_and_say_that_they_guess():
+    towers = {name: bag(embed=nn.Embedding(5, 8), h=blocks(n)) for name, n in (("a", 3), ("b", 1))}
+    model = bag(**towers)
+    assert depths(model, "a.embed", "a.h.2", "b.embed", "b.h.0") == [4, 1, 2, 1]
+    assert not where(adamw_plan(model, layer_decay=0.5), guessed=False)
+
+
+def test_a_model_without_layers_is_refused():
+    with pytest.raises(ConfigError, match=r"layer_decay = 0\.5: the model has no blocks"):
+        adamw_plan(nn.Linear(4, 4), layer_decay=0.5)
