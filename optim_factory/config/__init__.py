@@ -1,6 +1,7 @@
 """Config classes, and loading them from files, objects and other frameworks' settings."""
 
 from optim_factory.config.hyperparams import TrainHyperParams
+from optim_factory.config.loading import load_config, load_for_optimizer, load_for_scheduler
 from optim_factory.config.muon import DMuonConfig, MuonConfig, MuonKeys, SplitConfig
 from optim_factory.config.optimizer import (
     AdamWConfig,
@@ -8,6 +9,8 @@ from optim_factory.config.optimizer import (
     LRScaleConfig,
     OptimizerConfig,
 )
+from optim_factory.config.provenance import blame
+from optim_factory.config.saving import save_config, to_yaml
 from optim_factory.config.scheduler import (
     ConstantSchedulerConfig,
     CosineRestartsSchedulerConfig,
@@ -44,5 +47,11 @@ __all__ = [
     "StepSchedulerConfig",
     "TrainHyperParams",
     "WarmupStableDecaySchedulerConfig",
+    "blame",
+    "load_config",
+    "load_for_optimizer",
+    "load_for_scheduler",
+    "save_config",
     "setting",
+    "to_yaml",
 ]

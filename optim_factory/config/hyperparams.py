@@ -1,12 +1,34 @@
-"""The whole config."""
+"""The whole config, and the choice of each section's class."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from optim_factory.config.optimizer import AdamWConfig, OptimizerConfig
+from optim_factory.config.provenance import warn
 from optim_factory.config.scheduler import CosineSchedulerConfig, SchedulerConfig
-from optim_factory.config.settings import Settings, setting
+from optim_factory.config.settings import Settings, check_fields, setting
+from optim_factory.config.values import build, coerce, field_types, under
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
+
+
+class Section(NamedTuple):
+    """One of the two parts of a config whose keys depend on a registered type."""
+
+    registry: Registry
+    base: type[Any]
+
+    def known_keys(self) -> set[str]:
+        """The keys of every registered type."""
+        return {key for cls in self.registry.classes.values() for key in field_types(cls)}
+
+
+SECTIONS = {
+    "optimizer": Section(OPTIMIZERS, OptimizerConfig),
+    "scheduler": Section(SCHEDULERS, SchedulerConfig),
+}
 
 
 @dataclass
@@ -23,3 +45,49 @@ class TrainHyperParams(Settings):
     scheduler: SchedulerConfig = field(
         default_factory=CosineSchedulerConfig, metadata={"doc": "The learning-rate schedule."}
     )
+
+    def __post_init__(self) -> None:
+        for kind in SECTIONS:
+            if isinstance(data := getattr(self, kind), Mapping):
+                setattr(self, kind, build_section(kind, data))
+        super().__post_init__()
+
+
+def build_section(
+    kind: str, data: Mapping[str, Any], *, given_class: type | None = None, place: str = ""
+) -> Any:
+    """A section as the class that its type selects, or as the user's own subclass of that."""
+    section, type_key = SECTIONS[kind], f"{kind}_type"
+    with under(f"{kind}.{type_key}"):
+        name = coerce(data.get(type_key, getattr(section.base, type_key)), str).strip()
+    if name not in section.registry.classes:
+        name = next((n for n in section.registry.names() if n.lower() == name.lower()), name)
+    cls = section.registry.config_class(name)
+    is_unregistered = given_class not in section.registry.classes.values()
+    if given_class and is_unregistered and issubclass(given_class, cls):
+        cls = given_class
+
+    own = field_types(cls)
+    if not data.keys() <= own.keys():
+        section.registry.names()  # The key may be a plugin's.
+    others = [key for key in data if key not in own and key in section.known_keys()]
+    with under(kind):
+        config = build(
+            cls, {key: data[key] for key in data if key not in others} | {type_key: name}
+        )
+        check_fields(config)  # A user's __post_init__ may not call ours.
+    if others:
+        dropped = "; ".join(f"{kind}.{key}{_replacement(key, own)}" for key in others)
+        warn(f"{place}{place and ': '}{name} ignores these keys of other {kind}s: {dropped}")
+    return config
+
+
+def _replacement(key: str, own: Mapping[str, Any]) -> str:
+    """Points from `betas` to `adamw_betas`, and back."""
+
+    def stem(name: str) -> str:
+        bare = name.removeprefix("adamw_").removeprefix("muon_")
+        return "learning_rate" if bare == "lr" else bare
+
+    same = [name for name in own if stem(name) == stem(key)]
+    return f" (use {' or '.join(same)})" if same else ""

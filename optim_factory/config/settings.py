@@ -7,7 +7,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optim_factory.config.values import choose, coerce, field_types, under
 from optim_factory.errors import ConfigError
@@ -55,6 +55,8 @@ class Settings:
     """Checks every field on construction. A subclass adds rules in `__post_init__`."""
 
     __slots__ = ("__dict__", "__weakref__", "_provenance")  # A slot stays out of `vars()`.
+    if TYPE_CHECKING:
+        _provenance: Any = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -120,7 +122,7 @@ def _check_range(value: float, limits: Mapping[str, Any]) -> None:
 
 
 def _check_regex(pattern: str) -> None:
-    if re.search(r"[\x00-\x1f]", pattern):
+    if re.search(r"[\x00-\x1f\x85\xa0\u2028\u2029]", pattern):
         problem = "holds a control character: double quotes turn a regex's \\b into a backspace"
         raise ConfigError(problem, fix="Use single quotes, or a raw string.", value=pattern)
     try:

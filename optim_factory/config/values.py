@@ -36,7 +36,8 @@ def under(key: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        error.key = join(key, error.key)
+        if not error.key.startswith(f"{key}.{key}_type"):  # The registry gives the full path.
+            error.key = join(key, error.key)
         raise
 
 
@@ -144,6 +145,9 @@ def _number(value: Any) -> float:
 
 
 def _count(value: Any) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", value):
+        fix = "Write it with nothing or _ between thousands: 10_000."
+        raise ConfigError("a point before three digits is ambiguous", fix=fix, value=value)
     if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):
             return int(value)

@@ -1,0 +1,249 @@
+"""Reads YAML and JSON as people save them. Nothing in a file can construct an object."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from optim_factory.config.tree import Deferred, KeyPath, SizeGuard
+from optim_factory.errors import ConfigError, did_you_mean
+
+MAX_BYTES = 2**20
+
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_DATA_TAGS = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")  # One, or a thousand? The key's type decides.
+_NO_SPACE = re.compile(r"[A-Za-z_][\w.-]*(:[^\s/\\]|：|=)")
+_NO_SPACE_ERROR = "a key needs a colon and a space after it", "Write `key: value`."
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200d\u202f\u3000]")
+
+
+def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
+    """The data in a file, and the line of each key."""
+    text = _decode(_read_bytes(path))
+    if (as_yaml := _json_as_yaml(text, path)) is not None:
+        text = as_yaml
+    return parse(text, str(path))
+
+
+def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, dict[KeyPath, int]]:
+    """The data in YAML text, and the line of each key. Aliases share their objects."""
+    composer = _Composer(text, name, numbered)
+    try:
+        return composer.document(), composer.lines
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise composer.error(*_diagnose(text, error)) from None
+
+
+def scalar(text: str) -> Any:
+    """An unquoted word. Unlike YAML 1.1: `1e-4` is a number, `010` is ten, `no` is a word."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if text.lower().lstrip("+-") in (".inf", ".nan") and len(text) <= 5:
+        return float(text.replace(".", ""))
+    digits = text.replace("_", "") if text[0] != "_" else text
+    if _INTEGER.fullmatch(digits):
+        return int(digits)
+    return float(digits) if _FLOAT.fullmatch(digits) and not _THOUSANDS.fullmatch(text) else text
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+        fix = near or f"A relative path starts from {Path.cwd()}."
+        raise ConfigError("no such file", fix=fix) from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"cannot be read ({error})", fix="Name a YAML or JSON file.") from None
+    if len(raw) > MAX_BYTES:
+        fix = "Check that this is the config file."
+        raise ConfigError(f"larger than the limit of {MAX_BYTES:,} bytes", fix=fix)
+    return raw
+
+
+def _decode(raw: bytes) -> str:
+    encodings = [name for marks, name in _MARKS.items() if raw.startswith(marks)]
+    if not encodings and b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    for encoding in encodings or ["utf-8", "gb18030"]:
+        try:
+            text = raw.decode(encoding)
+            break
+        except UnicodeDecodeError:
+            continue
+    else:
+        text = raw.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a\0")
+
+
+def _json_as_yaml(text: str, path: Path) -> str | None:
+    """Valid JSON, less the two things in it that YAML refuses. One parser then serves both."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        if path.suffix.lower() == ".json" and text.strip():
+            raise ConfigError(
+                f"not valid JSON ({error.msg})",
+                fix="JSON takes double quotes and decimal points; no comments or trailing commas.",
+                source=f"{path}, line {error.lineno}",
+            ) from None
+        return None
+    except (RecursionError, ValueError):
+        return None
+    escapes = re.compile(r"\\\\|(?:\\u[dD][89a-fA-F]\w\w)+")
+    return escapes.sub(_join_surrogates, text.replace("\t", " "))
+
+
+def _join_surrogates(match: re.Match[str]) -> str:
+    if match[0] == "\\\\":
+        return match[0]
+    return str(json.loads(f'"{match[0]}"')).encode(errors="replace").decode()
+
+
+def _diagnose(text: str, error: Exception) -> tuple[int, str, str]:
+    """The line, cause and fix of a syntax error. The parser often notices one a line late."""
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        control = re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", text)
+        line = text.count("\n", 0, control.start() if control else 0) + 1
+        return line, "holds a character that is not text", "Save it as plain UTF-8 text."
+    problem = getattr(error, "problem", "")
+    if "escape" in problem:
+        fix = "Put a regex or a Windows path in single quotes."
+        return mark.line + 1, "a backslash inside double quotes starts an escape", fix
+    lines = list(enumerate(text.split("\n")[: mark.line + 1], start=1))
+    code = [(number, line) for number, line in lines if line.strip()[:1] not in ("", "#")]
+    for number, line in code[-3:]:
+        if re.match(r" *\t", line):
+            return number, "a tab in the indentation", "Indent with spaces."
+        if _ODD_SPACE.search(line.split("#")[0]):
+            return number, "a non-breaking or wide space", "Retype it as a plain space."
+        if _NO_SPACE.match(line.lstrip(" -")):
+            return number, *_NO_SPACE_ERROR
+    return mark.line + 1, f"not valid YAML ({problem})", "Check the indentation and the quotes."
+
+
+class _Composer:
+    """Builds data from the parser's events, which keeps every line and bounds the work."""
+
+    def __init__(self, text: str, name: str, numbered: bool) -> None:
+        self.lines: dict[KeyPath, int] = {}
+        self._name, self._numbered = name, numbered
+        self._events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
+        self._anchors: dict[str, Any] = {}
+        self._guard = SizeGuard()
+
+    def error(self, line: int, problem: str, fix: str, **details: Any) -> ConfigError:
+        source = f"{self._name}, line {line}" if self._numbered else self._name
+        return ConfigError(problem, fix=fix, source=source, **details)
+
+    def document(self) -> Any:
+        found = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, ())) is not None:
+                if found is not None:
+                    fix = "Keep one per file; load_config merges files."
+                    raise self.error(_line(event), "a second YAML document", fix)
+                found = value
+                if self._numbered and isinstance(value, str) and _NO_SPACE.match(value):
+                    raise self.error(_line(event), *_NO_SPACE_ERROR, value=value)
+        return found
+
+    def _value(self, event: Any, path: KeyPath) -> Any:
+        self._guard.count(1, len(path))
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                fix = "Define the anchor above it, or put a pattern that starts with * in quotes."
+                raise self.error(_line(event), f"*{event.anchor} has no anchor", fix)
+            return self._anchors[event.anchor]
+        if event.tag and not _DATA_TAGS.fullmatch(event.tag):
+            fix = "A config holds plain data only: remove the tag."
+            raise self.error(_line(event), f"the tag {event.tag!r} is not allowed", fix)
+        value: Any
+        if isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(path)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            for item in self._until_end():
+                self.lines[item_path := (*path, str(len(value)))] = _line(item)
+                value.append(self._value(item, item_path))
+        else:
+            is_text = event.tag.endswith(":str") if event.tag else event.style
+            value = event.value if is_text else scalar(event.value)
+        if event.anchor:
+            self._anchors[event.anchor] = value  # Redefining one is valid YAML, and real files do.
+        return value
+
+    def _until_end(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, path: KeyPath) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for key_event in self._until_end():
+            key, line = self._key(key_event, path), _line(key_event)
+            event = next(self._events)
+            value = self._value(event, (*path, key))
+            if key == "<<":
+                inherited = self._inherit(value, line) | inherited
+                continue
+            if value is None and _NO_SPACE.match(key):
+                raise self.error(line, *_NO_SPACE_ERROR, key=key)
+            if value is None and own and _FLOAT.fullmatch(key) and _line(event) == line:
+                raise self.error(line, "a comma splits a number", "Write a decimal point.")
+            if key in own:
+                problem = f"repeats the key on line {self.lines[(*path, key)]}"
+                value = _if_read(self.error(line, problem, "Keep one of them."))
+            elif _line(event) > line and isinstance(value, str) and _NO_SPACE.match(value):
+                value = _if_read(self.error(_line(event), *_NO_SPACE_ERROR, value=value))
+            own[key], self.lines[(*path, key)] = value, line
+        return inherited | own
+
+    def _key(self, event: Any, path: KeyPath) -> str:
+        key = self._value(event, (*path, ""))
+        if isinstance(key, list | dict):
+            fix = "Put text that starts with { or [ in quotes."
+            raise self.error(_line(event), "a key must be a word", fix)
+        text = str(getattr(event, "value", key))
+        if _ODD_SPACE.match(text):
+            fix = "Retype it as a plain space."
+            raise self.error(_line(event), "a non-breaking or wide space", fix)
+        return text
+
+    def _inherit(self, value: Any, line: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for base in reversed(value if isinstance(value, list) else [value]):
+            if not isinstance(base, dict):
+                raise self.error(line, "`<<` merges sections only", "Point it at one.")
+            self._guard.count(1 + len(base), 0)
+            merged.update(base)
+        return merged
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _if_read(error: ConfigError) -> Deferred:
+    """A fault in a section about other things is not ours to report."""
+
+    def fail() -> NoReturn:
+        raise error
+
+    return Deferred(fail)

@@ -1,0 +1,230 @@
+"""Sources, left to right, then overrides, then one validated `TrainHyperParams`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from optim_factory.config import dialects, files
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams, build_section
+from optim_factory.config.interpolation import resolve
+from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember
+from optim_factory.config.sources import plain, read_source
+from optim_factory.config.tree import (
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    Origin,
+    Origins,
+    as_node,
+    from_node,
+    lookup,
+    split_key,
+)
+from optim_factory.config.values import build, choose, field_types, under, unknown_key
+from optim_factory.errors import ConfigError
+
+ROOT = "hyperparams"
+
+
+def load_config(
+    *sources: object, overrides: Iterable[str] = (), dialect: str = "auto"
+) -> TrainHyperParams:
+    """Merges the sources left to right, applies the overrides and validates the result.
+
+    Args:
+        sources: YAML or JSON paths, dicts, `DictConfig`s, dataclasses, namespaces or argv lists.
+            Where one has a `hyperparams:` section, only that is read.
+        overrides: `key.path=value` strings that address the result, such as
+            `optimizer.learning_rate=3e-4`.
+        dialect: `native`, `mindspeed_mm`, `mindspeed`, `archai` or `hf`. `auto` reads our own
+            format unless a source has keys that only another framework uses.
+
+    Raises:
+        ConfigError: With the source, the key, the value and the fix.
+    """
+    with under("dialect"):
+        dialect = choose(dialect, ["auto", "native", *dialects.DIALECTS])
+    merged = Document({ROOT: {}}, {(): Origin("load_config")})
+    for layer in _layers([read_source(source) for source in sources], dialect):
+        merged = _merge(merged, layer)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        merged = _override(merged, override)
+    return _build(merged)
+
+
+def load_for_optimizer(cfg: object) -> TrainHyperParams:
+    """Loads anything that `load_config` takes, or the optimizer section alone."""
+    return _load_for("optimizer", cfg)
+
+
+def load_for_scheduler(cfg: object) -> TrainHyperParams:
+    """Loads anything that `load_config` takes, or the scheduler section alone."""
+    return _load_for("scheduler", cfg)
+
+
+def sets_learning_rate(config: TrainHyperParams) -> bool:
+    """Whether a source gave `optimizer.learning_rate`, rather than leave it at its default."""
+    return not origins_of(config)["optimizer", "learning_rate"].is_default
+
+
+def _load_for(kind: str, cfg: object) -> TrainHyperParams:
+    document = read_source(cfg)
+    if _lone_section(document) not in (None, kind):
+        fix = f"Pass the whole config, or its {kind} section."
+        raise ConfigError(f"has no {kind} settings", fix=fix, source=document.origins[()].place)
+    if not _is_ours(document) and _reads_as_section(document, kind):
+        document = document.nested(kind)
+    return _build(_merge(Document({ROOT: {}}), next(_layers([document], "auto"))))
+
+
+def _lone_section(document: Document) -> str | None:
+    return next((kind for kind in SECTIONS if f"{kind}_type" in document.data), None)
+
+
+def _is_ours(document: Document) -> bool:
+    """Whether a source is plainly in our own format."""
+    data = document.data
+    if ROOT in data:
+        return True
+    if document.from_command_line and not any(isinstance(data.get(k), dict) for k in SECTIONS):
+        return False
+    has_section = any(isinstance(data.get(k), dict | Interpolation | Deferred) for k in SECTIONS)
+    return has_section or bool(_lone_section(document))
+
+
+def _reads_as_section(document: Document, kind: str) -> bool:
+    """Whether flat keys are more likely one of our sections than another framework's file."""
+    keys = document.data.keys()
+    if keys <= field_types(TrainHyperParams).keys():
+        return False
+    only_ours = (keys & SECTIONS[kind].known_keys()) - dialects.known_keys()
+    return len(only_ours) >= len(dialects.foreign_keys(document))
+
+
+def _layers(documents: list[Document], dialect: str) -> Iterator[Document]:
+    """Each source in our format. A run of another framework's files merges before it is read."""
+    for ours, group in itertools.groupby(documents, _is_ours):
+        run = list(group)
+        if not ours and dialect != "native":
+            foreign = run[0]
+            for document in run[1:]:
+                foreign = foreign.merged(document)
+            if name := dialects.detect(foreign) if dialect == "auto" else dialect:
+                run = [_translated(foreign, name)]
+        for document in run:
+            if ROOT in document.data:
+                yield document
+            elif kind := _lone_section(document):
+                yield document.nested(ROOT, kind)
+            else:
+                yield document.nested(ROOT)
+
+
+def _translated(document: Document, dialect: str) -> Document:
+    translation = read_source(dialects.translate(document, dialect))
+    origin = Origin(f"{document.origins[()].place} (read as {dialect})")
+    return Document(translation.data, dict.fromkeys(translation.origins, origin))
+
+
+def _merge(merged: Document, layer: Document) -> Document:
+    for path in [(ROOT,), *((ROOT, kind) for kind in SECTIONS)]:
+        parent = lookup(layer.data, path[:-1])
+        if isinstance(parent, dict) and parent.get(path[-1], ...) is None:
+            del parent[path[-1]]  # A heading with nothing under it must not wipe earlier sources.
+        for side, other in ((merged, layer), (layer, merged)):
+            if isinstance(section := lookup(other.data, path), dict) and section:
+                _expand(side, path, merged.data | layer.data | side.data)
+    return merged.merged(layer)
+
+
+def _expand(document: Document, path: KeyPath, context: dict[str, Any]) -> None:
+    """Resolves a section given as `${preset}`, so that other keys can merge into it."""
+    parent = lookup(document.data, path[:-1])
+    if isinstance(lookup(document.data, path), Interpolation | Deferred):
+        with blame_origins(_own_origins(document)):
+            parent[path[-1]] = plain(resolve(_scope(context), path, hide=1))
+
+
+def _override(merged: Document, override: object) -> Document:
+    origin = Origin(f"override {override!r:.100}")
+    key, equals, text = str(override).partition("=")
+    path = (ROOT, *split_key(key.strip().lstrip("+")))
+    with blame_origins({(): origin}):
+        if not isinstance(override, str) or not equals or len(path) == 1 or not text.strip():
+            fix = "Write key.path=value, such as optimizer.learning_rate=3e-4."
+            raise ConfigError("not an assignment", fix=fix)
+        value = files.parse(text, origin.place, numbered=False)[0]
+        for length in range(1, len(path)):
+            _expand(merged, path[:length], merged.data)
+        assignment = read_source(Document({path[-1]: value}, {(): origin}).nested(*path[:-1]).data)
+        assignment.origins = {
+            key: origin for key in assignment.origins if key[: len(path)] == path
+        } | {(): merged.origins[()]}
+        if not any(isinstance(lookup(merged.data, path[:n]), list) for n in range(len(path))):
+            return _merge(merged, assignment)
+        node = as_node({ROOT: merged.data[ROOT]})
+        try:
+            OmegaConf.update(node, ".".join(path), lookup(assignment.data, path))
+        except (OmegaConfBaseException, TypeError, ValueError, IndexError):
+            fix = "Address an item that exists, such as lr_groups[0].lr, or assign the whole list."
+            raise ConfigError("no such list item", fix=fix, key=key, value=value) from None
+    origins = merged.origins | assignment.origins
+    return Document(merged.data | from_node(node), origins, merged.classes)
+
+
+def _scope(data: dict[str, Any]) -> dict[str, Any]:
+    """What `${...}` sees: the sources' top level, and our keys with or without `hyperparams.`."""
+    own = data[ROOT]
+    return (own if isinstance(own, dict) else {}) | data
+
+
+def _own_origins(document: Document) -> Origins:
+    own = {key[1:]: at for key, at in document.origins.items() if key[:1] == (ROOT,)}
+    return {(): document.origins[()]} | own
+
+
+def _build(merged: Document) -> TrainHyperParams:
+    origins = _own_origins(merged)
+    with blame_origins(origins):
+        data = _section(resolve(_scope(merged.data), (ROOT,), hide=1), ROOT)
+        cls = merged.classes.get((ROOT,), TrainHyperParams)
+        for key in data:
+            if key not in field_types(cls):
+                raise _misplaced(key, data)
+        for kind in SECTIONS:
+            keys = {
+                key: value
+                for key, value in _section(data.get(kind, {}), kind).items()
+                if key == f"{kind}_type" or not origins.get((kind, key), origins[()]).is_default
+            }
+            given_class = merged.classes.get((ROOT, kind))
+            place = place_of(kind, origins)
+            data[kind] = build_section(kind, keys, given_class=given_class, place=place)
+        config: TrainHyperParams = build(cls, data)
+    remember(config, origins)
+    return config
+
+
+def _section(value: object, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        fix = "Write its keys under it, indented."
+        if key in SECTIONS and isinstance(value, str):
+            fix = f"Write `{key}_type: {value:.40}` under it, indented."
+        raise ConfigError("expected a section", fix=fix, key=key, value=value)
+    return value
+
+
+def _misplaced(key: str, data: dict[str, Any]) -> ConfigError:
+    error = unknown_key(key, data[key], [*field_types(TrainHyperParams), ROOT])
+    for kind, section in SECTIONS.items():
+        if key in section.known_keys():
+            error.fix = f"Did you mean '{kind}.{key}'?"
+    if candidates := dialects.reading(data.keys()):
+        error.fix += f" For another framework's keys, pass dialect={' or '.join(candidates)}."
+    return error

@@ -1,0 +1,161 @@
+"""Turns each kind of source into a `Document`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import os
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from optim_factory.config import files, interpolation
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.provenance import blame_origins, origins_of
+from optim_factory.config.settings import type_name
+from optim_factory.config.tree import (
+    CHARACTERS_PER_VALUE,
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    Origin,
+    SizeGuard,
+    from_node,
+    literal,
+)
+from optim_factory.errors import ConfigError
+
+
+def read_source(source: object) -> Document:
+    """A path, mapping, OmegaConf node, dataclass, namespace or argv list as plain data."""
+    is_path = isinstance(source, str | os.PathLike)
+    name = str(source) if is_path else type(source).__name__
+    with blame_origins({(): Origin(name)}):
+        if is_path:
+            return _read_path(Path(name))
+        if isinstance(source, Mapping):
+            return _read_data(source, name)
+        if isinstance(source, list | tuple | ListConfig):
+            return _read_data(_parse_argv(list(source)), "command line", from_command_line=True)
+        if isinstance(source, argparse.Namespace | types.SimpleNamespace):
+            return _read_data(vars(source), name, from_command_line=True)
+        if dataclasses.is_dataclass(source) and not isinstance(source, type):
+            return _read_data(source, name)
+        fix = (
+            "Pass a path, a dict, a DictConfig, a dataclass instance, a namespace or an argv list."
+        )
+        raise ConfigError("not a config", fix=fix, value=source)
+
+
+def plain(value: Any) -> Any:
+    """A copy made of dicts, lists and leaves, within the size limits."""
+    return _Copier("").copy(value, (), interpolate=True)
+
+
+def _read_path(path: Path) -> Document:
+    data, lines = files.read_file(path)
+    if data is None or data == {}:
+        raise ConfigError("the file is empty", fix="Write settings in it, or leave it out.")
+    if not isinstance(data, dict):
+        raise ConfigError("expected keys and values", fix="Write `key: value` lines.", value=data)
+    document = _read_data(data, str(path))
+    for key in document.origins:
+        if key:  # A key that came through an alias takes the line of the alias.
+            line = lines.get(key)
+            place = f"{path}, line {line}" if line else document.origins[key[:-1]].place
+            document.origins[key] = Origin(place)
+    return document
+
+
+def _read_data(source: Any, name: str, *, from_command_line: bool = False) -> Document:
+    copier = _Copier(name)
+    data = copier.copy(source, (), interpolate=not from_command_line)
+    if not isinstance(data, dict):
+        raise ConfigError("expected keys and values", fix="Pass a section.", value=data)
+    return Document(data, copier.origins, copier.classes, from_command_line)
+
+
+def _parse_argv(argv: list[Any]) -> dict[str, Any]:
+    """Flags by their argparse names. As in argparse, the last of a repeated flag holds."""
+    flags: dict[str, Any] = {}
+    name = None
+    for word in (word for token in argv for word in str(token).split()):
+        if word.startswith("--"):
+            name, has_value, value = word[2:].partition("=")
+            name = name.replace("-", "_")
+            flags[name] = value if has_value else True
+        elif name is not None:
+            flags[name] = word if flags[name] is True else f"{flags[name]} {word}"
+    if argv and not flags:
+        fix = "Pass several sources as separate arguments: load_config(*sources)."
+        raise ConfigError("a list is read as --flags, and this has none", fix=fix, value=argv)
+    return flags
+
+
+class _Copier:
+    def __init__(self, name: str) -> None:
+        self.origins: dict[KeyPath, Origin] = {}
+        self.classes: dict[KeyPath, type] = {}
+        self._origin = Origin(name)
+        self._guard = SizeGuard()
+
+    def copy(self, value: Any, path: KeyPath, *, interpolate: bool) -> Any:
+        size = 1 + len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 1
+        self._guard.count(size, len(path))
+        self.origins[path] = self._origin
+        if isinstance(value, enum.Enum):
+            value = value.value
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, str) and "${" in value:
+            return Interpolation(value if interpolate else literal(value))
+        if isinstance(value, DictConfig | ListConfig):
+            is_root = not path and value._get_parent() is None
+            return self.copy(_node_items(value, from_node(value), is_root), path, interpolate=True)
+        if isinstance(value, Mapping):
+            return {
+                str(key): self.copy(item, (*path, str(key)), interpolate=interpolate)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [
+                self.copy(item, (*path, str(index)), interpolate=interpolate)
+                for index, item in enumerate(value)
+            ]
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._copy_dataclass(value, path)
+        return value
+
+    def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
+        keys = (field.name for field in dataclasses.fields(config) if field.init)
+        fields = {key: getattr(config, key, None) for key in keys}
+        data = self.copy(fields, path, interpolate=False)
+        if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
+            self.classes[path] = type(config)
+            self.origins |= {path + key: origin for key, origin in origins_of(config).items()}
+        for kind, section in SECTIONS.items():
+            if isinstance(config, section.base):
+                data[f"{kind}_type"] = type_name(config, section.registry)
+        return data
+
+
+def _node_items(node: Any, raw: Any, is_root: bool) -> Any:
+    """The unresolved items `raw` of an OmegaConf node, with nothing evaluated yet.
+
+    A sub-node would lose its root in a merge, and only a node may use the resolvers that the
+    program registered. Those interpolations are left for the node itself to evaluate.
+    """
+    for key in range(len(raw)) if isinstance(raw, list) else raw if isinstance(raw, dict) else ():
+        if isinstance(raw[key], dict | list):
+            _node_items(node[key], raw[key], is_root)
+        elif OmegaConf.is_interpolation(node, key) and not (
+            is_root and interpolation.is_allowed(raw[key])
+        ):
+            raw[key] = Deferred(functools.partial(interpolation.evaluate, node, key))
+    return raw
