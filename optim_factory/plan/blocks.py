@@ -21,12 +21,12 @@ class Stack:
 
 
 def find_stacks(node: Node, parallel: Collection[Node]) -> list[Stack]:
-    """The outermost stacks, in order of registration. Containers in `parallel` are passed over."""
+    """The outermost stacks, in order of registration. No container in `parallel` is one."""
     blocks = _blocks(node, parallel)
     stacks = [Stack(node, _open_stages(blocks, parallel))] if blocks else []
     taken = set(blocks)
     for child in node.children.values():
-        if child.children and child not in taken and child not in parallel:
+        if child.children and child not in taken:
             stacks += find_stacks(child, parallel)
     return stacks
 
@@ -63,7 +63,7 @@ def _open_stages(blocks: list[Node], parallel: Collection[Node]) -> list[Node]:
     first = _shapes(blocks[0])
     if len(blocks) > 1 and all(_shapes(block) == first for block in blocks[1:]):
         return blocks
-    opened = []
+    opened: list[Node] = []
     for stage in blocks:
         places = [stage] if is_container(stage) else stage.children.values()
         inner = [place for place in places if _is_uniform(place, parallel)]

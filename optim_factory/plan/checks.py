@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from optim_factory.config import MuonKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
@@ -14,7 +14,7 @@ _FSDP1_MARK = "_fsdp_flattened"
 
 
 def check_model(tree: Tree, config: OptimizerConfig) -> None:
-    if lazy := [p.name for p in tree.params if isinstance(p.tensor, UninitializedTensorMixin)]:
+    if lazy := [p.name for p in tree.params if is_lazy(p.tensor)]:
         raise ConfigError(
             f"lazy modules have not made their parameters yet ({listed(lazy)})",
             fix="Run one forward pass before building the optimizer.",

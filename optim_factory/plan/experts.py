@@ -68,8 +68,10 @@ def _find_router(parent: Node, found: Mixtures) -> None:
         size = None if is_experts else _size(child, -1)
         if size is None or not ((named and is_gate) or (size in fits and size[0] != size[1])):
             continue
-        found.routers[child] = "" if named or is_gate else "it has one output for each expert"
-        if scored := fits.get(size):
+        is_sure = named or is_gate
+        found.routers[child] = "" if is_sure else "it has one output for each expert"
+        # Shape alone does not do here: a classifier may have as many classes as there are blocks.
+        if is_sure and (scored := fits.get(size)):
             found.lists.add(scored)
         if own := [stack for stack in stacks if stack.shape[0] == size[0]]:
             found.stacks.update(dict.fromkeys(own, _out_dim(own, width=size[1])))

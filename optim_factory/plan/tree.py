@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 # Where torch.compile, activation checkpointing, FSDP1 and Lightning Fabric keep what they wrap.
 _WRAPPED = frozenset(
@@ -161,7 +161,7 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, ...]:
 
 
 def _shape(tensor: nn.Parameter) -> tuple[int, ...]:
-    if isinstance(tensor, UninitializedTensorMixin):
+    if is_lazy(tensor):
         return ()
     # DeepSpeed ZeRO-3 empties the tensor and keeps its shape beside it.
     return tuple(getattr(tensor, "ds_shape", None) or tensor.shape)

@@ -86,6 +86,11 @@ def test_other_ways_to_hold_blocks(model, prefixes, expected):
     assert depths(model, *prefixes.split()) == expected
 
 
+def test_a_classifier_with_as_many_classes_as_blocks_is_no_router():
+    model = bag(stem=bag(a=Block(), b=Block()), h=blocks(3), fc=nn.Linear(8, 3))
+    assert depths(model, "stem", "h.0", "h.2", "fc") == [4, 3, 1, 0]
+
+
 def test_towers_count_from_their_own_tops_and_say_that_they_guess():
     towers = {name: bag(embed=nn.Embedding(5, 8), h=blocks(n)) for name, n in (("a", 3), ("b", 1))}
     model = bag(**towers)
