@@ -1,0 +1,80 @@
+// Arrays of 32- and 16-bit floats, read and written as float32. The bit rules are precision.py's.
+#pragma once
+
+#include "simd.h"
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+typedef struct {
+    void *data;
+    int64_t format;
+} Array;
+
+// The hardware's own prefetcher stops at each page, and leaves a core well short of its bandwidth.
+enum { PREFETCH_BYTES = 1024 };
+
+INLINE Floats load_floats(const void *data, int64_t at, int count) {
+    prefetch(data, 4 * at + PREFETCH_BYTES);
+    return load((const float *)data + at, count);
+}
+
+INLINE Words load_shorts(const void *data, int64_t at, int count) {
+    prefetch(data, 2 * at + PREFETCH_BYTES);
+    Shorts x = {0};
+    memcpy(&x, (const uint16_t *)data + at, 2 * count);
+#if LANES == 16  // GCC would convert each half on its own.
+    return (Words)_mm512_cvtepu16_epi32((__m256i)x);
+#else
+    return __builtin_convertvector(x, Words);
+#endif
+}
+
+INLINE void store_shorts(void *data, int64_t at, Words words, int count) {
+    Shorts x = __builtin_convertvector(words, Shorts);
+    memcpy((uint16_t *)data + at, &x, 2 * count);
+}
+
+// Adds `carry` to the low 16 bits, then drops them. NaN stays NaN.
+INLINE Words to_bfloat16(Floats x, Words carry) {
+    return choose(x != x, (Words){0} + 0x7FC0, ((Words)x + carry) >> 16);
+}
+
+INLINE Floats from_float16(Words half) {
+    Words magnitude = half & 0x7FFF;
+    Words normal = (magnitude << 13) + ((127 - 15) << 23);
+    Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
+    Words bits = choose((Ints)magnitude < 0x0400, subnormal, normal);
+    return (Floats)(choose((Ints)magnitude >= 0x7C00, normal | 0x7F800000, bits) |
+                    (half & 0x8000) << 16);
+}
+
+// To nearest, ties to even.
+INLINE Words to_float16(Floats x) {
+    Words bits = (Words)x & 0x7FFFFFFF;
+    Floats magnitude = (Floats)bits;
+    Words normal = (bits - ((127 - 15) << 23) + 0x0FFF + (bits >> 13 & 1)) >> 13;
+    // Floats just above one half are spaced like float16's subnormals, so the sum rounds for us.
+    Words subnormal = (Words)(magnitude + 0.5f) - (Words)splat(0.5f);
+    Words half = choose(magnitude < 0x1p-14f, subnormal, normal);
+    half = choose(magnitude >= 0x1p16f, (Words){0} + 0x7C00, half);
+    return choose(x != x, (Words){0} + 0x7E00, half | ((Words)x >> 16 & 0x8000));
+}
+
+INLINE Floats read_array(Array array, int64_t at, int count) {
+    if (array.format == FLOAT32) return load_floats(array.data, at, count);
+    Words bits = load_shorts(array.data, at, count);
+    return array.format == BFLOAT16 ? (Floats)(bits << 16) : from_float16(bits);
+}
+
+INLINE void write_array(Array array, int64_t at, Floats x, int count) {
+    if (array.format == FLOAT32)
+        store((float *)array.data + at, x, count);
+    else if (array.format == BFLOAT16)
+        store_shorts(array.data, at, to_bfloat16(x, 0x7FFF + ((Words)x >> 16 & 1)), count);
+    else
+        store_shorts(array.data, at, to_float16(x), count);
+}
+
+INLINE Array skip(Array array, int64_t count) {
+    return (Array){(char *)array.data + count * (array.format == FLOAT32 ? 4 : 2), array.format};
+}

@@ -1,0 +1,26 @@
+// What the processor and the operating system offer. Every processor runs the plain build of this.
+#include <sys/mman.h>
+
+#include "simd.h"
+
+#ifdef __x86_64__
+#define HAS(feature) __builtin_cpu_supports(feature)
+#else
+#define HAS(feature) false
+#endif
+
+EXPORT bool supports_avx2(void) { return HAS("avx2") && HAS("fma"); }
+
+EXPORT bool supports_avx512(void) {
+    return supports_avx2() && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
+           HAS("avx512vl");
+}
+
+// Huge pages spread a block of a matrix evenly over the level-2 cache. Only a hint.
+EXPORT void prefer_huge_pages(void *start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const int64_t page = 2 << 20;
+    int64_t first = round_up((intptr_t)start, page), end = ((intptr_t)start + bytes) / page * page;
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+#endif
+}

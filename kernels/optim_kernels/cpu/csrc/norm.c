@@ -1,0 +1,48 @@
+// The global norm, in one read of the gradients.
+#include "chunks.h"
+#include "updates.h"
+
+typedef double Doubles __attribute__((vector_size(4 * LANES)));
+
+INLINE void add_squares(Doubles sums[2], Floats x) {
+    typedef double Wide __attribute__((vector_size(8 * LANES)));
+    union {
+        Wide all;
+        Doubles halves[2];
+    } wide = {__builtin_convertvector(x, Wide)};
+    UNROLL for (int i = 0; i < 2; i++) sums[i] += wide.halves[i] * wide.halves[i];
+}
+
+// One core reads several distant streams faster than it reads one.
+enum { STREAMS = 4 };
+
+double sum_squares(Array array, int64_t count) {
+    Doubles sums[STREAMS][2] = {0};
+    int64_t length = count / (STREAMS * LANES) * LANES;
+    for (int64_t at = 0; at < length; at += LANES) {
+        UNROLL for (int s = 0; s < STREAMS; s++)
+            add_squares(sums[s], read_array(array, s * length + at, LANES));
+    }
+    for (int64_t at = STREAMS * length; at < count; at += LANES)
+        add_squares(sums[0], read_array(array, at, min(LANES, count - at)));
+    Doubles lanes = {0};
+    UNROLL for (int s = 0; s < STREAMS; s++) lanes += sums[s][0] + sums[s][1];
+    double total = 0;
+    for (int i = 0; i < LANES / 2; i++) total += lanes[i];
+    return total;
+}
+
+typedef struct {
+    int64_t size;
+    Array array;
+} Gradient;
+
+static double sum_chunk(const void *context, Chunk chunk) {
+    const Gradient *gradient = (const Gradient *)context + chunk.row;
+    return sum_squares(skip(gradient->array, chunk.begin), chunk.end - chunk.begin);
+}
+
+EXPORT double norm(int threads, int64_t count, const Gradient *gradients) {
+    double total = sum_over_chunks(threads, count, gradients, sizeof *gradients, sum_chunk, gradients);
+    return __builtin_sqrt(total);
+}

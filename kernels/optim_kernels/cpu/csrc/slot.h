@@ -1,0 +1,116 @@
+// One parameter's arrays, and how an update reads and writes them under each precision.
+#pragma once
+
+#include "formats.h"
+
+// A row of the table that tables.py builds. Its arrays are dense and in one order.
+typedef struct {
+    int64_t size;
+    int64_t step;
+    int64_t stochastic, noise_key, noise_offset;
+    void *master;  // NULL, a bfloat16 weight's int16 remainder, or a float16 weight's float32 copy.
+    Array weight, grad;
+    Array moments[3];  // Those that the rule lacks are NULL.
+} Slot;
+
+// The vector of a slot that an update is at.
+typedef struct {
+    Slot slot;
+    uint32_t noise[4];  // Where the streams of the weight and the moments start.
+    float grad_scale;
+    int64_t at;
+    int count;
+} Cursor;
+
+INLINE Words mix(Words x) {
+    x = (x ^ x >> 16) * 0x7FEB352D;
+    x = (x ^ x >> 15) * 0x846CA68B;
+    return x ^ x >> 16;
+}
+
+INLINE Cursor cursor_on(const Slot *slot, float grad_scale) {
+    Cursor c = {.slot = *slot, .grad_scale = grad_scale};
+    Words streams = mix((Words){LANE_INDICES} + (uint32_t)(4 * slot->step));
+    streams = mix(streams + (uint32_t)slot->noise_key) + (uint32_t)slot->noise_offset;
+    UNROLL for (int i = 0; i < 4; i++) c.noise[i] = streams[i];
+    return c;
+}
+
+INLINE void write_stream(const Cursor *c, Array array, int stream, Floats x) {
+    if (c->slot.stochastic && array.format == BFLOAT16) {
+        Words random = mix((Words){LANE_INDICES} + (c->noise[stream] + (uint32_t)c->at)) >> 16;
+        store_shorts(array.data, c->at, to_bfloat16(x, random), c->count);
+    } else {
+        write_array(array, c->at, x, c->count);
+    }
+}
+
+INLINE Floats read_grad(const Cursor *c) {
+    return read_array(c->slot.grad, c->at, c->count) * c->grad_scale;
+}
+
+INLINE Floats read_moment(const Cursor *c, int index) {
+    return read_array(c->slot.moments[index], c->at, c->count);
+}
+
+INLINE void write_moment(const Cursor *c, int index, Floats x) {
+    write_stream(c, c->slot.moments[index], 1 + index, x);
+}
+
+// A weight that was edited since the last step wins over its master.
+INLINE Floats read_weight(const Cursor *c) {
+    Floats weight = read_array(c->slot.weight, c->at, c->count);
+    if (!c->slot.master) return weight;
+    if (c->slot.weight.format == FLOAT16) {
+        Floats master = load_floats(c->slot.master, c->at, c->count);
+        Ints current = from_float16(to_float16(master)) == weight;
+        return (Floats)choose(current, (Words)master, (Words)weight);
+    }
+    Ints remainder = (Ints)(load_shorts(c->slot.master, c->at, c->count) << 16) >> 16;
+    Floats joined = (Floats)((Words)weight + (Words)remainder);
+    return (Floats)choose(joined != joined, (Words)weight, (Words)joined);
+}
+
+INLINE void write_weight(const Cursor *c, Floats x) {
+    if (!c->slot.master) {
+        write_stream(c, c->slot.weight, 0, x);
+    } else if (c->slot.weight.format == FLOAT16) {
+        write_array(c->slot.weight, c->at, x, c->count);
+        store((float *)c->slot.master + c->at, x, c->count);
+    } else {
+        store_shorts(c->slot.weight.data, c->at, to_bfloat16(x, (Words){0} + 0x8000), c->count);
+        store_shorts(c->slot.master, c->at, choose(x != x, (Words){0}, (Words)x), c->count);
+    }
+}
+
+typedef void Formula(const Cursor *c, const void *constants);
+
+// A loop for one case, which the caller has checked. Saying so lets the compiler drop the others.
+INLINE void sweep_as(Cursor *c, int64_t end, Formula *formula, const void *constants,
+                     int weight_format, int moment_format) {
+    c->slot.weight.format = c->slot.grad.format = weight_format;
+    c->slot.moments[0].format = c->slot.moments[1].format = moment_format;
+    if (weight_format == moment_format) c->slot.master = NULL;
+    if (moment_format == FLOAT32) c->slot.stochastic = false;
+    for (c->count = LANES; c->at + LANES <= end; c->at += LANES) formula(c, constants);
+}
+
+// Applies an inline formula to the elements from `begin` to `end`.
+INLINE void sweep(const Slot *slot, float grad_scale, int64_t begin, int64_t end, Formula *formula,
+                  const void *constants) {
+    Cursor c = cursor_on(slot, grad_scale);
+    c.at = begin;
+    int64_t weight = slot->weight.format;
+    int64_t moment = slot->moments[0].data ? slot->moments[0].format : weight;
+    bool alike = slot->grad.format == weight &&
+                 (!slot->moments[1].data || slot->moments[1].format == moment);
+    if (alike && weight == FLOAT32 && moment == FLOAT32)
+        sweep_as(&c, end, formula, constants, FLOAT32, FLOAT32);
+    else if (alike && weight == BFLOAT16 && moment == BFLOAT16 && !slot->master)
+        sweep_as(&c, end, formula, constants, BFLOAT16, BFLOAT16);
+    else if (alike && weight == BFLOAT16 && moment == FLOAT32 && !slot->stochastic)
+        sweep_as(&c, end, formula, constants, BFLOAT16, FLOAT32);
+    else
+        for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
+    if ((c.count = end - c.at) > 0) formula(&c, constants);
+}

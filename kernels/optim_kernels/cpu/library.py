@@ -1,0 +1,98 @@
+"""The shared libraries, one for each instruction set, and the signatures of their functions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import c_bool, c_double, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optim_kernels.selection import BackendUnavailable
+
+INSTRUCTION_SETS = ("avx512", "avx2", "plain")
+
+
+class Batch(ctypes.Structure):
+    """Mirrors `Batch` in csrc/newton_schulz.c."""
+
+    _fields_ = (
+        ("count", c_int64),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        ("data", c_void_p),
+        ("slots", c_void_p),
+        ("rules", c_void_p),
+        ("places", c_void_p),
+        ("step_count", c_int64),
+        ("steps", c_void_p),
+        ("scratch", c_void_p),
+    )
+
+
+_TABLE = (c_int, c_int64, c_void_p)  # The threads, the number of rows, and the rows.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "supports_avx2": (c_bool,),
+    "supports_avx512": (c_bool,),
+    "use_openmp": (None, c_void_p),
+    "prefer_huge_pages": (None, c_void_p, c_int64),
+    "advance": (None, c_int64, c_void_p),
+    "norm": (c_double, *_TABLE),
+    "adam": (None, *_TABLE, c_void_p, c_double),
+    "sgd": (None, *_TABLE, c_void_p, c_double),
+    "adagrad": (None, *_TABLE, c_void_p, c_double),
+    "muon_direction": (None, *_TABLE, c_void_p),
+    "muon_descend": (None, *_TABLE, c_void_p),
+    "scratch_floats": (c_int64, c_int64, c_int64),
+    "orthogonalize": (None, c_int, ctypes.POINTER(Batch), c_int64),
+    "product": (c_int64, c_int, *[c_int64] * 3, *[c_void_p] * 3, *[c_double] * 2, c_bool, c_void_p),
+}
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that were built and that this machine runs, widest first. Empty without a build."""
+    try:
+        plain = open_library("plain")
+    except BackendUnavailable:
+        return ()
+    runs = {"avx512": plain.supports_avx512(), "avx2": plain.supports_avx2(), "plain": True}
+    return tuple(name for name in INSTRUCTION_SETS if runs[name] and _path(name).exists())
+
+
+@functools.cache
+def open_library(instruction_set: str) -> ctypes.CDLL:
+    """ctypes releases the GIL for each call."""
+    path = _path(instruction_set)
+    if not path.exists():
+        raise BackendUnavailable(
+            "The native CPU kernels were not built. "
+            "Install GCC or Clang, then reinstall optim-factory."
+        )
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise BackendUnavailable(
+            f"The native CPU kernels do not load ({error}). Reinstall optim-factory."
+        ) from error
+    library.use_openmp(_torch_openmp())
+    return library
+
+
+def _path(instruction_set: str) -> Path:
+    return Path(__file__).with_name(f"_{instruction_set}.abi3.so")
+
+
+def _torch_openmp() -> c_void_p:
+    """A look-up through torch's own extension finds the very runtime that torch is linked to."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p)
+    except (OSError, AttributeError) as error:
+        raise BackendUnavailable(
+            "The native CPU kernels run on torch's OpenMP threads, and this torch has none. "
+            "Install a build of torch with OpenMP."
+        ) from error
