@@ -71,7 +71,7 @@ class Backend:
     def muon(
         self, jobs: Sequence[MuonJob], rows: int, cols: int, recipe: Recipe, gate: Gate
     ) -> None:
-        """A whole update. Read in row-major order, each slot is one or more rows × cols matrices."""
+        """A whole update. In row-major order, each slot is one or more rows × cols matrices."""
         sizes = [job.slot.weight.numel() for job in jobs]
 
         def by_job(batch: Tensor) -> list[Tensor]:

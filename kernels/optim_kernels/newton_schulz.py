@@ -16,6 +16,7 @@ METHODS = ("gram", "direct")
 # square. These are the gains that each dtype bears; bfloat16 bears none.
 _MAX_GAIN = {torch.float64: 1e6, torch.float32: 1e3, torch.float16: 35.0, torch.bfloat16: 0.0}
 _NEARLY_SQUARE = 1.1
+_THIN = 32
 
 
 class Recipe(NamedTuple):
@@ -84,10 +85,12 @@ def _gram(x: Tensor, rows: tuple[Row, ...], ops: Products) -> Tensor:
 def runs(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> tuple[tuple[Row, ...], ...]:
     """The steps, cut at each restart. A run of one step is a direct step.
 
-    On a square a restart costs nothing and rounds less, so every step gets one.
+    On a square a restart costs nothing and rounds less, so every step gets one. So does a thin
+    16-bit matrix, where too few errors add up to average out.
     """
-    square = max(rows, cols) < _NEARLY_SQUARE * min(rows, cols)
-    limit = 0.0 if square or recipe.method == "direct" else _MAX_GAIN[dtype]
+    n, m = sorted((rows, cols))
+    direct = recipe.method == "direct" or m < _NEARLY_SQUARE * n
+    limit = 0.0 if direct or (dtype.itemsize == 2 and n < _THIN) else _MAX_GAIN[dtype]
     cut: list[list[Row]] = []
     gain = 1.0
     for row in recipe.coefficients:

@@ -1,0 +1,1 @@
+"""Layouts -> owners -> exchanges: where each tensor lies, who orthogonalizes it, what moves."""

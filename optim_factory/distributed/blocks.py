@@ -1,0 +1,74 @@
+"""Muon's units of work: the matrices in a parameter, by its global shape."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from optim_factory.distributed import boxes
+from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.layouts import Layout
+from optim_factory.plan import MatrixView
+
+
+class Block(NamedTuple):
+    """A box of a parameter that holds `count` matrices of rows × cols."""
+
+    name: str
+    box: Box
+    count: int  # type: ignore[assignment]
+    rows: int
+    cols: int
+    outputs: int
+    """Which of `rows` and `cols` is the number of outputs."""
+    swapped: bool
+    """A transposed convolution's (in, out, …) kernel, read as (out, in, …)."""
+
+    @property
+    def numel(self) -> int:
+        return self.count * self.rows * self.cols
+
+    def as_matrices(self, tensor: Tensor) -> Tensor:
+        """The view of the block's elements whose row-major order is that of its matrices."""
+        return tensor.transpose(0, 1) if self.swapped else tensor
+
+    def as_parameter(self, matrices: Tensor) -> Tensor:
+        """The inverse: [count, rows, cols], indexed as the parameter's box is."""
+        shape = boxes.extents(self.box)
+        if self.swapped:
+            shape = (shape[1], shape[0], *shape[2:])
+        return self.as_matrices(matrices.reshape(shape))
+
+
+def cut_blocks(
+    name: str, shape: tuple[int, ...], view: MatrixView, layout: Layout | None, limit: int
+) -> Iterator[Block]:
+    """One block for each split; a stack is cut into runs of at most `limit` elements too."""
+    if 0 in shape:
+        return
+    edges = [0, *itertools.accumulate(view.splits or (shape[view.out_dim],))]
+    for start, stop in itertools.pairwise(edges):
+        box, outputs = boxes.narrowed(boxes.whole(shape), view.out_dim, start, stop), stop - start
+        sizes = boxes.extents(box)
+        if view.stacked:
+            _, rows, cols = sizes
+            for first, last in _runs(shape[0], layout, max(1, limit // (rows * cols))):
+                run = boxes.narrowed(box, 0, first, last)
+                yield Block(name, run, last - first, rows, cols, outputs, False)
+        else:
+            swapped = view.out_dim == 1 and len(shape) > 2
+            rows = sizes[1 if swapped else 0]
+            yield Block(name, box, 1, rows, boxes.volume(box) // rows, outputs, swapped)
+
+
+def _runs(count: int, layout: Layout | None, longest: int) -> Iterator[tuple[int, int]]:
+    """Runs that stay within one shard of the stack, short enough for its holders to share."""
+    spans = sorted({box[0] for box in layout.boxes}) if layout else [(0, count)]
+    holders = len(layout.grid.position) // len(spans) if layout else 1
+    for start, stop in spans:
+        length = max(1, min(longest, (stop - start) // holders))
+        for first in range(start, stop, length):
+            yield first, min(first + length, stop)

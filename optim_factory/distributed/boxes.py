@@ -1,0 +1,42 @@
+"""Rectangular parts of a tensor: one slice for each dimension."""
+
+from __future__ import annotations
+
+import math
+
+Box = tuple[tuple[int, int], ...]
+"""(start, stop) in each dimension."""
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def extents(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(extents(box))
+
+
+def narrowed(box: Box, dim: int, start: int, stop: int) -> Box:
+    return (*box[:dim], (start, stop), *box[dim + 1 :])
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    box = tuple((max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b, strict=True))
+    return box if all(start < stop for start, stop in box) else None
+
+
+def slices(part: Box, within: Box) -> tuple[slice, ...]:
+    """The index that takes `part` out of a tensor that holds `within`."""
+    return tuple(slice(p[0] - w[0], p[1] - w[0]) for p, w in zip(part, within, strict=True))
+
+
+def first_index(part: Box, within: Box) -> int:
+    """The row-major position of `part`'s first element in a tensor that holds `within`."""
+    index = 0
+    for (start, _), (origin, stop) in zip(part, within, strict=True):
+        index = index * (stop - origin) + start - origin
+    return index

@@ -1,0 +1,124 @@
+"""One rank's side of a round: packed, asynchronous all-to-all buckets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optim_factory.distributed import boxes
+from optim_factory.distributed.owners import Part, Round, Task
+from optim_factory.distributed.peers import Peers
+
+
+class Transfer(NamedTuple):
+    """A part of a task's block, going to or coming from `peer`."""
+
+    peer: int
+    task: Task
+    part: Part
+
+    def within(self, block: Tensor) -> Tensor:
+        """This part of the whole block, which is [count, rows, cols]."""
+        index = boxes.slices(self.part.box, self.task.block.box)
+        return self.task.block.as_parameter(block)[index]
+
+
+class Packing:
+    """Where each transfer lies in a flat buffer that is ordered by peer."""
+
+    def __init__(self, transfers: Sequence[Transfer], peers: Peers) -> None:
+        self.transfers = sorted(transfers, key=lambda transfer: transfer.peer)
+        # HCCL is not known to take an empty split, so there each peer gets a spare element.
+        self.splits = [int(peers.device.type == "npu")] * peers.size
+        self._offsets, packed = [], 0
+        for peer, _, part in self.transfers:
+            self._offsets.append(packed + peer * int(peers.device.type == "npu"))
+            self.splits[peer] += part.numel
+            packed += part.numel
+
+    def unpack(self, buffer: Tensor) -> Iterator[tuple[Transfer, Tensor]]:
+        for transfer, offset in zip(self.transfers, self._offsets, strict=True):
+            flat = buffer[offset : offset + transfer.part.numel]
+            yield transfer, flat.view(boxes.extents(transfer.part.box))
+
+
+class Route(NamedTuple):
+    """What one bucket carries for this rank. It is the same at every step."""
+
+    send: Packing
+    receive: Packing
+    dtype: torch.dtype
+    remote: bool
+    """False where every rank sends to itself alone, as replicas do on the way in."""
+
+
+def routes(round: Round, peers: Peers, cap: int) -> tuple[Route, list[Route]]:
+    """The bucket in to the owners, and the buckets back out."""
+    grid = round.grid
+    my_row, my_shard = grid.position[peers.rank]
+    sharded = len(grid.ranks[0]) > 1
+
+    def as_owner(shifts: range) -> Packing:
+        transfers = [
+            Transfer(grid.ranks[(my_row + shift) % grid.replicas][shard], task, part)
+            for task in round.tasks
+            if task.owner == peers.rank
+            for shift in shifts
+            for shard, part in task.parts.items()
+        ]
+        return Packing(transfers, peers)
+
+    def as_holder(shifts: range) -> Packing:
+        transfers = [
+            Transfer(task.owner, task, task.parts[my_shard])
+            for task in round.tasks
+            if my_shard in task.parts
+            and (my_row - grid.position[task.owner][0]) % grid.replicas in shifts
+        ]
+        return Packing(transfers, peers)
+
+    own_row = range(1)
+    return Route(as_holder(own_row), as_owner(own_row), round.inbound, sharded), [
+        Route(as_owner(shifts), as_holder(shifts), round.outbound, sharded or shifts != own_row)
+        for shifts in round.waves(cap)
+    ]
+
+
+class Bucket:
+    """A route's buffers for one step: fill `outgoing`, `start`, then read `incoming`."""
+
+    def __init__(self, route: Route, peers: Peers, device: torch.device) -> None:
+        self._route, self._peers, self._device = route, peers, device
+        self._buffer = torch.empty(sum(route.send.splits), dtype=route.dtype, device=device)
+        self._work: dist.Work | None = None
+
+    def outgoing(self) -> Iterator[tuple[Transfer, Tensor]]:
+        return self._route.send.unpack(self._buffer)
+
+    def start(self) -> Bucket:
+        route = self._route
+        if route.remote:
+            sent = self._buffer.to(self._peers.device)
+            self._buffer = sent.new_empty(sum(route.receive.splits))
+            # Only bits move, so they go as dtypes that gloo, NCCL and HCCL all have.
+            wire = torch.float16 if route.dtype.itemsize == 2 else torch.float32
+            words = route.dtype.itemsize // wire.itemsize
+            self._work = dist.all_to_all_single(
+                self._buffer.view(wire),
+                sent.view(wire),
+                [split * words for split in route.receive.splits],
+                [split * words for split in route.send.splits],
+                group=self._peers.group,
+                async_op=True,
+            )
+        return self
+
+    def incoming(self) -> Iterator[tuple[Transfer, Tensor]]:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None  # It keeps the send buffer alive.
+        return self._route.receive.unpack(self._buffer.to(self._device))

@@ -1,0 +1,186 @@
+"""Which ranks hold which part of each parameter. Nothing here communicates."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optim_factory.distributed import boxes
+from optim_factory.distributed.boxes import Box
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
+    # Importing DTensor takes a second, and whoever has one has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank stores."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def like(part: Tensor, template: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """`part`, placed as `template` is, if that is a DTensor. `shape` is its global one."""
+    if not is_dtensor(template):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    whole = template if shape is None else torch.empty(shape, device="meta")
+    return DTensor.from_local(
+        part, template.device_mesh, template.placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """`ranks[replica][shard]`: each row holds one whole copy. Equal grids are one object."""
+
+    ranks: tuple[tuple[int, ...], ...]
+
+    @property
+    def replicas(self) -> int:
+        return len(self.ranks)
+
+    @cached_property
+    def position(self) -> dict[int, tuple[int, int]]:
+        """Rank → (replica, shard)."""
+        rows = enumerate(self.ranks)
+        return {rank: (i, j) for i, row in rows for j, rank in enumerate(row)}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A grid, and the part of the tensor in each of its columns. Equal layouts are one object."""
+
+    grid: Grid
+    boxes: tuple[Box, ...]
+    assumed: bool = False
+    """Whether we take the rows for replicas without a wrapper or a placement that says so."""
+
+    def box(self, rank: int) -> Box:
+        return self.boxes[self.grid.position[rank][1]]
+
+
+Cut = tuple[int, int] | None
+"""What a mesh dimension does to a tensor: shards it (dimension, split factor), or replicates it."""
+
+
+@dataclass
+class Layouts:
+    """Makes the layouts over a group of `size` ranks."""
+
+    size: int
+    _grids: dict[Any, Grid] = field(default_factory=dict)
+    _layouts: dict[Any, Layout] = field(default_factory=dict)
+
+    def replicated(self, shape: tuple[int, ...], assumed: bool) -> Layout:
+        return self.on_mesh(shape, tuple(range(self.size)), (self.size,), (None,), assumed)
+
+    def on_mesh(
+        self,
+        shape: tuple[int, ...],
+        ranks: tuple[int, ...],
+        mesh_shape: tuple[int, ...],
+        cuts: tuple[Cut, ...],
+        assumed: bool = False,
+    ) -> Layout:
+        """The layout on a mesh of `ranks`, in row-major order, and on the meshes beside it."""
+        key = shape, ranks, mesh_shape, cuts, assumed
+        if key not in self._layouts:
+            sharding = [dim for dim, cut in enumerate(cuts) if cut]
+            shards = list(itertools.product(*(range(mesh_shape[dim]) for dim in sharding)))
+            mesh = torch.tensor(ranks, device="cpu").view(mesh_shape)
+            last = list(range(-len(sharding), 0))
+            rows = mesh.movedim(sharding, last).reshape(-1, len(shards)).tolist()
+            table = tuple(
+                tuple(rank + shift for rank in row) for shift in self._tile(ranks) for row in rows
+            )
+            sized = [(*cut, size) for cut, size in zip(cuts, mesh_shape, strict=True) if cut]
+            self._layouts[key] = Layout(
+                self._grids.setdefault(table, Grid(table)),
+                tuple(_box(shape, sized, shard) for shard in shards),
+                assumed or len(ranks) < self.size,
+            )
+        return self._layouts[key]
+
+    def _tile(self, ranks: tuple[int, ...]) -> list[int]:
+        """The shifts that cover the group with a sub-mesh: the other ranks' own sub-meshes."""
+        free, shifts = set(range(self.size)), []
+        while free:
+            shifts.append(min(free) - min(ranks))
+            covered = {rank + shifts[-1] for rank in ranks}
+            if not covered <= free:
+                raise ValueError(f"its mesh of ranks {ranks} does not tile the process group")
+            free -= covered
+        return shifts
+
+
+def _box(shape: tuple[int, ...], cuts: list[tuple[int, int, int]], shard: tuple[int, ...]) -> Box:
+    """Chunk by each (dimension, split factor, mesh size) in turn, as `torch.chunk` does.
+
+    A strided shard (FSDP2 over tensor parallel) cuts what the mesh dimensions after it leave.
+    """
+    box = boxes.whole(shape)
+    for index in sorted(range(len(cuts)), key=lambda index: cuts[index][1]):
+        dim, factor, count = cuts[index]
+        if factor not in (1, math.prod(size for d, _, size in cuts[index + 1 :] if d == dim)):
+            raise ValueError("its shards interleave")
+        start, stop = box[dim]
+        chunk = -(-(stop - start) // count)
+        first = min(start + shard[index] * chunk, stop)
+        box = boxes.narrowed(box, dim, first, min(first + chunk, stop))
+    return box
+
+
+def find_layouts(
+    params: Mapping[str, Tensor], group: dist.ProcessGroup, *, declared_replicas: bool
+) -> dict[str, Layout]:
+    """Each parameter's layout over `group`, in that group's own ranks."""
+    layouts = Layouts(group.size())
+    in_group = {rank: i for i, rank in enumerate(dist.get_process_group_ranks(group))}
+    mesh_ranks: dict[DeviceMesh, tuple[int, ...]] = {}
+    found = {}
+    for name, param in params.items():
+        shape = tuple(param.shape)
+        if not is_dtensor(param):
+            found[name] = layouts.replicated(shape, assumed=not declared_replicas)
+            continue
+        try:
+            mesh = param.device_mesh
+            if mesh not in mesh_ranks:
+                ranks = mesh.mesh.flatten().tolist()
+                if not set(ranks) <= in_group.keys():
+                    raise ValueError("its mesh has ranks outside the process group")
+                mesh_ranks[mesh] = tuple(in_group[rank] for rank in ranks)
+            cuts = tuple(_cut(placement) for placement in param.placements)
+            found[name] = layouts.on_mesh(shape, mesh_ranks[mesh], tuple(mesh.shape), cuts)
+            if boxes.extents(found[name].box(group.rank())) != local(param).shape:
+                raise ValueError("its shards are not those that `torch.chunk` cuts")
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot step {name!r}, placed as {param.placements}: {error}. Use DDP, FSDP2, "
+                "HSDP or tensor parallel, with a `process_group` that holds every mesh."
+            ) from None
+    return found
+
+
+def _cut(placement: Any) -> Cut:
+    if placement.is_replicate():
+        return None
+    if type(placement).__name__ not in ("Shard", "_StridedShard"):
+        raise ValueError("only sharded and replicated dimensions are supported")
+    return placement.dim, getattr(placement, "split_factor", 1)

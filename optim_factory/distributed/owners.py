@@ -1,0 +1,167 @@
+"""Who orthogonalizes each block, and in which round. Every rank computes the same answer."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from optim_factory.distributed import boxes
+from optim_factory.distributed.blocks import Block, cut_blocks
+from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.layouts import Grid, Layout
+from optim_factory.plan import MatrixView, RankLoad
+from optim_kernels.backend import Backend, direction_dtype
+from optim_kernels.newton_schulz import Recipe, multiply_adds
+
+
+class Matrices(NamedTuple):
+    """A parameter under Muon. Without a layout, this rank has it whole and to itself."""
+
+    shape: tuple[int, ...]
+    view: MatrixView
+    recipe: Recipe
+    layout: Layout | None
+
+
+class Part(NamedTuple):
+    """What one column of a grid holds of a block."""
+
+    box: Box
+    numel: int
+
+
+@dataclass
+class Task:
+    block: Block
+    parts: Mapping[int, Part]
+    """By shard; shards that hold nothing are left out."""
+    cost: int
+    dtype: torch.dtype
+    owner: int = -1
+
+
+@dataclass
+class Round:
+    """Blocks that travel together: one bucket in to their owners, then buckets back out.
+
+    Owners gather from their own row of the grid. The updates go back by shifts: under shift k each
+    owner sends to the row k below its own, so that no row is swamped however many replicas exist.
+    """
+
+    grid: Grid
+    inbound: torch.dtype
+    tasks: list[Task] = field(default_factory=list)
+    peak: int = 0
+    """The most elements that any rank sends or receives under one shift."""
+
+    @property
+    def outbound(self) -> torch.dtype:
+        return functools.reduce(torch.promote_types, {task.dtype for task in self.tasks})
+
+    def waves(self, cap: int) -> list[range]:
+        """The shifts of each outbound bucket."""
+        count, width = self.grid.replicas, max(1, cap // (self.peak * self.outbound.itemsize))
+        return [range(first, min(first + width, count)) for first in range(0, count, width)]
+
+
+@dataclass
+class Schedule:
+    cap: int
+    """The bytes in a bucket, unless that is under twice its largest block."""
+    private: list[Block] = field(default_factory=list)
+    """Blocks that each rank has its own of."""
+    resident: list[Task] = field(default_factory=list)
+    """Blocks that lie whole on one rank only, and so never move."""
+    rounds: list[Round] = field(default_factory=list)
+
+    def loads(self, size: int) -> tuple[RankLoad, ...]:
+        matrices, work, sent, received = (Counter[int]() for _ in range(4))
+        for task in (*self.resident, *(task for round in self.rounds for task in round.tasks)):
+            matrices[task.owner] += task.block.count
+            work[task.owner] += task.cost
+        for round in self.rounds:
+            grid, inbound, outbound = round.grid, round.inbound.itemsize, round.outbound.itemsize
+            for task in round.tasks:
+                row = grid.ranks[grid.position[task.owner][0]]
+                for shard, part in task.parts.items():
+                    if row[shard] != task.owner:
+                        sent[row[shard]] += part.numel * inbound
+                        received[task.owner] += part.numel * inbound
+                    for ranks in grid.ranks:
+                        if ranks[shard] != task.owner:
+                            sent[task.owner] += part.numel * outbound
+                            received[ranks[shard]] += part.numel * outbound
+        return tuple(RankLoad(matrices[r], work[r], sent[r], received[r]) for r in range(size))
+
+
+def make_schedule(params: Mapping[str, Matrices], backend: Backend) -> Schedule:
+    schedule = Schedule(cap=backend.batch_bytes)
+    parts_of = functools.cache(_parts)  # Layers repeat.
+    by_grid: dict[tuple[Grid, torch.dtype], list[Task]] = defaultdict(list)
+    for name, (shape, view, recipe, layout) in params.items():
+        blocks = cut_blocks(name, shape, view, layout, schedule.cap // 4)
+        if layout is None:
+            schedule.private += blocks
+            continue
+        for block in blocks:
+            dtype = backend.ns_dtype(recipe, block.rows, block.cols)
+            cost = block.count * multiply_adds(recipe, block.rows, block.cols, dtype)
+            task = Task(block, parts_of(layout, block.box), cost, dtype)
+            by_grid[layout.grid, direction_dtype(recipe)].append(task)
+    for (grid, inbound), tasks in by_grid.items():
+        resident, moving = _assign(tasks, grid, lambda task: params[task.block.name].view.stacked)
+        schedule.resident += resident
+        schedule.rounds += _rounds(moving, grid, inbound, schedule.cap // inbound.itemsize)
+    return schedule
+
+
+def _parts(layout: Layout, box: Box) -> dict[int, Part]:
+    overlaps = (boxes.overlap(box, held) for held in layout.boxes)
+    return {shard: Part(part, boxes.volume(part)) for shard, part in enumerate(overlaps) if part}
+
+
+def _assign(
+    tasks: Sequence[Task], grid: Grid, is_expert: Callable[[Task], bool]
+) -> tuple[list[Task], list[Task]]:
+    """Costliest first, each to the least loaded rank that may own it: (resident, moving)."""
+
+    def stays(task: Task) -> bool:
+        return grid.replicas == len(task.parts) == 1
+
+    load = dict.fromkeys(sorted(grid.position), 0)
+    ordered = sorted(tasks, key=lambda task: (not stays(task), -task.cost))
+    for task in ordered:
+        # Experts, and what one shard holds whole, stay among their holders.
+        near = len(task.parts) == 1 or is_expert(task)
+        candidates = [row[shard] for row in grid.ranks for shard in task.parts] if near else load
+        task.owner = min(candidates, key=load.__getitem__)
+        load[task.owner] += task.cost
+    return [task for task in ordered if stays(task)], [task for task in ordered if not stays(task)]
+
+
+def _rounds(tasks: Sequence[Task], grid: Grid, inbound: torch.dtype, cap: int) -> Iterator[Round]:
+    """Fill rounds in the order of assignment, which takes the owners in turn."""
+    round, largest = Round(grid, inbound), 0
+    owned, held = Counter[int](), Counter[int]()
+    for task in tasks:
+        row, numel = grid.ranks[grid.position[task.owner][0]], task.block.numel
+        adds = [(row[shard], part.numel) for shard, part in task.parts.items()]
+        largest = max(largest, numel)
+        owning, holding = owned[task.owner] + numel, max(held[rank] + n for rank, n in adds)
+        # Uneven shards of one large block for each owner add up to a little over one block.
+        if owning > max(cap, largest) or holding > max(cap, 2 * largest):
+            yield round
+            round, largest = Round(grid, inbound), numel
+            owned, held = Counter[int](), Counter[int]()
+            owning = holding = numel
+        owned[task.owner] = owning
+        held.update(dict(adds))
+        round.tasks.append(task)
+        round.peak = max(round.peak, owning, holding)
+    if round.tasks:
+        yield round

@@ -1,0 +1,107 @@
+"""What a model's wrappers say about its ranks, and so which group steps together."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from optim_factory.distributed.layouts import Layout, find_layouts, is_dtensor
+
+WHAT_WORKS = (
+    "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
+)
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """The hints that the parameters alone do not give."""
+
+    group: dist.ProcessGroup | None = None
+    assume_replicas: bool = False
+    """Take plain tensors for replicas over the world, where nothing else names a group."""
+    ddp: bool = False
+    fsdp1: bool = False
+    private: frozenset[int] = frozenset()
+    """The ids of the plain parameters that DDP leaves alone: each rank has its own."""
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, group: dist.ProcessGroup | None, assume_replicas: bool
+    ) -> Wrapping:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"process_group must be a group that this rank is in, not {group!r}.")
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                inner = module.module.named_parameters()
+                private = [id(p) for name, p in inner if name in module.parameters_to_ignore]
+                return cls(group or module.process_group, ddp=True, private=frozenset(private))
+            if _is_fsdp(module, "FullyShardedDataParallel"):
+                wrapper: Any = module
+                sharded = wrapper.sharding_strategy.name != "NO_SHARD"
+                return cls(wrapper.process_group if sharded else None, fsdp1=True)
+        return cls(group, assume_replicas)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group cannot be copied; a copy finds its group from the tensors again.
+        return Wrapping, (None, self.assume_replicas or self.ddp)
+
+    def locate(
+        self, params: Mapping[str, Tensor]
+    ) -> tuple[dist.ProcessGroup | None, dict[str, Layout]]:
+        """The group that steps together, and the layouts of the parameters that it shares."""
+        for name, param in params.items():
+            if hasattr(param, "_st_info"):
+                raise ValueError(f"DDP has hidden how {name!r} is sharded. Use FSDP2 in its place.")
+            if is_flattened(param) and not self.fsdp1:
+                raise ValueError(f"{name!r} is a slice of a flattened parameter. {WHAT_WORKS}")
+        group = self.group or _spanning_group(params)
+        if group is None and self.assume_replicas and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        if group is None or group.size() == 1:
+            return None, {}
+        shared = {
+            name: param
+            for name, param in params.items()
+            if is_dtensor(param) or not (is_flattened(param) or id(param) in self.private)
+        }
+        return group, find_layouts(shared, group, declared_replicas=self.ddp)
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed's ZeRO-3 has cut this out of a flat buffer."""
+    return any(hasattr(param, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered weights that FSDP2 keeps after a forward pass, so it reads the shards."""
+    for module in model.modules():
+        if _is_fsdp(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
+def _is_fsdp(module: nn.Module, wrapper: str) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, getattr(fsdp, wrapper))
+
+
+def _spanning_group(params: Mapping[str, Tensor]) -> dist.ProcessGroup | None:
+    meshes = {param.device_mesh for param in params.values() if is_dtensor(param)}
+    if not meshes:
+        return None
+    ranks = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    for mesh in sorted(meshes, key=repr):
+        for dim in range(mesh.ndim):
+            if mesh.size(dim) == len(ranks):
+                return mesh.get_group(dim)
+    raise ValueError(
+        f"The parameters span ranks {sorted(ranks)}, which no one group holds. "
+        "Pass that group to build_optimizer as `process_group=`."
+    )

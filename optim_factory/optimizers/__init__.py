@@ -1,0 +1,1 @@
+"""One step pipeline, and one small file for each update rule."""

@@ -1,0 +1,139 @@
+"""Our format: torch's two keys, with all that is ours in one JSON string in each group.
+
+DCP keeps nothing but `state` and `param_groups`, and raises on a key that a checkpoint lacks. So
+the keys of both are frozen, and whatever a later release adds goes into the string.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from optim_factory.distributed.layouts import like, local
+from optim_factory.distributed.wrapping import is_flattened
+from optim_factory.errors import CheckpointError
+from optim_factory.optimizers.options import Options
+from optim_factory.optimizers.roster import Group, Member
+from optim_factory.optimizers.state import State
+
+VERSION = 1
+RECORD = "optim_factory"
+LIVE_RECORD = json.dumps({"format": VERSION})
+"""A live group holds the key too, since DCP's flat form restores only the keys that it finds."""
+
+SAVED_OPTIONS = ("max_grad_norm", "skip_nonfinite", "precision", "seed")
+NOT_SETTINGS = ("params", "param_names", "name", RECORD)
+
+
+class Live(NamedTuple):
+    """The optimizer that writes or reads."""
+
+    algorithm: str
+    options: Options
+    skipped_steps: int
+    groups: Sequence[Group]
+    keys: Collection[str]
+    """The settings that every group has."""
+    members: Sequence[Member]
+    dtypes: Callable[[Member, Group], Mapping[str, torch.dtype]]
+    model: nn.Module | None
+    views: Mapping[str, str]
+
+
+class SavedParam(NamedTuple):
+    settings: Group
+    state: State | None
+    shape: tuple[int, ...] | None = None
+    view: str | None = None
+
+
+class Saved(NamedTuple):
+    """A checkpoint, by parameter name."""
+
+    algorithm: str
+    params: dict[str, SavedParam]
+    options: dict[str, Any]
+    skipped_steps: int = 0
+    foreign: bool = False
+
+
+def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
+    """Turn what torch packed into our format."""
+    members = iter(live.members)
+    groups = []
+    for group in packed["param_groups"]:
+        own = [next(members) for _ in group["params"]]
+        group = {key: plain(value) for key, value in group.items()}
+        record = {
+            "format": VERSION,
+            "algorithm": live.algorithm,
+            "options": {key: getattr(live.options, key) for key in SAVED_OPTIONS},
+            "skipped_steps": live.skipped_steps,
+            # DCP drops the group's own key where the scheduler is built after the load.
+            "initial_lr": group.get("initial_lr"),
+            "shapes": [None if is_flattened(m.param) else m.shape for m in own],
+            "views": [live.views.get(member.name) for member in own],
+        }
+        groups.append({**group, RECORD: json.dumps(record)})
+    state = {
+        key: {name: _as_bytes(t) if name == "remainder" else t for name, t in tensors.items()}
+        for key, tensors in packed["state"].items()
+    }
+    return {"state": state, "param_groups": groups}
+
+
+def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
+    """`names` are those of each saved group's parameters."""
+    params = {}
+    for group, group_names in zip(checkpoint["param_groups"], names, strict=True):
+        record = json.loads(group[RECORD])
+        if record["format"] > VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format {record['format']}, and this release reads up to "
+                f"format {VERSION}. Upgrade optim-factory."
+            )
+        settings = settings_of(group)
+        if record["initial_lr"] is not None:
+            settings.setdefault("initial_lr", record["initial_lr"])
+        # DCP lists `params` in the live order, and leaves all else in the saved one.
+        described = zip(record["shapes"], record["views"], strict=True)
+        details = dict(zip(group.get("param_names", group_names), described, strict=False))
+        for key, name in zip(group["params"], group_names, strict=True):
+            shape, view = details.get(name, (None, None))
+            state = checkpoint["state"].get(key)
+            if state and "remainder" in state:
+                state = {**state, "remainder": _from_bytes(state["remainder"])}
+            params[name] = SavedParam(settings, state, None if shape is None else (*shape,), view)
+    options = {key: record["options"][key] for key in SAVED_OPTIONS}
+    return Saved(record["algorithm"], params, options, record["skipped_steps"])
+
+
+def settings_of(group: Group) -> Group:
+    return {key: plain(value) for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def plain(value: Any) -> Any:
+    """A copy that `weights_only=True` loads, whatever the user put into a group."""
+    if getattr(value, "ndim", None) == 0:  # A scalar of torch or NumPy.
+        return value.item()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value
+
+
+def _as_bytes(remainder: Tensor) -> Tensor:
+    """int16 as a last dimension of two bytes: gloo and NCCL cannot gather int16."""
+    return like(local(remainder).unsqueeze(-1).view(torch.uint8), remainder, (*remainder.shape, 2))
+
+
+def _from_bytes(pairs: Tensor) -> Tensor:
+    if pairs.dtype != torch.uint8:
+        return pairs  # The check of dtypes reports it.
+    part = local(pairs).clone(memory_format=torch.contiguous_format).view(torch.int16)
+    return like(part.squeeze(-1), pairs, pairs.shape[:-1])

@@ -1,0 +1,164 @@
+"""One norm and one decision for each step, the same on every rank: skip it, or clip it."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_factory.optimizers.loss_scaling import LossScale
+from optim_factory.optimizers.options import Options
+from optim_factory.optimizers.roster import Group, Roster, digest
+from optim_kernels.operands import Gate
+
+logger = logging.getLogger("optim_factory")
+
+LONG_STREAK = 20  # A GradScaler's first overflows end sooner: it starts at 2**16 and halves.
+_FIX = (
+    "Nothing was changed. Give every rank the same config, model and schedule, and a gradient for "
+    "the same parameters (under DDP, set find_unused_parameters=True)."
+)
+
+Ballot = dict[str, object]
+
+
+class Guard:
+    """Decides on the device. The outcome reaches the host later, to be counted and logged."""
+
+    def __init__(self) -> None:
+        self.norm: float | None = None
+        self.skipped = 0
+        self._streak = 0
+        self._pending: deque[tuple[Callable[[bool], list[float] | None], bool, Ballot]] = deque()
+        self._disputed: Ballot | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.settled())
+
+    def settled(self, wait: bool = True) -> Guard:
+        """Take in the outcomes that have arrived; with `wait`, all of them."""
+        while self._pending and (outcome := self._pending[0][0](wait)) is not None:
+            _, measured, ballot = self._pending.popleft()
+            norm, skipped, disputed = outcome
+            self.norm = norm if measured else None
+            if disputed:
+                self._disputed = ballot
+            elif skipped:
+                self._count_skip(norm)
+            else:
+                self._streak = 0
+        return self
+
+    def decide(
+        self,
+        roster: Roster,
+        grads: Sequence[Tensor | None],
+        groups: Sequence[Group],
+        options: Options,
+        loss: LossScale,
+    ) -> Gate | None:
+        """The gate for these local gradients, or None where the host knows that it is a skip."""
+        self._raise_dispute(roster)
+        measured = options.max_grad_norm > 0 or options.skip_nonfinite
+        if not (measured or roster.peers or loss.overflows is not None or loss.scale is not None):
+            self.norm = None
+            return Gate()
+
+        norm = _local_norm(roster, grads if measured else ())
+        skip = disputed = torch.zeros_like(norm, dtype=torch.bool)
+        if loss.overflows is not None:
+            skip = torch.as_tensor(loss.overflows).to(norm).reshape(()) > 0
+        ballot = _ballot(roster, grads, groups, options) if roster.peers else {}
+        if roster.peers:
+            vote = torch.stack([norm, skip.to(norm), torch.full_like(norm, digest(ballot))])
+            norms, skips, digests = roster.peers.gather(vote).unbind(1)
+            norm, disputed = _combine(norms), (digests != digests[0]).any()
+            skip = (skips > 0).any() | disputed
+
+        scale = None if loss.scale is None else loss.scale.to(norm).reshape(()).reciprocal()
+        if scale is not None:
+            norm = norm * scale
+        if options.skip_nonfinite:
+            skip = skip | ~norm.isfinite()
+        if options.max_grad_norm > 0:
+            clip = (options.max_grad_norm / (norm + 1e-6)).clamp_max(1.0)
+            scale = clip if scale is None else clip * scale
+
+        outcome = torch.stack([norm, skip.to(norm), disputed.to(norm)])
+        self._pending.append((roster.backend(roster.home).fetch(outcome), measured, ballot))
+        if roster.home.type != "cpu":
+            return Gate(None if scale is None else scale.float(), skip)
+        self._raise_dispute(roster)
+        return None if skip else Gate(None if scale is None or scale == 1 else scale.float())
+
+    def _raise_dispute(self, roster: Roster) -> None:
+        # Ranks must learn of a dispute at the same step, so they wait for the last step's outcome.
+        self.settled(wait=roster.peers is not None)
+        if self._disputed is not None and roster.peers:
+            ballot, self._disputed = self._disputed, None
+            roster.peers.agree({**ballot, **roster.describe()}, _FIX)
+
+    def _count_skip(self, norm: float) -> None:
+        self.skipped += 1
+        self._streak += 1
+        logger.warning("Skipped a step with gradient norm %s (%d so far).", norm, self.skipped)
+        if self._streak % LONG_STREAK == 0:
+            message = (
+                f"The last {self._streak} steps were all skipped for NaN or inf gradients: the "
+                "model is not training. Check the loss and the data, or lower the learning rate."
+            )
+            logger.error(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _local_norm(roster: Roster, grads: Sequence[Tensor | None]) -> Tensor:
+    """This rank's share: an element that r ranks hold counts 1/r on each.
+
+    Every replica reads its own copy, so an overflow on any one of them is seen.
+    """
+    batches: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
+    for member, grad in zip(roster.members, grads, strict=False):
+        if grad is not None and grad.numel():
+            batches[member.device, member.replicas].append(grad)
+    dtype = torch.float64 if roster.home.type in ("cpu", "cuda") else torch.float32
+    norms = [
+        roster.backend(device).norm(batch).to(roster.home).to(dtype) * replicas**-0.5
+        for (device, replicas), batch in batches.items()
+    ]
+    if len(norms) > 1:
+        return _combine(torch.stack(norms))
+    return norms[0] if norms else torch.zeros((), dtype=dtype, device=roster.home)
+
+
+def _combine(norms: Tensor) -> Tensor:
+    peak = norms.amax().clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
+    return peak * (norms / peak).square().sum().sqrt()
+
+
+def _ballot(
+    roster: Roster, grads: Sequence[Tensor | None], groups: Sequence[Group], options: Options
+) -> Ballot:
+    """What must be equal on every rank for this step to mean the same."""
+    pairs = zip(roster.members, grads, strict=True)
+    ballot: Ballot = {
+        "which parameters have no gradient": [m.name for m, g in pairs if g is None and m.layout],
+        "the parameters": roster.digest,
+        "the options": options,
+    }
+    for index, group in enumerate(groups):
+        for key, value in group.items():
+            # Reading a tensor lr would wait for the device.
+            if key != "param_names" and _is_plain(value):
+                ballot[f"group {index} {key}"] = value
+    return ballot
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)

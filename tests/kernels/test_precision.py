@@ -1,0 +1,63 @@
+import math
+
+import pytest
+import torch
+
+from optim_kernels import precision, rules
+from optim_kernels.backend import Backend
+from optim_kernels.newton_schulz import make_recipe
+from optim_kernels.operands import Gate, Noise, Slot
+
+
+def test_a_bfloat16_weight_and_its_remainder_are_exactly_the_master():
+    bits = torch.randint(-(2**31), 2**31, (200_000,), generator=torch.Generator().manual_seed(0))
+    value = torch.cat([bits.int().view(torch.float32), torch.tensor([0.0, -0.0, math.inf, 3.4e38])])
+    value = value[~value.isnan()]
+    weight, remainder = precision.split_master(value, torch.bfloat16)
+    joined = precision.join_master(weight, remainder)
+    assert torch.equal(joined.view(torch.int32), value.view(torch.int32))
+    untied = remainder != -0x8000
+    assert torch.equal(weight[untied], value.bfloat16()[untied])
+
+
+@pytest.mark.parametrize("value", [1.001, -0.3, 1.0])
+def test_stochastic_rounding_is_unbiased_over_elements_and_over_steps(value):
+    many = torch.full((100_000,), value)
+    over_elements = precision.random_bits(many, Noise(7), torch.tensor(1), 0)
+    over_steps = precision.random_bits(many[:1], Noise(7), torch.arange(100_000), 0)
+    for bits in (over_elements, over_steps):
+        rounded = precision.round_stochastically(many, bits).double()
+        assert rounded.mean().item() == pytest.approx(value, rel=5e-5)
+        assert len(rounded.unique()) <= 2
+
+
+ADAM = rules.Adam(0.1, 0.9, 0.99, 1e-8, 0.1, ema_decay=0.9)
+
+
+@pytest.mark.parametrize("rule", [ADAM, rules.Muon(0.1, 0.9, True, 0.1)])
+@pytest.mark.parametrize("kind", ["float32", "master", "stochastic"])
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_gate_on_the_device_acts_like_one_on_the_host(rule, kind, skip):
+    def run(gate):
+        torch.manual_seed(0)
+        weight = torch.randn(4, 6).to(torch.float32 if kind == "float32" else torch.bfloat16)
+        slot = Slot(
+            weight,
+            torch.randn_like(weight) * (math.inf if skip else 1),
+            torch.tensor(1),
+            tuple(torch.rand(4, 6) for _ in range(3 if rule is ADAM else 1)),
+            torch.ones(4, 6, dtype=torch.int16) if kind == "master" else None,
+            Noise(1) if kind == "stochastic" else None,
+        )
+        backend = Backend(weight.device)
+        if gate:
+            backend.advance([slot.step], gate)
+            if rule is ADAM:
+                backend.update(rule, [slot], gate)
+            else:
+                recipe = make_recipe(5, "default", "gram", None)
+                backend.muon([rules.MuonJob(slot, rule, 1.0)], 4, 6, recipe, gate)
+        return slot.weight, slot.step, slot.moments, slot.master
+
+    expected = run(None if skip else Gate())
+    torch.testing.assert_close(run(Gate(skip=torch.tensor(skip))), expected, rtol=0, atol=0)

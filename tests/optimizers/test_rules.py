@@ -1,0 +1,160 @@
+"""The elementwise rules against torch's own, and what each of their keys does."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import optim_factory
+from optim_factory import OptimizerConfig, build_optimizer
+from optim_factory.registry import OPTIMIZERS
+from tests.optimizers.support import (
+    RULES,
+    Oracle,
+    assert_same_bits,
+    build,
+    config,
+    kernels_of,
+    net,
+    set_gradients,
+    train,
+    weights,
+)
+
+ADAMW = {"betas": (0.9, 0.98), "eps": 1e-8}
+
+
+@pytest.mark.parametrize(
+    ("rule", "keys", "peer", "peer_keys"),
+    [
+        ("adamw", {}, torch.optim.AdamW, ADAMW),
+        ("adamw", {"fused": False}, torch.optim.AdamW, ADAMW),
+        ("adamw", {"foreach": True}, torch.optim.AdamW, ADAMW),
+        ("fused_adamw", {}, torch.optim.AdamW, ADAMW),
+        ("adam", {}, torch.optim.Adam, {}),
+        ("adam", {"foreach": True}, torch.optim.Adam, {}),
+        ("adagrad", {}, torch.optim.Adagrad, {}),
+        ("sgd", {"momentum": 0}, torch.optim.SGD, {}),
+        ("sgd", {"nesterov": True}, torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_equals_torch_after_clipping(kernel, rule, keys, peer, peer_keys):
+    (model, optimizer), twin = build(rule, **keys), net()
+    theirs = peer(twin.parameters(), lr=0.01, weight_decay=0.1, **peer_keys)
+    for step in range(10):
+        train(model, optimizer, [step])
+        set_gradients(twin, step)
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+        theirs.step()
+    torch.testing.assert_close(weights(model), weights(twin), rtol=0, atol=2e-6)
+    assert optimizer.grad_norm == pytest.approx(float(norm))
+
+
+def test_adamw_used_directly_has_torchs_defaults(kernel):
+    model, twin = net(), net()
+    train(model, optim_factory.AdamW(model.parameters()), range(3))
+    train(twin, torch.optim.AdamW(twin.parameters()), range(3))
+    torch.testing.assert_close(weights(model), weights(twin), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, "portable/fused"),
+        ({"fused": False}, "portable"),
+        ({"foreach": True}, "portable/foreach"),
+    ],
+)
+def test_fused_and_foreach_pick_the_kernel(monkeypatch, keys, expected):
+    monkeypatch.setenv("OPTIM_KERNEL", "portable")
+    model, optimizer = build("adamw", **keys)
+    train(model, optimizer, [0])
+    assert set(optimizer.kernels["adam"]) == {expected}
+
+
+def test_ns_kernel_picks_the_kernel():
+    model, optimizer = build("muon", ns_kernel="portable")
+    train(model, optimizer, [0])
+    assert kernels_of(optimizer) == {"portable", "portable/fused"}
+
+
+EDITS = {
+    "learning_rate": 0.02,
+    "max_grad_norm": 100.0,
+    "enable_grad_clip": False,
+    "skip_nonfinite": False,
+    "weight_decay": 0.3,
+    "betas": (0.5, 0.6),
+    "eps": 0.1,
+    "momentum": 0.5,
+    "ema_decay": 0.1,
+    "max_weight_norm": 0.01,
+    "ns_steps": 3,
+    "ns_backend": "direct",
+    "ns_coefficients": "jordan",
+    "ns_dtype": "bfloat16",
+    "update_scale": "original",
+    "matched_adamw_rms": 0.4,
+    "muon_lr": 0.5,
+    "muon_weight_decay": 0.3,
+    "adamw_lr": 0.5,
+    "adamw_weight_decay": 0.3,
+    "adamw_betas": (0.5, 0.6),
+    "adamw_eps": 0.1,
+}
+# The plan's tests, test_precision, test_checkpoints and the kernel tests above cover these.
+ELSEWHERE = {"fused", "foreach", "ns_kernel", "muon_include", "muon_exclude", "splits"} | {
+    field.name for field in dataclasses.fields(OptimizerConfig) if field.name not in EDITS
+}
+
+
+def outcome(rule, **keys):
+    model, optimizer = build(rule, **keys)
+    for step, scale in enumerate((1, 3, 0.2, math.inf)):
+        train(model, optimizer, [step], scale=scale)
+    averages = [state["ema"] for state in optimizer.state.values() if "ema" in state]
+    return torch.cat([t.flatten() for t in (*weights(model).values(), *averages)])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_key_changes_the_result(rule):
+    baseline = outcome(rule)
+    for field in dataclasses.fields(OPTIMIZERS.config_class(rule)):
+        # Under dmuon, `learning_rate` is the rate of `base` where there are groups.
+        if field.name in ELSEWHERE or (rule, field.name) == ("dmuon", "learning_rate"):
+            continue
+        value = not field.default if isinstance(field.default, bool) else EDITS[field.name]
+        assert not torch.equal(outcome(rule, **{field.name: value}), baseline), field.name
+
+
+def test_the_average_equals_the_oracle_and_starts_from_weights_loaded_after_the_build(kernel):
+    section, model = config("ema_adamw", ema_decay=0.3), net()
+    optimizer = build_optimizer(model, section)
+    optimizer.state_dict()
+    model.load_state_dict({name: w + 1 for name, w in model.state_dict().items()})
+    oracle = Oracle(model, section)
+    for step in range(5):
+        set_gradients(model, step, without=["head.weight"])
+        oracle.step(model)
+        optimizer.step()
+    with optimizer.ema_weights():
+        for name, average in weights(model).items():
+            expected = oracle.state[name].get("ema", oracle.weights[name])
+            torch.testing.assert_close(average, expected.float())
+
+
+def test_ema_weights_restores_the_live_weights_after_an_exception():
+    model, optimizer = build("fused_ema_adamw", torch.bfloat16, precision="master")
+    train(model, optimizer, range(3))
+    live = weights(model)
+    with pytest.raises(RuntimeError, match="inside ema_weights"), optimizer.ema_weights():
+        optimizer.step()
+    assert_same_bits(weights(model), live)
+    assert optimizer.state[model.up.weight]["ema"].dtype == torch.float32
+
+
+def test_lamb_moves_a_zero_weight():
+    model, optimizer = build("lamb")
+    train(model, optimizer, [0])
+    torch.testing.assert_close(model.norm.bias.abs(), torch.full((6,), 0.01), rtol=0, atol=1e-4)
