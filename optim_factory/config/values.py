@@ -36,8 +36,7 @@ def under(key: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if not error.key.startswith(f"{key}.{key}_type"):  # The registry gives the full path.
-            error.key = join(key, error.key)
+        error.key = join(key, error.key)
         raise
 
 

@@ -11,6 +11,7 @@ from optim_factory.config.loading import sets_learning_rate
 from optim_factory.config.scheduler import FloorKeys
 from optim_factory.config.values import coerce, under
 from optim_factory.errors import ConfigError
+from optim_factory.registry import SCHEDULERS
 from optim_factory.schedules.plateau import PlateauScheduler
 from optim_factory.schedules.scheduler import Scheduler
 
@@ -38,6 +39,8 @@ def build_scheduler(
     if not sets_learning_rate(hyperparams):
         rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
 
+    with blame(hyperparams):
+        SCHEDULERS.builder(config.scheduler_type)
     with blame(hyperparams), under("scheduler"):
         config.num_warmup_steps = math.ceil(config.warmup_length())
         start = None if config.lr_start is None else _share("lr_start", config.lr_start, rate)

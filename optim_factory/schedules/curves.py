@@ -29,7 +29,12 @@ def half_cosine(p: float) -> float:
     return (1 + math.cos(math.pi * p)) / 2
 
 
-# Each falls from 1 to 0 as p goes from 0 to 1.
+# Shapes between 0 and 1, as p goes from 0 to 1.
+RISES: dict[str, Callable[[float], float]] = {
+    "linear": lambda p: p,
+    "cosine": lambda p: 1 - half_cosine(p),
+    "1-sqrt": lambda p: 1 - math.sqrt(1 - p),
+}
 FALLS: dict[str, Callable[[float], float]] = {
     "linear": lambda p: 1 - p,
     "cosine": half_cosine,
@@ -41,7 +46,7 @@ FALLS: dict[str, Callable[[float], float]] = {
 def full_curve(config: SchedulerConfig, start: float | None) -> Curve:
     """Warm-up from the multiplier `start`, then the registered curve, then its last value."""
     curve = SCHEDULERS.builder(config.scheduler_type)(config)
-    warmup, fall = config.warmup_length(), FALLS[config.warmup_shape]
+    warmup, rise = config.warmup_length(), RISES[config.warmup_shape]
     # A warm-up that fills the whole horizon still hands over to the curve.
     last = max(config.num_training_steps, int(warmup) + 1) if config.num_training_steps else None
 
@@ -49,8 +54,8 @@ def full_curve(config: SchedulerConfig, start: float | None) -> Curve:
         if t >= warmup:
             return float(curve(min(t, last or t)))
         if start is None:
-            return fall(1 - (t + 1) / (warmup + 1))
-        return start + (1 - start) * fall(1 - t / warmup)
+            return rise((t + 1) / (warmup + 1))
+        return start + (1 - start) * rise(t / warmup)
 
     return lambda t: config.peak_scale * multiplier(t)
 

@@ -81,7 +81,7 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
 
     def _attach(self) -> None:
         super()._attach()
-        self._unwrapped().register_step_post_hook(self._hook(PlateauScheduler._after_update))
+        self._hook(Optimizer.register_step_post_hook, self._after_update)
 
     def _before_update(self) -> None:
         self._is_updating = not self._is_dry_run()

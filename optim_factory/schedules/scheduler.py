@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -91,7 +92,7 @@ class Scheduler(LRScheduler):
         """
         step, details = _unpack(state_dict)
         restore = self._read_details(details)
-        if edits := _edits(details.get("settings"), self._details()["settings"]):
+        if edits := _edits(details.get("settings", {}), self._details()["settings"]):
             warn(f"The config's schedule holds, and differs from the checkpoint's: {edits}.")
         vars(self).update(restore)
         self._move_to(step)
@@ -113,27 +114,23 @@ class Scheduler(LRScheduler):
 
     def _attach(self) -> None:
         self._curve = full_curve(self.config, self._start)
-        optimizer = self._unwrapped()
-        optimizer.register_step_pre_hook(self._hook(type(self)._before_update))
-        optimizer.register_state_dict_pre_hook(self._hook(type(self)._adopt_new_groups))
-        optimizer.register_load_state_dict_post_hook(self._hook(type(self)._write_rates))
+        self._hook(Optimizer.register_step_pre_hook, self._before_update)
+        self._hook(Optimizer.register_state_dict_pre_hook, self._adopt_new_groups)
+        self._hook(Optimizer.register_load_state_dict_post_hook, self._write_rates)
 
-    def _unwrapped(self) -> Optimizer:
-        """Accelerate's and Lightning's wrappers have no hooks of their own."""
-        optimizer = self.optimizer
-        while "_optimizer_step_pre_hooks" not in vars(optimizer):
-            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
-        return optimizer
-
-    def _hook(self, method: Callable[[Any], None]) -> Callable[..., None]:
-        """Holds the scheduler weakly, so that one which was dropped stops setting rates."""
-        reference = weakref.ref(self)
+    def _hook(self, register: Callable[..., object], method: Callable[[], None]) -> None:
+        """Holds `method` weakly, so that a scheduler which was dropped stops setting rates."""
+        reference = weakref.WeakMethod(method)
 
         def hook(*_: object) -> None:
-            if (scheduler := reference()) is not None:
-                method(scheduler)
+            if (alive := reference()) is not None:
+                alive()
 
-        return hook
+        optimizer = self.optimizer
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner  # Accelerate's and Lightning's wrappers run no hooks of their own.
+        with contextlib.suppress(AttributeError):  # Nor does one that skips Optimizer.__init__.
+            register(optimizer, hook)
 
     def _before_update(self) -> None:
         if not self._is_dry_run():
@@ -217,7 +214,7 @@ def _unpack(state: Any) -> tuple[int, dict[str, Any]]:
     return state["step"], details
 
 
-def _edits(saved: Mapping[str, Any] | None, live: Mapping[str, Any]) -> str:
+def _edits(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
     """Keys on one side only are from another release, or follow from an edited type."""
-    shared = [key for key in live if saved and key in saved and saved[key] != live[key]]
-    return ", ".join(f"{key} {saved[key]!r} -> {live[key]!r}" for key in shared if saved)
+    edited = [key for key in live if key in saved and saved[key] != live[key]]
+    return ", ".join(f"{key} {saved[key]!r} -> {live[key]!r}" for key in edited)

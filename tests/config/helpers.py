@@ -1,0 +1,50 @@
+"""Shared by the config and schedule tests."""
+
+import pytest
+import torch
+
+from optim_factory import ConfigError, build_scheduler, load_config
+
+
+def refusal(*sources, **options):
+    """The error that loading these sources raises."""
+    with pytest.raises(ConfigError) as caught:
+        load_config(*sources, **options)
+    return caught.value
+
+
+def write(folder, text, name="run.yaml"):
+    path = folder / name
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def sgd(*rates):
+    """A torch optimizer with one group for each rate."""
+    groups = [{"params": [torch.zeros(2, requires_grad=True)], "lr": rate} for rate in rates]
+    return torch.optim.SGD(groups, lr=rates[0], momentum=0.5)
+
+
+def run(scheduler, updates):
+    """The first group's rate at each of the next updates."""
+    rates = []
+    for _ in range(updates):
+        rates.append(float(scheduler.optimizer.param_groups[0]["lr"]))
+        scheduler.optimizer.step()
+        scheduler.step()
+    return rates
+
+
+def rates_of(config, updates, **options):
+    """The rate at each update under a loaded config."""
+    return run(build_scheduler(sgd(config.optimizer.learning_rate), config, **options), updates)
+
+
+def close(expected):
+    return pytest.approx(list(expected), rel=1e-12, abs=1e-20)
+
+
+def isolate(monkeypatch, registry):
+    """Lets a test register types without leaving them behind."""
+    monkeypatch.setattr(registry, "classes", dict(registry.classes))
+    monkeypatch.setattr(registry, "_builders", dict(registry._builders))

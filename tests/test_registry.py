@@ -1,0 +1,104 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from optim_factory import (
+    ConfigError,
+    OptimizerConfig,
+    load_config,
+    register_optimizer,
+    register_optimizer_config,
+    registered_optimizers,
+    registered_schedulers,
+)
+from optim_factory.registry import OPTIMIZERS
+from tests.config.helpers import isolate, refusal
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    isolate(monkeypatch, OPTIMIZERS)
+
+
+def test_listings_are_sorted_and_hold_the_built_in_types():
+    optimizers, schedulers = registered_optimizers(), registered_schedulers()
+    assert optimizers == sorted(optimizers)
+    assert schedulers == sorted(schedulers)
+    assert {"adamw", "fused_adamw", "fused_torch_adamw", "muon", "dmuon"} <= set(optimizers)
+    assert {"cosine", "step", "constant", "linear", "reduce_on_plateau"} <= set(schedulers)
+
+
+@pytest.mark.parametrize("names", [(), ("",), (" ",), ("fine", None), (dict,)])
+def test_an_empty_name_is_refused(names):
+    with pytest.raises(ValueError, match="non-empty"):
+        register_optimizer(*names)
+
+
+def test_a_taken_name_registers_none_of_its_aliases():
+    with pytest.raises(ValueError, match="'adamw' is taken"):
+        register_optimizer_config("fresh", "adamw")(OptimizerConfig)
+    assert "fresh" not in registered_optimizers()
+
+
+def test_decorators_in_the_wrong_order_are_refused():
+    class Undecorated(OptimizerConfig):
+        rho: float = 0.9
+
+    with pytest.raises(TypeError, match="dataclass"):
+        register_optimizer_config("late")(Undecorated)
+
+
+def test_a_config_without_a_builder_says_what_to_add():
+    register_optimizer_config("lonely")(dataclass(type("Lonely", (OptimizerConfig,), {})))
+    with pytest.raises(ConfigError, match=r"@register_optimizer\('lonely'\)"):
+        OPTIMIZERS.builder("lonely")
+
+
+def test_a_plain_dataclass_works_from_a_mapping_and_as_an_instance():
+    @register_optimizer_config("Lion", "lion2")
+    @dataclass
+    class LionConfig(OptimizerConfig):
+        betas: tuple[float, float] = (0.9, 0.99)
+        rho: float = 0.5
+
+    loaded = load_config({"optimizer": {"optimizer_type": "lion", "rho": "3e-1"}}).optimizer
+    assert loaded == LionConfig(rho=0.3) == load_config(LionConfig(rho=0.3)).optimizer
+    assert loaded.optimizer_type == "Lion"
+    assert load_config(LionConfig(optimizer_type="lion2")).optimizer.optimizer_type == "lion2"
+    assert refusal({"optimizer": {"optimizer_type": "lion", "rho": True}}).key == "optimizer.rho"
+
+
+def test_a_post_init_that_skips_ours_is_still_checked():
+    @register_optimizer_config("hasty")
+    @dataclass
+    class HastyConfig(OptimizerConfig):
+        def __post_init__(self):
+            pass
+
+    assert load_config(HastyConfig()).optimizer.optimizer_type == "hasty"
+    assert refusal(HastyConfig(learning_rate=-1)).key == "optimizer.learning_rate"
+
+
+def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monkeypatch):
+    (tmp_path / "sound_plugin.py").write_text(
+        "import dataclasses, optim_factory as of\n"
+        "@of.register_optimizer_config('plugged')\n"
+        "@dataclasses.dataclass\n"
+        "class Config(of.OptimizerConfig):\n"
+        "    rho: float = 0.5\n"
+    )
+    (info := tmp_path / "plugin-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[optim_factory.optimizers]\nbroken = absent_plugin\nsound = sound_plugin\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(OPTIMIZERS, "_plugins_loaded", False)
+
+    load_config({"optimizer": {"optimizer_type": "muon"}})
+    assert "sound_plugin" not in sys.modules
+    with pytest.warns(UserWarning, match="absent_plugin"):
+        config = load_config({"optimizer": {"optimizer_type": "plugged", "rho": 0.25}})
+    del sys.modules["sound_plugin"]
+    assert config.optimizer.rho == 0.25
