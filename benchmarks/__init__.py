@@ -1,0 +1,1 @@
+"""Named shape sets and suites. The measuring is done by `optim_factory.cli.bench`."""

@@ -1,0 +1,155 @@
+"""The suites: each yields cases for `optim_factory.cli.bench` to measure."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.shapes import LARGE_MATRICES, MATRICES, SETS, blocks
+from optim_factory import ConfigError, setting
+from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
+from optim_factory.cli.bench.peers import plain_newton_schulz
+from optim_factory.cli.bench.steps import floor, plain_seconds
+from optim_kernels import orthogonalize
+from optim_kernels.newton_schulz import make_recipe
+from optim_kernels.selection import select
+
+_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "scaling")
+_RULES: dict[str, dict[str, Any]] = {
+    "adamw, unguarded": {"optimizer_type": "adamw", "max_grad_norm": 0, "skip_nonfinite": False},
+    "ema_adamw": {"optimizer_type": "ema_adamw"},
+    "adam": {"optimizer_type": "adam"},
+    "sgd": {"optimizer_type": "sgd"},
+    "sgd, momentum": {"optimizer_type": "sgd", "momentum": 0.9},
+    "adagrad": {"optimizer_type": "adagrad"},
+    "lamb": {"optimizer_type": "lamb"},
+}
+_PRECISIONS = (
+    ("float32", "native"),
+    ("bfloat16", "native"),
+    ("bfloat16", "stochastic"),
+    ("bfloat16", "master"),
+    ("float16", "master"),
+)
+
+
+@dataclass
+class SuiteSettings(BenchSettings):
+    suites: list[str] = setting(list(_SUITES), "The suites to run.", choices=_SUITES)
+    sets: list[str] | None = setting(None, "Shape sets. None: each suite's own.", choices=[*SETS])
+    matrices: list[tuple[int, int, int]] | None = setting(
+        None, "[count, rows, columns] for `newton_schulz`. None: the usual ones.", gt=0
+    )
+    dtype: str = setting("float32", "The weights.", choices=("float32", "bfloat16", "float16"))
+    optimizer: dict[str, Any] = setting({}, "Keys for every config: optimizer.ns_kernel=portable.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "optimizer_type" in self.optimizer:
+            fix = "Choose with `suites`."
+            raise ConfigError("is set by each suite", fix=fix, key="optimizer.optimizer_type")
+
+
+def cases(settings: SuiteSettings) -> Iterator[Case]:
+    suites = {
+        "newton_schulz": _newton_schulz,
+        "muon": functools.partial(_steps, "muon"),
+        "adamw": functools.partial(_steps, "adamw"),
+        "rules": _rules,
+        "precision": _precision,
+        "scaling": _scaling,
+    }
+    for name in settings.suites:
+        yield from suites[name](settings)
+
+
+def newton_schulz_case(
+    count: int,
+    rows: int,
+    cols: int,
+    settings: BenchSettings,
+    extra_peers: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+) -> Case:
+    """`orthogonalize` on each back end and method, and the plain loop."""
+    device, shapes = settings.torch_device, [(count, rows, cols)]
+    x = torch.randn(count, rows, cols, device=device)
+
+    def calling(function: Callable[..., Tensor], **keys: Any) -> Callable[[], Work]:
+        return lambda: Work(functools.partial(function, x, **keys))
+
+    fastest = select(device).name
+    contenders = [
+        Contender(f"{name} {method}", calling(orthogonalize, backend=method, kernel=kernel), "ours")
+        for name, kernel in {fastest: "auto", "portable": "portable"}.items()
+        for method in ("gram", "direct")
+    ]
+    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        loop, seconds = (
+            calling(plain_newton_schulz, dtype=dtype),
+            plain_seconds(shapes, dtype, device),
+        )
+        contenders.append(Contender(f"plain {name} loop", loop, estimate=seconds))
+    contenders += [Contender(name, calling(peer)) for name, peer in (extra_peers or {}).items()]
+    contenders.append(floor(shapes, make_recipe(5, "default", "gram", None), device))
+    return Case("newton_schulz", f"{count} of {rows}×{cols}", contenders)
+
+
+def _newton_schulz(settings: SuiteSettings) -> Iterator[Case]:
+    usual = MATRICES if settings.device == "cpu" else MATRICES + LARGE_MATRICES
+    for count, rows, cols in settings.matrices or usual:
+        yield newton_schulz_case(count, rows, cols, settings)
+
+
+def _steps(kind: str, settings: SuiteSettings) -> Iterator[Case]:
+    usual = [name for name in SETS if name != "llama_8b" or settings.device != "cpu"]
+    for name in settings.sets or usual:
+        yield _step(kind, name, SETS[name], settings, optimizer_type=kind)
+
+
+def _rules(settings: SuiteSettings) -> Iterator[Case]:
+    for name in settings.sets or ["gpt2"]:
+        for rule, keys in _RULES.items():
+            yield _step("rules", f"{rule} on {name}", SETS[name], settings, **keys)
+
+
+def _precision(settings: SuiteSettings) -> Iterator[Case]:
+    """AdamW under each precision, with torch's fused step where it has that precision."""
+    for name in settings.sets or ["gpt2"]:
+        contenders = []
+        for dtype, precision in _PRECISIONS:
+            case = _step("precision", name, SETS[name], settings, dtype, precision=precision)
+            ours, fused, *_ = case.contenders
+            contenders.append(ours._replace(name=f"{dtype} {precision}"))
+            if precision == "native":
+                contenders.append(fused._replace(name=f"torch fused, {dtype}"))
+        yield case._replace(contenders=contenders)
+
+
+def _scaling(settings: SuiteSettings) -> Iterator[Case]:
+    """Ten times the layers: the ratio, the build time and the scratch memory are the results."""
+    for kind in ("muon", "adamw"):
+        contenders = []
+        for depth in (8, 80):
+            model = functools.partial(blocks, depth, 256, vectors=True)
+            case = _step("scaling", kind, model, settings, optimizer_type=kind)
+            contenders.append(case.contenders[0]._replace(name=f"{depth} blocks"))
+        yield Case("scaling", kind, contenders)
+
+
+def _step(
+    suite: str,
+    name: str,
+    make_model: Callable[[], nn.Module],
+    settings: SuiteSettings,
+    dtype: str | None = None,
+    **keys: Any,
+) -> Case:
+    with torch.device("meta"):
+        model = make_model().to(getattr(torch, dtype or settings.dtype))
+    cfg = {"optimizer": {**settings.optimizer, **keys}}
+    return step_case(name, model, cfg, settings, suite=suite)
