@@ -1,0 +1,169 @@
+"""The commands and their options."""
+
+import dataclasses
+import json
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from optim_factory import factory
+from optim_factory.cli import listing, memory, plotting
+from optim_factory.cli.checking import rehearse
+from optim_factory.cli.models import load_model
+from optim_factory.cli.reporting import reported
+from optim_factory.cli.schema import json_schema
+from optim_factory.config import TrainHyperParams, load_config, to_yaml
+from optim_factory.config.dialects import DIALECTS
+
+app = typer.Typer(
+    name="optim-factory",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_MODEL_HELP = "`module:callable`, `file.py:callable`, or a Hugging Face name or folder."
+Model = Annotated[str, Argument(help=_MODEL_HELP, metavar="MODEL")]
+Sources = Annotated[
+    list[str] | None,
+    Argument(
+        help="YAML or JSON files, merged left to right, and overrides such as "
+        "`optimizer.learning_rate=3e-4`. After `--`, a launch script's flags.",
+        metavar="CONFIG",
+    ),
+]
+Dialect = Annotated[
+    str, Option(help=f"Whose format the files are in: auto, native, {', '.join(DIALECTS)}.")
+]
+Meta = Annotated[bool, Option(help="Build the model on the meta device, without weights.")]
+DType = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None, Option(help="Cast the model to this.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(metadata.version("optim-factory"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """See what an optimizer config will do before you train with it."""
+
+
+@app.command("list")
+def list_types(
+    names: Annotated[list[str] | None, Argument(help="Only these types.")] = None,
+    as_json: Json = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+) -> None:
+    """List the optimizers and schedules, with their keys, defaults and descriptions."""
+    with reported():
+        entries = listing.select(names or [])
+        if as_json:
+            _print_json(listing.as_data(entries))
+        elif markdown:
+            typer.echo(listing.as_markdown(entries))
+        else:
+            Console().print(listing.as_tables(entries))
+
+
+@app.command(no_args_is_help=True)
+def check(
+    sources: Sources = None,
+    dialect: Dialect = "auto",
+    strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Validate a config in any dialect, and print it as native YAML with every key."""
+    with reported(strict=strict):
+        cfg = _load(sources, dialect)
+        rehearse(cfg)
+        if as_json:
+            _print_json(dataclasses.asdict(cfg))
+        else:
+            typer.echo(to_yaml(cfg), nl=False)
+
+
+@app.command(no_args_is_help=True)
+def explain(
+    model: Model,
+    sources: Sources = None,
+    dialect: Dialect = "auto",
+    dtype: DType = None,
+    meta: Meta = True,
+    as_json: Json = False,
+) -> None:
+    """Show which parameter gets what and why, and the memory of the optimizer's state."""
+    with reported():
+        cfg = _load(sources, dialect)
+        module = load_model(model, meta=meta, dtype=dtype)
+        plan = factory.explain(module, cfg)
+        sizes = memory.estimate(module, plan, cfg.optimizer)
+        if as_json:
+            params = list(plan.params.values())
+            _print_json({"params": params, "frozen": plan.frozen, "memory": sizes})
+        else:
+            typer.echo(f"{plan}\n{sizes}")
+
+
+@app.command(no_args_is_help=True)
+def plot(
+    sources: Sources = None,
+    model: Annotated[str | None, Option(help=f"Plot this model's groups: {_MODEL_HELP}")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="Updates to plot, and the horizon if the config has none.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Write a .png, .svg or .pdf image.")] = None,
+    dialect: Dialect = "auto",
+    meta: Meta = True,
+    as_json: Json = False,
+) -> None:
+    """Plot each group's learning rate, in the terminal or to an image."""
+    with reported():
+        cfg = _load(sources, dialect)
+        module = load_model(model, meta=meta, dtype=None) if model else None
+        curves = plotting.trace(cfg, module, steps)
+        if out:
+            curves.save(out)
+            typer.echo(f"Saved {out}", err=True)
+        if as_json:
+            _print_json({"updates": curves.updates, "lr": curves.rates})
+        elif not out:
+            Console().print(curves)
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of the config, for completion and checks in an editor."""
+    with reported():
+        _print_json(json_schema())
+
+
+def _load(sources: list[str] | None, dialect: str) -> TrainHyperParams:
+    words = sources or []
+    first_flag = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
+    words, flags = words[:first_flag], words[first_flag:]
+    overrides = [word for word in words if "=" in word and not Path(word).exists()]
+    files = [word for word in words if word not in overrides]
+    return load_config(*files, *([flags] if flags else []), overrides=overrides, dialect=dialect)
+
+
+def _print_json(data: object) -> None:
+    typer.echo(json.dumps(data, indent=2, default=_jsonable))
+
+
+def _jsonable(value: object) -> Any:
+    return vars(value) if dataclasses.is_dataclass(value) else str(value)

@@ -1,0 +1,25 @@
+"""What the builders would find in a config, as far as it needs no model."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from optim_factory.config import TrainHyperParams, blame
+from optim_factory.plan import rates
+from optim_factory.registry import OPTIMIZERS
+from optim_factory.schedules import build_scheduler
+from optim_factory.schedules.scheduler import Scheduler
+
+
+def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Scheduler:
+    """Raises and warns as the builders would, and returns the scheduler on a stand-in optimizer.
+
+    A config may leave its horizon to the trainer, so the lack of one is no error.
+    """
+    with blame(cfg):
+        OPTIMIZERS.builder(cfg.optimizer.optimizer_type)
+        rates.warn_of_idle_keys(cfg.optimizer, has_groups=bool(rates.lr_groups(cfg.optimizer)))
+    stand_in = torch.optim.SGD([torch.zeros(())], cfg.optimizer.learning_rate)
+    return build_scheduler(stand_in, cfg, num_training_steps=horizon)

@@ -1,0 +1,81 @@
+"""How many bytes a model and its optimizer's state take, found without allocating them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import defaultdict
+
+import torch
+from rich.filesize import decimal
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optim_factory.config import OptimizerConfig
+from optim_factory.optimizers.pipeline import Pipeline
+from optim_factory.optimizers.state import state_dtypes
+from optim_factory.plan import Plan, named_parameters, param_groups
+from optim_factory.registry import OPTIMIZERS
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes for the whole model, before any sharding."""
+
+    weights: int
+    gradients: int
+    state: int | None
+    """None for another package's optimizer that cannot step on the meta device."""
+
+    def __str__(self) -> str:
+        state = "unknown" if self.state is None else decimal(self.state)
+        weights, gradients = decimal(self.weights), decimal(self.gradients)
+        return f"memory: weights {weights}, gradients {gradients}, optimizer state {state}"
+
+
+def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
+    tensors = named_parameters(model)
+    alike: dict[object, list[str]] = defaultdict(list)
+    for name, param in plan.params.items():
+        alike[param.group, param.algorithm, param.shape, tensors[name].dtype].append(name)
+    counts = {names[0]: len(names) for names in alike.values()}
+
+    # One stand-in for each kind of parameter, so that the time does not grow with the model.
+    groups = param_groups(plan, model, counts)
+    copies: dict[Tensor, int] = {}
+    for group in groups:
+        group["params"] = [nn.Parameter(p.detach().to("meta")) for p in group["params"]]
+        copies |= zip(group["params"], map(counts.__getitem__, group["param_names"]), strict=True)
+    optimizer = OPTIMIZERS.builder(config.optimizer_type)(groups, copy.deepcopy(config))
+    if isinstance(optimizer, Pipeline):
+        sizes: dict[Tensor, int] | None = _declared_state(optimizer, config.precision)
+    else:
+        sizes = _state_after_a_step(optimizer)
+    return Memory(
+        weights=sum(param.nbytes for param in model.parameters()),
+        gradients=sum(tensors[name].nbytes for name in plan.params),
+        state=None if sizes is None else sum(sizes[param] * n for param, n in copies.items()),
+    )
+
+
+def _declared_state(optimizer: Pipeline, precision: str) -> dict[Tensor, int]:
+    sizes = {}
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            dtypes = state_dtypes(param.dtype, optimizer.moments(group), precision).values()
+            sizes[param] = param.numel() * sum(dtype.itemsize for dtype in dtypes)
+    return sizes
+
+
+def _state_after_a_step(optimizer: Optimizer) -> dict[Tensor, int] | None:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    try:
+        optimizer.step()
+    except Exception:  # It reads a value, or wants a closure.
+        return None
+    return {
+        param: sum(t.nbytes for t in optimizer.state[param].values() if isinstance(t, Tensor))
+        for param in params
+    }

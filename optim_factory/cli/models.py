@@ -1,0 +1,79 @@
+"""From a command-line argument to a model with fresh weights, or with none."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from optim_factory.cli.reporting import CommandError, require
+
+_FORMS = "MODEL is module:callable, file.py:callable, or a Hugging Face name or folder."
+
+
+def load_model(spec: str, *, meta: bool, dtype: str | None) -> nn.Module:
+    """Builds the model that `spec` names. A Hugging Face model's weights are never read."""
+    with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints would spoil JSON.
+        model = _build(spec, meta)
+    return model.to(getattr(torch, dtype)) if dtype else model
+
+
+def _build(spec: str, meta: bool) -> nn.Module:
+    is_callable = ":" in spec and not Path(spec).exists()
+    build = _imported(spec) if is_callable else _from_transformers(spec)
+    try:
+        with torch.device("meta") if meta else contextlib.nullcontext():
+            model = build()
+    except Exception as error:
+        fix = "It must take no arguments." if isinstance(error, TypeError) else ""
+        if meta and "meta" in str(error).lower():
+            fix = "Pass --no-meta to build it with real weights."
+        raise CommandError(f"Building {spec} raised {_named(error)}. {fix}".strip()) from None
+    if not isinstance(model, nn.Module):
+        raise CommandError(f"{spec} must return a torch.nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def _imported(spec: str) -> Callable[[], object]:
+    name, _, attribute = spec.rpartition(":")
+    folder = Path.cwd()
+    if name.endswith(".py"):
+        if not Path(name).is_file():
+            raise CommandError(f"There is no file {name}. {_FORMS}")
+        folder, name = Path(name).resolve().parent, Path(name).stem
+    sys.path.insert(0, str(folder))  # As `python -m` and `python file.py` do.
+    try:
+        found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(name))
+    except Exception as error:
+        raise CommandError(f"Importing {spec} raised {_named(error)}. {_FORMS}") from None
+    if isinstance(found, nn.Module):
+        return lambda: found
+    if not callable(found):
+        raise CommandError(f"{spec} is neither callable nor a model. {_FORMS}")
+    return found  # type: ignore[no-any-return]
+
+
+def _from_transformers(name: str) -> Callable[[], object]:
+    if name.endswith(".py"):
+        raise CommandError(f"Say which callable in the file builds the model: {name}:callable.")
+    transformers = require("transformers", f"Reading {name!r} as a Hugging Face model")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise CommandError(f"Cannot read a model's config from {name}: {cause}. {_FORMS}") from None
+    for architecture in config.architectures or ():
+        if cls := getattr(transformers, architecture, None):
+            return functools.partial(cls._from_config, config)
+    return functools.partial(transformers.AutoModel.from_config, config, trust_remote_code=False)
+
+
+def _named(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).rstrip('.')}"

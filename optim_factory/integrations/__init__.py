@@ -1,0 +1,1 @@
+"""Helpers for the trainers that cannot always take the two plain calls. Import each by name."""

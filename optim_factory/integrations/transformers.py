@@ -1,0 +1,104 @@
+"""A Hugging Face `Trainer` that builds its optimizer and its schedule from a config."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from optim_factory.config import TrainHyperParams, load_config
+from optim_factory.config.hyperparams import SECTIONS
+from optim_factory.config.provenance import origins_of, warn
+from optim_factory.factory import build_optimizer
+from optim_factory.schedules import build_scheduler
+
+try:
+    from transformers import Trainer
+except ImportError as error:
+    raise ImportError("ConfiguredTrainer needs: pip install transformers accelerate") from error
+
+__all__ = ["ConfiguredTrainer"]
+
+_LOOP_ARGUMENTS = {
+    "num_epoch": "num_train_epochs",
+    "batch_size_per_gpu": "per_device_train_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "seed": "seed",
+}
+
+
+class ConfiguredTrainer(Trainer):
+    """Takes the update rule, clipping and schedule from `optim_config`, and all else from `args`.
+
+    `optim_config` is anything that `load_config` takes. The horizon is the run's length unless the
+    config has one. For another trainer, list both as bases: `(ConfiguredTrainer, Seq2SeqTrainer)`.
+    """
+
+    def __init__(self, *args: Any, optim_config: object, **kwargs: Any) -> None:
+        self.optim_config = load_config(optim_config)
+        super().__init__(*args, **kwargs)
+        if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
+            raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
+        self.args = copy.copy(self.args)  # Its clipping will be turned off.
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        if self.optimizer is None:
+            if conflicts := list(_conflicts(self.optim_config, self.args)):
+                warn("\n  ".join(["TrainingArguments and optim_config disagree:", *conflicts]))
+            self.args.max_grad_norm = 0.0  # The optimizer clips.
+            # DDP wraps the model after this call, so only the group can tell of the replicas.
+            is_ddp = self.accelerator.distributed_type.value.startswith("MULTI_")
+            self.optimizer = build_optimizer(
+                self.model if model is None else model,
+                self.optim_config,
+                process_group=dist.group.WORLD if is_ddp else None,
+            )
+        return self.optimizer
+
+    def create_scheduler(
+        self, num_training_steps: int, optimizer: Optimizer | None = None
+    ) -> LRScheduler:
+        if self.lr_scheduler is None:
+            horizon = self.optim_config.scheduler.num_training_steps
+            if horizon and horizon != num_training_steps:
+                warn(
+                    f"The schedule spans {horizon} updates, and the Trainer will take "
+                    f"{num_training_steps}. Set max_steps, or leave out num_training_steps."
+                )
+            self.lr_scheduler = build_scheduler(
+                optimizer or self.optimizer,
+                self.optim_config,
+                num_training_steps=num_training_steps,
+            )
+            self._created_lr_scheduler = True  # So that the next train() starts a new one.
+        return self.lr_scheduler
+
+    def _get_grad_norm(self, *_: Any, **__: Any) -> None:
+        """Spares two passes over the gradients: the optimizer has the norm, and `log` reads it."""
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Under Accelerate's.
+        if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
+            logs["grad_norm"] = norm
+        super().log(logs, *args, **kwargs)
+
+
+def _conflicts(config: TrainHyperParams, args: object) -> Iterator[str]:
+    """What one side has set and the other overrules."""
+    theirs, defaults = load_config(args, dialect="hf"), load_config({}, dialect="hf")
+    for kind in SECTIONS:
+        ours, unset = vars(getattr(config, kind)), vars(getattr(defaults, kind))
+        for key, value in vars(getattr(theirs, kind)).items():
+            is_expected = key == "num_training_steps" or (key == "max_grad_norm" and not value)
+            default = unset.get(key, getattr(type(getattr(theirs, kind)), key, None))
+            if not is_expected and value not in (default, ours.get(key)):
+                yield f"{kind}.{key}: the config's {ours.get(key)!r} holds, not {value!r}"
+    origins = origins_of(config)
+    for key, name in _LOOP_ARGUMENTS.items():
+        if not origins[(key,)].is_default and getattr(config, key) != getattr(theirs, key):
+            yield f"{key}: {name}={getattr(args, name)} holds, not {getattr(config, key)}"
