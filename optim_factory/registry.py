@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -25,7 +25,7 @@ class Registry:
 
     def register_config(self, *names: str) -> Callable[[Class], Class]:
         """Decorates the config dataclass that these type names select."""
-        return self._decorator(self.classes, names, dataclasses.is_dataclass, "a dataclass")
+        return self._decorator(self.classes, names, inspect.isclass, "a class")
 
     def register_builder(self, *names: str) -> Callable[[Builder], Builder]:
         """Decorates the builder of these type names."""
@@ -63,7 +63,7 @@ class Registry:
 
         def register(entry: Any) -> Any:
             if not fits(entry):
-                raise TypeError(f"{entry!r} must be {what} by the time it is registered.")
+                raise TypeError(f"{entry!r} cannot be registered: it is not {what}.")
             if taken := next((name for name in names if name in table), None):
                 raise ValueError(f"The {self.kind} name {taken!r} is taken by {table[taken]!r}.")
             table.update(dict.fromkeys(names, entry))

@@ -41,12 +41,23 @@ def test_a_taken_name_registers_none_of_its_aliases():
     assert "fresh" not in registered_optimizers()
 
 
-def test_decorators_in_the_wrong_order_are_refused():
-    class Undecorated(OptimizerConfig):
+@pytest.mark.parametrize("base", [OptimizerConfig, object])
+def test_a_class_that_is_no_config_dataclass_is_refused_where_it_is_used(base):
+    @register_optimizer_config("careless")
+    class Careless(base):
+        learning_rate: float = 0.9
+
+    assert "@dataclass" in refusal({"optimizer": {"optimizer_type": "careless"}}).fix
+    assert "unknown key" in refusal({"optimizer": {"rho": 1}}).problem
+
+
+def test_the_decorators_work_in_either_order():
+    @dataclass
+    @register_optimizer_config("early")
+    class Early(OptimizerConfig):
         rho: float = 0.9
 
-    with pytest.raises(TypeError, match="dataclass"):
-        register_optimizer_config("late")(Undecorated)
+    assert load_config({"optimizer": {"optimizer_type": "early"}}).optimizer.rho == 0.9
 
 
 def test_a_config_without_a_builder_says_what_to_add():

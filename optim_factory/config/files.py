@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from optim_factory.config.tree import Deferred, KeyPath, SizeGuard
+from optim_factory.config.tree import MAX_DEPTH, Deferred, KeyPath, SizeGuard
 from optim_factory.errors import ConfigError, did_you_mean
 
 MAX_BYTES = 2**20
@@ -123,12 +123,16 @@ def _diagnose(text: str, error: Exception) -> tuple[int, str, str]:
         line = text.count("\n", 0, control.start() if control else 0) + 1
         return line, "holds a character that is not text", "Save it as plain UTF-8 text."
     problem = getattr(error, "problem", "")
+    if "nesting" in problem:  # The parser looks ahead, and can meet its own limit before ours.
+        return mark.line + 1, f"nested deeper than the limit of {MAX_DEPTH} levels", "Flatten it."
     if "escape" in problem:
         fix = "Put a regex or a Windows path in single quotes."
         return mark.line + 1, "a backslash inside double quotes starts an escape", fix
     lines = list(enumerate(text.split("\n")[: mark.line + 1], start=1))
     code = [(number, line) for number, line in lines if line.strip()[:1] not in ("", "#")]
     for number, line in code[-3:]:
+        if line.startswith("```"):
+            return number, "a Markdown code fence", "Remove the lines with backticks."
         if re.match(r" *\t", line):
             return number, "a tab in the indentation", "Indent with spaces."
         if _ODD_SPACE.search(line.split("#")[0]):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NamedTuple
 
 from optim_factory.config.optimizer import AdamWConfig, OptimizerConfig
@@ -11,6 +12,7 @@ from optim_factory.config.provenance import warn
 from optim_factory.config.scheduler import CosineSchedulerConfig, SchedulerConfig
 from optim_factory.config.settings import Settings, check_fields, setting
 from optim_factory.config.values import build, coerce, field_types, under
+from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
 
 
@@ -22,7 +24,21 @@ class Section(NamedTuple):
 
     def known_keys(self) -> set[str]:
         """The keys of every registered type."""
-        return {key for cls in self.registry.classes.values() for key in field_types(cls)}
+        classes = filter(is_dataclass, self.registry.classes.values())
+        return {key for cls in classes for key in field_types(cls)}
+
+    def config_class(self, name: str) -> type[Any]:
+        cls = self.registry.config_class(name)
+        # Without @dataclass of its own, a subclass's new keys and defaults would be ignored.
+        is_undecorated = inspect.get_annotations(cls) and "__dataclass_fields__" not in vars(cls)
+        if is_undecorated or not issubclass(cls, self.base):
+            raise ConfigError(
+                f"{cls.__name__} is not a config class",
+                fix=f"Derive it from {self.base.__name__}, and decorate it with @dataclass.",
+                key=f"{self.registry.kind}.{self.registry.kind}_type",
+                value=name,
+            )
+        return cls
 
 
 SECTIONS = {
@@ -62,7 +78,7 @@ def build_section(
         name = coerce(data.get(type_key, getattr(section.base, type_key)), str).strip()
     if name not in section.registry.classes:
         name = next((n for n in section.registry.names() if n.lower() == name.lower()), name)
-    cls = section.registry.config_class(name)
+    cls = section.config_class(name)
     is_unregistered = given_class not in section.registry.classes.values()
     if given_class and is_unregistered and issubclass(given_class, cls):
         cls = given_class

@@ -7,7 +7,7 @@ count is taken from the text alone, and OmegaConf then sees only the values that
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -46,7 +46,9 @@ _FORMS = re.compile(
 
 def resolve(root: dict[str, Any], path: KeyPath, *, hide: int = 0) -> Any:
     """The finished value at `path`. Errors leave the first `hide` parts out of their key."""
-    return _Resolver(root, hide).finish(lookup(root, path), path)
+    resolver = _Resolver(root, hide)
+    resolver.walk(lookup(root, path), path, resolver.count)
+    return resolver.walk(lookup(root, path), path, resolver.finish)
 
 
 def is_allowed(text: str) -> bool:
@@ -81,19 +83,16 @@ class _Resolver:
     def __init__(self, root: dict[str, Any], hide: int) -> None:
         self._root, self._hide = root, hide
         self._references = self._characters = 0
-        self._reached: set[KeyPath] = set()
+        self._reached: dict[KeyPath, set[KeyPath]] = {}
+        """For each interpolation, the keys that it needs."""
 
-    def finish(self, value: Any, path: KeyPath) -> Any:
-        if isinstance(value, dict):
-            return {key: self.finish(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.finish(item, (*path, key)) for key, item in children(value).items()]
+    def walk(self, value: Any, path: KeyPath, visit: Callable[[Any, KeyPath], Any]) -> Any:
+        """`value` with each leaf replaced by what `visit` returns."""
+        if isinstance(value, dict | list):
+            items = {k: self.walk(item, (*path, k), visit) for k, item in children(value).items()}
+            return items if isinstance(value, dict) else list(items.values())
         try:
-            if is_missing(value):
-                raise ConfigError("is still ???", fix="Set it in a later source or an override.")
-            if isinstance(value, Deferred):
-                return value.get()
-            return self._interpolate(path) if isinstance(value, Interpolation) else value
+            return visit(value, path)
         except ConfigError as error:
             shown = lookup(self._root, path[: self._hide])
             error.key = key_text(shown, path[self._hide :])
@@ -101,17 +100,25 @@ class _Resolver:
                 error.value = value.text
             raise
 
-    def _interpolate(self, path: KeyPath) -> Any:
-        self._reached = set()
-        self._reach(path, ())
+    def count(self, value: Any, path: KeyPath) -> None:
+        if isinstance(value, Interpolation):
+            self._reached[path] = set(self._reach(path, ()))
+
+    def finish(self, value: Any, path: KeyPath) -> Any:
+        if is_missing(value):
+            raise ConfigError("is still ???", fix="Set it in a later source or an override.")
+        if isinstance(value, Deferred):
+            return value.get()
+        if not isinstance(value, Interpolation):
+            return value
         try:
-            node = as_node(self._pruned(self._root, ()))
+            node = as_node(_pruned(self._root, (), self._reached[path]))
         except (OmegaConfBaseException, RecursionError) as error:
             raise _failure(error) from None
         return evaluate(node, *path)
 
-    def _reach(self, path: KeyPath, chain: tuple[KeyPath, ...]) -> None:
-        """Follows a reference as OmegaConf will, counting as it goes."""
+    def _reach(self, path: KeyPath, chain: tuple[KeyPath, ...]) -> Iterator[KeyPath]:
+        """The keys that OmegaConf will visit for a reference, counted as they are found."""
         # A path that runs through an interpolation reaches all that the interpolation does.
         for length in range(1, len(path) + 1):
             if not isinstance(lookup(self._root, path[:length]), dict | list):
@@ -122,12 +129,12 @@ class _Resolver:
         self._references += 1
         self._characters += len(text) if isinstance(text, str) else 1
         self._check(path, chain)
-        self._reached.update(path[:length] for length in range(len(path) + 1))
+        yield from (path[:length] for length in range(len(path) + 1))
         for key in children(value):
-            self._reach((*path, key), chain)
+            yield from self._reach((*path, key), chain)
         if isinstance(value, Interpolation):
             for target in self._targets(value.text, path):
-                self._reach(target, (*chain, path))
+                yield from self._reach(target, (*chain, path))
 
     def _check(self, path: KeyPath, chain: tuple[KeyPath, ...]) -> None:
         if path in chain:
@@ -157,14 +164,17 @@ class _Resolver:
                 dots = len(key) - len(key.lstrip("."))
                 yield (path[:-dots] if dots else ()) + split_key(key)
 
-    def _pruned(self, value: Any, path: KeyPath) -> Any:
-        if isinstance(value, dict):
-            kept = (key for key in value if (*path, key) in self._reached)
-            return {key: self._pruned(value[key], (*path, key)) for key in kept}
-        if path not in self._reached:
-            return None
-        if isinstance(value, list):
-            return [self._pruned(item, (*path, key)) for key, item in children(value).items()]
-        if isinstance(value, Deferred):
-            return value.get()
-        return value.text if isinstance(value, Interpolation) else value
+
+def _pruned(value: Any, path: KeyPath, reached: set[KeyPath]) -> Any:
+    """The reached part of `value`. A list with gaps becomes a mapping, which indexes alike."""
+    if isinstance(value, dict | list):
+        kept = {
+            key: _pruned(item, (*path, key), reached)
+            for key, item in children(value).items()
+            if (*path, key) in reached
+        }
+        is_whole_list = isinstance(value, list) and len(kept) == len(value)
+        return list(kept.values()) if is_whole_list else kept
+    if isinstance(value, Deferred):
+        return value.get()
+    return value.text if isinstance(value, Interpolation) else value

@@ -21,6 +21,7 @@ from optim_factory.config.tree import (
     KeyPath,
     Origin,
     Origins,
+    SizeGuard,
     as_node,
     from_node,
     lookup,
@@ -159,6 +160,7 @@ def _override(merged: Document, override: object) -> Document:
         if not isinstance(override, str) or not equals or len(path) == 1 or not text.strip():
             fix = "Write key.path=value, such as optimizer.learning_rate=3e-4."
             raise ConfigError("not an assignment", fix=fix)
+        SizeGuard().count(1, len(path))
         value = files.parse(text, origin.place, numbered=False)[0]
         for length in range(1, len(path)):
             _expand(merged, path[:length], merged.data)
@@ -166,6 +168,8 @@ def _override(merged: Document, override: object) -> Document:
         assignment.origins = {
             key: origin for key in assignment.origins if key[: len(path)] == path
         } | {(): merged.origins[()]}
+        if len(path) > 3 and merged.origins.get(setting := path[:3], origin).is_default:
+            assignment.origins[setting] = origin  # With one item changed, it is a default no more.
         if not any(isinstance(lookup(merged.data, path[:n]), list) for n in range(len(path))):
             return _merge(merged, assignment)
         node = as_node({ROOT: merged.data[ROOT]})

@@ -73,7 +73,7 @@ class FloorKeys(SchedulerConfig):
         at_most_one(self, "min_lr", "min_lr_ratio")
 
     def floor(self) -> float:
-        """The lowest multiplier. `build_scheduler` has turned `min_lr` into `min_lr_ratio`."""
+        """The lowest multiplier. A curve's builder finds `min_lr` turned into `min_lr_ratio`."""
         return self.default_floor if self.min_lr_ratio is None else self.min_lr_ratio
 
 
@@ -178,10 +178,15 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
 
     scheduler_type: str = setting("warmup_stable_decay", "The registered schedule.")
     num_decay_steps: int | None = setting(
-        None, "The decay's length. Omitted: a tenth of the horizon.", ge=0
+        None,
+        "The decay's length. Omitted: what the stable part leaves, or a tenth of the horizon.",
+        ge=0,
     )
     num_stable_steps: int | None = setting(
         None, "Updates at the full rate. Omitted: as many as fit before the decay.", ge=0
+    )
+    stable_ratio: float | None = setting(
+        None, "`num_stable_steps` as a share of the updates after warm-up.", ge=0, le=1
     )
     decay_shape: str = setting(
         "cosine", "The shape of the decay.", choices=("cosine", "linear", "1-sqrt", "exponential")
@@ -189,7 +194,9 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_most_one(self, "decay_end_step", "num_stable_steps")
+        at_most_one(self, "num_stable_steps", "stable_ratio")
+        if self.num_decay_steps is not None:
+            at_most_one(self, "decay_end_step", "num_stable_steps", "stable_ratio")
 
 
 @register_scheduler_config("reduce_on_plateau")

@@ -90,7 +90,7 @@ def _parse_argv(argv: list[Any]) -> dict[str, Any]:
             name, has_value, value = word[2:].partition("=")
             name = name.replace("-", "_")
             flags[name] = value if has_value else True
-        elif name is not None:
+        elif name is not None and word != "\\":  # A script's line continuation.
             flags[name] = word if flags[name] is True else f"{flags[name]} {word}"
     if argv and not flags:
         fix = "Pass several sources as separate arguments: load_config(*sources)."
@@ -138,7 +138,9 @@ class _Copier:
         data = self.copy(fields, path, interpolate=False)
         if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
             self.classes[path] = type(config)
-            self.origins |= {path + key: origin for key, origin in origins_of(config).items()}
+            known = {path + key: origin for key, origin in origins_of(config).items()}
+            for key in [key for key in self.origins if key[: len(path)] == path]:
+                self.origins[key] = known.get(key) or self.origins[key[:-1]]
         for kind, section in SECTIONS.items():
             if isinstance(config, section.base):
                 data[f"{kind}_type"] = type_name(config, section.registry)

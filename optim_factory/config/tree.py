@@ -72,7 +72,7 @@ class Document:
     def merged(self, top: Document) -> Document:
         """Mappings merge key by key; any other value in `top` replaces this document's."""
         data = self.data | top.data
-        if shared := self.data.keys() & top.data.keys():
+        if shared := [key for key in top.data if self.data.get(key, {}) != {}]:
             nodes = [as_node({key: side.data[key] for key in shared}) for side in (self, top)]
             try:
                 data |= from_node(OmegaConf.merge(*nodes))
@@ -86,9 +86,15 @@ class Document:
         set_by_top = {
             key: at for key, at in top.origins.items() if not is_missing(lookup(top.data, key))
         }
+        lists = {key for key in set_by_top if isinstance(lookup(top.data, key), list)}
+        kept = {
+            key: at
+            for key, at in self.origins.items()
+            if lists.isdisjoint(key[:length] for length in range(len(key)))
+        }
         return Document(
             data,
-            top.origins | self.origins | set_by_top,
+            top.origins | kept | set_by_top,
             self.classes | top.classes,
             self.from_command_line or top.from_command_line,
         )

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from torch.optim import Optimizer
 
 from optim_factory.config import PlateauSchedulerConfig, blame, load_for_scheduler
 from optim_factory.config.loading import sets_learning_rate
-from optim_factory.config.scheduler import FloorKeys
 from optim_factory.config.values import coerce, under
 from optim_factory.errors import ConfigError
+from optim_factory.optimizers.pipeline import Pipeline
 from optim_factory.registry import SCHEDULERS
 from optim_factory.schedules.plateau import PlateauScheduler
-from optim_factory.schedules.scheduler import Scheduler
+from optim_factory.schedules.scheduler import Scheduler, innermost
 
 
 def build_scheduler(
@@ -38,17 +36,15 @@ def build_scheduler(
     rate = hyperparams.optimizer.learning_rate
     if not sets_learning_rate(hyperparams):
         rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
+    resume_settings = hyperparams.optimizer.resume_settings
+    if isinstance(ours := innermost(optimizer), Pipeline) and resume_settings == "checkpoint":
+        resume_settings = ours._options.resume_settings
 
     with blame(hyperparams):
-        SCHEDULERS.builder(config.scheduler_type)
-    with blame(hyperparams), under("scheduler"):
-        config.num_warmup_steps = math.ceil(config.warmup_length())
-        start = None if config.lr_start is None else _share("lr_start", config.lr_start, rate)
-        if isinstance(config, FloorKeys) and config.min_lr is not None:
-            config.min_lr_ratio = _share("min_lr", config.min_lr, rate)
-        if isinstance(config, PlateauSchedulerConfig):
-            return PlateauScheduler(optimizer, config, start, rate)
-        return Scheduler(optimizer, config, start)
+        SCHEDULERS.builder(config.scheduler_type)  # Its error has the whole key already.
+        with under("scheduler"):
+            cls = PlateauScheduler if isinstance(config, PlateauSchedulerConfig) else Scheduler
+            return cls(optimizer, config, rate, resume_settings)
 
 
 def _horizon(steps: object) -> int | None:
@@ -60,10 +56,3 @@ def _horizon(steps: object) -> int | None:
         error.source, error.key = "build_scheduler", "num_training_steps"
         raise
     return horizon
-
-
-def _share(key: str, value: float, learning_rate: float) -> float:
-    if value > learning_rate:
-        problem = f"is above the learning rate, {learning_rate}"
-        raise ConfigError(problem, fix="Lower it, or raise the rate.", key=key, value=value)
-    return value and value / learning_rate

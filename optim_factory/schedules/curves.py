@@ -5,6 +5,7 @@ W is the warm-up's length. A registered curve covers t ≥ W; `full_curve` adds 
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ from optim_factory.config import (
     WarmupStableDecaySchedulerConfig,
 )
 from optim_factory.config.scheduler import DecayKeys, FloorKeys
+from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS, register_scheduler
 
 Curve = Callable[[int], float]
@@ -43,8 +45,16 @@ FALLS: dict[str, Callable[[float], float]] = {
 }
 
 
-def full_curve(config: SchedulerConfig, start: float | None) -> Curve:
-    """Warm-up from the multiplier `start`, then the registered curve, then its last value."""
+def full_curve(settings: SchedulerConfig, learning_rate: float) -> Curve:
+    """Warm-up, then the registered curve, then its last value.
+
+    A curve's builder knows no rate, so it gets a copy of the settings with every ratio worked out.
+    """
+    config = copy.copy(settings)
+    config.num_warmup_steps = math.ceil(config.warmup_length())
+    start = _share(config, "lr_start", learning_rate)
+    if isinstance(config, FloorKeys):
+        config.min_lr_ratio = floor_of(config, learning_rate)
     curve = SCHEDULERS.builder(config.scheduler_type)(config)
     warmup, rise = config.warmup_length(), RISES[config.warmup_shape]
     # A warm-up that fills the whole horizon still hands over to the curve.
@@ -58,6 +68,12 @@ def full_curve(config: SchedulerConfig, start: float | None) -> Curve:
         return start + (1 - start) * rise(t / warmup)
 
     return lambda t: config.peak_scale * multiplier(t)
+
+
+def floor_of(config: FloorKeys, learning_rate: float) -> float:
+    """r, the lowest multiplier."""
+    share = _share(config, "min_lr", learning_rate)
+    return config.floor() if share is None else share
 
 
 @register_scheduler("constant", "reduce_on_plateau")
@@ -134,13 +150,8 @@ def cyclic_cosine(config: CyclicCosineSchedulerConfig) -> Curve:
 
 @register_scheduler("warmup_stable_decay")
 def warmup_stable_decay(config: WarmupStableDecaySchedulerConfig) -> Curve:
-    """1, then a fall to r over the last `num_decay_steps`."""
-    length = config.horizon() // 10 if config.num_decay_steps is None else config.num_decay_steps
-    start: float
-    if config.num_stable_steps is None:
-        start = config.decay_end() - length
-    else:
-        start = config.warmup_length() + config.num_stable_steps
+    """1, then a fall to r."""
+    start, length = _final_decay(config)
 
     def curve(t: int) -> float:
         if t >= start + length:
@@ -150,6 +161,25 @@ def warmup_stable_decay(config: WarmupStableDecaySchedulerConfig) -> Curve:
         return _above_floor(config, FALLS[config.decay_shape]((t - start) / length))
 
     return curve
+
+
+def _final_decay(config: WarmupStableDecaySchedulerConfig) -> tuple[float, float]:
+    """Where the decay starts, and its length."""
+    warmup, stable, length = config.warmup_length(), config.num_stable_steps, config.num_decay_steps
+    if config.stable_ratio is not None:
+        stable = int(config.stable_ratio * max(0, config.decay_end() - warmup))
+    if stable is not None:
+        return warmup + stable, config.decay_end() - warmup - stable if length is None else length
+    length = config.horizon() // 10 if length is None else length
+    return config.decay_end() - length, length
+
+
+def _share(config: SchedulerConfig, key: str, learning_rate: float) -> float | None:
+    rate: float | None = getattr(config, key)
+    if rate and rate > learning_rate:
+        problem = f"is above the learning rate, {learning_rate}"
+        raise ConfigError(problem, fix="Lower it, or raise the rate.", key=key, value=rate)
+    return rate and rate / learning_rate
 
 
 def _above_floor(config: FloorKeys, height: float) -> float:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from optim_factory.config import PlateauSchedulerConfig
-from optim_factory.errors import CheckpointError
+from optim_factory.schedules import state
+from optim_factory.schedules.curves import floor_of
 from optim_factory.schedules.scheduler import Scheduler
 
 
-@dataclasses.dataclass
-class _History:
+class _History(NamedTuple):
     scale: float = 1.0
     best: float | None = None
     misses: int = 0
@@ -31,45 +29,35 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
     """
 
     config: PlateauSchedulerConfig
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        config: PlateauSchedulerConfig,
-        start: float | None,
-        learning_rate: float,
-    ) -> None:
-        self._history = _History()
-        self._learning_rate = learning_rate
-        self._is_updating = False
-        super().__init__(optimizer, config, start)
+    _history = _History()
+    _is_updating = False
 
     def step(self, metrics: SupportsFloat | None = None) -> None:  # type: ignore[override]
         """Takes a metric. Without one it does nothing in training, and previews the warm-up."""
         if metrics is not None:
-            self._update_is_pending = False
-            self._observe(float(metrics))
+            self._updates_since_step = 0
+            self._history = self._history_after(float(metrics))
             self._write_rates()
         elif not self._has_seen_update:
             self._move_to(self.last_epoch + 1)
 
     def multiplier(self, t: int) -> float:
-        is_warm = t >= self.config.warmup_length()
-        return super().multiplier(t) * (self._history.scale if is_warm else 1.0)
+        return super().multiplier(t) * self._history.scale
 
-    def _observe(self, metric: float) -> None:
-        config, history = self.config, self._history
-        if self._improves(metric):
-            history.best, history.misses = metric, 0
-        else:
-            history.misses += 1
-        if history.cooldown_left:
-            history.cooldown_left, history.misses = history.cooldown_left - 1, 0
-        if history.misses > config.patience:
-            history.cooldown_left, history.misses = config.cooldown, 0
-            scale = max(history.scale * config.factor, config.floor())
-            if (history.scale - scale) * self._learning_rate > config.eps:
-                history.scale = scale
+    def _history_after(self, metric: float) -> _History:
+        scale, best, misses, cooldown_left = self._history
+        best, misses = (metric, 0) if self._improves(metric) else (best, misses + 1)
+        if cooldown_left:
+            return _History(scale, best, 0, cooldown_left - 1)
+        if misses > self.config.patience:
+            return _History(self._cut(scale), best, 0, self.config.cooldown)
+        return _History(scale, best, misses, 0)
+
+    def _cut(self, scale: float) -> float:
+        config, rate = self.config, self._learning_rate
+        lower = max(scale * config.factor, floor_of(config, rate))
+        is_warm = self.last_epoch >= config.warmup_length()
+        return lower if is_warm and (scale - lower) * rate > config.eps else scale
 
     def _improves(self, metric: float) -> bool:
         config, best = self.config, self._history.best
@@ -92,26 +80,18 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
             self._is_updating = False
             self._move_to(self.last_epoch + 1)
 
-    def _details(self) -> dict[str, Any]:
-        return super()._details() | {"plateau": dataclasses.asdict(self._history)}
+    def _warn_if_held_back(self) -> None:
+        """Updates move this schedule on their own."""
 
-    def _read_details(self, details: Mapping[str, Any]) -> dict[str, Any]:
-        settings = details.get("settings", {})
-        if (
-            "plateau" not in details
-            and settings.get("scheduler_type") != self.config.scheduler_type
-        ):
-            return {"_history": _History()}  # The run switches to this schedule now.
-        try:
-            saved = details["plateau"]
-            best = saved["best"] if settings.get("mode") == self.config.mode else None
-            history = _History(
-                float(saved["scale"]),
-                None if best is None else float(best),
-                int(saved["misses"]),
-                int(saved["cooldown_left"]),
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            message = f"The scheduler's state has a missing or damaged plateau history ({error!r})."
-            raise CheckpointError(message) from None
-        return {"_history": history}
+    def _details(self) -> state.Details:
+        return super()._details() | {"plateau": self._history._asdict()}
+
+    def _read(self, details: state.Details) -> dict[str, Any]:
+        attributes, settings = super()._read(details), details["settings"]
+        if settings["scheduler_type"] != self.config.scheduler_type:
+            return attributes | {"_history": _History()}
+        saved = details["plateau"]
+        is_comparable = settings["mode"] == attributes.get("config", self.config).mode
+        best = float(saved["best"]) if is_comparable and saved["best"] is not None else None
+        counts = int(saved["misses"]), int(saved["cooldown_left"])
+        return attributes | {"_history": _History(float(saved["scale"]), best, *counts)}

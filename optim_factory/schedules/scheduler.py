@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,37 +15,44 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import warn
-from optim_factory.errors import CheckpointError, listed
+from optim_factory.errors import CheckpointError
+from optim_factory.schedules import state
 from optim_factory.schedules.curves import full_curve
 
-FORMAT = 1
+_UPDATES_BEFORE_WARNING = 3
 
 
 class Scheduler(LRScheduler):
     """Sets every group's rate to its `initial_lr` times the schedule's multiplier.
 
-    Rates are never carried from one update to the next, so the state is the update index alone.
+    No rate is carried from one update to the next, so the update index alone resumes a run.
     `build_scheduler` makes one.
     """
 
-    def __init__(self, optimizer: Optimizer, config: SchedulerConfig, start: float | None) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        config: SchedulerConfig,
+        learning_rate: float,
+        resume_settings: str,
+    ) -> None:
         # LRScheduler.__init__ would patch `optimizer.step` and freeze the list of groups.
         self.optimizer = optimizer
         self.config = config
         self.last_epoch = 0
-        self._start = start
+        self._learning_rate = learning_rate
+        self._resume_settings = resume_settings
         self._step_count = 1
-        self._has_seen_update = self._update_is_pending = False
+        self._updates_since_step = 0
+        self._has_seen_update = self._has_warned = False
         self._attach()
         self._write_rates()
 
     def step(self, epoch: int | None = None) -> None:
         """Moves to the next update, or to the update `epoch`."""
-        if epoch is not None and not _is_count(epoch):
-            raise TypeError(
-                f"Only reduce_on_plateau takes a metric; call step(), not with {epoch}."
-            )
-        self._update_is_pending = False
+        if epoch is not None and not state.is_count(epoch):
+            raise TypeError(f"Only reduce_on_plateau takes a metric. Call step() without {epoch}.")
+        self._updates_since_step = 0
         self._move_to(self.last_epoch + 1 if epoch is None else epoch)
 
     def multiplier(self, t: int) -> float:
@@ -73,7 +79,7 @@ class Scheduler(LRScheduler):
         Its wrapper steps a scheduler once per process, but only while `_step_count` is within
         `total_steps`. Letting one call through per update gives the one-process curve.
         """
-        is_due = self._update_is_pending or not self._has_seen_update
+        is_due = self._updates_since_step or not self._has_seen_update
         return self._step_count if is_due else self._step_count - 1
 
     def get_lr(self) -> list[float | Tensor]:
@@ -81,39 +87,98 @@ class Scheduler(LRScheduler):
         return [float(rate) * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        """Always these three keys: a distributed checkpoint cannot load a key added later."""
-        return {"format": FORMAT, "step": self.last_epoch, "details": json.dumps(self._details())}
+        """Plain data, always under the same three keys."""
+        self._adopt_new_groups()
+        return state.pack(self.last_epoch, self._details())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes at the saved update and writes its rates. The config's schedule holds.
+        """Resumes at the saved update and writes its rates.
+
+        Edited settings are reported. The checkpoint's hold, unless `resume_settings` is `config`.
 
         Raises:
-            CheckpointError: The state is incomplete or from a newer release. Nothing has changed.
+            CheckpointError: The state is damaged, newer or of another type. Nothing has changed.
         """
-        step, details = _unpack(state_dict)
-        restore = self._read_details(details)
-        if edits := _edits(details.get("settings", {}), self._details()["settings"]):
-            warn(f"The config's schedule holds, and differs from the checkpoint's: {edits}.")
-        vars(self).update(restore)
+        step, details = state.unpack(state_dict)
+        if details is not None:
+            try:
+                attributes, initial_rates = self._read(details), self._lost_rates(details)
+            except CheckpointError:
+                raise
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise state.damaged(f"{type(error).__name__}: {error}") from error
+            self._report_edits(details)
+            vars(self).update(attributes)
+            for group, rate in initial_rates:
+                group["initial_lr"] = rate
         self._move_to(step)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_curve"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
         self._attach()
 
-    def _details(self) -> dict[str, Any]:
-        settings = {f.name: getattr(self.config, f.name) for f in dataclasses.fields(self.config)}
-        return {"settings": json.loads(json.dumps(settings, default=_describe, skipkeys=True))}
+    def _details(self) -> state.Details:
+        groups = self.optimizer.param_groups
+        return {
+            "settings": {**state.settings_of(self.config), "learning_rate": self._learning_rate},
+            "rates": [(float(group["lr"]), float(group["initial_lr"])) for group in groups],
+        }
 
-    def _read_details(self, details: Mapping[str, Any]) -> dict[str, Any]:
-        """The attributes to restore, checked but not yet set."""
-        return {}
+    def _read(self, details: state.Details) -> dict[str, Any]:
+        """The attributes to go on with, checked but not yet set."""
+        saved, live = details["settings"], state.settings_of(self.config)
+        is_same_type = saved["scheduler_type"] == live["scheduler_type"]
+        if self._resume_settings == "config":
+            return {}
+        if not is_same_type:
+            raise CheckpointError(
+                f"The checkpoint's schedule is {saved['scheduler_type']}, not "
+                f"{live['scheduler_type']}, and nothing was loaded. To switch at this update, set "
+                "`optimizer.resume_settings: config`."
+            )
+        edited = {key: saved[key] for key in live if saved.get(key, live[key]) != live[key]}
+        config, rate = dataclasses.replace(self.config, **edited), float(saved["learning_rate"])
+        return {"config": config, "_learning_rate": rate, "_curve": full_curve(config, rate)}
+
+    def _lost_rates(self, details: state.Details) -> list[tuple[dict[str, Any], float]]:
+        """The groups that took a scheduled rate for their `initial_lr`, each with its true one.
+
+        torch.distributed.checkpoint restores only the keys that a group already has, so an
+        optimizer that is loaded before its scheduler exists gets `lr` back without `initial_lr`.
+        """
+        groups = self.optimizer.param_groups
+        if self._resume_settings == "config" or len(groups) != len(details["rates"]):
+            return []
+        return [
+            (group, float(initial))
+            for group, (rate, initial) in zip(groups, details["rates"], strict=True)
+            if group.get("initial_lr") == rate
+        ]
+
+    def _report_edits(self, details: state.Details) -> None:
+        saved, live = details["settings"], state.settings_of(self.config)
+        if any(side.get(key) for side in (saved, live) for key in ("min_lr", "lr_start")):
+            live["learning_rate"] = self._learning_rate  # Only these two depend on it.
+        edits = "".join(
+            f"\n  {key}: {saved[key]} in the checkpoint, {value} here"
+            for key, value in live.items()
+            if saved.get(key, value) != value
+        )
+        outcome = (
+            "The config's schedule holds, from the checkpoint's update on."
+            if self._resume_settings == "config"
+            else "The checkpoint's schedule holds. To take the new one, set "
+            "`optimizer.resume_settings: config`."
+        )
+        if edits:
+            warn(f"The schedule differs from the checkpoint's:{edits}\n{outcome}")
 
     def _attach(self) -> None:
-        self._curve = full_curve(self.config, self._start)
+        self._curve = full_curve(self.config, self._learning_rate)
+        self._written = [group["lr"] for group in self.optimizer.param_groups]
         self._hook(Optimizer.register_step_pre_hook, self._before_update)
         self._hook(Optimizer.register_state_dict_pre_hook, self._adopt_new_groups)
         self._hook(Optimizer.register_load_state_dict_post_hook, self._write_rates)
@@ -126,22 +191,35 @@ class Scheduler(LRScheduler):
             if (alive := reference()) is not None:
                 alive()
 
-        optimizer = self.optimizer
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner  # Accelerate's and Lightning's wrappers run no hooks of their own.
-        with contextlib.suppress(AttributeError):  # Nor does one that skips Optimizer.__init__.
-            register(optimizer, hook)
+        # An optimizer that skips Optimizer.__init__ has no hooks.
+        with contextlib.suppress(AttributeError):
+            register(innermost(self.optimizer), hook)
 
     def _before_update(self) -> None:
-        if not self._is_dry_run():
-            self._has_seen_update = self._update_is_pending = True
-            self._adopt_new_groups()
+        if self._is_dry_run():
+            return
+        self._has_seen_update = True
+        self._updates_since_step += 1
+        self._adopt_new_groups()
+        if self._updates_since_step == _UPDATES_BEFORE_WARNING and not self._has_warned:
+            self._warn_if_held_back()
+
+    def _warn_if_held_back(self) -> None:
+        now, missed = self.last_epoch, self._updates_since_step
+        if self._curve(now) != self._curve(now + missed):
+            self._has_warned = True
+            warn(
+                f"The schedule counts updates, and {missed} have come without scheduler.step(). "
+                'Call it after each optimizer.step(); under Lightning, set "interval": "step".'
+            )
 
     def _is_dry_run(self) -> bool:
-        """torch.distributed.checkpoint fills an empty state by a step with every rate zeroed."""
-        groups = self.optimizer.param_groups
-        is_zeroed = not self.optimizer.state and not any(group["lr"] for group in groups)
-        return is_zeroed and (any(self._last_lr) or len(groups) != len(self._last_lr))
+        """torch.distributed.checkpoint fills an empty state by a step with every rate zeroed.
+
+        A warm-up may start at zero too, but that zero is the very object that we wrote.
+        """
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        return rates[0] is not self._written[0] and not self.optimizer.state and not any(rates)
 
     def _adopt_new_groups(self) -> None:
         if len(self.optimizer.param_groups) != len(self._last_lr):
@@ -154,9 +232,8 @@ class Scheduler(LRScheduler):
 
     def _write_rates(self) -> None:
         self._last_lr = self.get_lr()
-        groups, defaults = self.optimizer.param_groups, self.optimizer.defaults
-        if any(isinstance(group["lr"], Tensor) for group in groups):
-            _separate_tensors([*groups, defaults])
+        groups = self.optimizer.param_groups
+        _separate_tensors([*groups, self.optimizer.defaults])
         for group, rate in zip(groups, self._last_lr, strict=True):
             if "initial_lr" not in group:
                 group["initial_lr"] = float(group["lr"])
@@ -164,6 +241,14 @@ class Scheduler(LRScheduler):
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
+        self._written = [group["lr"] for group in groups]
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside Accelerate's and Lightning's wrappers, which run no hooks."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
 
 
 def _separate_tensors(holders: list[dict[str, Any]]) -> None:
@@ -174,47 +259,3 @@ def _separate_tensors(holders: list[dict[str, Any]]) -> None:
             if id(holder["lr"]) in seen:
                 holder["lr"] = holder["lr"].clone()
             seen.add(id(holder["lr"]))
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
-
-
-def _describe(value: object) -> str:
-    """A setting that JSON lacks, without the address that would differ in the next process."""
-    return str(value).partition(" at 0x")[0]
-
-
-def _unpack(state: Any) -> tuple[int, dict[str, Any]]:
-    """The update index and the details in a saved state."""
-    if not isinstance(state, Mapping):
-        raise CheckpointError(f"Expected a scheduler's state_dict, not {type(state).__name__}.")
-    if "format" not in state and "base_lrs" in state and _is_count(state.get("last_epoch")):
-        warn("This state is from one of torch's schedulers. Only its update count is taken.")
-        return state["last_epoch"], {}
-    if _is_count(state.get("format")) and state["format"] > FORMAT:
-        raise CheckpointError(
-            f"The scheduler's state has format {state['format']}, and this release reads up to "
-            f"{FORMAT}. Upgrade optim-factory."
-        )
-    try:
-        details = json.loads(state["details"])
-    except (KeyError, TypeError, ValueError):
-        details = None
-    parts = {
-        "format": _is_count(state.get("format")),
-        "step": _is_count(state.get("step")),
-        "details": isinstance(details, dict) and isinstance(details.get("settings"), dict),
-    }
-    if broken := [name for name, is_sound in parts.items() if not is_sound]:
-        raise CheckpointError(
-            f"The scheduler's state has missing or damaged parts: {listed(broken)}. "
-            "Pass what scheduler.state_dict() returned."
-        )
-    return state["step"], details
-
-
-def _edits(saved: Mapping[str, Any], live: Mapping[str, Any]) -> str:
-    """Keys on one side only are from another release, or follow from an edited type."""
-    edited = [key for key in live if key in saved and saved[key] != live[key]]
-    return ", ".join(f"{key} {saved[key]!r} -> {live[key]!r}" for key in edited)

@@ -29,7 +29,9 @@ WORDS = ["", "None", "1e4", "0,1", "(0.9, 0.95)", "???", "(", "a", "cosine", "mu
 WORDS += ["${seed}", "${optimizer}", "${.eps}", "${", "${oc.env:OF_UNSET}", "{}", "dev_perf"]
 plausible = st.sampled_from([0, 1, 2, 7, 0.0, 1e-5, 0.5, 1.0, None, True, False])
 leaves = st.one_of(plausible, st.sampled_from(WORDS), st.floats(), st.integers(), st.text())
-inner_keys = st.sampled_from(["name", "include", "match", "lr", "parts", "min_lr", "power", 1, None])
+inner_keys = st.sampled_from(
+    ["name", "include", "match", "lr", "parts", "min_lr", "power", 1, None]
+)
 anything = st.recursive(
     leaves,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(inner_keys, inner, max_size=3),
@@ -90,7 +92,9 @@ def test_our_own_format(tmp_path, source):
     assert_valid_or_refused(tmp_path, source)
 
 
-FILE = b"a: &a {eps: 1e-8}\nhyperparams:\n  seed: 1\n  optimizer:\n    <<: *a\n    betas: [0.9, 0.5]\n"
+FILE = (
+    b"a: &a {eps: 1e-8}\nhyperparams:\n  seed: 1\n  optimizer:\n    <<: *a\n    betas: [0.9, 0.5]\n"
+)
 SPLICES = [b"\t", b"\n", b": ", b"- ", b"? ", b"*a", b"&a ", b"!!int ", b'"', b"${a}", b"[", b"|"]
 edits = st.tuples(
     st.integers(0, len(FILE)), st.integers(0, 6), st.sampled_from(SPLICES) | st.binary(max_size=3)

@@ -258,7 +258,19 @@ def test_a_section_alone():
 
 @pytest.mark.parametrize("name", ["saved.yaml", "saved.json"])
 def test_a_saved_config_loads_back_equal(tmp_path, name):
-    awkward = ["1e3", "null", "true", "010", "a: b", "${x}", "\\${x}", "层", "it's", " pad ", "a\nb"]
+    awkward = [
+        "1e3",
+        "null",
+        "true",
+        "010",
+        "a: b",
+        "${x}",
+        "\\${x}",
+        "层",
+        "it's",
+        " pad ",
+        "a\nb",
+    ]
     optimizer = MuonConfig(
         lr_groups=[LRGroupConfig("no", 1e-8, awkward)],
         muon_exclude=[r"\bhead\.\d+$"],

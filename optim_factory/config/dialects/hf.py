@@ -56,10 +56,6 @@ _SCHEDULES: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
         {name: name for name in (*_PLATEAU_KWARGS, "min_lr")},
     ),
 }
-_REQUIRED_KWARGS = {
-    "cosine_with_min_lr": ("min_lr", "min_lr_rate"),
-    "warmup_stable_decay": ("num_decay_steps",),
-}
 
 
 @dataclass
@@ -74,7 +70,7 @@ class HuggingFace(Dialect):
         "optim_target_modules": (),
     }
     companions: ClassVar[frozenset[str]] = frozenset(
-        {"model_name_or_path", "finetuning_type", "per_device_eval_batch_size", "bf16", "fp16"}
+        {"model_name_or_path", "per_device_eval_batch_size", "bf16", "fp16"}
     )
 
     optim: str = key("adamw_torch_fused")
@@ -84,6 +80,7 @@ class HuggingFace(Dialect):
     adam_beta2: float = key(0.999, ge=0, lt=1)
     adam_epsilon: float = key(1e-8, ge=0)
     max_grad_norm: float | None = key(1.0)
+    finetuning_type: str | None = key(None)
     use_muon: bool = key(False)
     loraplus_lr_ratio: float | None = key(None, ge=0)
     loraplus_lr_embedding: float = key(1e-6, ge=0)
@@ -139,6 +136,10 @@ class HuggingFace(Dialect):
         name = self.one_of("lr_scheduler_type", _SCHEDULES, "scheduler")
         with under("lr_scheduler_kwargs"):
             keys = _SCHEDULES[name][0] | self._kwargs(name)
+            if name == "cosine_with_min_lr" and len(keys.keys() & {"min_lr", "min_lr_ratio"}) != 1:
+                raise ConfigError(f"{name} needs min_lr or min_lr_rate here", fix="Give one.")
+            if name == "warmup_stable_decay":
+                keys |= self._stable_part(keys)
         keys["num_training_steps"] = self.max_steps if self.max_steps > 0 else None
         if name in ("constant", "reduce_lr_on_plateau"):
             return keys
@@ -151,6 +152,15 @@ class HuggingFace(Dialect):
             return keys | {"num_warmup_steps": int(warmup)}
         return keys | {"warmup_ratio": warmup}
 
+    def _stable_part(self, given: dict[str, Any]) -> dict[str, Any]:
+        """transformers needs the decay's length. LLaMA-Factory holds the rate for a third."""
+        has_length = "num_decay_steps" in given
+        if "num_stable_steps" not in given:
+            return {} if has_length and not self.finetuning_type else {"stable_ratio": 1 / 3}
+        if not has_length:
+            raise ConfigError("num_stable_steps needs num_decay_steps beside it", fix="Add it.")
+        return {}
+
     def _kwargs(self, name: str) -> dict[str, Any]:
         kwargs = {} if is_none(self.lr_scheduler_kwargs) else self.lr_scheduler_kwargs
         if isinstance(kwargs, str):
@@ -160,7 +170,7 @@ class HuggingFace(Dialect):
                 fix = "Write it as a section, or as JSON."
                 raise ConfigError("not valid JSON", fix=fix, value=kwargs) from None
         defaults, ours = _SCHEDULES[name]
-        hints = field_types(SECTIONS["scheduler"].registry.config_class(defaults["scheduler_type"]))
+        hints = field_types(SECTIONS["scheduler"].config_class(defaults["scheduler_type"]))
         keys = {}
         for theirs, value in coerce(kwargs, dict).items():
             if theirs not in ours:
@@ -171,7 +181,4 @@ class HuggingFace(Dialect):
             if not is_none(value):
                 with under(theirs):
                     keys[ours[theirs]] = coerce(value, hints[ours[theirs]])
-        required = _REQUIRED_KWARGS.get(name, ())
-        if required and not any(ours[theirs] in keys for theirs in required):
-            raise ConfigError(f"{name} needs {' or '.join(required)} here", fix="Add it.")
         return keys
