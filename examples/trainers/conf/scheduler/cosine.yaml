@@ -1,0 +1,2 @@
+scheduler_type: cosine
+num_warmup_steps: 3
