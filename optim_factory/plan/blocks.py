@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from optim_factory.plan.layers import is_composite, is_container
-from optim_factory.plan.tree import Node
+from optim_factory.plan.tree import Node, words
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +34,31 @@ def find_stacks(node: Node, parallel: Collection[Node]) -> list[Stack]:
 def find_loose_blocks(root: Node) -> list[Node]:
     """The first composite modules of one class that a module holds as attributes."""
     for node in root.subtree():
-        if blocks := _repeated([child for child in node.children.values() if is_composite(child)]):
+        callables = (c for c in node.children.values() if not isinstance(c.module, nn.ModuleList))
+        if blocks := _repeated(list(filter(is_composite, callables))):
             return blocks
     return []
+
+
+def find_companions(root: Node) -> dict[Node, Node]:
+    """Where a model keeps each part of its blocks in a list of its own: each part's first part.
+
+    A list of norms gives that away, as norms never run one straight after the other.
+    """
+    companions: dict[Node, Node] = {}
+    for node in root.subtree():
+        lists = [c for c in node.children.values() if isinstance(c.module, nn.ModuleList)]
+        lists = [c for c in lists if len(c.children) > 1 and "decoder" not in words(c.key)]
+        if len(lists) < 2:
+            continue
+        norms = [c for c in lists if not any(len(shape) > 1 for shape in _shapes(c))]
+        for length in {len(each.children) for each in norms}:
+            together = [each for each in lists if len(each.children) == length]
+            first, *others = sorted(together, key=norms.__contains__)
+            for other in others:
+                parts = zip(other.children.values(), first.children.values(), strict=True)
+                companions.update(parts)
+    return companions
 
 
 def _blocks(node: Node, parallel: Collection[Node]) -> list[Node]:
@@ -59,9 +81,12 @@ def _repeated(nodes: list[Node]) -> list[Node]:
 
 
 def _open_stages(blocks: list[Node], parallel: Collection[Node]) -> list[Node]:
-    """Replaces the stages of a ResNet or a Swin by their blocks. Stages differ; blocks do not."""
-    first = _shapes(blocks[0])
-    if len(blocks) > 1 and all(_shapes(block) == first for block in blocks[1:]):
+    """Replaces the stages of a ResNet or a Swin by their blocks.
+
+    Stages differ from each other, or are plain lists of like parts. Blocks are neither.
+    """
+    is_list = is_container(blocks[0]) and _are_alike(list(blocks[0].children.values()))
+    if _are_alike(blocks) and not is_list:
         return blocks
     opened: list[Node] = []
     for stage in blocks:
@@ -75,6 +100,11 @@ def _is_uniform(node: Node, parallel: Collection[Node]) -> bool:
     """Whether a node holds blocks of one class and nothing else."""
     blocks = _blocks(node, parallel)
     return len(blocks) == len(node.children) and len({block.class_name for block in blocks}) == 1
+
+
+def _are_alike(nodes: list[Node]) -> bool:
+    first = _shapes(nodes[0]) if len(nodes) > 1 else None
+    return first is not None and all(_shapes(node) == first for node in nodes[1:])
 
 
 def _shapes(node: Node) -> list[tuple[int, ...]]:

@@ -9,7 +9,8 @@ from bisect import bisect
 from collections import defaultdict
 from itertools import pairwise
 
-from optim_factory.plan.blocks import Stack, find_loose_blocks
+from optim_factory.plan.blocks import Stack, find_companions, find_loose_blocks
+from optim_factory.plan.layers import find_layers
 from optim_factory.plan.roles import Structure
 from optim_factory.plan.tree import Node, Param, words
 
@@ -24,7 +25,9 @@ class Depths:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._guess = ""
-        self.stacks = structure.stacks or self._loose_stack()
+        self._companions = find_companions(structure.root)
+        stacks = [s for s in structure.stacks if s.blocks[0] not in self._companions]
+        self.stacks = stacks or self._loose_stack()
         self._of_block: dict[Node, int] = {}
         for tower in self._towers():
             blocks = [block for stack in tower for block in stack.blocks]
@@ -40,12 +43,15 @@ class Depths:
         for above in node.lineage():
             if above in self._structure.heads:
                 return 0, self._structure.heads[above]
+            if above in self._companions:
+                depth, _ = self._at(param, self._companions[above], attribute)
+                return depth, "lists of one length run in step"
             if above in self._of_block:
                 return self._of_block[above], self._guess
-        is_embedding = self._structure.role(param).kind == "embedding"
-        return self._between_blocks(node, attribute, is_embedding), self._guess
+        depth, guess = self._between_blocks(param, node, attribute)
+        return depth, guess or self._guess
 
-    def _between_blocks(self, node: Node, attribute: str, is_embedding: bool) -> int:
+    def _between_blocks(self, param: Param, node: Node, attribute: str) -> tuple[int, str]:
         """One below the block that follows, or one above the last."""
         lineage = list(node.lineage())
         level = next(level for level, above in enumerate(lineage) if above in self._nearest)
@@ -54,11 +60,27 @@ class Depths:
         name = words(branch.key if branch else attribute)
         position = bisect(blocks, node.index, key=lambda block: block.index)
         following = blocks[position : position + 1]
-        if is_embedding or not _INPUT_WORDS.isdisjoint(name):
+        by_name, guess = "its depth, by its name", ""
+        if self._is_table(param, branch):
             following = following or blocks[:1]
-        elif not branch or branch in self._around_heads or not _OUTPUT_WORDS.isdisjoint(name):
+        elif branch in self._around_heads:
             following = []
-        return self._of_block[following[0]] + 1 if following else self._of_block[blocks[-1]] - 1
+        elif not _INPUT_WORDS.isdisjoint(name):
+            following, guess = (following, "") if following else (blocks[:1], by_name)
+        elif not _OUTPUT_WORDS.isdisjoint(name):
+            following, guess = [], by_name if following else ""
+        elif not branch:
+            following, guess = [], "it comes after the blocks"
+        elif len(param.shape) > 1:
+            guess = "its depth, by the order of registration"
+        depth = self._of_block[following[0]] + 1 if following else self._of_block[blocks[-1]] - 1
+        return depth, guess
+
+    def _is_table(self, param: Param, branch: Node | None) -> bool:
+        """Whether a parameter is an embedding, and no part of a module such as a pooling head."""
+        return self._structure.role(param).kind == "embedding" and (
+            not branch or all(layer.kind == "embedding" for layer in find_layers(branch).values())
+        )
 
     def _loose_stack(self) -> list[Stack]:
         """Without a container of blocks: repeated attributes, or else each hidden layer."""
@@ -67,6 +89,7 @@ class Depths:
             node
             for node, layer in structure.layers.items()
             if layer.kind != "embedding" and node not in structure.heads and node.parent
+            if self._companions.keys().isdisjoint(node.lineage())
         ]
         if not all(node.key.isdigit() for node in blocks):
             self._guess = "layers run in the order of registration"

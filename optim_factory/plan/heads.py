@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 
 from torch import nn
 
@@ -13,29 +14,73 @@ from optim_factory.plan.tree import Node, words
 
 # The methods by which transformers' and timm's models point at their heads.
 _GETTERS = ("get_output_embeddings", "get_classifier")
-_NAME = re.compile(r"heads?|classifier|score|logits|unembed|predict(or)?")
+_NAME = re.compile(r"heads?|classifiers?|score|logits|unembed|predict(or)?")
+# A block may read a few of its outputs side by side, as in message passing, but not more.
+_MOST_CONCATENATED = 4
+
+
+def find_head_lists(root: Node) -> set[Node]:
+    """Lists of heads. They work side by side, and so are no stacks of blocks."""
+    return {
+        node
+        for node in root.subtree()
+        if _is_list(node) and (_ends_in_head(node) or _cannot_chain(node))
+    }
 
 
 def find_heads(root: Node, layers: Mapping[Node, Layer], blocks: set[Node]) -> dict[Node, str]:
     """Each head, with the clue that a guess rests on, or "" where the model declares it."""
-    outside = [
-        node
-        for node, layer in layers.items()
-        if layer.kind in ("linear", "conv") and blocks.isdisjoint(node.lineage())
-    ]
-    heads = {}
+    inside = {node for block in blocks for node in block.subtree()}
+    # A Sequential among Sequentials may as well be the head as a block.
+    unsure = (block for block in blocks if isinstance(block.module, nn.Sequential))
+    ruled_out = inside.difference(*(block.subtree() for block in unsure))
+    outside = [n for n in layers if layers[n].kind in ("linear", "conv") and n not in ruled_out]
+
+    declared = [layer for node in _declared(root) for layer in _last_layers(node) or [node]]
+    named = {
+        layer: node
+        for node in root.subtree()
+        if node not in ruled_out and _is_named_head(node)
+        for layer in _last_layers(node)
+    }
+    # Where clues agree, the later one is the better.
+    heads = dict.fromkeys(_vocabulary_wide(outside, layers), "it mirrors an embedding")
+    heads.update(dict.fromkeys(_dead_ends(layers, inside), "no later layer reads its outputs"))
     if outside and _ends_model(outside[-1], layers):
         heads[outside[-1]] = "it is the last layer"
-    heads.update(
-        dict.fromkeys(_vocabulary_wide(outside, layers), "it has one output for each token")
-    )
-    for node in root.subtree():
-        name = words(node.key)
-        if any(map(_NAME.fullmatch, name[:1] + name[-1:])) and blocks.isdisjoint(node.lineage()):
-            heads.update(dict.fromkeys(_last_layers(node), "by its name"))
-    for node in _declared(root):
-        heads.update(dict.fromkeys(_last_layers(node) or [node], ""))
+    heads.update(dict.fromkeys(named, "by its name"))
+    heads.update(dict.fromkeys(declared, ""))
+    for layer, holder in named.items():
+        if heads[layer] and (_is_pooling(holder) or _leads_to_head(layer, holder, heads, layers)):
+            del heads[layer]
     return heads
+
+
+def _is_list(node: Node) -> bool:
+    return isinstance(node.module, nn.ModuleList | nn.ModuleDict)
+
+
+def _ends_in_head(node: Node) -> bool:
+    return any(map(_NAME.fullmatch, words(node.key)[-1:]))
+
+
+def _is_named_head(node: Node) -> bool:
+    return _ends_in_head(node) or any(map(_NAME.fullmatch, words(node.key)[:1]))
+
+
+def _cannot_chain(node: Node) -> bool:
+    return len(node.children) > 1 and all(map(_narrows_for_good, node.children.values()))
+
+
+def _narrows_for_good(node: Node) -> bool:
+    """Whether a module is an MLP whose outputs are too few to feed another like it."""
+    chain = list(find_layers(node).values())
+    return (
+        len(chain) > 1
+        and all(layer.kind == "linear" for layer in chain)
+        and all(layer.outputs == reader.inputs for layer, reader in pairwise(chain))
+        and chain[0].inputs > _MOST_CONCATENATED * chain[-1].outputs
+    )
 
 
 def _declared(root: Node) -> list[Node]:
@@ -54,9 +99,30 @@ def _declared(root: Node) -> list[Node]:
 
 def _last_layers(node: Node) -> list[Node]:
     """The layer that ends a head, or each head of a list. Earlier layers are hidden ones."""
-    if isinstance(node.module, nn.ModuleList | nn.ModuleDict):
+    if _is_list(node):
         return [layer for child in node.children.values() for layer in _last_layers(child)]
-    return list(find_layers(node))[-1:]
+    holds_matrix = any(len(param.shape) > 1 for param in node.params.values())
+    return list(find_layers(node))[-1:] or ([node] if holds_matrix else [])
+
+
+def _is_pooling(node: Node) -> bool:
+    """Whether a so-called head is attention and an MLP that ends at the attention's width."""
+    attention = (n.module for n in node.subtree() if isinstance(n.module, nn.MultiheadAttention))
+    ends = list(find_layers(node).values())[-1:]
+    return any(module.embed_dim == end.outputs < end.inputs for module in attention for end in ends)
+
+
+def _leads_to_head(
+    node: Node, holder: Node, heads: Mapping[Node, str], layers: Mapping[Node, Layer]
+) -> bool:
+    """Whether a square layer is followed by a head that reads it, as `pre_classifier` is."""
+    layer = layers.get(node)
+    if layer is None or layer.inputs != layer.outputs or not holder.parent or _is_list(holder):
+        return False
+    following = next((n for n in holder.parent.children.values() if n.index > holder.index), None)
+    if not following or following not in heads or following not in layers:
+        return False
+    return layer.outputs == layers[following].inputs != layers[following].outputs
 
 
 def _vocabulary_wide(outside: list[Node], layers: Mapping[Node, Layer]) -> Iterator[Node]:
@@ -67,6 +133,28 @@ def _vocabulary_wide(outside: list[Node], layers: Mapping[Node, Layer]) -> Itera
         layer = layers[node]
         if (layer.inputs, layer.outputs) in tables and (node.parent, layer.outputs) not in read:
             yield node
+
+
+def _dead_ends(layers: Mapping[Node, Layer], inside: set[Node]) -> Iterator[Node]:
+    """Layers after the first block that narrow to a width that no block or later layer has."""
+    first = min((node.index for node in inside), default=None)
+    hidden = [layers[node] for node in inside if node in layers]
+    in_use = {layer.inputs for layer in hidden} | {layer.outputs for layer in hidden}
+    unfinished = set()  # Attention reads queries and keys, but a hidden layer follows those.
+    for node in reversed(list(layers)):
+        if first is None or node.index < first:
+            return
+        layer = layers[node]
+        if layer.outputs in in_use:
+            unfinished.add(node.parent)
+        if (
+            layer.kind == "linear"
+            and layer.inputs > layer.outputs
+            and node.parent not in unfinished
+        ):
+            yield node
+        if layer.kind != "embedding":
+            in_use.add(layer.inputs)
 
 
 def _ends_model(node: Node, layers: Mapping[Node, Layer]) -> bool:

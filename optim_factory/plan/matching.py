@@ -12,6 +12,7 @@ from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.tree import Param
 
 _MOST_NAMES_COMPARED = 2000
+_REGEX_SIGNS = frozenset("*\\^$|")
 
 
 def by_regex(params: Iterable[Param], pattern: str) -> list[Param]:
@@ -38,9 +39,10 @@ class Candidates:
         search = re.compile(pattern).search
         inside = next((name for name in self._names() if search(name)), None)
         if inside and not frozen:
-            fix = f"A pattern matches from the start of a name: '.*{pattern}' matches {inside}."
+            wider = _anywhere(pattern)
+            fix = f"A pattern matches from the start of a name: '{wider}' matches {inside}."
             return ConfigError("matches no parameter", fix=fix, key=key, value=pattern)
-        literal = re.sub(r"\.[*+]|\\[a-zA-Z]|[\\^$*+?()\[\]{}]", "", pattern).strip(".")
+        literal = re.sub(r"\.[*+]|\\[a-zA-Z]|[\\^$*+?|()\[\]{}]", "", pattern).strip(".")
         return self.dead_rule(key, pattern, frozen, literal, can_be_empty=can_be_empty)
 
     def dead_rule(
@@ -58,6 +60,8 @@ class Candidates:
             problem = f"matches only frozen parameters ({listed(p.name for p in frozen)})"
             return ConfigError(problem, fix=f"Unfreeze them, or {remove}", key=key, value=value)
         fix = f"Nearest names: {listed(self._near(text), 3)}. Correct it, or {remove}"
+        if not _REGEX_SIGNS.isdisjoint(text):
+            fix = f"This key takes plain substrings, not patterns. {fix}"
         return ConfigError("matches no parameter", fix=fix, key=key, value=value)
 
     def _names(self) -> list[str]:
@@ -76,6 +80,13 @@ class Candidates:
                 runs.setdefault(".".join(parts[start : start + length]), name)
         nearest = difflib.get_close_matches(text.lower(), runs, n=3, cutoff=0)
         return list(dict.fromkeys(runs[run] for run in nearest))
+
+
+def _anywhere(pattern: str) -> str:
+    """A regex that `re.match` finds wherever `re.search` finds this one."""
+    rest = re.sub(r"^(\(\?[a-zA-Z]+\))+", "", pattern)
+    flags = pattern.removesuffix(rest)
+    return f"{flags}.*({rest})" if "|" in rest else f"{flags}.*{rest}"
 
 
 def report(error: ConfigError, *, fatal: bool) -> None:

@@ -11,8 +11,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from optim_factory.plan.blocks import find_stacks
 from optim_factory.plan.experts import find_mixtures
-from optim_factory.plan.heads import find_heads
-from optim_factory.plan.layers import describe, find_layers
+from optim_factory.plan.heads import find_head_lists, find_heads
+from optim_factory.plan.layers import adapted, describe, find_layers
 from optim_factory.plan.records import MatrixView
 from optim_factory.plan.tree import Node, Param, Tree, words
 
@@ -46,14 +46,8 @@ class Structure:
         self.root = tree.root
         self.layers = find_layers(tree.root)
         self.mixtures = find_mixtures(tree.root)
-        self.stacks = find_stacks(tree.root, self.mixtures.lists)
-        # A Sequential among Sequentials may as well be the head as a block.
-        blocks = {
-            block
-            for stack in self.stacks
-            for block in stack.blocks
-            if not isinstance(block.module, nn.Sequential)
-        }
+        self.stacks = find_stacks(tree.root, self.mixtures.lists | find_head_lists(tree.root))
+        blocks = {block for stack in self.stacks for block in stack.blocks}
         self.heads = find_heads(tree.root, self.layers, blocks)
         self._of_module = self._module_roles()
         last = next(reversed(self.layers), None)
@@ -104,12 +98,21 @@ class Structure:
             return Role("other", "single row or column")
         if is_bare and (role := self._by_name(shape, node, attribute)):
             return role
-        what = "stack of matrices" if view.stacked else "kernel" if len(shape) > 2 else "matrix"
+        what = "kernel" if known and len(shape) > 2 else "matrix"
+        if view.stacked:
+            what = "stack of matrices"
         if view.out_dim > view.stacked:
             what += ", inputs first"
         if node is self._possible_head:
             return Role("matrix", what, "it is not the output head", view)
+        if self._adapts_experts(node):
+            return Role("matrix", what, "all experts' adapters count as one matrix", view)
         return Role("matrix", what, "" if known else "outputs come first", view)
+
+    def _adapts_experts(self, node: Node) -> bool:
+        """Whether a layer is `experts.lora_A.default`, which holds an adapter for each expert."""
+        wrapper = node.parent and node.parent.parent
+        return bool(wrapper and wrapper in self.mixtures.counts and adapted(wrapper))
 
     def _module_roles(self) -> dict[Node | None, Role]:
         """Roles that hold for a whole module, and so for the adapters on it."""

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from optim_factory.plan.records import ParamPlan, Plan, RankLoad
 
 _MOST_ROWS = 120
-_MOST_RANKS = 8
+_MOST_RANK_ROWS = 16
+_PREFIXES = ("", "k", "M", "G", "T", "P")
 _NUMBER = re.compile(r"[0-9]+")
 
 
@@ -51,7 +52,7 @@ def _row(params: list[ParamPlan]) -> tuple[str, ...]:
         "x".join(map(str, first.shape)) or "scalar",
         first.group,
         first.algorithm,
-        f"{low:.3g}" if low == high else f"{low:.3g}..{high:.3g}",
+        _range(f"{low:.3g}", f"{high:.3g}"),
         "-" if first.weight_decay is None else f"{first.weight_decay:.3g}",
         first.reason,
     )
@@ -98,19 +99,33 @@ def _examples(names: Iterable[str]) -> str:
 
 
 def _ranks(ranks: Sequence[RankLoad]) -> list[str]:
-    loads = [astuple(load) for load in ranks]
-    rows = {str(rank): load for rank, load in enumerate(loads)}
-    if len(ranks) > _MOST_RANKS:
-        busiest = max(range(len(ranks)), key=lambda rank: ranks[rank].multiply_adds)
-        columns = list(zip(*loads, strict=True))
-        rows = {
-            f"least of {len(ranks):,}": tuple(map(min, columns)),
-            "mean": tuple(round(sum(column) / len(ranks)) for column in columns),
-            "most": tuple(map(max, columns)),
-            f"{busiest} (busiest)": loads[busiest],
-        }
-    header = ("rank", "matrices", "multiply-adds", "bytes sent", "bytes received")
-    return _align([header, *((rank, *(f"{n:,}" for n in load)) for rank, load in rows.items())])
+    """One row for each rank, or for each run of ranks with the range of its values."""
+    rows = []
+    run = math.ceil(len(ranks) / _MOST_RANK_ROWS)
+    for start in range(0, len(ranks), run):
+        loads = ranks[start : start + run]
+        columns = zip(*map(astuple, loads), strict=True)
+        numbers = _range(str(start), str(start + len(loads) - 1))
+        rows.append((numbers, *(_range(_short(min(c)), _short(max(c))) for c in columns)))
+    lines = _align([("rank", "matrices", "multiply-adds", "bytes sent", "bytes received"), *rows])
+    work = [load.multiply_adds for load in ranks]
+    if most := max(work):
+        share = most * len(work) / sum(work)
+        lines.append(f"busiest: rank {work.index(most)}, with {share:.2f} times the mean work")
+    if idle := work.count(0):
+        lines.append(f"without a matrix: {idle:,} of {len(work):,} ranks")
+    return lines
+
+
+def _range(low: str, high: str) -> str:
+    return low if low == high else f"{low}..{high}"
+
+
+def _short(number: int) -> str:
+    """1,234,567 as 1.23M."""
+    rounded = float(f"{number:.3g}")
+    power = min(int(math.log10(max(rounded, 1))) // 3, len(_PREFIXES) - 1)
+    return f"{rounded / 1000**power:g}{_PREFIXES[power]}"
 
 
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -172,8 +172,8 @@ ARCHITECTURES = {
         "CLIPModel",
         {"text_config": TEXT, "vision_config": VISION, "projection_dim": 8},
         captions,
-        {r"(_proj|fc\d|patch_embedding|_projection)\.weight": ROWS},
+        {r"(_proj|fc\d|patch_embedding)\.weight": ROWS},
         {"embeddings|pre_layrnorm": 3, r"layers\.0": 2, r"layers\.1": 1, "": 0},
-        {"text_projection"},
+        {"_projection"},
     ),
 }

@@ -62,7 +62,41 @@ def test_roles_and_names_count_before_the_order_of_registration():
 def test_stages_open_into_their_blocks_but_sublayers_do_not():
     stages = nn.ModuleList([bag(blocks=blocks(2, 4)), bag(blocks=blocks(1, 8))])
     assert depths(stages, "0.blocks.0", "0.blocks.1", "1") == [3, 2, 1]
-    assert depths(nn.ModuleList([blocks(2), blocks(2)]), "0", "1") == [2, 1]
+    assert depths(nn.ModuleList([blocks(2), blocks(2)]), "0.0", "0.1", "1.1") == [4, 3, 1]
+    sublayers = [nn.ModuleList([bag(f=Block()), bag(f=nn.Linear(8, 8))]) for _ in range(2)]
+    assert depths(nn.ModuleList(sublayers), "0", "1") == [2, 1]
+
+
+@pytest.mark.parametrize("make", [Block, lambda: nn.Linear(8, 8)])
+def test_lists_that_hold_one_part_of_each_block_run_in_step(make):
+    parts = {"norms": lambda: nn.LayerNorm(8), "mixers": make, "mlps": make}
+    model = bag(**{name: nn.ModuleList(part() for _ in range(3)) for name, part in parts.items()})
+    for name in parts:
+        assert depths(model, f"{name}.0", f"{name}.1", f"{name}.2") == [3, 2, 1]
+
+
+@pytest.mark.parametrize(("name", "outputs"), [("heads", 8), ("boxes", 1)])
+def test_a_list_of_heads_is_no_stack_of_blocks(name, outputs):
+    mlps = nn.ModuleList(bag(mlp=nn.Sequential(*linears(8, 8, outputs))) for _ in range(3))
+    assert depths(bag(h=blocks(2), **{name: mlps}), "h.0", "h.1", name) == [2, 1, 0]
+
+
+def test_the_query_of_a_pooling_module_stays_with_that_module():
+    model = bag(h=blocks(2), pool=bag(query=bare(1, 1, 8), attention=Block()))
+    assert depths(model, "pool") == [0]
+
+
+def test_a_place_that_rests_on_a_name_or_on_the_order_alone_is_a_guess():
+    model = bag(
+        final_norm=nn.RMSNorm(8),
+        stem=nn.Linear(8, 8, bias=False),
+        h=blocks(2),
+        embedding_norm=nn.RMSNorm(8),
+        project=nn.Linear(8, 8, bias=False),
+        norm=nn.RMSNorm(8),
+    )
+    guessed = where(adamw_plan(model, layer_decay=0.5), guessed=True)
+    assert guessed == {"final_norm.weight", "embedding_norm.weight", "project.weight"}
 
 
 @pytest.mark.parametrize(

@@ -125,13 +125,30 @@ def test_layers_with_other_settings_get_rows_of_their_own():
     assert "blocks.{0,1,2,...,11}.out.weight" in text
 
 
-@pytest.mark.parametrize(("world", "last"), [(2, "1"), (1024, "1023 (busiest)")])
-def test_the_table_shows_the_ranks_in_a_few_lines(world, last):
+def rank_lines(loads):
     plan = muon_plan(Tiny())
-    ranks = tuple(RankLoad(2, 1000 + rank, 30, 40) for rank in range(world))
-    added = str(dataclasses.replace(plan, ranks=ranks)).removeprefix(str(plan)).splitlines()
-    assert len(added) <= 7
-    assert cells(added[-1]) == [last, "2", f"{999 + world:,}", "30", "40"]
+    added = str(dataclasses.replace(plan, ranks=tuple(loads))).removeprefix(f"{plan}\n\n")
+    return [cells(line) for line in added.splitlines()]
+
+
+def test_the_table_shows_each_ranks_load():
+    assert rank_lines([RankLoad(3, 1_234_567, 999_999, 40), RankLoad(0, 0, 40, 999_999)]) == [
+        ["rank", "matrices", "multiply-adds", "bytes sent", "bytes received"],
+        ["0", "3", "1.23M", "1M", "40"],
+        ["1", "0", "0", "40", "1M"],
+        ["busiest: rank 0, with 2.00 times the mean work"],
+        ["without a matrix: 1 of 2 ranks"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("world", "last"), [(17, ["16", "2", "16G"]), (1024, ["960..1023", "2", "960G..1.02T"])]
+)
+def test_many_ranks_share_rows(world, last):
+    lines = rank_lines(RankLoad(2, rank * 10**9, 30, 40) for rank in range(world))
+    assert len(lines) < 20
+    assert lines[-3] == [*last, "30", "40"]
+    assert lines[-2] == [f"busiest: rank {world - 1}, with 2.00 times the mean work"]
 
 
 def test_names_that_do_not_fold_are_cut_off():

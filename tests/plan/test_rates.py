@@ -146,6 +146,8 @@ def test_a_dead_rule_shows_near_names_or_says_that_its_matches_are_frozen(key):
             r"from the start .* '\.\*qkv' matches blocks",
         ),
         ({"lr_scaling_plan": [LRScaleConfig(".*"), LRScaleConfig("head")]}, "earlier rules took"),
+        ({"lr_scaling_plan": [LRScaleConfig("(?i)QKV|OUT")]}, r"'\(\?i\)\.\*\(QKV\|OUT\)' matches"),
+        ({"no_decay_params": ["blocks.*.bias"]}, "plain substrings, not patterns"),
         ({"lr_groups": [LRGroupConfig("a", 1, ["QKV"])]}, "Nearest names: blocks.0.qkv"),
         ({"no_decay_modules": ["Layernorm"]}, r"Did you mean 'LayerNorm'\?"),
         ({"train_action_expert_only": True}, "action_lr_keywords.*matches no parameter"),

@@ -115,6 +115,10 @@ def test_the_routers_width_tells_which_way_round_experts_are(up, view):
     assert params["moe.gate.weight"].matrix is params["moe.b1"].matrix is None
 
 
+def on_a_trunk(**parts):
+    return bag(trunk=nn.ModuleList([Block(), Block()]), **parts)
+
+
 def heads(model):
     plan = muon_plan(model)
     found = {name for name, param in plan.params.items() if "output head" in param.reason[:11]}
@@ -133,6 +137,13 @@ def heads(model):
         (bag(out=nn.Linear(8, 11), tokens=nn.Embedding(11, 8), block=Block()), {"out"}),
         (bag(classifier=nn.Sequential(*linears(8, 8, 8)), block=Block()), {"classifier.1"}),
         (bag(block=Block(), heads=nn.ModuleList(linears(8, 8, 8))), {"heads.0", "heads.1"}),
+        (bag(pre_classifier=nn.Linear(8, 8), classifier=nn.Linear(8, 2)), {"classifier"}),
+        (on_a_trunk(a_head=nn.Linear(8, 8), b_head=nn.Linear(8, 8)), {"a_head", "b_head"}),
+        (on_a_trunk(policy=nn.Linear(8, 3), value=nn.Linear(8, 2)), {"policy", "value"}),
+        (on_a_trunk(squeeze=nn.Linear(8, 4), out=nn.Linear(4, 2)), {"out"}),
+        (on_a_trunk(q=nn.Linear(8, 4), k=nn.Linear(8, 4), v=nn.Linear(8, 8)), set()),
+        (on_a_trunk(head=nn.TransformerEncoderLayer(8, 2, 32)), set()),
+        (on_a_trunk(classifier=bag(weight=bare(8, 8))), {"classifier"}),
         (nn.Linear(8, 4), set()),
         (nn.Sequential(*linears(8, 8, 8, 8)), set()),
         (nn.Sequential(Block(), Block()), set()),
