@@ -96,7 +96,7 @@ def _json_as_yaml(text: str, path: Path) -> str | None:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        if path.suffix.lower() == ".json" and text.strip():
+        if path.suffix.lower() == ".json" and text.strip()[:1] not in ("", "`"):
             raise ConfigError(
                 f"not valid JSON ({error.msg})",
                 fix="JSON takes double quotes and decimal points; no comments or trailing commas.",

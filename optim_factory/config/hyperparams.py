@@ -11,7 +11,7 @@ from optim_factory.config.optimizer import AdamWConfig, OptimizerConfig
 from optim_factory.config.provenance import warn
 from optim_factory.config.scheduler import CosineSchedulerConfig, SchedulerConfig
 from optim_factory.config.settings import Settings, check_fields, setting
-from optim_factory.config.values import build, coerce, field_types, under
+from optim_factory.config.values import build, coerce, field_types, folded, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
 
@@ -77,7 +77,7 @@ def build_section(
     with under(f"{kind}.{type_key}"):
         name = coerce(data.get(type_key, getattr(section.base, type_key)), str).strip()
     if name not in section.registry.classes:
-        name = next((n for n in section.registry.names() if n.lower() == name.lower()), name)
+        name = next((n for n in section.registry.names() if folded(n) == folded(name)), name)
     cls = section.config_class(name)
     is_unregistered = given_class not in section.registry.classes.values()
     if given_class and is_unregistered and issubclass(given_class, cls):

@@ -108,7 +108,7 @@ class AdamWConfig(OptimizerConfig):
     weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)
     eps: float = setting(1e-8, "Added to the root of the second moment.", ge=0)
     fused: bool = setting(True, "Update in one pass over memory where a kernel exists.")
-    foreach: bool | None = setting(None, "Without `fused`: whether to batch tensors per operation.")
+    foreach: bool | None = setting(None, "Batch tensors per operation. True overrules `fused`.")
 
 
 def _refuse_blanks(config: object, key: str) -> None:

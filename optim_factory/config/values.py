@@ -16,6 +16,7 @@ import os
 import re
 import types
 import typing
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
@@ -104,11 +105,16 @@ def choose(value: Any, choices: Sequence[T]) -> T:
     if value in choices:
         return choices[choices.index(value)]
     spelled = {str(choice).lower(): choice for choice in choices}
-    word = str(value).strip().lower()
+    word = folded(value)
     if word not in spelled:
         fix = f"{did_you_mean(word, spelled)} Use one of {', '.join(map(str, choices))}."
         raise ConfigError("not a known choice", fix=fix.strip(), value=value)
     return spelled[word]
+
+
+def folded(word: object) -> str:
+    """A word without padding, letter case or the full-width forms of an Asian keyboard."""
+    return unicodedata.normalize("NFKC", str(word)).strip().lower()
 
 
 def is_none(value: object) -> bool:
@@ -156,7 +162,7 @@ def _count(value: Any) -> int:
 
 
 def _flag(value: Any) -> bool:
-    word = str(value).strip().lower()
+    word = folded(value)
     if word not in _TRUTH:
         raise ConfigError("expected true or false", fix="Write one of them.", value=value)
     return _TRUTH[word]

@@ -206,7 +206,8 @@ class Scheduler(LRScheduler):
 
     def _warn_if_held_back(self) -> None:
         now, missed = self.last_epoch, self._updates_since_step
-        if self._curve(now) != self._curve(now + missed):
+        # As a later stage of torch's SequentialLR, it waits at -1.
+        if now >= 0 and self._curve(now) != self._curve(now + missed):
             self._has_warned = True
             warn(
                 f"The schedule counts updates, and {missed} have come without scheduler.step(). "
@@ -224,6 +225,10 @@ class Scheduler(LRScheduler):
     def _adopt_new_groups(self) -> None:
         if len(self.optimizer.param_groups) != len(self._last_lr):
             self._write_rates()
+
+    def _update_lr(self, epoch: int | None = None) -> None:
+        """How torch's `SequentialLR` starts a stage."""
+        self.step(epoch)
 
     def _move_to(self, t: int) -> None:
         self.last_epoch = t

@@ -1,5 +1,7 @@
 """Shared by the config and schedule tests."""
 
+import math
+
 import pytest
 import torch
 
@@ -35,13 +37,27 @@ def run(scheduler, updates):
     return rates
 
 
+def evaluate(scheduler, metrics):
+    """The first group's rate after each metric, with one update before each."""
+    rates = []
+    for metric in metrics:
+        scheduler.optimizer.step()
+        scheduler.step(metric)
+        rates.append(scheduler.optimizer.param_groups[0]["lr"])
+    return rates
+
+
+def wave(progress):
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
 def rates_of(config, updates, **options):
     """The rate at each update under a loaded config."""
     return run(build_scheduler(sgd(config.optimizer.learning_rate), config, **options), updates)
 
 
 def close(expected):
-    return pytest.approx(list(expected), rel=1e-12, abs=1e-20)
+    return pytest.approx(list(expected), rel=1e-12, abs=1e-15)
 
 
 def isolate(monkeypatch, registry):

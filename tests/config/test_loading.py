@@ -164,6 +164,16 @@ def test_an_objects_defaults_reset_earlier_keys_but_do_not_leak_into_another_typ
     assert load_config(OptimizerConfig(optimizer_type="muon")).optimizer == MuonConfig()
 
 
+def test_an_override_of_one_item_of_a_default_holds():
+    config = load_config(AdamWConfig(), overrides=["optimizer.betas[1]=0.5"])
+    assert config.optimizer.betas == (0.9, 0.5)
+
+
+def test_a_replaced_list_is_not_blamed_for_its_successor(tmp_path):
+    top = {"optimizer": {"lr_groups": [{"include": ["x"]}]}}
+    assert refusal(write(tmp_path, BASE), top).source == "dict"
+
+
 def test_keys_of_another_type_are_dropped_with_one_warning_that_names_the_key_to_use():
     keys = {"optimizer_type": "dmuon", "betas": [0.5, 0.5], "weight_decay": 0.5, "fused": False}
     with pytest.warns(UserWarning, match="dmuon ignores") as caught:

@@ -1,16 +1,12 @@
-"""The elementwise rules against torch's own, and what each of their keys does."""
+"""The elementwise rules against torch's own."""
 
-import dataclasses
-import math
 
 import pytest
 import torch
 
 import optim_factory
-from optim_factory import OptimizerConfig, build_optimizer
-from optim_factory.registry import OPTIMIZERS
+from optim_factory import build_optimizer
 from tests.optimizers.support import (
-    RULES,
     Oracle,
     assert_same_bits,
     build,
@@ -77,55 +73,6 @@ def test_ns_kernel_picks_the_kernel():
     model, optimizer = build("muon", ns_kernel="portable")
     train(model, optimizer, [0])
     assert kernels_of(optimizer) == {"portable", "portable/fused"}
-
-
-EDITS = {
-    "learning_rate": 0.02,
-    "max_grad_norm": 100.0,
-    "enable_grad_clip": False,
-    "skip_nonfinite": False,
-    "weight_decay": 0.3,
-    "betas": (0.5, 0.6),
-    "eps": 0.1,
-    "momentum": 0.5,
-    "ema_decay": 0.1,
-    "max_weight_norm": 0.01,
-    "ns_steps": 3,
-    "ns_backend": "direct",
-    "ns_coefficients": "jordan",
-    "ns_dtype": "bfloat16",
-    "update_scale": "original",
-    "matched_adamw_rms": 0.4,
-    "muon_lr": 0.5,
-    "muon_weight_decay": 0.3,
-    "adamw_lr": 0.5,
-    "adamw_weight_decay": 0.3,
-    "adamw_betas": (0.5, 0.6),
-    "adamw_eps": 0.1,
-}
-# The plan's tests, test_precision, test_checkpoints and the kernel tests above cover these.
-ELSEWHERE = {"fused", "foreach", "ns_kernel", "muon_include", "muon_exclude", "splits"} | {
-    field.name for field in dataclasses.fields(OptimizerConfig) if field.name not in EDITS
-}
-
-
-def outcome(rule, **keys):
-    model, optimizer = build(rule, **keys)
-    for step, scale in enumerate((1, 3, 0.2, math.inf)):
-        train(model, optimizer, [step], scale=scale)
-    averages = [state["ema"] for state in optimizer.state.values() if "ema" in state]
-    return torch.cat([t.flatten() for t in (*weights(model).values(), *averages)])
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_every_key_changes_the_result(rule):
-    baseline = outcome(rule)
-    for field in dataclasses.fields(OPTIMIZERS.config_class(rule)):
-        # Under dmuon, `learning_rate` is the rate of `base` where there are groups.
-        if field.name in ELSEWHERE or (rule, field.name) == ("dmuon", "learning_rate"):
-            continue
-        value = not field.default if isinstance(field.default, bool) else EDITS[field.name]
-        assert not torch.equal(outcome(rule, **{field.name: value}), baseline), field.name
 
 
 def test_the_average_equals_the_oracle_and_starts_from_weights_loaded_after_the_build(kernel):

@@ -15,7 +15,7 @@ from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
 from optim_factory.config.provenance import blame_origins, place_of, warn
 from optim_factory.config.tree import Deferred, Document
-from optim_factory.config.values import build, coerce, field_types, is_none, join, under
+from optim_factory.config.values import build, coerce, field_types, folded, is_none, join, under
 from optim_factory.errors import ConfigError, listed
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -131,7 +131,7 @@ def _refuse_unless_harmless(key: str, value: Any, harmless: tuple[Any, ...]) -> 
 
 
 def _near_miss(key: str, dialect: type[Dialect]) -> str:
-    spelled = key.strip().lower().replace("-", "_")
+    spelled = folded(key).replace("-", "_")
     cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # One slip, even in a short key.
     names = [*field_types(dialect), *dialect.lacking]
     if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):

@@ -65,6 +65,7 @@ class MindSpeed(Dialect):
         "exponential", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
     micro_batch_size: int | None = key(None, gt=0)
+    global_batch_size: int | None = key(None, gt=0)
     seed: int = key(1234, ge=0)
 
     def translate(self) -> dict[str, Any]:
@@ -104,6 +105,14 @@ class MindSpeed(Dialect):
         keys: dict[str, Any] = {"scheduler_type": name}
         if name != "constant":
             keys |= {"min_lr": self.min_lr, "decay_end_step": self.lr_decay_iters}
+        has_warmup = self.lr_warmup_iters or self.lr_warmup_fraction
+        if name == "inverse_sqrt" and not has_warmup and self.global_batch_size != 1:
+            raise ConfigError(
+                "without a warm-up Megatron decays by samples, which optim-factory does not count",
+                fix="Add --lr-warmup-iters.",
+                key="lr_decay_style",
+                value=self.lr_decay_style,
+            )
         if name == "warmup_stable_decay":
             if self.lr_wsd_decay_iters is None:
                 raise ConfigError("is required by WSD", fix="Add it.", key="lr_wsd_decay_iters")

@@ -1,0 +1,74 @@
+"""Telling whose settings a source holds, and what all dialects do alike."""
+
+import pytest
+
+from optim_factory import load_config, save_config
+from tests.config.helpers import refusal, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+SOURCES = [
+    ("hf", {"learning_rate": 0.5, "per_device_train_batch_size": 2, "optim": "sgd"}),
+    ("hf", {"model_name_or_path": "m", "loraplus_lr_ratio": 4, "warmup_ratio": 0.1}),
+    ("archai", {"optim": "sgd", "lr_scheduler_warmup_steps": 5}),
+    ("mindspeed_mm", {"data": {"lr": 1}, "training": {"lr": 0.5, "lr_decay_style": "linear"}}),
+    ("mindspeed_mm", {"lr": 0.5, "lr_warmup_ratio": 0.1, "train_iters": 9}),
+    ("mindspeed", {"lr": 0.5, "lr_warmup_iters": 2, "train_iters": 9}),
+    ("mindspeed", ["--lr", "0.5", "--train-iters", "9"]),
+    ("hf", ["--learning_rate", "0.5", "--warmup_steps", "9"]),
+    ("native", {"seed": 1, "optimizer": {"learning_rate": 0.5}}),
+    ("native", {"training": {"train_iters": 9}, "hyperparams": {"seed": 1}}),
+]
+
+
+@pytest.mark.parametrize(("dialect", "source"), SOURCES)
+def test_auto_finds_the_dialect_and_the_result_saves_as_our_own(tmp_path, dialect, source):
+    config = load_config(source)
+    assert config == load_config(source, dialect=dialect)
+    save_config(config, tmp_path / "ours.yaml")
+    assert load_config(tmp_path / "ours.yaml", dialect="native") == config
+
+
+@pytest.mark.parametrize(
+    ("source", "candidates"),
+    [
+        ({"optim": "sgd", "max_steps": 9}, "'archai' or 'hf'"),
+        ({"lr": 0.5, "train_iters": 9}, "'mindspeed_mm' or 'mindspeed'"),
+        ({"use_muon": True, "lr_scheduler_min_lr": 0}, "'archai' or 'hf'"),
+        ({"learning_rate": 0.5, "weight_decay": 0}, "'archai' or 'hf'"),
+    ],
+)
+def test_where_it_cannot_tell_it_names_the_candidates(source, candidates):
+    assert f"dialect={candidates}" in refusal(source).fix
+
+
+def test_an_unknown_dialect():
+    assert "Did you mean 'mindspeed_mm'?" in refusal({}, dialect="mindspeed-mm").fix
+
+
+def test_foreign_sources_merge_before_they_are_read_and_ours_after(tmp_path):
+    base = write(tmp_path, "loraplus_lr_ratio: 4\nlearning_rate: 1e-4\n")
+    ours = {"optimizer": {"precision": "master"}}
+    config = load_config(base, {"learning_rate": 0.5}, ours, overrides=["optimizer.eps=1"])
+    optimizer = config.optimizer
+    assert (optimizer.lr_groups[0].lr, optimizer.precision, optimizer.eps) == (2, "master", 1)
+
+
+def test_other_settings_are_not_even_evaluated(tmp_path):
+    text = "use_muon: false\nout: ${oc.env:OF_UNSET}\ndata: ???\nlog: 1\nlog: 2\n"
+    assert load_config(write(tmp_path, text)) == load_config({}, dialect="hf")
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("use_muon: false\nlearning_rat: 1\n", "'learning_rate'"),
+        ("use_muon: false\nWeight-Decay: 1\n", "'weight_decay'"),
+        ("use_muon: false\nuse_galor: true\n", "'use_galore'"),
+        ("use_muon: false\nlr: 1\n", "learning_rate"),
+        ("training:\n  lr_warmup_ration: 1\n  train_iters: 5\n", "'lr_warmup_ratio'"),
+    ],
+)
+def test_a_near_miss_gets_a_warning_with_its_line(tmp_path, text, hint):
+    with pytest.warns(UserWarning, match=f"line 2: .* is not read .*{hint}"):
+        load_config(write(tmp_path, text))

@@ -1,0 +1,252 @@
+"""Each accepted key changes the result. The keys come from the dataclasses, so a new one that has
+no case here fails."""
+
+import dataclasses
+import functools
+import json
+import math
+import typing
+
+import pytest
+import torch
+from torch import nn
+
+from optim_factory import ConfigError, build_optimizer, build_scheduler
+from optim_factory.config.values import field_types
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from tests.config.helpers import evaluate, run, sgd
+from tests.optimizers.support import train
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+OPPOSITE = object()
+"""For a flag: the one that is not its default."""
+
+
+def case(value, **context):
+    """A value for a key, and the settings under which it has an effect."""
+    return value, context
+
+
+def item_case(key, item, edit):
+    """The case of a key inside the items of the list `key`."""
+    return case([{**item, **edit}], **{key: [item]})
+
+
+GROUP = {"name": "top", "include": ["head"], "lr": 0.5}
+SCALE = {"match": "head", "scale": 3}
+SPLIT = {"match": r"blocks\.0\.weight", "parts": 2}
+ACTION = {"action_expert_learning_rate": 0.5}
+
+OPTIMIZER_CASES = {
+    "learning_rate": case(0.5, lr_groups=[GROUP]),  # dmuon reads it only beside groups.
+    "max_grad_norm": case(100.0),
+    "enable_grad_clip": case(False),
+    "skip_nonfinite": case(False),
+    "lr_groups": case([GROUP]),
+    "lr_groups.name": item_case("lr_groups", GROUP, {"name": "other"}),
+    "lr_groups.lr": item_case("lr_groups", GROUP, {"lr": 0.25}),
+    "lr_groups.include": item_case("lr_groups", GROUP, {"include": ["embed"]}),
+    "lr_groups.include_1d": item_case("lr_groups", GROUP, {"include_1d": True}),
+    "lr_groups.weight_decay": item_case("lr_groups", GROUP, {"weight_decay": 0.5}),
+    "lr_groups.fail_on_empty": item_case(
+        "lr_groups", {**GROUP, "include": ["absent"]}, {"fail_on_empty": False}
+    ),
+    "lr_scaling_plan": case([SCALE]),
+    "lr_scaling_plan.match": item_case("lr_scaling_plan", SCALE, {"match": "embed"}),
+    "lr_scaling_plan.scale": item_case("lr_scaling_plan", SCALE, {"scale": 2}),
+    "lr_scaling_plan.fail_on_empty": item_case(
+        "lr_scaling_plan", {"match": "absent"}, {"fail_on_empty": False}
+    ),
+    "layer_decay": case(0.5),
+    "no_decay_params": case(["head"]),
+    "no_decay_modules": case(["LayerNorm"]),
+    "no_decay_1d": case(True),
+    "no_decay_norms_and_biases": case(True),
+    "no_decay_fail_on_empty": case(False, no_decay_params=["absent"]),
+    "action_expert_learning_rate": case(0.5),
+    "action_lr_keywords": case(["head"], **ACTION),
+    "train_action_expert_only": case(True, **ACTION),
+    "precision": case("master"),
+    "resume_settings": case("config"),
+    "weight_decay": case(0.5),
+    "betas": case([0.5, 0.6]),
+    "eps": case(0.1),
+    "momentum": case(0.5),
+    "nesterov": case(OPPOSITE, momentum=0.5),
+    "ema_decay": case(0.1),
+    "bias_correction": case(OPPOSITE),
+    "max_weight_norm": case(0.01),
+    "fused": case(False),
+    "foreach": case(True, fused=False),
+    "ns_kernel": case("cpu", ns_kernel="portable"),
+    "ns_steps": case(3),
+    "ns_backend": case("direct"),
+    "ns_coefficients": case("jordan"),
+    "ns_dtype": case("float64"),
+    "update_scale": case("original"),
+    "matched_adamw_rms": case(0.4),
+    "muon_include": case(["head"]),
+    "muon_exclude": case([r"blocks\.0"]),
+    "splits": case([SPLIT]),
+    "splits.match": item_case("splits", SPLIT, {"match": r"blocks\.1\.weight"}),
+    "splits.parts": item_case("splits", SPLIT, {"parts": 3}),
+    "splits.sizes": item_case("splits", SPLIT, {"parts": None, "sizes": [2, 4]}),
+    "muon_lr": case(0.5),
+    "muon_weight_decay": case(0.5),
+    "adamw_lr": case(0.5),
+    "adamw_weight_decay": case(0.5),
+    "adamw_betas": case([0.5, 0.6]),
+    "adamw_eps": case(0.1),
+}
+
+WARM = {"num_warmup_steps": 4}
+PATIENT = {"patience": 1}
+SCHEDULER_CASES = {
+    "num_warmup_steps": case(4),
+    "num_training_steps": case(30),
+    "warmup_ratio": case(0.2),
+    "warmup_rounding": case("down", warmup_ratio=0.11),
+    "warmup_shape": case("cosine", **WARM),
+    "lr_start": case(0.0, **WARM),
+    "peak_scale": case(0.5),
+    "min_lr": case(0.5),
+    "min_lr_ratio": case(0.5),
+    "decay_end_step": case(20),
+    "step_size": case(5),
+    "gamma": case(0.5, step_size=5),
+    "num_cycles": case(3),
+    "clip_at_min_lr": case(True, min_lr=0.5),
+    "power": case(2),
+    "timescale": case(7),
+    "first_cycle_steps": case(7),
+    "cycle_steps": case(7),
+    "num_decay_steps": case(7),
+    "num_stable_steps": case(7),
+    "stable_ratio": case(0.5),
+    "decay_shape": case("linear"),
+    "mode": case("max"),
+    "factor": case(0.5),
+    "patience": case(1),
+    "threshold": case(0.5, **PATIENT),
+    "threshold_mode": case("abs", threshold=0.5, **PATIENT),
+    "cooldown": case(3, **PATIENT),
+    "eps": case(0.5, **PATIENT),
+}
+
+
+def keys_of(cls):
+    """Each key, and each key of the items of a list of sections."""
+    for key, hint in field_types(cls).items():
+        yield key
+        for inner in typing.get_args(hint):
+            for item in filter(dataclasses.is_dataclass, (inner, *typing.get_args(inner))):
+                yield from (f"{key}.{name}" for name in keys_of(item))
+
+
+def built_in_types(registry):
+    """One name for each config class."""
+    names = {cls: name for name, cls in reversed(registry.classes.items())}
+    return sorted(name for cls, name in names.items() if cls.__module__.startswith("optim_factory"))
+
+
+def pairs(registry, name, cases):
+    """Each key of a type with two sections that differ in it alone."""
+    cls, type_key = registry.classes[name], f"{registry.kind}_type"
+    for key in keys_of(cls):
+        if key != type_key:
+            value, context = cases[key]
+            top = key.partition(".")[0]
+            value = not getattr(cls, key) if value is OPPOSITE else value
+            yield key, {type_key: name, **context}, {type_key: name, **context, top: value}
+
+
+def model_of(dtype):
+    torch.manual_seed(0)
+    layers = {
+        "embed": nn.Embedding(11, 6),
+        "blocks": nn.ModuleList(nn.Linear(30, 6) for _ in range(2)),
+        "action_preprocessor": nn.Linear(6, 6),
+        "norm": nn.LayerNorm(6),
+        "head": nn.Linear(6, 11),
+    }
+    return nn.ModuleDict(layers).to(dtype)
+
+
+@functools.cache
+def trained(section, dtype=torch.float32, resumes=False):
+    """What a short run with an overflow in it shows, by aspect."""
+    keys, model = json.loads(section), model_of(dtype)
+    own = field_types(OPTIMIZERS.classes[keys["optimizer_type"]])
+    visible = {"learning_rate": 0.05} | {key: 0.1 for key in own if key.endswith("weight_decay")}
+    optimizer = build_optimizer(model, visible | keys)
+    if resumes:
+        other = build_optimizer(model, visible | keys | {"max_grad_norm": 0.01})
+        optimizer.load_state_dict(other.state_dict())
+    for step, scale in enumerate((1, 30, 0.01)):
+        train(model, optimizer, [step], scale=scale)
+    averages = [state["ema"] for state in optimizer.state.values() if "ema" in state]
+    weights = [tensor.tolist() for tensor in (*model.parameters(), *averages)]
+    train(model, optimizer, [3], scale=math.inf)
+    return {
+        "weights": weights,
+        "skips": int(optimizer.skipped_steps),
+        "kernels": {(op, kernel) for op, ran in optimizer.kernels.items() for kernel in ran},
+        "names": [group["name"] for group in optimizer.param_groups],
+    }
+
+
+ASPECTS = {
+    "fused": "kernels",
+    "foreach": "kernels",
+    "ns_kernel": "kernels",
+    "skip_nonfinite": "skips",
+    "lr_groups.name": "names",
+}
+
+
+def outcome(key, section):
+    dtype = torch.bfloat16 if key == "precision" else torch.float32
+    return trained(json.dumps(section), dtype, key == "resume_settings")[
+        ASPECTS.get(key, "weights")
+    ]
+
+
+@pytest.mark.parametrize("name", built_in_types(OPTIMIZERS))
+def test_every_optimizer_key(name, monkeypatch):
+    monkeypatch.delenv("OPTIM_KERNEL", raising=False)
+    for key, without, given in pairs(OPTIMIZERS, name, OPTIMIZER_CASES):
+        if key.endswith("fail_on_empty"):
+            with pytest.raises(ConfigError, match="absent"):
+                outcome(key, without)
+            assert outcome(key, given)
+        else:
+            assert outcome(key, without) != outcome(key, given), key
+
+
+def scheduled(section):
+    """The rates of a run, and when it stops. Metrics fall ever more slowly, then stand still."""
+    scheduler = build_scheduler(sgd(1.0), section, num_training_steps=40)
+    if section["scheduler_type"] == "reduce_on_plateau":
+        rates = evaluate(scheduler, [max(1, 100 / k) for k in (*range(1, 20), *[100] * 16)])
+    else:
+        rates = run(scheduler, 39)
+    return rates, scheduler.should_stop
+
+
+@pytest.mark.parametrize("name", built_in_types(SCHEDULERS))
+def test_every_scheduler_key(name):
+    for key, without, given in pairs(SCHEDULERS, name, SCHEDULER_CASES):
+        assert scheduled(without) != scheduled(given), key
+
+
+def test_the_type_itself_changes_the_result():
+    rules = [outcome("", {"optimizer_type": name}) for name in built_in_types(OPTIMIZERS)]
+    assert all(rules.count(rule) == 1 for rule in rules)
+
+
+@pytest.mark.parametrize(
+    ("registry", "cases"), [(OPTIMIZERS, OPTIMIZER_CASES), (SCHEDULERS, SCHEDULER_CASES)]
+)
+def test_no_case_outlives_its_key(registry, cases):
+    assert set(cases) <= {key for cls in registry.classes.values() for key in keys_of(cls)}

@@ -1,0 +1,53 @@
+import math
+import random
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from optim_factory import build_scheduler
+from tests.config.helpers import close, evaluate, sgd
+from tests.optimizers.support import through_disk
+
+_draw = random.Random(0)
+METRICS = [*(2 + math.sin(k / 5) + _draw.random() / 2 for k in range(60)), math.nan, 0.5, 9.0]
+
+
+def plateau(**keys):
+    return build_scheduler(sgd(1.0), {"scheduler_type": "reduce_on_plateau", **keys})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"patience": 0, "factor": 0.5, "eps": 1e-3},
+        {"patience": 2, "cooldown": 3, "min_lr": 0.002},
+        {"patience": 1, "mode": "max", "threshold": 0.1, "factor": 0.9},
+        {"patience": 1, "threshold_mode": "abs", "threshold": 0.2, "factor": 0.9},
+    ],
+)
+def test_equals_torchs(keys):
+    expected = evaluate(ReduceLROnPlateau(sgd(1.0), **keys), METRICS)
+    assert isinstance(plateau(**keys), ReduceLROnPlateau)
+    assert evaluate(plateau(**keys), METRICS) == close(expected)
+    assert expected[-1] < 1
+
+
+def test_a_relative_threshold_is_a_margin_for_negative_metrics_too():
+    assert evaluate(plateau(patience=0, threshold=0.1), [-1.0, -0.95]) == [1.0, 0.1]
+
+
+def test_the_warm_up_follows_the_optimizer_and_takes_no_cut():
+    scheduler = plateau(num_warmup_steps=3, patience=0, factor=0.5)
+    assert evaluate(scheduler, torch.ones(4)) == [0.5, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("stop", [0, 2, 17, 30])
+def test_resume_keeps_the_history(stop):
+    keys = {"patience": 2, "cooldown": 2, "factor": 0.5, "num_warmup_steps": 4}
+    scheduler, twin = plateau(**keys), plateau(**keys)
+    evaluate(scheduler, METRICS[:stop])
+    twin.load_state_dict(through_disk(scheduler.state_dict()))
+    assert twin.get_last_lr() == scheduler.get_last_lr()
+    assert evaluate(twin, METRICS[stop:]) == evaluate(scheduler, METRICS[stop:])

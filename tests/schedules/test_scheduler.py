@@ -1,0 +1,146 @@
+"""The `LRScheduler` contract, on torch's optimizers and under trainers' wrappers."""
+
+import copy
+import gc
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import ConstantLR, LRScheduler, SequentialLR
+
+from optim_factory import CosineSchedulerConfig, build_scheduler
+from tests.config.helpers import close, run, sgd
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+HALVING = {"scheduler_type": "step", "step_size": 1, "gamma": 0.5}
+
+
+def rates(optimizer):
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def group(**keys):
+    return {"params": [torch.zeros(2, requires_grad=True)], **keys}
+
+
+def test_one_multiplier_keeps_the_ratios_between_groups_down_to_the_floor():
+    optimizer, config = sgd(1.0, 4.0, 0.0), CosineSchedulerConfig(min_lr=0.25, warmup_ratio=0.2)
+    scheduler = build_scheduler(optimizer, config, num_training_steps=10)
+    run(scheduler, 10)
+    assert isinstance(scheduler, LRScheduler)
+    assert rates(optimizer) == scheduler.get_last_lr() == [0.25, 1.0, 0.0]
+    assert scheduler.base_lrs == [1.0, 4.0, 0.0]
+    assert config == CosineSchedulerConfig(min_lr=0.25, warmup_ratio=0.2)
+
+
+@pytest.mark.parametrize(("section", "floor"), [({}, 0.25), ({"learning_rate": 0.5}, 0.5)])
+def test_min_lr_refers_to_the_configs_rate_or_else_to_the_optimizers(section, floor):
+    optimizer = torch.optim.SGD([group(lr=8.0)], lr=1.0)
+    config = {"optimizer": section, "scheduler": {"min_lr": 0.25, "num_training_steps": 1}}
+    assert run(build_scheduler(optimizer, config), 2) == [8.0, 8.0 * floor]
+
+
+def test_a_tensor_lr_is_written_in_place_and_never_shared():
+    shared = torch.tensor(1.0)
+    optimizer = torch.optim.SGD([group(), group()], lr=shared)
+    scheduler = build_scheduler(optimizer, HALVING)
+    optimizer.param_groups[1]["initial_lr"] = 4.0
+    run(scheduler, 1)
+    optimizer.add_param_group(group())
+    optimizer.add_param_group(group())
+    run(scheduler, 1)
+    assert optimizer.param_groups[0]["lr"] is shared
+    assert rates(optimizer) == [0.25, 1.0, 0.25, 0.25]
+    assert len({id(each["lr"]) for each in optimizer.param_groups}) == 4
+
+
+def test_an_added_group_is_scheduled_from_its_first_update():
+    optimizer = sgd(1.0)
+    scheduler = build_scheduler(optimizer, HALVING)
+    run(scheduler, 2)
+    optimizer.add_param_group(late := group(lr=8.0))
+    (weight,) = late["params"]
+    weight.grad = torch.ones(2)
+    run(scheduler, 1)
+    assert weight.tolist() == [-2.0, -2.0]
+    assert scheduler.get_last_lr() == [0.125, 1.0]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("name", ["cosine", "reduce_on_plateau"])
+def test_a_copy_goes_on_alike_and_alone(clone, name):
+    section = {"scheduler_type": name, "num_warmup_steps": 5, "num_training_steps": 9}
+    scheduler = build_scheduler(sgd(1.0), section)
+    run(scheduler, 2)
+    twin = clone(scheduler)
+    expected = run(twin, 8)
+    assert scheduler.last_epoch == 2
+    assert run(scheduler, 8) == expected
+
+
+def test_a_dropped_scheduler_lets_go_of_the_rates():
+    optimizer = sgd(1.0)
+    run(build_scheduler(optimizer, HALVING), 2)
+    gc.collect()
+    optimizer.load_state_dict(sgd(3.0).state_dict())
+    assert rates(optimizer) == [3.0]
+
+
+def test_it_is_a_stage_of_torchs_sequential_scheduler():
+    optimizer = sgd(1.0)
+    stages = [ConstantLR(optimizer, 0.75, total_iters=2), build_scheduler(optimizer, HALVING)]
+    assert run(SequentialLR(optimizer, stages, [2]), 5) == [0.75, 0.75, 1.0, 0.5, 0.25]
+
+
+def test_step_takes_an_update_index_but_no_metric():
+    scheduler = build_scheduler(sgd(1.0), HALVING)
+    scheduler.step(3)
+    with pytest.raises(TypeError, match="reduce_on_plateau"):
+        scheduler.step(0.3)
+    assert scheduler.get_last_lr() == [0.125]
+
+
+def test_swapped_arguments():
+    with pytest.raises(TypeError, match="optimizer first"):
+        build_scheduler(HALVING, sgd(1.0))
+
+
+def test_a_schedule_that_is_not_stepped_says_so_once_unless_it_is_flat():
+    moving, flat = (build_scheduler(sgd(1.0), {**HALVING, "gamma": g}) for g in (0.5, 1))
+    for optimizer in 2 * [moving.optimizer] + 8 * [flat.optimizer]:
+        optimizer.step()
+    with pytest.warns(UserWarning, match="interval"):
+        moving.optimizer.step()
+    moving.step()
+    for _ in range(4):
+        moving.optimizer.step()
+
+
+@pytest.fixture
+def prepare(monkeypatch):
+    """Wraps a scheduler as Accelerate does, in a process that is told it is one of four."""
+    module = pytest.importorskip("accelerate.scheduler")
+    monkeypatch.setattr(module, "AcceleratorState", lambda: SimpleNamespace(num_processes=4))
+    return lambda inner: module.AcceleratedScheduler(inner, SimpleNamespace(step_was_skipped=False))
+
+
+def test_under_accelerate_four_processes_give_the_one_process_curve(prepare):
+    optimizer = sgd(1.0)
+    prepared, seen = prepare(build_scheduler(optimizer, HALVING)), []
+    for _ in range(4):
+        seen += rates(optimizer)
+        optimizer.step()
+        prepared.step()
+    assert seen == close(0.5**t for t in range(4))
+
+
+def test_under_accelerate_a_metric_counts_once(prepare):
+    optimizer = sgd(1.0)
+    section = {"scheduler_type": "reduce_on_plateau", "patience": 0, "factor": 0.5}
+    prepared = prepare(build_scheduler(optimizer, section))
+    for _ in range(3):
+        optimizer.step()
+        prepared.step(1.0)
+    assert rates(optimizer) == [0.25]
