@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from optim_factory import factory
 from optim_factory.cli import listing, memory, plotting
+from optim_factory.cli.bench import BenchSettings, load_settings, measure, step_case
 from optim_factory.cli.checking import rehearse
 from optim_factory.cli.models import load_model
 from optim_factory.cli.reporting import reported
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "`module:callable`, `file.py:callable`, or a Hugging Face name or folder."
+_BENCH_KEYS = ", ".join(field.name for field in dataclasses.fields(BenchSettings))
 Model = Annotated[str, Argument(help=_MODEL_HELP, metavar="MODEL")]
 Sources = Annotated[
     list[str] | None,
@@ -143,6 +145,37 @@ def plot(
             _print_json({"updates": curves.updates, "lr": curves.rates})
         elif not out:
             Console().print(curves)
+
+
+@app.command(no_args_is_help=True)
+def bench(
+    model: Model,
+    sources: Sources = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", "-s", metavar="KEY=VALUE", help=f"How to measure: {_BENCH_KEYS}."),
+    ] = None,
+    dialect: Dialect = "auto",
+    dtype: DType = None,
+    meta: Meta = True,
+    as_json: Json = False,
+) -> None:
+    """Time this config's step on this model, beside torch's optimizers.
+
+    The weights and gradients are random, and the model's forward pass never runs.
+    """
+    with reported():
+        cfg, how = _load(sources, dialect), load_settings(settings or [])
+        module = load_model(model, meta=meta, dtype=dtype)
+        sizes = memory.estimate(module, factory.explain(module, cfg), cfg.optimizer)
+        sizes.check_fit(how.torch_device)
+        Path(how.out).mkdir(parents=True, exist_ok=True)  # Fail now, not after the timings.
+        report = measure([step_case(model, module, cfg, how)], how)
+        if as_json:
+            _print_json(report)
+        else:
+            Console().print(report)
+        typer.echo(f"Saved {' and '.join(map(str, report.save(how.out)))}", err=True)
 
 
 @app.command()

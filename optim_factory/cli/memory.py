@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 from collections import defaultdict
 
 import torch
@@ -11,6 +12,7 @@ from rich.filesize import decimal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
 from optim_factory.optimizers.pipeline import Pipeline
 from optim_factory.optimizers.state import state_dtypes
@@ -31,6 +33,17 @@ class Memory:
         state = "unknown" if self.state is None else decimal(self.state)
         weights, gradients = decimal(self.weights), decimal(self.gradients)
         return f"memory: weights {weights}, gradients {gradients}, optimizer state {state}"
+
+    def check_fit(self, device: torch.device) -> None:
+        """Refuses a step that cannot fit, before the system kills the process for trying."""
+        if device.type != "cpu" or not hasattr(os, "sysconf"):
+            return  # An accelerator raises instead.
+        capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if (needed := self.weights + self.gradients + (self.state or 0)) > capacity:
+            raise CommandError(
+                f"A step needs {decimal(needed)}, and {device} has {decimal(capacity)}. "
+                "Use a model with fewer of the same layers."
+            )
 
 
 def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> 
         raise CommandError("The config has no scheduler.num_training_steps. Pass --steps.")
     scheduler = rehearse(cfg, length)
     sample = {point * (length - 1) // (_POINTS - 1) for point in range(_POINTS)}
-    updates = sorted(sample | {min(scheduler.config.num_warmup_steps, length - 1)})
+    updates = sorted(sample | {min(math.ceil(scheduler.config.warmup_length()), length - 1)})
     if model is None:
         groups = _configured_groups(cfg.optimizer)
     else:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
+import torch
 import typer
 
 from optim_factory.errors import ConfigError
@@ -15,6 +16,9 @@ from optim_factory.errors import ConfigError
 
 class CommandError(Exception):
     """Something that the user can put right. The message says how."""
+
+
+_USERS_ERRORS = (CommandError, ConfigError, OSError, torch.OutOfMemoryError)
 
 
 @contextlib.contextmanager
@@ -34,7 +38,7 @@ def reported(*, strict: bool = False) -> Iterator[None]:
             yield
         except BrokenPipeError:  # The reader has seen enough, and typer leaves quietly.
             raise
-        except (CommandError, ConfigError, OSError) as error:
+        except _USERS_ERRORS as error:
             _say("error", typer.colors.RED, error)
             raise typer.Exit(1) from None
     if strict and shown:

@@ -1,0 +1,92 @@
+"""`list` and `schema`."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import Draft7Validator
+
+from optim_factory import ConfigError, load_config, registered_optimizers, registered_schedulers
+from optim_factory.cli.schema import json_schema
+
+ROOT = Path(__file__).parents[2]
+TYPES = [("optimizer", name) for name in registered_optimizers()]
+TYPES += [("scheduler", name) for name in registered_schedulers()]
+
+
+def as_json(value):
+    return json.loads(json.dumps(value))
+
+
+def test_help_names_every_command_and_each_has_its_own(cli):
+    for command in ("list", "check", "explain", "plot", "bench", "schema"):
+        assert f" {command} " in cli.text("--help")
+        assert f"optim-factory {command}" in cli.text(f"{command} -h")
+
+
+@pytest.mark.parametrize(("kind", "name"), TYPES)
+def test_list_gives_the_defaults_that_a_config_gets(cli, kind, name):
+    (entry,) = cli.json(f"list {name} --json")
+    loaded = dataclasses.asdict(getattr(load_config({f"{kind}_type": name}), kind))
+    assert loaded.pop(f"{kind}_type") in (entry["name"], *entry["aliases"])
+    assert {key: about["default"] for key, about in entry["keys"].items()} == as_json(loaded)
+    assert entry["description"]
+    assert all(about["description"] for about in entry["keys"].values())
+
+
+def test_list_shows_only_the_named_types(cli):
+    shown = " ".join(cli.text("list muon").split())
+    assert "ns_steps: 5 Newton-Schulz iterations." in shown
+    assert "max_grad_norm: 1.0" in shown
+    assert "muon_lr" not in shown
+    assert "Did you mean 'muon'?" in cli.error("list moun")
+
+
+@pytest.fixture(scope="module")
+def validator():
+    schema = as_json(json_schema())
+    Draft7Validator.check_schema(schema)
+    return Draft7Validator(schema)
+
+
+def test_the_command_prints_the_schema(cli, validator):
+    assert cli.json("schema") == validator.schema
+
+
+@pytest.mark.parametrize(("kind", "name"), TYPES)
+def test_the_schema_takes_every_types_defaults_in_each_layout(validator, kind, name):
+    whole = as_json(dataclasses.asdict(load_config({f"{kind}_type": name})))
+    for layout in (whole, whole[kind], {"hyperparams": whole, "data": {"path": "x"}}):
+        validator.validate(layout)
+
+
+def test_the_schema_takes_the_examples_and_interpolations(validator):
+    for path in (ROOT / "examples" / "configs").glob("*.yaml"):
+        validator.validate(yaml.safe_load(path.read_text()))
+    validator.validate({"optimizer": {"learning_rate": "${lr}", "betas": [0.9, "${b}"]}})
+    validator.validate({"optimizer": {"ns_steps": 4}, "scheduler": "${preset}"})
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"optimizer_type": "moun"},
+        {"lerning_rate": 0.1},
+        {"optimizer_type": "muon", "lerning_rate": 0.1},
+        {"learning_rate": -1},
+        {"learning_rate": "fast"},
+        {"precision": "double"},
+        {"optimizer_type": "adamw", "betas": [0.9]},
+        {"optimizer_type": "adamw", "betas": [0.9, 1]},
+        {"optimizer_type": "muon", "ns_steps": 1.5},
+        {"optimizer_type": "muon", "splits": [{"parts": 3}]},
+        {"lr_groups": [{"name": "a", "include": "head"}]},
+    ],
+)
+def test_the_schema_refuses_what_the_loader_refuses(validator, optimizer):
+    with pytest.raises(ConfigError):
+        load_config({"optimizer": optimizer})
+    assert not validator.is_valid({"optimizer": optimizer})
+    assert not validator.is_valid({"hyperparams": {"optimizer": optimizer}})

@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+
+from optim_factory import load_config
+
+FILES = {
+    "native": "optimizer: {optimizer_type: muon, learning_rate: 3e-4}",
+    "hf": "learning_rate: 3e-4\nlr_scheduler_type: cosine\nper_device_train_batch_size: 2",
+    "archai": "optim: jitlamb\nlearning_rate: 3e-4\nlr_scheduler_min_lr: 1e-5",
+    "mindspeed_mm": "training: {lr: 3e-4, lr_decay_style: cosine}",
+}
+
+
+@pytest.mark.parametrize("dialect", FILES)
+def test_any_dialect_comes_out_as_native_yaml_that_loads_back(cli, dialect):
+    Path("in.yaml").write_text(FILES[dialect])
+    Path("out.yaml").write_text(cli.text("check in.yaml"))
+    resolved = load_config("out.yaml", dialect="native")
+    assert resolved == load_config("in.yaml", dialect=dialect)
+    assert resolved.optimizer.learning_rate == 3e-4
+
+
+def test_files_merge_in_order_and_overrides_come_last(cli):
+    Path("a.yaml").write_text("seed: 1\nnum_epoch: 2\noptimizer: {eps: 0.5}")
+    Path("lr=high.yaml").write_text("seed: 3\nnum_epoch: 4")
+    cfg = cli.json("check seed=5 a.yaml lr=high.yaml --json")
+    assert (cfg["seed"], cfg["num_epoch"], cfg["optimizer"]["eps"]) == (5, 4, 0.5)
+
+
+def test_a_launch_scripts_flags_follow_two_dashes(cli):
+    cfg = cli.json("check --json seed=5 -- --lr 1e-3 --train-iters=100 --num-layers 2")
+    assert (cfg["optimizer"]["learning_rate"], cfg["seed"]) == (1e-3, 5)
+    assert cfg["scheduler"]["num_training_steps"] == 100
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("typo.yaml", "typo.yaml, line 2: optimizer.lerning_rate = 1"),
+        ("typo.yaml", "Did you mean 'learning_rate'?"),
+        ("missing.yaml", "missing.yaml"),
+        (".", "error: "),
+        ("seed=1 --dialect jax", "not a known choice"),
+        ("scheduler.min_lr=1", "is above the learning rate"),
+    ],
+)
+def test_an_error_is_one_line(cli, line, message):
+    Path("typo.yaml").write_text("optimizer:\n  lerning_rate: 1")
+    (error,) = cli.error(f"check {line}").splitlines()
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("betas=[0.9,0.9]", "use adamw_betas"), ("learning_rate=0.1", "no parameter uses")],
+)
+def test_a_warning_fails_only_a_strict_check(cli, override, message):
+    line = f"check optimizer.optimizer_type=dmuon optimizer.{override}"
+    result = cli(line)
+    (warning,) = result.stderr.splitlines()
+    assert (result.exit_code, cli(f"{line} --strict").exit_code) == (0, 1)
+    assert warning.startswith("warning: ")
+    assert message in warning

@@ -1,0 +1,139 @@
+"""`explain`, and `bench`, which takes its model in the same way."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from optim_factory import (
+    OptimizerConfig,
+    build_optimizer,
+    explain,
+    load_config,
+    registered_optimizers,
+)
+from optim_factory.registry import OPTIMIZERS
+
+MUON = "optimizer.optimizer_type=muon"
+LLAMA_70B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "dtype": "bfloat16",
+}
+
+
+def small():
+    return runpy.run_path("my_models.py")["small"]()
+
+
+def write_model(config):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+
+
+def allocated(model, overrides):
+    """The bytes of the state after a real step, but for the step counters."""
+    optimizer = build_optimizer(model, load_config(overrides=overrides))
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    return sum(t.nbytes for state in optimizer.state.values() for t in state.values() if t.ndim)
+
+
+@pytest.mark.parametrize("spec", ["my_models:small", "my_models.py:small", "my_models:built"])
+def test_it_prints_the_plan_of_a_callable(cli, spec):
+    plan = explain(small(), {"optimizer_type": "muon"})
+    assert cli.text(f"explain {spec} {MUON}").startswith(f"{plan}\nmemory: weights 3.5 kB")
+
+
+def test_json_has_every_parameter(cli):
+    data = cli.json(f"explain my_models:small {MUON} --json")
+    params = {param["name"]: param for param in data["params"]}
+    assert list(params) == ["0.weight", "1.weight", "1.bias", "2.weight", "3.bias"]
+    assert (params["0.weight"]["aliases"], data["frozen"]) == (["3.weight"], ["2.bias"])
+    assert params["1.weight"]["algorithm"] == "muon"
+    assert (data["memory"]["weights"], data["memory"]["gradients"]) == (866 * 4, 858 * 4)
+
+
+@pytest.mark.parametrize("rule", registered_optimizers())
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float32", "native"), ("bfloat16", "master"), ("float16", "master")]
+)
+def test_the_states_memory_is_what_a_step_allocates(cli, rule, dtype, precision):
+    overrides = [f"optimizer.optimizer_type={rule}", f"optimizer.precision={precision}"]
+    data = cli.json(f"explain my_models:small {' '.join(overrides)} --dtype {dtype} --json")
+    assert data["memory"]["state"] == allocated(small().to(getattr(torch, dtype)), overrides)
+
+
+@pytest.mark.parametrize(("cls", "state"), [("RMSprop", "3.5 kB"), ("SparseAdam", "unknown")])
+def test_another_packages_state_is_measured_where_it_can_be(cli, monkeypatch, cls, state):
+    monkeypatch.setitem(OPTIMIZERS.classes, "theirs", OptimizerConfig)
+    monkeypatch.setitem(OPTIMIZERS._builders, "theirs", lambda g, _: getattr(torch.optim, cls)(g))
+    shown = cli.text("explain my_models:small optimizer.optimizer_type=theirs")
+    assert shown.endswith(f"optimizer state {state}\n")
+
+
+def test_a_70b_model_needs_only_its_config(cli):
+    write_model(LLAMA_70B)
+    lines = cli.text(f"explain model {MUON}").splitlines()
+    assert len(lines) < 20
+    assert "muon: 560 tensors, 68,451,041,280 weights" in lines
+    assert lines[-1] == "memory: weights 141.1 GB, gradients 141.1 GB, optimizer state 145.3 GB"
+
+
+@pytest.mark.parametrize("architectures", [["GPT2LMHeadModel"], None])
+def test_a_tied_head_stays_tied_without_weights(cli, architectures):
+    write_model({"model_type": "gpt2", "n_layer": 1, "architectures": architectures})
+    embedding = cli.json("explain model --json")["params"][0]
+    assert embedding["aliases"] == (["lm_head.weight"] if architectures else [])
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("no_models:small", "No module named 'no_models'"),
+        ("no_models.py:small", "There is no file no_models.py"),
+        ("my_models.py", "my_models.py:callable"),
+        ("my_models:smal", "no attribute 'smal'"),
+        ("my_models:number", "neither callable nor a model"),
+        ("my_models:nothing", "not NoneType"),
+        ("my_models:needs_a_width", "It must take no arguments"),
+        ("my_models:reads_a_value", "--no-meta"),
+        (".", "Cannot read a model's config from ."),
+        ("my_models:small optimizer.no_decay_params=[nrm]", "no_decay_params"),
+    ],
+)
+def test_a_bad_model_is_explained(cli, spec, message):
+    assert message in cli.error(f"explain {spec}")
+
+
+def test_a_model_that_cannot_be_built_on_meta_is_built_for_real(cli):
+    assert "4x4" in cli.text("explain my_models:reads_a_value --no-meta")
+
+
+def test_without_transformers_the_error_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install transformers" in cli.error("explain some/model")
+
+
+def test_bench_times_the_users_model_and_config(cli):
+    quick = "-s device=cpu -s rounds=2 -s seconds=0.05 -s memory=false -s peers=[] -s out=results"
+    report = cli.json(f"bench my_models:small {MUON} {quick} --json")
+    assert report == json.loads(Path("results/bench.json").read_text())
+    ours = report["results"][0]
+    assert (ours["suite"], ours["parameters"], ours["role"]) == ("muon", 858, "ours")
+    assert min(ours["seconds"]) > 0
+    assert "adamw: my_models:small" in cli.text(f"bench my_models:small {quick}")
+
+
+def test_bench_refuses_bad_settings_and_a_model_that_cannot_fit(cli):
+    assert "Did you mean 'rounds'?" in cli.error("bench my_models:small -s round=2")
+    assert "fewer of the same layers" in cli.error("bench my_models:huge -s device=cpu")

@@ -1,0 +1,73 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imread
+
+from optim_factory import build_optimizer, build_scheduler, load_config
+
+GROUP = "optimizer.lr_groups=[{name: a, lr: 0.5, include: ['1.']}]"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "needs_model"),
+    [
+        ([], False),
+        (["optimizer.optimizer_type=dmuon", "scheduler.min_lr=1e-5"], False),
+        (["optimizer.optimizer_type=dmuon", GROUP], False),
+        (["optimizer.optimizer_type=muon", "optimizer.adamw_lr=0.01", GROUP], False),
+        ([GROUP, "optimizer.train_action_expert_only=true"], False),
+        (["optimizer.lr_scaling_plan=[{match: '1', scale: 0.5}]"], True),
+    ],
+)
+def test_the_curves_are_those_of_a_real_run(cli, overrides, needs_model):
+    overrides = [*overrides, "scheduler.num_warmup_steps=3"]
+    cfg, model = load_config(overrides=overrides), runpy.run_path("my_models.py")["small"]()
+    optimizer = build_optimizer(model, cfg)
+    scheduler = build_scheduler(optimizer, cfg, num_training_steps=20)
+    rates = []
+    for _ in range(20):
+        rates.append([group["lr"] for group in optimizer.param_groups])
+        scheduler.step()
+
+    line = " ".join(["plot --steps 20 --json", *(f'"{word}"' for word in overrides)])
+    with_model = cli.json(f"{line} --model my_models:small")
+    assert with_model["updates"] == list(range(20))
+    assert sorted(map(tuple, with_model["lr"].values())) == sorted(zip(*rates, strict=True))
+    if needs_model:
+        assert "--model" in cli.error(line)
+    else:
+        assert cli.json(line)["lr"] == with_model["lr"]
+
+
+def test_a_long_run_is_sampled_with_its_peak(cli):
+    data = cli.json("plot scheduler.num_training_steps=1e9 scheduler.num_warmup_steps=7 --json")
+    assert (len(data["updates"]), data["updates"][-1]) == (1001, 10**9 - 1)
+    assert max(data["lr"]["base (adamw)"]) == 1e-4
+
+
+def test_the_terminal_chart_has_the_curves_shape(cli):
+    keys = "scheduler.scheduler_type=step scheduler.step_size=50 scheduler.gamma=0.5"
+    lines = cli.text(f"plot {keys} --steps 100").splitlines()
+    widths = [line.count("█") for line in lines[:10]]
+    assert widths == [widths[0]] * 5 + [2 * widths[0]] * 5
+    assert "base (adamw) 0.0001 0.0001 5e-05" in " ".join(" ".join(lines).split())
+
+
+def test_a_run_of_one_update_at_rate_zero_can_be_plotted(cli):
+    assert "base" in cli.text("plot scheduler.lr_start=0 scheduler.num_warmup_steps=5 --steps 1")
+
+
+def test_it_draws_an_image(cli):
+    cli.text("plot optimizer.optimizer_type=dmuon --steps 50 --out plots/lr.png")
+    colours = {tuple(p) for p in (imread("plots/lr.png")[..., :3] * 255).round().reshape(-1, 3)}
+    assert {(31, 119, 180), (255, 127, 14)} <= colours  # matplotlib's first two: one for each half.
+
+
+def test_errors_say_what_to_do(cli, monkeypatch):
+    assert "Pass --steps" in cli.error("plot seed=1")
+    assert "Use .png" in cli.error("plot --steps 5 --out lr.txt")
+    assert not Path("lr.txt").exists()
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in cli.error("plot --steps 5 --out lr.png")

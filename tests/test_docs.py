@@ -1,0 +1,81 @@
+"""The manual's snippets run, its links lead somewhere, and its generated page is current.
+
+A page's ```python blocks run in order, in one namespace, in an empty folder; ```py marks one that
+cannot run. A ```yaml block whose first line is `# name.yaml` is written to that file first. Lines
+of a ```console block that start with `$ optim-factory` run too.
+"""
+
+import re
+import shlex
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from optim_factory.cli.app import app
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    """Each block's text, under as many blank lines as keep the page's line numbers."""
+    text = page.read_text(encoding="utf-8")
+    for match in FENCED.finditer(text):
+        if match[2] == language:
+            yield "\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3])
+
+
+def command(line):
+    result = CliRunner().invoke(app, shlex.split(line, comments=True), catch_exceptions=False)
+    assert result.exit_code == 0, f"{line}\n{result.stderr}"
+    return result.stdout
+
+
+@pytest.fixture
+def namespace(tmp_path, monkeypatch):
+    """A module to run a page in. What the page registers or imports from its folder is undone."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for registry in (OPTIMIZERS, SCHEDULERS):
+        monkeypatch.setattr(registry, "classes", registry.classes.copy())
+        monkeypatch.setattr(registry, "_builders", registry._builders.copy())
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)  # Dataclasses and pickle look there.
+    return vars(module)
+
+
+@each_page
+def test_the_snippets_run(page, namespace):
+    for block in blocks(page, "yaml"):
+        if name := re.match(r"# (\S+\.ya?ml)\n", block.lstrip()):
+            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(name[1]).write_text(block.lstrip(), encoding="utf-8")
+    for block in blocks(page, "python"):
+        exec(compile(block, str(page), "exec"), namespace)
+    for block in blocks(page, "console"):
+        for line in re.findall(r"^\$ optim-factory (.*)", block, re.MULTILINE):
+            command(line.partition(" > ")[0])
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    prose = FENCED.sub("", page.read_text(encoding="utf-8"))
+    for target, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_config_reference_is_current():
+    written = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    assert written == command("list --markdown"), "optim-factory list --markdown > docs/config.md"
