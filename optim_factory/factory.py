@@ -6,9 +6,10 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,11 +29,8 @@ from optim_factory.plan import Plan
 from optim_factory.registry import OPTIMIZERS
 from optim_kernels.backend import Backend
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
-
-def explain(model: nn.Module, cfg: Any, *, process_group: ProcessGroup | None = None) -> Plan:
+def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | None = None) -> Plan:
     """The plan that `build_optimizer` follows: which parameter gets what, and why.
 
     It allocates and changes nothing, and works on the meta device. Print it for a table.
@@ -41,13 +39,13 @@ def explain(model: nn.Module, cfg: Any, *, process_group: ProcessGroup | None = 
     with blame(hyperparams):
         config = hyperparams.optimizer
         plan = planning.make_plan(model, config)
-    if not isinstance(config, MuonKeys):
+    if not (isinstance(config, MuonKeys) and dist.is_available() and dist.is_initialized()):
         return plan
     return _with_rank_loads(plan, model, config, _wrapping(model, config, process_group))
 
 
 def build_optimizer(
-    model: nn.Module, cfg: Any, *, process_group: ProcessGroup | None = None
+    model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | None = None
 ) -> Optimizer:
     """An optimizer that clips and skips inside `step()`. Call it once the model is final.
 
@@ -90,7 +88,9 @@ def freeze(model: nn.Module, cfg: Any) -> None:
         planning.freeze(planning.make_plan(model, hyperparams.optimizer), model)
 
 
-def _wrapping(model: nn.Module, config: OptimizerConfig, group: ProcessGroup | None) -> Wrapping:
+def _wrapping(
+    model: nn.Module, config: OptimizerConfig, group: dist.ProcessGroup | None
+) -> Wrapping:
     return Wrapping.of(model, group, assume_replicas=isinstance(config, DMuonConfig))
 
 

@@ -17,6 +17,7 @@ from optim_kernels.operands import Gate, Slot, chunks
 from optim_kernels.precision import Work
 from optim_kernels.rules import Adam, MuonJob, Rule
 
+CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
 _AMX_MIN_SIDE = 256
 
 
@@ -28,9 +29,11 @@ class Backend:
 
     def __init__(self, device: torch.device, adam_style: str = "fused") -> None:
         self.device = device
-        self.adam_style = adam_style
+        # Ascend's fused operator is left to the npu back end, which checks it first.
+        unchecked = (device.type, adam_style) == ("npu", "fused")
+        self.adam_style = "foreach" if unchecked else adam_style
         """Which of torch's operators run Adam here: "fused", "foreach" or "loop"."""
-        self.batch_bytes = (32 if device.type == "cpu" else 256) << 20
+        self.batch_bytes = CPU_BATCH_BYTES if device.type == "cpu" else DEVICE_BATCH_BYTES
         """The most float32 input in one batch. Scratch memory is a small multiple of it."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""
@@ -57,12 +60,14 @@ class Backend:
                 work.store()
 
     def _apply(self, rule: Rule, works: Sequence[Work]) -> str:
-        if isinstance(rule, Adam) and rule.ema_decay is None:
+        if isinstance(rule, Adam):
             if self.adam_style == "fused" and all(map(torch_ops.suits_fused_adam, works)):
-                torch_ops.fused_adam(rule, works)
+                with rule.averaging(works):
+                    torch_ops.fused_adam(rule, works)
                 return "portable/fused"
             if self.adam_style == "foreach":
-                torch_ops.foreach_adam(rule, works)
+                with rule.averaging(works):
+                    torch_ops.foreach_adam(rule, works)
                 return "portable/foreach"
         for work in works:
             rule.apply(work)
@@ -107,7 +112,16 @@ class Backend:
         """Use up a contiguous 3-D batch in `direction_dtype`; the result is in `ns_dtype`."""
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
-        return newton_schulz(normalize_(batch).to(dtype), recipe, self)
+        return self._iterate(normalize_(batch).to(dtype), recipe)
+
+    def _iterate(self, unit: Tensor, recipe: Recipe) -> Tensor:
+        if unit.dtype == torch.float32 and self._narrows_float32():
+            recipe = recipe._replace(method="direct")  # Gram steps would amplify that rounding.
+        return newton_schulz(unit, recipe, self)
+
+    def _narrows_float32(self) -> bool:
+        """Whether the user lets float32 products round their inputs to about 10 bits."""
+        return self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def ns_dtype(self, recipe: Recipe, rows: int, cols: int) -> torch.dtype:
         """The recipe's dtype, or else the fastest one that is accurate enough."""

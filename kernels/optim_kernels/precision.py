@@ -56,7 +56,8 @@ class Work:
             self._write(slot.master, master)
 
     def _widen(self, stored: Tensor) -> Tensor:
-        return stored.to(self._dtype, copy=self._skip is not None)
+        wide = stored.to(self._dtype)  # torch-npu ignores `copy=True` beside a dtype alone.
+        return wide.clone() if wide is stored and self._skip is not None else wide
 
     def _write(self, stored: Tensor, value: Tensor, stream: int = 0) -> None:
         if value is stored:

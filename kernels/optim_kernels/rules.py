@@ -6,6 +6,8 @@ A rate is a float, or a scalar tensor on the weights' device that no kernel read
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,19 +41,29 @@ class Adam(NamedTuple):
     ema_decay: float | None = None
 
     def apply(self, work: Work) -> None:
-        w, g, (m, v, *average) = work.weight, work.grad(), work.moments
-        if average:  # It starts from the weights as they are at the first update, not at build.
-            average[0].add_(w * (work.step == 1))
-        if self.decoupled:
-            w.mul_(1 - self.lr * self.weight_decay)
-        else:
-            g = g.add(w, alpha=self.weight_decay)
-        m.lerp_(g, 1 - self.beta1)
-        v.mul_(self.beta2).addcmul_(g, g, value=1 - self.beta2)
-        root = (v / debias(self.beta2, work.step)).sqrt_().add_(self.eps)
-        subtract_(w, m / root, self.lr / debias(self.beta1, work.step))
-        if self.ema_decay is not None:
-            average[0].lerp_(w, _at_least(9 / (10 + work.step), 1 - self.ema_decay))
+        w, g, (m, v, *_) = work.weight, work.grad(), work.moments
+        with self.averaging([work]):
+            if self.decoupled:
+                w.mul_(1 - self.lr * self.weight_decay)
+            else:
+                g = g.add(w, alpha=self.weight_decay)
+            m.lerp_(g, 1 - self.beta1)
+            v.mul_(self.beta2).addcmul_(g, g, value=1 - self.beta2)
+            root = (v / debias(self.beta2, work.step)).sqrt_().add_(self.eps)
+            subtract_(w, m / root, self.lr / debias(self.beta1, work.step))
+
+    @contextmanager
+    def averaging(self, works: Sequence[Work]) -> Iterator[None]:
+        """Around update k: s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k))."""
+        if self.ema_decay is None:
+            yield
+            return
+        for work in works:  # s starts from the weights as they are now, not as at the build.
+            if isinstance(work.step, Tensor) or work.step == 1:
+                work.moments[2].add_(work.weight * (work.step == 1))
+        yield
+        for work in works:
+            work.moments[2].lerp_(work.weight, _at_least(9 / (10 + work.step), 1 - self.ema_decay))
 
 
 class Sgd(NamedTuple):

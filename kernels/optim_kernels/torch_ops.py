@@ -94,6 +94,8 @@ def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
         amsgrad=False,
         maximize=False,
     )
+    # The kernel does not tell autograd that graphs which saved these weights are stale.
+    torch.autograd.graph.increment_version([work.weight for work in works])
 
 
 def suits_fused_adam(work: Work) -> bool:

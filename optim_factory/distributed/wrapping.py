@@ -13,9 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory.distributed.layouts import Layout, find_layouts, is_dtensor
 
-WHAT_WORKS = (
-    "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
-)
+WHAT_WORKS = "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
 
 
 @dataclass(frozen=True)

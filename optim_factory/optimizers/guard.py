@@ -20,8 +20,8 @@ logger = logging.getLogger("optim_factory")
 
 LONG_STREAK = 20  # A GradScaler's first overflows end sooner: it starts at 2**16 and halves.
 _FIX = (
-    "Nothing was changed. Give every rank the same config, model and schedule, and a gradient for "
-    "the same parameters (under DDP, set find_unused_parameters=True)."
+    "Nothing was changed. Give every rank the same config, model, schedule and checkpoint, and a "
+    "gradient for the same parameters (under DDP, set find_unused_parameters=True)."
 )
 
 Ballot = dict[str, object]
@@ -33,6 +33,8 @@ class Guard:
     def __init__(self) -> None:
         self.norm: float | None = None
         self.skipped = 0
+        self.resumed_at = 0
+        """The step count of the last checkpoint loaded: every rank must have loaded it."""
         self._streak = 0
         self._pending: deque[tuple[Callable[[bool], list[float] | None], bool, Ballot]] = deque()
         self._disputed: Ballot | None = None
@@ -73,7 +75,7 @@ class Guard:
         skip = disputed = torch.zeros_like(norm, dtype=torch.bool)
         if loss.overflows is not None:
             skip = torch.as_tensor(loss.overflows).to(norm).reshape(()) > 0
-        ballot = _ballot(roster, grads, groups, options) if roster.peers else {}
+        ballot = self._ballot(roster, grads, groups, options) if roster.peers else {}
         if roster.peers:
             vote = torch.stack([norm, skip.to(norm), torch.full_like(norm, digest(ballot))])
             norms, skips, digests = roster.peers.gather(vote).unbind(1)
@@ -92,9 +94,35 @@ class Guard:
         outcome = torch.stack([norm, skip.to(norm), disputed.to(norm)])
         self._pending.append((roster.backend(roster.home).fetch(outcome), measured, ballot))
         if roster.home.type != "cpu":
-            return Gate(None if scale is None else scale.float(), skip)
+            # Outside fused kernels a possible skip costs copies, so rule it out where we can.
+            may_skip = options.skip_nonfinite or roster.peers or loss.overflows is not None
+            return Gate(None if scale is None else scale.float(), skip if may_skip else None)
         self._raise_dispute(roster)
         return None if skip else Gate(None if scale is None or scale == 1 else scale.float())
+
+    def _ballot(
+        self,
+        roster: Roster,
+        grads: Sequence[Tensor | None],
+        groups: Sequence[Group],
+        options: Options,
+    ) -> Ballot:
+        """What must be equal on every rank for this step to mean the same."""
+        pairs = zip(roster.members, grads, strict=True)
+        ballot: Ballot = {
+            "which parameters have no gradient": [
+                m.name for m, g in pairs if g is None and m.layout
+            ],
+            "the parameters": roster.digest,
+            "the options": options,
+            "the step that was resumed from": self.resumed_at,
+        }
+        for index, group in enumerate(groups):
+            for key, value in group.items():
+                # Reading a tensor lr would wait for the device.
+                if key != "param_names" and _is_plain(value):
+                    ballot[f"group {index} {key}"] = value
+        return ballot
 
     def _raise_dispute(self, roster: Roster) -> None:
         # Ranks must learn of a dispute at the same step, so they wait for the last step's outcome.
@@ -138,24 +166,6 @@ def _local_norm(roster: Roster, grads: Sequence[Tensor | None]) -> Tensor:
 def _combine(norms: Tensor) -> Tensor:
     peak = norms.amax().clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
     return peak * (norms / peak).square().sum().sqrt()
-
-
-def _ballot(
-    roster: Roster, grads: Sequence[Tensor | None], groups: Sequence[Group], options: Options
-) -> Ballot:
-    """What must be equal on every rank for this step to mean the same."""
-    pairs = zip(roster.members, grads, strict=True)
-    ballot: Ballot = {
-        "which parameters have no gradient": [m.name for m, g in pairs if g is None and m.layout],
-        "the parameters": roster.digest,
-        "the options": options,
-    }
-    for index, group in enumerate(groups):
-        for key, value in group.items():
-            # Reading a tensor lr would wait for the device.
-            if key != "param_names" and _is_plain(value):
-                ballot[f"group {index} {key}"] = value
-    return ballot
 
 
 def _is_plain(value: object) -> bool:

@@ -88,6 +88,7 @@ class Lamb(Pipeline):
         m.lerp_(g, 1 - beta1)
         v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
         work.store()
+        work = Work(slot, gates[member.device])  # Measure the moments as they were rounded.
         tensors = work.weight, _direction(work, group)
         return torch.stack([backend.norm([tensor]) for tensor in tensors]).to(work.weight.dtype)
 

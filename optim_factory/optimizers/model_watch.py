@@ -49,9 +49,7 @@ class ModelWatch:
         missed = [name for name, p in live.items() if id(p) not in ours and p.grad is not None]
         if not missed:
             return
-        problem = (
-            f"The model has gradients for {listed(missed)}, which this optimizer lacks"
-        )
+        problem = f"The model has gradients for {listed(missed)}, which this optimizer lacks"
         gone = [m.name for m in members if m.name in self._names and id(m.param) not in theirs]
         if gone or not any_grad:
             flat = f" {WHAT_WORKS}" if any(map(is_flattened, live.values())) else ""

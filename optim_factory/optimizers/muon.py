@@ -16,7 +16,7 @@ from optim_factory.optimizers.adamw import MOMENTS, adam_rule
 from optim_factory.optimizers.options import OptionKeys
 from optim_factory.optimizers.orthogonalizer import Orthogonalizer, Request
 from optim_factory.optimizers.pipeline import Gates, Pipeline, Slots, rate
-from optim_factory.optimizers.roster import Group, Member, Roster
+from optim_factory.optimizers.roster import Group, Roster
 from optim_factory.plan import MatrixView
 from optim_factory.registry import register_optimizer
 from optim_kernels import rules
@@ -43,6 +43,8 @@ class Muon(Pipeline):
     config_class = MuonConfig
     needs_whole_tensors = True
     _copied = ("_ns_dtype", "_ns_kernel", "_views")
+    _assigned_for: object
+    _orthogonalizers: dict[torch.device, Orthogonalizer]
 
     def __init__(
         self,
@@ -133,8 +135,7 @@ class Muon(Pipeline):
 
     def _forget_bindings(self) -> None:
         super()._forget_bindings()
-        self._assigned_for: object = None
-        self._orthogonalizers: dict[torch.device, Orthogonalizer] = {}
+        self._assigned_for, self._orthogonalizers = None, {}
 
     def _select(self, device: torch.device) -> Backend:
         return select(device, self._ns_kernel)

@@ -120,7 +120,7 @@ class Orthogonalizer:
         parts = defaultdict(list)
         for transfer, part in bucket.incoming():
             parts[transfer.task.block].append((transfer, part))
-        updates = {}
+        updates: dict[Block, Tensor] = {}
         for (rows, cols, recipe), blocks in self._batches(parts, requests):
             counts = [block.count for block in blocks]
             batch = parts[blocks[0]][0][1].new_empty(sum(counts), rows, cols)

@@ -6,10 +6,11 @@ import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # Unlike the public one, it imports lazily.
 from torch.profiler import record_function
 
 from optim_factory.distributed.layouts import local
@@ -19,9 +20,6 @@ from optim_factory.optimizers.stateful import StatefulOptimizer
 from optim_kernels.backend import Backend
 from optim_kernels.operands import Gate, Slot
 from optim_kernels.rules import Rule, Scalar
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger("optim_factory")
 
@@ -56,7 +54,7 @@ class Pipeline(StatefulOptimizer):
 
     _step_supports_amp_scaling = True
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **scaler: Any) -> Any:
         """Update the weights, and return what the closure returned. `p.grad` is only read."""
         loss = None

@@ -214,6 +214,7 @@ class StatefulOptimizer(Optimizer):
                 settings["lr"] = group["lr"].fill_(settings["lr"])
             group.update(settings)
         self._options, self._guard.skipped = resumed.options, resumed.skipped_steps
+        self._guard.resumed_at = resumed.step
         self._bind(recheck=True)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

@@ -149,7 +149,9 @@ def test_edited_settings_are_reported_and_one_side_holds(whose, rate, limit, sch
     its_scheduler = build_scheduler(resumed, COSINE)
     if scheduler_first:
         its_scheduler.load_state_dict(scheduler.state_dict())
-    with pytest.warns(UserWarning, match=r"(?s)max_grad_norm.*lr of .*0.01 in the checkpoint, 0.03"):
+    with pytest.warns(
+        UserWarning, match=r"(?s)max_grad_norm.*lr of .*0.01 in the checkpoint, 0.03"
+    ):
         resumed.load_state_dict(optimizer.state_dict())
     if not scheduler_first:
         its_scheduler.load_state_dict(scheduler.state_dict())

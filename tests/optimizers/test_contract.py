@@ -189,7 +189,9 @@ def test_mixed_dtypes_each_follow_the_float32_run(rule):
     model, twin = net(), net()
     model.up.bfloat16(), model.down.half(), model.norm.double()
     twin.load_state_dict(model.state_dict())
-    runs = [(each, build_optimizer(each, config(rule, precision="master"))) for each in (model, twin)]
+    runs = [
+        (each, build_optimizer(each, config(rule, precision="master"))) for each in (model, twin)
+    ]
     for step in range(3):
         set_gradients(model, step)
         for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):

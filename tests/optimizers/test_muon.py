@@ -27,7 +27,9 @@ def updates(layers, grads, **keys):
 
 def expected(grad, **settings):
     grad = grad.double()
-    return oracles.muon(torch.zeros_like(grad), grad, {}, lr=0.1, weight_decay=0, **settings).float()
+    return oracles.muon(
+        torch.zeros_like(grad), grad, {}, lr=0.1, weight_decay=0, **settings
+    ).float()
 
 
 def assert_close(actual, wanted):

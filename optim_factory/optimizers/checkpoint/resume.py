@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optim_factory.distributed.layouts import is_dtensor
+from optim_factory.distributed.layouts import is_dtensor, local
 from optim_factory.errors import CheckpointError, listed
 from optim_factory.optimizers.checkpoint import format, torch_adam
 from optim_factory.optimizers.checkpoint.format import RECORD, Live, Saved, SavedParam
@@ -27,6 +27,8 @@ class Resumed(NamedTuple):
     groups: list[Group]
     options: Options
     skipped_steps: int
+    step: int
+    """The most updates that any parameter has had."""
 
 
 def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
@@ -50,7 +52,9 @@ def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
         options = dataclasses.replace(options, **saved.options)
     _report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
     state = {name: p.state for name, p in saved.params.items() if p.state is not None}
-    return Resumed(state, groups, options, saved.skipped_steps)
+    steps = [tensors["step"] for tensors in state.values() if tensors]
+    step = max((int(local(count)) for count in steps if not count.is_meta), default=0)
+    return Resumed(state, groups, options, saved.skipped_steps, step)
 
 
 def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
