@@ -59,7 +59,7 @@ def norm(tensors: Sequence[Tensor]) -> Tensor:
     norms: list[Tensor] = []
     for chunk in chunks(tensors, Tensor.numel, _COPY_ELEMENTS):
         norms += torch._foreach_norm(torch._foreach_div([t.float() for t in chunk], peak))
-    return peak * torch.linalg.vector_norm(torch.stack(norms))
+    return peak * _norm(torch.stack(norms), torch.float32)
 
 
 def _slices(tensor: Tensor) -> Sequence[Tensor]:

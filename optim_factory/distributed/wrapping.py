@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -98,6 +99,12 @@ def _spanning_group(params: Mapping[str, Tensor]) -> dist.ProcessGroup | None:
     for mesh in sorted(meshes, key=repr):
         for dim in range(mesh.ndim):
             if mesh.size(dim) == len(ranks):
+                warnings.warn(
+                    f"The parameters span only ranks {sorted(ranks)}, and so does the gradient "
+                    "norm: each pipeline stage would clip and skip by itself. Pass "
+                    "`process_group=` to say which ranks step together.",
+                    stacklevel=2,
+                )
                 return mesh.get_group(dim)
     raise ValueError(
         f"The parameters span ranks {sorted(ranks)}, which no one group holds. "

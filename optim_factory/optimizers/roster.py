@@ -66,7 +66,7 @@ class Roster:
         self.devices = list(dict.fromkeys(member.device for member in self.members))
         # A step that touches the CPU has to wait for its decision anyway, so it is made there.
         self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
-        self.peers = group and Peers(group, self.home)
+        self.peers = Peers(group, self.home) if group else None
         self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
         self._select = select
         self.digest = digest(self.describe()) if group else 0

@@ -17,7 +17,7 @@ from optim_factory import build_optimizer, explain
 from optim_factory.distributed.layouts import local
 from tests.distributed import world, zoo
 from tests.optimizers import test_foreign  # noqa: F401  (registers "users_sgd")
-from tests.optimizers.support import RULES, assert_same_bits, config, net
+from tests.optimizers.support import RULES, assert_same_bits, config, gradient, net
 
 MATRICES = 2 + 3 + 1 + 2 + 3 + 5  # up and down, qkv, wide, the convolutions, thin, experts
 
@@ -130,6 +130,40 @@ def test_groups_within_the_world_step_apart(wrap):
     for rank, weights in enumerate(world.run(4, two_jobs, wrap)):
         model, optimizer = zoo.start(None, "dmuon")
         zoo.train(model, optimizer, [rank % 2])
+        torch.testing.assert_close(weights, zoo.weights(model), rtol=0, atol=2e-6)
+
+
+def experts_that_ddp_ignores():
+    model, rank = zoo.zoo(), dist.get_rank()
+    mine = slice(0, 3) if rank == 0 else slice(3, 5)
+    model.experts["weight"] = nn.Parameter(model.experts["weight"].detach()[mine])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["experts.weight"])
+    optimizer = build_optimizer(DistributedDataParallel(model), zoo.section("muon"))
+    zoo.set_gradients(model, 0)
+    model.experts["weight"].grad = gradient("experts.weight", (5, 7, 6), 0)[mine]
+    optimizer.step()
+    return zoo.weights(model)
+
+
+def test_parameters_that_ddp_ignores_are_each_ranks_own():
+    model, optimizer = zoo.start(None)
+    zoo.train(model, optimizer, [0])
+    first, second = world.run(2, experts_that_ddp_ignores)
+    first["experts.weight"] = torch.cat([first["experts.weight"], second["experts.weight"]])
+    torch.testing.assert_close(first, zoo.weights(model), rtol=0, atol=2e-6)
+
+
+def on_a_sub_mesh():
+    model = zoo.fsdp2(zoo.zoo(), zoo.square()["inner"])
+    with pytest.warns(UserWarning, match="span only ranks.*process_group"):
+        zoo.train(model, build_optimizer(model, zoo.section("muon")), [0])
+    return zoo.weights(model)
+
+
+def test_a_mesh_smaller_than_the_world_steps_by_itself_and_says_so():
+    model, optimizer = zoo.start(None)
+    zoo.train(model, optimizer, [0])
+    for weights in world.run(4, on_a_sub_mesh):
         torch.testing.assert_close(weights, zoo.weights(model), rtol=0, atol=2e-6)
 
 
