@@ -1,0 +1,124 @@
+"""A small transformer that predicts the next byte, its text, and a loop that trains it."""
+
+from __future__ import annotations
+
+import sysconfig
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from optim_factory import TrainHyperParams, build_optimizer, build_scheduler, load_config
+
+CONFIGS = Path(__file__).parent / "configs"
+OPTIMIZERS = ("adamw", "muon")
+CONTEXT = 64
+HELD_OUT_WINDOWS = 128
+STEPS_BETWEEN_EVALUATIONS = 25
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        mixed = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class ByteTransformer(nn.Module):
+    def __init__(self, width: int = 128, depth: int = 3, heads: int = 4) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(256, width)
+        self.positions = nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, 256, bias=False)
+        for table in (self.tokens, self.positions):
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The loss, in nats per byte, of predicting each window's bytes from those before them."""
+        inputs, targets = windows[:, :-1].long(), windows[:, 1:].long()
+        x = self.blocks(self.tokens(inputs) + self.positions.weight)
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten())
+
+
+class Text:
+    """Windows of a file, or of the standard library's source. The last tenth is held out."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        files = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        data = bytearray().join(file.read_bytes() for file in files)
+        window = CONTEXT + 1
+        if len(data) < 10 * window:
+            raise ValueError(
+                f"{path or 'The standard library'} has {len(data)} bytes of text. "
+                f"Give --text a file of at least {10 * window}."
+            )
+        tokens = torch.frombuffer(data, dtype=torch.uint8)
+        parts = tokens.tensor_split([len(data) - len(data) // 10])
+        self.training, held_out = (part.unfold(0, window, 1) for part in parts)
+        self.held_out = held_out[:: max(1, len(held_out) // HELD_OUT_WINDOWS)][:HELD_OUT_WINDOWS]
+
+
+@dataclass
+class History:
+    """One entry for each evaluation, but one rate for each step."""
+
+    steps: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """Time spent training, without the evaluations."""
+    losses: list[float] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+
+
+def compose(optimizer: str, overrides: Sequence[str] = ()) -> TrainHyperParams:
+    return load_config(CONFIGS / "base.yaml", CONFIGS / f"{optimizer}.yaml", overrides=overrides)
+
+
+def train(cfg: TrainHyperParams, text: Text, label: str) -> History:
+    """Trains a new model. One seed gives every optimizer the same weights and batches."""
+    torch.manual_seed(cfg.seed)
+    model = ByteTransformer()
+    optimizer = build_optimizer(model, cfg)
+    scheduler = build_scheduler(optimizer, cfg)
+    history, seconds = History(), 0.0
+
+    @torch.no_grad()
+    def evaluate(step: int) -> None:
+        history.steps.append(step)
+        history.seconds.append(seconds)
+        history.losses.append(model(text.held_out).item())
+
+    evaluate(0)
+    horizon = cfg.scheduler.horizon()
+    shape = (cfg.gradient_accumulation_steps, cfg.batch_size_per_gpu)
+    progress = tqdm(range(1, horizon + 1), desc=label, unit="step", mininterval=0.5)
+    for step in progress:
+        history.rates.append(scheduler.get_last_lr()[0])
+        start = time.perf_counter()
+        for batch in text.training[torch.randint(len(text.training), shape)]:
+            (model(batch) / cfg.gradient_accumulation_steps).backward()
+        optimizer.step()  # Clips the gradients too.
+        optimizer.zero_grad()
+        scheduler.step()
+        seconds += time.perf_counter() - start
+        if step % STEPS_BETWEEN_EVALUATIONS == 0 or step == horizon:
+            evaluate(step)
+            progress.set_postfix_str(f"held-out loss {history.losses[-1]:.3f}", refresh=False)
+    return history

@@ -1,0 +1,3 @@
+optimizer:
+  optimizer_type: adamw
+  learning_rate: 4.0e-3
