@@ -9,7 +9,7 @@ import torch
 from optim_kernels.cpu.backend import CpuBackend
 from optim_kernels.cpu.library import INSTRUCTION_SETS, instruction_sets, open_library
 
-__all__ = ["instruction_sets", "load"]
+__all__ = ["CpuBackend", "instruction_sets", "load"]
 
 
 def load(device: torch.device) -> CpuBackend:

@@ -18,13 +18,15 @@ from optim_kernels.newton_schulz import Recipe, runs
 from optim_kernels.operands import Gate, Slot
 from optim_kernels.rules import Adagrad, Adam, MuonJob, Rule, Sgd
 
-_ALIGNMENT = 16  # Floats in a cache line.
 _SOLO_SIDE = 384  # Up to this short side, a matrix to each thread beats threads sharing one.
-_THIN_SIDE = 8  # Below it, padding to a whole vector more than doubles a matrix.
+
+Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
+"""Runs a kernel, given which slots the table's rows stand for."""
+Written = Callable[[Slot], Sequence[Tensor]]
 
 
 class CpuBackend(Backend):
-    """No result depends on the thread count, the rest of the batch, strides or alignment."""
+    """No result depends on the thread count, the rest of the batch or alignment."""
 
     def __init__(self, device: torch.device, instruction_set: str) -> None:
         super().__init__(device)
@@ -38,92 +40,96 @@ class CpuBackend(Backend):
         return type(self), (self.device, self._instruction_set), state
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        table: list[int] = []
+        total, odd = self._sum_squares(tensors)
         others = []
-        for tensor in tensors:
-            if row := tables.gradient_row(tensor):
-                table += row
-            else:
-                others.append(tensor)
-        count = len(tensors) - len(others)
-        self._count("norm", count)
-        value = self._native.norm(torch.get_num_threads(), count, integers(table))
-        norm = torch.scalar_tensor(value, dtype=torch.float64, device=self.device)
-        return (norm.square() + super().norm(others).square()).sqrt() if others else norm
+        for tensor in odd:  # One at a time, as each may need a copy.
+            squares, refused = self._sum_squares([tables.in_memory_order(tensor)])
+            total += squares
+            others += refused
+        norm = torch.scalar_tensor(total, dtype=torch.float64, device=self.device).sqrt_()
+        if not others:
+            return norm
+        rest = super().norm(others)
+        return torch.where(norm.isnan() | rest.isnan(), torch.nan, torch.hypot(norm, rest))
 
     def advance(self, steps: Sequence[Tensor], gate: Gate) -> None:
-        table = [tables.address(s) if s.dtype is torch.int64 and not s.ndim else 0 for s in steps]
-        if not all(table):
-            super().advance(steps, gate)
-        elif not gate.skip:
-            self._native.advance(len(table), integers(table))
-
-    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
         if gate.skip:
             return
-        described = _describe(rule)
+        table = tables.step_table(steps)
+        if table.left:
+            super().advance(steps, gate)
+        else:
+            self._native.advance(len(steps), table.rows)
+            increment_version(steps)
+
+    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
+        if gate.skip or not slots:
+            return
+        described = _describe(rule, {len(slot.moments) for slot in slots})
         if described is None:
             super().update(rule, slots, gate)
             return
-        operation, fields, moment_counts = described
+        operation, fields = described
         kernel, settings, scale = getattr(self._native, operation), doubles(fields), _scale(gate)
 
-        def launch(indices: list[int], table: list[int]) -> None:
-            kernel(torch.get_num_threads(), len(indices), integers(table), settings, scale)
+        def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
+            kernel(torch.get_num_threads(), len(indices), rows, settings, scale)
 
-        fitting = [slot if len(slot.moments) in moment_counts else None for slot in slots]
-        if left := self._sweep(operation, fitting, tables.outputs, launch):
+        if left := self._sweep(operation, slots, tables.outputs, launch):
             super().update(rule, [slots[i] for i in left], gate)
 
     def muon(
         self, jobs: Sequence[MuonJob], rows: int, cols: int, recipe: Recipe, gate: Gate
     ) -> None:
-        if gate.skip:
+        if gate.skip or not jobs:
             return
-        size, native = rows * cols, self._iterates(recipe, rows, cols)
-        fused, others = [], []
-        table: list[int] = []
-        places: list[int] = []
-        for job in jobs:
-            row = native and len(job.slot.moments) == 1 and tables.slot_row(job.slot)
-            if not row or row[0] % size:
-                others.append(job)
-                continue
-            for begin in range(0, row[0], size):
-                places += len(fused), begin
-            table += row
-            fused.append(job)
-        if fused:
-            arrays = integers(table), _muon_rules(fused, gate), integers(places)
+        size, slots = rows * cols, [job.slot for job in jobs]
+        whole = all(len(slot.moments) == 1 and slot.weight.numel() % size == 0 for slot in slots)
+        if not (whole and self.ns_dtype(recipe, rows, cols) == torch.float32):
+            super().muon(jobs, rows, cols, recipe, gate)
+            return
+        table = tables.slot_table(slots)
+        if fused := [jobs[i] for i in table.taken]:
+            places = integers(
+                value
+                for index, job in enumerate(fused)
+                for begin in range(0, job.slot.weight.numel(), size)
+                for value in (index, begin)
+            )
+            arrays = table.rows, _muon_rules(fused, gate), places
             batch = Batch(len(places) // 2, rows, cols, None, *map(ctypes.addressof, arrays))
-            self._iterate(batch, recipe)
-            increment_version([job.slot.weight for job in fused])
+            self._run_batch(batch, recipe)
+            increment_version([tensor for job in fused for tensor in tables.outputs(job.slot)])
             self._count("muon_direction", len(fused))
             self._count("muon_descend", len(fused))
-        if others:
-            super().muon(others, rows, cols, recipe, gate)
+        if table.left:
+            super().muon([jobs[i] for i in table.left], rows, cols, recipe, gate)
 
     def muon_direction(
         self, jobs: Sequence[MuonJob], outs: Sequence[Tensor | None], gate: Gate
     ) -> None:
-        if left := self._muon_pass("muon_direction", jobs, outs, gate, lambda slot: slot.moments):
-            super().muon_direction([jobs[i] for i in left], [outs[i] for i in left], gate)
+        if gate.skip:
+            return
+        for sends in (True, False):
+            chosen = [i for i, out in enumerate(outs) if (out is not None) == sends]
+            some, targets = [jobs[i] for i in chosen], [outs[i] for i in chosen]
+            if left := self._muon_pass("muon_direction", some, targets, gate, _moments):
+                super().muon_direction([some[i] for i in left], [targets[i] for i in left], gate)
 
     def muon_descend(self, jobs: Sequence[MuonJob], updates: Sequence[Tensor], gate: Gate) -> None:
-        def written(slot: Slot) -> tuple[Tensor, ...]:
-            return tables.outputs(slot._replace(moments=()))
-
+        if gate.skip:
+            return
         # This pass reads neither gradient nor momentum, so theirs need not be usable.
         bare = [job._replace(slot=_weight_only(job.slot)) for job in jobs]
-        if left := self._muon_pass("muon_descend", bare, updates, gate, written):
+        if left := self._muon_pass("muon_descend", bare, updates, gate, _weights):
             super().muon_descend([jobs[i] for i in left], [updates[i] for i in left], gate)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
-        usable = tables.is_float32(batch) and batch.is_contiguous() and batch.numel()
-        if not (usable and self._iterates(recipe, rows, cols)):
+        if not (tables.is_float32(batch) and self.ns_dtype(recipe, rows, cols) == torch.float32):
             return super().orthogonalize(batch, recipe)
-        self._iterate(Batch(count, rows, cols, batch.data_ptr()), recipe)
+        self._run_batch(Batch(count, rows, cols, batch.data_ptr()), recipe)
+        increment_version(batch)
         return batch
 
     def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
@@ -141,31 +147,29 @@ class CpuBackend(Backend):
         if count:
             self.ran[operation, self.name] += count
 
+    def _sum_squares(self, tensors: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
+        """Over the tensors that native code takes as they are; the others are returned."""
+        rows, taken, left = tables.gradient_table(tensors)
+        self._count("norm", len(taken))
+        total = self._native.total_squares(torch.get_num_threads(), len(taken), rows)
+        return total, [tensors[i] for i in left]
+
     def _sweep(
-        self,
-        operation: str,
-        slots: Sequence[Slot | None],
-        written: Callable[[Slot], Sequence[Tensor]],
-        launch: Callable[[list[int], list[int]], None],
+        self, operation: str, slots: Sequence[Slot], written: Written, launch: Launch
     ) -> list[int]:
-        """Launch an elementwise kernel on the slots that it can take; return the others' indices."""
-        taken, left = [], []
-        table: list[int] = []
-        changed: list[Tensor] = []
-        for index, slot in enumerate(slots):
-            if slot and (row := tables.slot_row(slot, any_order=True)):
-                taken.append(index)
-                table += row
-            elif slot and tables.can_stage(slot):
-                with tables.staged(slot, written(slot)) as row:
-                    launch([index], row)
-            else:
-                left.append(index)
-                continue
-            changed += written(slot)
-        launch(taken, table)
-        increment_version(changed)  # So that autograd notices a weight changed under a live graph.
-        self._count(operation, len(slots) - len(left))
+        """Launch an elementwise kernel on the slots that it takes; return the others' indices."""
+        rows, taken, odd = tables.slot_table(slots)
+        launch(taken, rows)
+        done, left = list(taken), []
+        for index in odd:
+            with tables.staged(slots[index], written(slots[index])) as slot:
+                rows, taken, _ = tables.slot_table([slot])
+                if taken:
+                    launch([index], rows)
+            (done if taken else left).append(index)
+        # So that autograd notices a weight that changed under a live graph.
+        increment_version([tensor for index in done for tensor in written(slots[index])])
+        self._count(operation, len(done))
         return left
 
     def _muon_pass(
@@ -174,41 +178,31 @@ class CpuBackend(Backend):
         jobs: Sequence[MuonJob],
         others: Sequence[Tensor | None],
         gate: Gate,
-        written: Callable[[Slot], Sequence[Tensor]],
+        written: Written,
     ) -> Sequence[int]:
         """Newton-Schulz's input or output travels in the place of a second moment."""
-        if gate.skip:
+        if {len(job.slot.moments) for job in jobs} != {1}:
             return range(len(jobs))
         kernel = getattr(self._native, operation)
 
-        def attach(slot: Slot, other: Tensor | None) -> Slot | None:
-            if len(slot.moments) != 1:
-                return None
-            return slot if other is None else slot._replace(moments=(*slot.moments, other))
-
-        def launch(indices: list[int], table: list[int]) -> None:
+        def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
             rules = _muon_rules([jobs[i] for i in indices], gate)
-            kernel(torch.get_num_threads(), len(indices), integers(table), rules)
+            kernel(torch.get_num_threads(), len(indices), rows, rules)
 
-        slots = [attach(job.slot, other) for job, other in zip(jobs, others, strict=True)]
+        slots = [
+            job.slot if other is None else job.slot._replace(moments=(*job.slot.moments, other))
+            for job, other in zip(jobs, others, strict=True)
+        ]
         return self._sweep(operation, slots, written, launch)
 
-    def _iterates(self, recipe: Recipe, rows: int, cols: int) -> bool:
-        """Whether the native iteration serves this shape."""
-        short, long = sorted((rows, cols))
-        wasteful = short < _THIN_SIDE and 4 * _ALIGNMENT * long > self.batch_bytes
-        return not wasteful and self.ns_dtype(recipe, rows, cols) == torch.float32
-
-    def _iterate(self, batch: Batch, recipe: Recipe) -> None:
+    def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
         cut = runs(recipe, batch.rows, batch.cols, torch.float32)
         steps = doubles(
             x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run))
         )
         batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
-        threads, floats = (
-            torch.get_num_threads(),
-            self._native.scratch_floats(batch.rows, batch.cols),
-        )
+        threads = torch.get_num_threads()
+        floats = self._native.scratch_floats(batch.rows, batch.cols)
         small = min(batch.rows, batch.cols) <= _SOLO_SIDE
         fits = 4 * floats * threads <= 2 * self.batch_bytes
         alone = batch.count - batch.count % threads if small and fits else 0
@@ -223,9 +217,8 @@ class CpuBackend(Backend):
         scratch = self._scratch(self._native.product(*sizes, None, None, None, *terms, None))
         out = a.new_empty(len(a), a.shape[1], b.shape[2])
         for matrices in zip(a.contiguous(), b.contiguous(), out, strict=True):
-            self._native.product(
-                *sizes, *map(Tensor.data_ptr, matrices), *terms, scratch.data_ptr()
-            )
+            addresses = map(Tensor.data_ptr, matrices)
+            self._native.product(*sizes, *addresses, *terms, scratch.data_ptr())
         self._count(operation, len(a))
         return out
 
@@ -241,14 +234,14 @@ class CpuBackend(Backend):
         return scratch
 
 
-def _describe(rule: Rule) -> tuple[str, Sequence[float | Tensor], tuple[int, ...]] | None:
-    """The kernel, its settings, and how many moments it takes. A subclass has its own formula."""
-    if type(rule) is Adam:
-        return "adam", (*rule[:-1], rule.ema_decay or 0), (2 if rule.ema_decay is None else 3,)
-    if type(rule) is Sgd:
-        return "sgd", rule, (0, 1)
-    if type(rule) is Adagrad:
-        return "adagrad", rule, (1,)
+def _describe(rule: Rule, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:
+    """The kernel and its settings, given the slots' moment counts. A subclass has no kernel."""
+    if type(rule) is Adam and moments == {2 if rule.ema_decay is None else 3}:
+        return "adam", (*rule[:-1], rule.ema_decay or 0)
+    if type(rule) is Sgd and moments in ({0}, {1}):
+        return "sgd", rule
+    if type(rule) is Adagrad and moments == {1}:
+        return "adagrad", rule
     return None
 
 
@@ -265,7 +258,16 @@ def _weight_only(slot: Slot) -> Slot:
     return slot._replace(grad=slot.weight, moments=(slot.weight,))
 
 
+def _weights(slot: Slot) -> Sequence[Tensor]:
+    return (slot.weight,) if slot.master is None else (slot.weight, slot.master)
+
+
+def _moments(slot: Slot) -> Sequence[Tensor]:
+    return slot.moments
+
+
 def _multiplies(a: Tensor, b: Tensor) -> bool:
-    if not (tables.is_float32(a) and tables.is_float32(b) and a.ndim == b.ndim == 3):
+    """Each may be a transposed view."""
+    if not (a.ndim == b.ndim == 3 and len(a) == len(b) and a.shape[2] == b.shape[1]):
         return False
-    return len(a) == len(b) and a.shape[2] == b.shape[1] and a.numel() * b.numel() > 0
+    return all(tables.is_float32(x) or tables.is_float32(x.mT) for x in (a, b))

@@ -39,7 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "use_openmp": (None, c_void_p),
     "prefer_huge_pages": (None, c_void_p, c_int64),
     "advance": (None, c_int64, c_void_p),
-    "norm": (c_double, *_TABLE),
+    "total_squares": (c_double, *_TABLE),
     "adam": (None, *_TABLE, c_void_p, c_double),
     "sgd": (None, *_TABLE, c_void_p, c_double),
     "adagrad": (None, *_TABLE, c_void_p, c_double),

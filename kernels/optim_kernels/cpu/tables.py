@@ -1,4 +1,7 @@
-"""Checks tensors, and lists their addresses for native code. No unchecked pointer gets past."""
+"""Checks tensors, and lists their addresses for native code. No unchecked pointer gets past.
+
+A table is built column by column: with thousands of tensors, this is most of a step's time.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import ctypes
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +18,23 @@ from optim_kernels.operands import Slot
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # As in csrc/formats.h.
 _MASTERS = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
-_PLAIN = (Tensor, torch.nn.Parameter)  # A subclass may keep its data elsewhere, or have none.
-_MOMENTS = 3
-_ABSENT = (0, 0)
+_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may keep its data elsewhere, or have none.
+_STRIDED = torch.strided
+_SLOT_FIELDS = 16
+_REFUSED = -1
 
 
-def integers(values: list[int]) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * len(values)).from_buffer(array("q", values))
+class Table(NamedTuple):
+    """Rows of int64 for the items that native code can take, and the indices of the others."""
+
+    rows: ctypes.Array[ctypes.c_int64]
+    taken: Sequence[int]
+    left: Sequence[int]
+
+
+def integers(values: Iterable[int]) -> ctypes.Array[ctypes.c_int64]:
+    items = array("q", values)
+    return (ctypes.c_int64 * len(items)).from_buffer(items)
 
 
 def doubles(values: Iterable[float | Tensor]) -> ctypes.Array[ctypes.c_double]:
@@ -28,114 +42,123 @@ def doubles(values: Iterable[float | Tensor]) -> ctypes.Array[ctypes.c_double]:
     return (ctypes.c_double * len(items)).from_buffer(items)
 
 
-def address(tensor: Tensor) -> int:
-    """Where an ordinary tensor starts in host memory; 0 for any other."""
-    if type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided:
-        return 0 if tensor.is_neg() else tensor.data_ptr()
-    return 0
-
-
 def is_float32(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and address(tensor) != 0
+    """Whether it is an ordinary, row-major float32 tensor with elements."""
+    return tensor.dtype is torch.float32 and _addresses([tensor], [tensor.numel()]) != [_REFUSED]
 
 
-def gradient_row(tensor: Tensor) -> tuple[int, int, int] | None:
-    """`Gradient` of csrc/norm.c, or None unless the tensor is dense and of a native format."""
-    start, code = address(tensor), _FORMATS.get(tensor.dtype)
-    if not start or code is None or not _is_dense(tensor):
-        return None
-    return tensor.numel(), start, code
+def step_table(steps: Sequence[Tensor]) -> Table:
+    sizes = [1 if step.dtype is torch.int64 else _REFUSED for step in steps]
+    return _table({0: _addresses(steps, sizes)}, width=1)
 
 
-def slot_row(slot: Slot, any_order: bool = False) -> list[int] | None:
-    """`Slot` of csrc/slot.h, or None unless its tensors are row-major and of native formats.
-
-    With `any_order`, another dense layout will do if all of them share it.
-    """
-    weight, grad, step, moments, master, noise = slot
-    if not address(weight):
-        return None
-    shape, strides = weight.shape, None
-    if not weight.is_contiguous():
-        if not (any_order and noise is None and _is_dense(weight)):
-            return None
-        strides = weight.stride()
-    row = [weight.numel(), int(step), 0, 0, 0, 0]
-    for tensor in (weight, grad, *moments):
-        start, code = _start(tensor, shape, strides), _FORMATS.get(tensor.dtype)
-        if not start or code is None:
-            return None
-        row += start, code
-    row += _ABSENT * (_MOMENTS - len(moments))
-    if noise is not None:
-        row[2:5] = 1, noise.key & 0xFFFFFFFF, noise.offset & 0xFFFFFFFF
-    if master is not None:
-        row[5] = _start(master, shape, strides)
-        if not row[5] or master.dtype is not _MASTERS.get(weight.dtype):
-            return None
-    return row
+def gradient_table(tensors: Sequence[Tensor]) -> Table:
+    """`Gradient` of csrc/norm.c."""
+    sizes = [tensor.numel() for tensor in tensors]
+    return _table({0: sizes, 1: _addresses(tensors, sizes), 2: _formats(tensors)}, width=3)
 
 
-def _start(tensor: Tensor, shape: torch.Size, strides: tuple[int, ...] | None) -> int:
-    start = address(tensor)
-    if not start or tensor.shape != shape:
-        return 0
-    return start if (tensor.stride() == strides if strides else tensor.is_contiguous()) else 0
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in some order of the dimensions."""
-    if tensor.is_contiguous():
-        return True
-    span = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride != span:
-            return False
-        span *= size
-    return True
-
-
-def can_stage(slot: Slot) -> bool:
-    """Whether nothing but the strides keeps the slot from native code."""
-    weight, master = slot.weight, slot.master
-    floats = (weight, slot.grad, *slot.moments)
-    return (
-        all(address(t) and t.shape == weight.shape for t in tensors(slot))
-        and all(t.dtype in _FORMATS for t in floats)
-        and (master is None or master.dtype is _MASTERS.get(weight.dtype))
-    )
+def slot_table(slots: Sequence[Slot]) -> Table:
+    """`Slot` of csrc/slot.h, for those that are row-major. All have equally many moments."""
+    weights = [slot.weight for slot in slots]
+    sizes = [weight.numel() for weight in weights]
+    columns: dict[int, list[Any]] = {0: sizes, 1: [slot.step.item() for slot in slots]}
+    if any(noises := [slot.noise for slot in slots]):
+        columns[2] = [noise is not None for noise in noises]
+        columns[3] = [noise.key & 0xFFFFFFFF if noise else 0 for noise in noises]
+        columns[4] = [noise.offset & 0xFFFFFFFF if noise else 0 for noise in noises]
+    if masters := {i: slot.master for i, slot in enumerate(slots) if slot.master is not None}:
+        columns[5] = [0] * len(slots)
+        starts = _addresses(masters.values(), [sizes[i] for i in masters])
+        for (i, master), start in zip(masters.items(), starts, strict=True):
+            columns[5][i] = start if master.dtype is _MASTERS.get(weights[i].dtype) else _REFUSED
+    moments = [[slot.moments[i] for slot in slots] for i in range(len(slots[0].moments))]
+    for index, tensors in enumerate([weights, [slot.grad for slot in slots], *moments]):
+        columns[6 + 2 * index] = _addresses(tensors, sizes)
+        columns[7 + 2 * index] = _formats(tensors)
+    table = _table(columns, _SLOT_FIELDS)
+    for slot in (slots[i] for i in table.left):
+        if len(shapes := {tuple(tensor.shape) for tensor in (slot.grad, *outputs(slot))}) > 1:
+            raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
+    return table
 
 
 @contextmanager
-def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[list[int]]:
-    """A row for a slot of odd strides, with copies standing in for the tensors that differ.
+def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
+    """The slot in row-major form, so that every layout gets the same kernel and the same bits.
 
-    Going through the same kernel, every layout gets the same bits.
+    Tensors that share the weight's order of dimensions are viewed, and the others are copied.
     """
     weight = slot.weight
-    keeps_order = slot.noise is None and _is_dense(weight) and not weight.is_contiguous()
-    strides = weight.stride() if keeps_order else None
-    copies: dict[int, Tensor] = {}
+    if not all(map(_is_plain, (slot.grad, *outputs(slot)))):
+        yield slot
+        return
+    order = range(weight.ndim) if slot.noise else _memory_order(weight)  # Noise goes by index.
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies and not _start(tensor, weight.shape, strides):
-            shape = tensor.shape
-            copy = tensor.new_empty_strided(shape, strides) if strides else tensor.new_empty(shape)
-            copies[id(tensor)] = copy.copy_(tensor)
-        return copies.get(id(tensor), tensor)
+        view = tensor.permute(*order) if tensor.ndim else tensor
+        if view.is_contiguous() and not view.is_neg():
+            return view
+        if id(tensor) not in copies:
+            copies[id(tensor)] = view, view.resolve_neg().contiguous()
+        return copies[id(tensor)][1]
 
-    row = slot_row(slot.view(conform), any_order=True)
-    assert row is not None
-    yield row
-    for tensor in written:
-        if id(tensor) in copies:
-            tensor.copy_(copies[id(tensor)])
+    yield slot.view(conform)
+    for view, copy in (copies[id(tensor)] for tensor in written if id(tensor) in copies):
+        view.copy_(copy)
 
 
-def tensors(slot: Slot) -> tuple[Tensor, ...]:
-    return (slot.grad, *outputs(slot))
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """The same elements, in a tensor that is row-major; a view wherever they are dense."""
+    if not (_is_plain(tensor) and tensor.ndim and tensor.dtype in _FORMATS):
+        return tensor
+    return tensor.permute(_memory_order(tensor)).resolve_neg().contiguous()
 
 
 def outputs(slot: Slot) -> tuple[Tensor, ...]:
-    kept = (slot.weight, *slot.moments)
-    return kept if slot.master is None else (*kept, slot.master)
+    if slot.master is None:
+        return (slot.weight, *slot.moments)
+    return (slot.weight, *slot.moments, slot.master)
+
+
+def _table(columns: dict[int, list[int]], width: int) -> Table:
+    """Columns go by their place in a row; the places without one hold zeros."""
+    count = len(columns[0])
+    taken: Sequence[int] = range(count)
+    left = []
+    if any(_REFUSED in column for column in columns.values()):
+        usable = [_REFUSED not in row for row in zip(*columns.values(), strict=True)]
+        taken, left = [i for i in taken if usable[i]], [i for i in taken if not usable[i]]
+        columns = {place: [column[i] for i in taken] for place, column in columns.items()}
+    items = array("q", [0]) * (width * len(taken))
+    for place, column in columns.items():
+        items[place::width] = array("q", column)
+    return Table((ctypes.c_int64 * len(items)).from_buffer(items), taken, left)
+
+
+def _addresses(tensors: Iterable[Tensor], sizes: Iterable[int]) -> list[int]:
+    """Where each starts, if it is `size` elements in a row in host memory. `_is_plain`, inlined."""
+    return [
+        (tensor.data_ptr() or _REFUSED)
+        if type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and tensor.is_contiguous()
+        and tensor.numel() == size
+        and not tensor.is_neg()
+        else _REFUSED
+        for tensor, size in zip(tensors, sizes, strict=True)
+    ]
+
+
+def _formats(tensors: Iterable[Tensor]) -> list[int]:
+    return [_FORMATS.get(tensor.dtype, _REFUSED) for tensor in tensors]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is _STRIDED
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)

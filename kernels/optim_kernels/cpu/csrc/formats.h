@@ -18,29 +18,37 @@ INLINE Floats load_floats(const void *data, int64_t at, int count) {
     return load((const float *)data + at, count);
 }
 
-INLINE Words load_shorts(const void *data, int64_t at, int count) {
+INLINE Shorts load_shorts(const void *data, int64_t at, int count) {
     prefetch(data, 2 * at + PREFETCH_BYTES);
     Shorts x = {0};
     memcpy(&x, (const uint16_t *)data + at, 2 * count);
-#if LANES == 16  // GCC would convert each half on its own.
-    return (Words)_mm512_cvtepu16_epi32((__m256i)x);
-#else
-    return __builtin_convertvector(x, Words);
-#endif
+    return x;
 }
 
-INLINE void store_shorts(void *data, int64_t at, Words words, int count) {
-    Shorts x = __builtin_convertvector(words, Shorts);
+INLINE void store_shorts(void *data, int64_t at, Shorts x, int count) {
     memcpy((uint16_t *)data + at, &x, 2 * count);
 }
 
-// Adds `carry` to the low 16 bits, then drops them. NaN stays NaN.
-INLINE Words to_bfloat16(Floats x, Words carry) {
-    return choose(x != x, (Words){0} + 0x7FC0, ((Words)x + carry) >> 16);
+// `narrow` takes words below 2¹⁶. float16 rounds to nearest, ties to even.
+#if LANES == 16
+INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+INLINE Floats from_float16(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Shorts to_float16(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif LANES == 8
+INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Shorts narrow(Words x) {
+    __m256i both = (__m256i)x;
+    return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
 }
+INLINE Floats from_float16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Shorts to_float16(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
+INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
 
-INLINE Floats from_float16(Words half) {
-    Words magnitude = half & 0x7FFF;
+INLINE Floats from_float16(Shorts x) {
+    Words half = widen(x), magnitude = half & 0x7FFF;
     Words normal = (magnitude << 13) + ((127 - 15) << 23);
     Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
     Words bits = choose((Ints)magnitude < 0x0400, subnormal, normal);
@@ -48,8 +56,7 @@ INLINE Floats from_float16(Words half) {
                     (half & 0x8000) << 16);
 }
 
-// To nearest, ties to even.
-INLINE Words to_float16(Floats x) {
+INLINE Shorts to_float16(Floats x) {
     Words bits = (Words)x & 0x7FFFFFFF;
     Floats magnitude = (Floats)bits;
     Words normal = (bits - ((127 - 15) << 23) + 0x0FFF + (bits >> 13 & 1)) >> 13;
@@ -57,13 +64,20 @@ INLINE Words to_float16(Floats x) {
     Words subnormal = (Words)(magnitude + 0.5f) - (Words)splat(0.5f);
     Words half = choose(magnitude < 0x1p-14f, subnormal, normal);
     half = choose(magnitude >= 0x1p16f, (Words){0} + 0x7C00, half);
-    return choose(x != x, (Words){0} + 0x7E00, half | ((Words)x >> 16 & 0x8000));
+    return narrow(choose(x != x, (Words){0} + 0x7E00, half | ((Words)x >> 16 & 0x8000)));
+}
+#endif
+
+// Adds `carry` to the low 16 bits, then drops them. A NaN out of arithmetic is quiet, so it stays
+// one as long as nothing is carried into it.
+INLINE Shorts to_bfloat16(Floats x, Words carry) {
+    return narrow(((Words)x + (carry & (Words)(x == x))) >> 16);
 }
 
 INLINE Floats read_array(Array array, int64_t at, int count) {
     if (array.format == FLOAT32) return load_floats(array.data, at, count);
-    Words bits = load_shorts(array.data, at, count);
-    return array.format == BFLOAT16 ? (Floats)(bits << 16) : from_float16(bits);
+    Shorts x = load_shorts(array.data, at, count);
+    return array.format == BFLOAT16 ? (Floats)(widen(x) << 16) : from_float16(x);
 }
 
 INLINE void write_array(Array array, int64_t at, Floats x, int count) {

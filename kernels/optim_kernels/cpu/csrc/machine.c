@@ -4,12 +4,20 @@
 #include "simd.h"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #define HAS(feature) __builtin_cpu_supports(feature)
+
+static bool has_f16c(void) {  // Older compilers have no name for it.
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
 #else
 #define HAS(feature) false
+
+static bool has_f16c(void) { return false; }
 #endif
 
-EXPORT bool supports_avx2(void) { return HAS("avx2") && HAS("fma"); }
+EXPORT bool supports_avx2(void) { return HAS("avx2") && HAS("fma") && has_f16c(); }
 
 EXPORT bool supports_avx512(void) {
     return supports_avx2() && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&

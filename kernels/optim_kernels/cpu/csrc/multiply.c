@@ -7,68 +7,86 @@ enum {
     TILE_ROWS = LANES == 16 ? 8 : 4,
     TILE_VECTORS = 3,
     TILE_COLS = TILE_VECTORS * LANES,
+    // A tile of one vector needs more rows to keep the multipliers busy.
+    NARROW_ROWS = LANES == 4 ? 4 : 8,
     // This much of `b` stays in the level-2 cache while the rows of `a` stream past it.
-    BLOCK_DEPTH = 768,
-    BLOCK_COLS = 96,
+    BLOCK_DEPTH = 384,
+    BLOCK_COLS = 192,
     BLOCK_ROWS = 1024,
-    // Unrolled further than this, compilers spill the sums.
-    UNROLLED_TERMS = LANES == 4 ? 4 : 2,
+    UNROLLED_TERMS = LANES == 16 ? 2 : 4,
     // Less work than this is done before a second thread has woken.
     SHARED_MULTIPLY_ADDS = 1 << 20,
+    BLOCKS_PER_THREAD = 8,
 };
 
-typedef Floats Sums[TILE_ROWS][TILE_VECTORS];
+// Each combination gets its own unrolled loop.
+typedef struct {
+    int rows, vectors;
+    bool transposed;
+} TileShape;
+
+typedef Floats Sums[NARROW_ROWS][TILE_VECTORS];
+
+// AVX2 has no register to spare. Left alone, GCC reloads `b` for every row and loses a fifth.
+#if LANES == 8
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
+#else
+#define KEEP_IN_REGISTER(x)
+#endif
 
 // Adds LANES terms to each sum. `ahead` is a later block of `a`.
 INLINE void accumulate(Sums sums, const float *a, const float *ahead, const float *b,
-                       int64_t b_stride, int vectors, bool transposed) {
+                       int64_t b_stride, TileShape tile) {
     ROLLED for (int part = 0; part < LANES / UNROLLED_TERMS; part++) {
         UNROLL for (int k = 0; k < UNROLLED_TERMS; k++, b += LANES) {
             Floats right[TILE_VECTORS];
-            UNROLL for (int j = 0; j < vectors; j++) right[j] = load(b + j * b_stride, LANES);
-            if (k * LANES % LINE_FLOATS == 0) {
-                UNROLL for (int j = 0; j < vectors; j++) prefetch(b + j * b_stride, 512);
+            UNROLL for (int j = 0; j < tile.vectors; j++) {
+                right[j] = load(b + j * b_stride, LANES);
+                KEEP_IN_REGISTER(right[j]);
+                if (LANES == LINE_FLOATS) prefetch(b + j * b_stride, 512);
+            }
+            // Only a transposed `a` is read in sequence, which the hardware foresees.
+            if (!tile.transposed && k * LANES % LINE_FLOATS == 0) {
                 prefetch(ahead, 0);
-                ahead += transposed ? LINE_FLOATS : LINE_FLOATS * TILE_ROWS / LANES;
+                ahead += LINE_FLOATS * tile.rows / LANES;
             }
-            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                Floats left = splat(transposed ? a[i] : a[i * LANES]);
-                UNROLL for (int j = 0; j < vectors; j++)
+            UNROLL for (int i = 0; i < tile.rows; i++) {
+                Floats left = splat(tile.transposed ? a[i] : a[i * LANES]);
+                UNROLL for (int j = 0; j < tile.vectors; j++) {
                     sums[i][j] = fmadd(left, right[j], sums[i][j]);
+                    KEEP_IN_REGISTER(sums[i][j]);
+                }
             }
-            a += transposed ? LANES : 1;
+            a += tile.transposed ? LANES : 1;
         }
     }
 }
 
 // Adds the terms from `first` to `first + depth` to one tile of the result.
 INLINE void multiply_tile(const Product *p, int64_t row, int64_t col, int64_t first, int64_t depth,
-                          int vectors, bool transposed) {
+                          TileShape tile) {
     const float *a =
-        transposed ? vector_at(p->a, first, row) + row % LANES : vector_at(p->a, row, first);
+        tile.transposed ? vector_at(p->a, first, row) + row % LANES : vector_at(p->a, row, first);
     const float *b = vector_at(p->b, first, col);
-    int64_t a_step = transposed ? LANES * LANES : p->a.stride, stride = p->out.stride;
+    int64_t a_step = tile.transposed ? LANES * LANES : p->a.stride, stride = p->out.stride;
     float *out = vector_at(p->out, row, col);
     const float *addend = first ? out : p->addend.data ? vector_at(p->addend, row, col) : NULL;
 
     Sums sums;
-    UNROLL for (int i = 0; i < TILE_ROWS; i++)
-        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
-    for (int64_t block = 0; block < depth / LANES; block++, a += a_step, b += LANES * LANES) {
-        if (block < TILE_ROWS) {  // A row at a time, so that the misses hide behind the arithmetic.
-            UNROLL for (int j = 0; j < vectors; j++) {
-                prefetch_far(out + j * stride + block * LANES);
-                if (addend) prefetch_far(addend + j * stride + block * LANES);
-                if (p->symmetric)
-                    prefetch_far(vector_at(p->out, col + j * LANES + row % LANES + block, row));
-            }
+    UNROLL for (int j = 0; j < tile.vectors; j++) {
+        UNROLL for (int i = 0; i < tile.rows; i++) {
+            sums[i][j] = splat(0);
+            if (depth < 8 * LANES || i * LANES % LINE_FLOATS) continue;
+            prefetch_far(out + j * stride + i * LANES);
+            if (addend) prefetch_far(addend + j * stride + i * LANES);
         }
-        accumulate(sums, a, a + 2 * a_step, b, p->b.stride, vectors, transposed);
     }
+    for (int64_t block = 0; block < depth / LANES; block++, a += a_step, b += LANES * LANES)
+        accumulate(sums, a, a + 4 * a_step, b, p->b.stride, tile);
 
     Floats alpha = splat(p->alpha), beta = splat(first ? 1 : p->beta);
-    UNROLL for (int j = 0; j < vectors; j++) {
-        UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+    UNROLL for (int j = 0; j < tile.vectors; j++) {
+        UNROLL for (int i = 0; i < tile.rows; i++) {
             Floats x = alpha * sums[i][j];
             if (addend) x = fmadd(beta, load(addend + j * stride + i * LANES, LANES), x);
             store(out + j * stride + i * LANES, x, LANES);
@@ -76,13 +94,16 @@ INLINE void multiply_tile(const Product *p, int64_t row, int64_t col, int64_t fi
     }
 }
 
-// LANES rows by `vectors` vectors. Each case gets its own unrolled loop.
+// LANES rows by `vectors` vectors.
 static void multiply_tiles(const Product *p, int64_t top, int64_t col, int64_t first, int64_t depth,
                            int vectors) {
-    for (int64_t row = top; row < top + LANES; row += TILE_ROWS) {
-        UNROLL for (int v = 1; v <= TILE_VECTORS; v++) {
-            if (vectors == v && p->transposed) multiply_tile(p, row, col, first, depth, v, true);
-            if (vectors == v && !p->transposed) multiply_tile(p, row, col, first, depth, v, false);
+    UNROLL for (int v = 1; v <= TILE_VECTORS; v++) {
+        int rows = v == 1 ? NARROW_ROWS : TILE_ROWS;
+        for (int64_t row = top; v == vectors && row < top + LANES; row += rows) {
+            if (p->transposed)
+                multiply_tile(p, row, col, first, depth, (TileShape){rows, v, true});
+            else
+                multiply_tile(p, row, col, first, depth, (TileShape){rows, v, false});
         }
     }
 }
@@ -134,7 +155,7 @@ void multiply(int threads, Product product) {
     Blocks blocks = {product, depth, BLOCK_ROWS, BLOCK_COLS, 0};
     // Cut finer until the threads can finish together.
     while (threads > 1 && blocks.rows > LANES &&
-           divide_up(rows, blocks.rows) * divide_up(cols, blocks.cols) < 4 * threads)
+           divide_up(rows, blocks.rows) * divide_up(cols, blocks.cols) < BLOCKS_PER_THREAD * threads)
         blocks.rows /= 2;
     blocks.blocks_down = divide_up(rows, blocks.rows);
     parallel_for(threads, blocks.blocks_down * divide_up(cols, blocks.cols), multiply_block, &blocks);

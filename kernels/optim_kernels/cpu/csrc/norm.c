@@ -16,7 +16,7 @@ INLINE void add_squares(Doubles sums[2], Floats x) {
 // One core reads several distant streams faster than it reads one.
 enum { STREAMS = 4 };
 
-double sum_squares(Array array, int64_t count) {
+INLINE double sum_squares_of(Array array, int64_t count) {
     Doubles sums[STREAMS][2] = {0};
     int64_t length = count / (STREAMS * LANES) * LANES;
     for (int64_t at = 0; at < length; at += LANES) {
@@ -32,6 +32,12 @@ double sum_squares(Array array, int64_t count) {
     return total;
 }
 
+double sum_squares(Array array, int64_t count) {
+    if (array.format == FLOAT32) return sum_squares_of((Array){array.data, FLOAT32}, count);
+    if (array.format == BFLOAT16) return sum_squares_of((Array){array.data, BFLOAT16}, count);
+    return sum_squares_of((Array){array.data, FLOAT16}, count);
+}
+
 typedef struct {
     int64_t size;
     Array array;
@@ -42,7 +48,6 @@ static double sum_chunk(const void *context, Chunk chunk) {
     return sum_squares(skip(gradient->array, chunk.begin), chunk.end - chunk.begin);
 }
 
-EXPORT double norm(int threads, int64_t count, const Gradient *gradients) {
-    double total = sum_over_chunks(threads, count, gradients, sizeof *gradients, sum_chunk, gradients);
-    return __builtin_sqrt(total);
+EXPORT double total_squares(int threads, int64_t count, const Gradient *rows) {
+    return sum_over_chunks(threads, count, rows, sizeof *rows, sum_chunk, rows);
 }

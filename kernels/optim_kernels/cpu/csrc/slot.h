@@ -22,11 +22,13 @@ typedef struct {
     int count;
 } Cursor;
 
-INLINE Words mix(Words x) {
+// All of the hash but its last step, which leaves the high half as it is.
+INLINE Words mix_high(Words x) {
     x = (x ^ x >> 16) * 0x7FEB352D;
-    x = (x ^ x >> 15) * 0x846CA68B;
-    return x ^ x >> 16;
+    return (x ^ x >> 15) * 0x846CA68B;
 }
+
+INLINE Words mix(Words x) { return mix_high(x) ^ mix_high(x) >> 16; }
 
 INLINE Cursor cursor_on(const Slot *slot, float grad_scale) {
     Cursor c = {.slot = *slot, .grad_scale = grad_scale};
@@ -38,8 +40,8 @@ INLINE Cursor cursor_on(const Slot *slot, float grad_scale) {
 
 INLINE void write_stream(const Cursor *c, Array array, int stream, Floats x) {
     if (c->slot.stochastic && array.format == BFLOAT16) {
-        Words random = mix((Words){LANE_INDICES} + (c->noise[stream] + (uint32_t)c->at)) >> 16;
-        store_shorts(array.data, c->at, to_bfloat16(x, random), c->count);
+        Words indices = (Words){LANE_INDICES} + (c->noise[stream] + (uint32_t)c->at);
+        store_shorts(array.data, c->at, to_bfloat16(x, mix_high(indices) >> 16), c->count);
     } else {
         write_array(array, c->at, x, c->count);
     }
@@ -66,7 +68,7 @@ INLINE Floats read_weight(const Cursor *c) {
         Ints current = from_float16(to_float16(master)) == weight;
         return (Floats)choose(current, (Words)master, (Words)weight);
     }
-    Ints remainder = (Ints)(load_shorts(c->slot.master, c->at, c->count) << 16) >> 16;
+    Ints remainder = (Ints)(widen(load_shorts(c->slot.master, c->at, c->count)) << 16) >> 16;
     Floats joined = (Floats)((Words)weight + (Words)remainder);
     return (Floats)choose(joined != joined, (Words)weight, (Words)joined);
 }
@@ -79,20 +81,34 @@ INLINE void write_weight(const Cursor *c, Floats x) {
         store((float *)c->slot.master + c->at, x, c->count);
     } else {
         store_shorts(c->slot.weight.data, c->at, to_bfloat16(x, (Words){0} + 0x8000), c->count);
-        store_shorts(c->slot.master, c->at, choose(x != x, (Words){0}, (Words)x), c->count);
+        store_shorts(c->slot.master, c->at, narrow((Words)x & (Words)(x == x) & 0xFFFF), c->count);
     }
 }
 
 typedef void Formula(const Cursor *c, const void *constants);
 
-// A loop for one case, which the caller has checked. Saying so lets the compiler drop the others.
-INLINE void sweep_as(Cursor *c, int64_t end, Formula *formula, const void *constants,
-                     int weight_format, int moment_format) {
-    c->slot.weight.format = c->slot.grad.format = weight_format;
-    c->slot.moments[0].format = c->slot.moments[1].format = moment_format;
-    if (weight_format == moment_format) c->slot.master = NULL;
-    if (moment_format == FLOAT32) c->slot.stochastic = false;
-    for (c->count = LANES; c->at + LANES <= end; c->at += LANES) formula(c, constants);
+// A precision that has a loop of its own.
+typedef struct {
+    int64_t weight, moments;
+    bool master, stochastic;
+} Precision;
+
+// Runs the whole vectors, if the slot is of that precision. Writing back what has just been checked
+// lets the compiler drop every other case from the loop.
+INLINE void sweep_if(Cursor *at, int64_t end, Formula *formula, const void *constants, Precision p) {
+    Cursor c = *at;
+    Slot *s = &c.slot;
+    if (s->weight.format != p.weight || s->grad.format != p.weight) return;
+    if (!s->master == p.master || !s->stochastic == p.stochastic) return;
+    UNROLL for (int i = 0; i < 2; i++) {
+        if (s->moments[i].data && s->moments[i].format != p.moments) return;
+        s->moments[i].format = p.moments;
+    }
+    if (s->moments[2].data && s->moments[2].format != FLOAT32) return;
+    s->weight.format = s->grad.format = p.weight, s->moments[2].format = FLOAT32;
+    s->master = p.master ? s->master : NULL, s->stochastic = p.stochastic;
+    for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
+    at->at = c.at;
 }
 
 // Applies an inline formula to the elements from `begin` to `end`.
@@ -100,17 +116,11 @@ INLINE void sweep(const Slot *slot, float grad_scale, int64_t begin, int64_t end
                   const void *constants) {
     Cursor c = cursor_on(slot, grad_scale);
     c.at = begin;
-    int64_t weight = slot->weight.format;
-    int64_t moment = slot->moments[0].data ? slot->moments[0].format : weight;
-    bool alike = slot->grad.format == weight &&
-                 (!slot->moments[1].data || slot->moments[1].format == moment);
-    if (alike && weight == FLOAT32 && moment == FLOAT32)
-        sweep_as(&c, end, formula, constants, FLOAT32, FLOAT32);
-    else if (alike && weight == BFLOAT16 && moment == BFLOAT16 && !slot->master)
-        sweep_as(&c, end, formula, constants, BFLOAT16, BFLOAT16);
-    else if (alike && weight == BFLOAT16 && moment == FLOAT32 && !slot->stochastic)
-        sweep_as(&c, end, formula, constants, BFLOAT16, FLOAT32);
-    else
-        for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
+    sweep_if(&c, end, formula, constants, (Precision){FLOAT32, FLOAT32});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16, .stochastic = true});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, FLOAT32, .master = true});
+    sweep_if(&c, end, formula, constants, (Precision){FLOAT16, FLOAT32, .master = true});
+    for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
     if ((c.count = end - c.at) > 0) formula(&c, constants);
 }

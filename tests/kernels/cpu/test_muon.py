@@ -1,0 +1,104 @@
+import pytest
+import torch
+
+from optim_kernels.newton_schulz import make_recipe
+from optim_kernels.operands import Gate
+from optim_kernels.rules import Muon, MuonJob
+from tests import oracles
+from tests.kernels.cpu.slots import PRECISIONS, assert_same_bits, kernels, make_slot, random
+from tests.oracles import relative_error
+
+GRAM = make_recipe(5, "default", "gram", torch.float32)
+RULE = Muon(0.1, 0.9, True, 0.2)
+HALF = Gate(torch.tensor(0.5))
+# Off the vector's width, and past a tile's columns and a block's depth, columns and rows.
+SHAPES = [(1, 1), (1, 37), (37, 1), (17, 17), (24, 1100), (1100, 24), (50, 33), (210, 400)]
+
+
+def step(native, slots, rows, cols, rule=RULE):
+    native.muon([MuonJob(slot, rule, 1.5) for slot in slots], rows, cols, GRAM, HALF)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
+    slot = make_slot(shape, 1)
+    before, state = slot.weight.double(), {"b": slot.moments[0].double()}
+    keys = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.9, "nesterov": nesterov, "scale": 1.5}
+    exact = oracles.muon(before, 0.5 * slot.grad.double(), state, **keys)
+    versions = slot.weight._version, slot.moments[0]._version
+    step(native, [slot], *shape, RULE._replace(nesterov=nesterov))
+    assert relative_error(slot.weight - 0.98 * before, exact - 0.98 * before) < 1e-3
+    torch.testing.assert_close(slot.moments[0], state["b"].float())
+    assert slot.weight._version > versions[0]
+    assert slot.moments[0]._version > versions[1]
+    assert kernels(native) == {native.name}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("shape", [(19, 45), (1030, 9)])
+def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shape, precision):
+    fused, owner, replica = (make_slot(shape, 1, precision) for _ in range(3))
+    step(native, [fused], *shape)
+    jobs, batch = [MuonJob(slot, RULE, 1.5) for slot in (owner, replica)], torch.empty(1, *shape)
+    native.muon_direction(jobs, [batch[0], None], HALF)
+    native.muon_descend(jobs, [native.orthogonalize(batch, GRAM)[0]] * 2, HALF)
+    assert_same_bits(owner, fused)
+    assert_same_bits(replica, fused)
+    assert kernels(native) == {native.name}
+
+
+@pytest.mark.parametrize("shape", [(40, 72), (400, 420)])
+def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape):
+    expected = make_slot([3, *shape], 1)
+    set_threads(1)
+    for index in range(3):
+        step(native, [expected.view(lambda t: t[index])], *shape)  # noqa: B023
+    for threads in (2, 5):
+        set_threads(threads)
+        stack = make_slot([3, *shape], 1)
+        step(native, [stack], *shape)
+        assert_same_bits(stack, expected)
+
+
+def test_strides_do_not_change_a_bit(native):
+    expected, plain = (make_slot([6, 5, 3, 3], 1) for _ in range(2))
+    odd = plain.view(lambda t: t.contiguous(memory_format=torch.channels_last))
+    step(native, [expected], 6, 45)
+    step(native, [odd, plain], 6, 45)
+    assert_same_bits(odd, expected)
+    assert_same_bits(plain, expected)
+    assert kernels(native) == {native.name}
+
+
+def test_a_nan_reaches_neither_its_batch_nor_the_next_call(native):
+    batch = random(3, 13, 21)
+    expected = native.orthogonalize(batch.clone(), GRAM)
+    batch[1, 2, 3] = torch.nan
+    native.orthogonalize(torch.full((2, 40, 40), torch.nan), GRAM)
+    assert torch.equal(native.orthogonalize(batch, GRAM)[::2], expected[::2])
+
+
+def test_other_dtypes_iterate_on_the_portable_products(native):
+    x = random(1, 12, 20)
+    result = native.orthogonalize(x.clone(), GRAM._replace(dtype=torch.float16))
+    assert relative_error(result[0], oracles.newton_schulz(x[0])) < 0.05
+    assert native.ran["symmetric", "portable"]
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 5), (23, 9), (200, 390)])
+def test_the_products_equal_float64(native, n, m):
+    x = random(2, n, m)
+    gram = native.symmetric(x, x.mT)
+    assert torch.equal(gram, gram.mT)
+    assert relative_error(gram, x.double() @ x.double().mT) < 1e-6
+    assert relative_error(native.product(gram, x, 2.0), gram.double() @ x.double() + 2 * x) < 1e-6
+    assert kernels(native) == {native.name}
+
+
+def test_scratch_does_not_grow_with_the_batch(native):
+    sizes = set()
+    for count in (4 * torch.get_num_threads(), 40 * torch.get_num_threads()):
+        native.orthogonalize(random(count, 16, 24), GRAM)
+        sizes.add(native._kept_scratch.nbytes)
+    assert len(sizes) == 1
