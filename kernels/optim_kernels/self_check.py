@@ -1,0 +1,191 @@
+"""Before a back end serves an accelerator, it must agree there with the portable one on the CPU.
+
+The cases cover every rule, storage format and layout that an accelerator's kernels tell apart.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from optim_kernels.backend import Backend
+from optim_kernels.coefficients import resolve
+from optim_kernels.newton_schulz import Recipe
+from optim_kernels.operands import Gate, Noise, Slot
+from optim_kernels.precision import join_master, split_master
+from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Sgd
+from optim_kernels.selection import BackendUnavailable
+
+_CPU = torch.device("cpu")
+_Case = Callable[[Backend], Sequence[Tensor]]
+
+# The dtype of the weight, that of its moments, and the precision.
+_FORMATS = (
+    (torch.float32, torch.float32, "native"),
+    (torch.float16, torch.float16, "native"),
+    (torch.bfloat16, torch.bfloat16, "native"),
+    (torch.float16, torch.float32, "master"),
+    (torch.bfloat16, torch.float32, "master"),
+    (torch.bfloat16, torch.bfloat16, "stochastic"),
+)
+# Large rates and decays, so that a wrong term shows in bfloat16. Then the number of moments.
+_RULES: dict[str, tuple[Adam | Sgd | Adagrad | Muon, int]] = {
+    "AdamW": (Adam(0.3, 0.8, 0.9, 0.1, 0.4), 2),
+    "Adam with an average": (Adam(0.3, 0.8, 0.9, 0.1, 0.4, decoupled=False, ema_decay=0.7), 3),
+    "SGD": (Sgd(0.3, 0.0, False, 0.4), 0),
+    "SGD with momentum": (Sgd(0.3, 0.8, False, 0.0), 1),
+    "Adagrad": (Adagrad(0.3, 0.1, 0.4), 1),
+    "Muon": (Muon(0.3, 0.8, True, 0.4), 1),
+}
+_SIZES = (264, 259)  # With and without whole vectors.
+_LONG = 17000  # More than one program's share.
+_SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
+
+
+def checked(kind: type[Backend], device: torch.device) -> Backend:
+    """A new back end of a kind that has passed on this device. The check runs once a process."""
+    device = torch.empty(0, device=device).device  # With the index that its tensors have.
+    fault = _first_fault(kind, device)
+    if fault is not None:
+        raise BackendUnavailable(fault)
+    return kind(device)
+
+
+@functools.cache
+def _first_fault(kind: type[Backend], device: torch.device) -> str | None:
+    reference = Backend(_CPU, adam_style="loop")
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        for name, case, tolerance in _cases():
+            expected = case(reference)
+            try:
+                pairs = zip(case(kind(device)), expected, strict=True)
+                agrees = all(_agree(actual.cpu(), wanted, tolerance) for actual, wanted in pairs)
+                fault = None if agrees else "disagrees with the portable kernel"
+            except Exception as error:  # Compilers and drivers raise all sorts.
+                fault = f"did not run ({type(error).__name__}: {str(error).strip()[-500:]})"
+            if fault is not None:
+                return f"The {kind.name} back end failed its check on {device}: {name} {fault}."
+    return None
+
+
+def _cases() -> Iterator[tuple[str, _Case, float | None]]:
+    yield "the norm", _norms, None
+    for name, (rule, moments) in _RULES.items():
+        yield name, functools.partial(_step, rule, moments, False), None
+        yield f"a skipped step of {name}", functools.partial(_step, rule, moments, True), 0.0
+    yield "the symmetric product", _symmetric_products, 2e-3
+    yield "Newton-Schulz", _newton_schulz, 5e-2  # Sound float16 products come to 2e-2.
+
+
+def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
+    """Within `tolerance` of the largest element, or with None as near as the dtype allows."""
+    if actual.shape != expected.shape:
+        return False
+    if tolerance is None and expected.itemsize == 2:
+        # Other arithmetic tips few roundings; a wrong rounding rule or hash tips a third or more.
+        if (actual != expected).sum() > 0.05 * expected.numel():
+            return False
+        tolerance = 2 * torch.finfo(expected.dtype).eps
+    error = (actual.double() - expected.double()).abs().max()
+    return bool(error <= (1e-5 if tolerance is None else tolerance) * expected.double().abs().max())
+
+
+def _sampler() -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return functools.partial(torch.randn, generator=generator, dtype=torch.float32, device=_CPU)
+
+
+def _norms(backend: Backend) -> list[Tensor]:
+    sample = _sampler()
+    tensors = [
+        sample(size).to(backend.device, dtype)
+        for dtype in (torch.float32, torch.float16, torch.bfloat16)
+        for size in (*_SIZES, _LONG)
+    ]
+    broken = [backend.norm([tensors[0], tensors[1] * bad]) for bad in (math.inf, math.nan)]
+    return [backend.norm(tensors), *(norm.isfinite() for norm in broken)]
+
+
+def _step(
+    rule: Adam | Sgd | Adagrad | Muon, moments: int, skip: bool, backend: Backend
+) -> list[Tensor]:
+    device, sample = backend.device, _sampler()
+    kinds = [(size, *form) for form in _FORMATS for size in _SIZES] + [(_LONG, *_FORMATS[0])]
+    steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
+    slots = [_slot(sample, device, moments, next(steps), *kind) for kind in kinds]
+    scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
+    gate = Gate(scale, scale.isnan())
+    results = [slot.step for slot in slots]
+    backend.advance(results, gate)
+    if isinstance(rule, Muon):
+        jobs = [MuonJob(slot, rule, 1.5) for slot in slots]
+        directions = [torch.zeros_like(slot.grad, dtype=torch.float32) for slot in slots]
+        backend.muon_direction(jobs, directions, gate)
+        backend.muon_descend(jobs, [sample(s.grad.shape).half().to(device) for s in slots], gate)
+        results += [] if skip else directions
+    else:
+        backend.update(rule, slots, gate)
+    for slot in slots:
+        results += [slot.weight, slot.grad, *slot.moments]
+        if slot.master is not None:
+            results.append(join_master(slot.weight.cpu(), slot.master.cpu()))
+    return results
+
+
+def _slot(
+    sample: Callable[..., Tensor],
+    device: torch.device,
+    moments: int,
+    steps: int,
+    size: int,
+    dtype: torch.dtype,
+    moment_dtype: torch.dtype,
+    precision: str,
+) -> Slot:
+    weight, master = sample(size), None
+    if precision == "master":
+        weight, master = split_master(weight, dtype)
+    moment_dtypes = (moment_dtype, moment_dtype, torch.float32)[:moments]
+    return Slot(
+        weight.to(device, dtype),
+        sample(size).to(device, dtype),
+        torch.full((), steps, dtype=torch.int64, device=device),
+        tuple(sample(size).abs().to(device, each) for each in moment_dtypes),
+        None if master is None else master.to(device),
+        Noise(0xC0FFEE42, 2**32 - 100) if precision == "stochastic" else None,
+    )
+
+
+def _symmetric_products(backend: Backend) -> list[Tensor]:
+    """Each pair of layouts, with and without the addend; then whether the mirror is exact."""
+    sample = _sampler()
+    dtype = torch.float32 if type(backend) is Backend else torch.float16
+    wide = sample(2, _SIDE, _OTHER_SIDE).half().to(backend.device, dtype)
+    tall = wide.mT.contiguous()
+    square = sample(2, _SIDE, _SIDE)
+    square = (square + square.mT).half().to(backend.device, dtype)
+    products = [
+        backend.symmetric(wide, wide.mT),
+        backend.symmetric(tall.mT, tall),
+        backend.symmetric(square, square, alpha=0.25, beta=-3.0),
+    ]
+    return products + [product == product.mT for product in products]
+
+
+def _newton_schulz(backend: Backend) -> list[Tensor]:
+    """In the dtype that the back end chooses, on matrices of very different scales."""
+    sample, recipe = _sampler(), Recipe(resolve("default", 5))
+    batches = [
+        torch.stack([sample(shape) * scale for scale in (1e-12, 0.0, 1e12)])
+        for shape in ((32, 96), (75, 21), (35, 35))
+    ]
+    return [backend.orthogonalize(batch.to(backend.device), recipe) for batch in batches]

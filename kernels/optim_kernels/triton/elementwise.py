@@ -1,0 +1,174 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+"""The multi-tensor kernels. Each update is the formula of its rule in `optim_kernels.rules`.
+
+An update's operands are the weight, its master, the gradient and then the moments. `skip`, `scale`
+and `lr_factor` point to scalars on the device, and the rate is `lr` times `lr_factor`. Divisions
+and roots are correctly rounded, so that replicas stay equal on GPUs of different generations.
+"""
+
+import inspect
+
+import triton
+import triton.language as tl
+
+from optim_kernels.triton.formats import ABSENT, load, load_weight, store, store_weight
+from optim_kernels.triton.table import TILE, locate, operand, seed, step_of, tile
+
+
+def _kernel(function):
+    """Triton would build anew for each argument that is 1, or a multiple of 16."""
+    names = [name for name in inspect.signature(function).parameters if name.islower()]
+    return triton.jit(function, do_not_specialize=names)
+
+
+@_kernel
+def sum_squares(table, rows, sums, ALIGNED: tl.constexpr):
+    """One sum for each program, in float64, where no square overflows or vanishes."""
+    row, start, stop = locate(table, rows, ALIGNED)
+    source = operand(row, 0, ALIGNED)
+    total = tl.zeros((TILE,), tl.float64)
+    for offset in tl.range(start, stop, TILE, loop_unroll_factor=4):  # Keeps loads in flight.
+        x = load(source, tile(offset, stop)).to(tl.float64)
+        total = tl.fma(x, x, total)
+    tl.store(sums + tl.program_id(0), tl.sum(total))
+
+
+@_kernel
+def adam(
+    table,
+    rows,
+    skip,
+    scale,
+    lr,
+    lr_factor,
+    log_beta1,
+    log_beta2,
+    rest1,
+    beta2,
+    rest2,
+    eps,
+    coupled_decay,
+    decoupled_decay,
+    ema_rest,
+    ALIGNED: tl.constexpr,
+):
+    """A `rest` is 1 − β, taken on the host, where the subtraction loses no digits."""
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    weight, master, grad = _parameter(row, ALIGNED)
+    first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
+    average = operand(row, 5, ALIGNED)
+    seeds = seed(row, 0), seed(row, 1), seed(row, 2), seed(row, 3)
+    factor, rate, step = tl.load(scale), lr * tl.load(lr_factor), step_of(row)
+    step_size = tl.div_rn(rate, _debias(log_beta1, step))
+    root_factor = tl.div_rn(1.0, tl.sqrt_rn(_debias(log_beta2, step)))
+    ema_share = tl.maximum(tl.div_rn(9.0, 10 + step.to(tl.float32)), ema_rest)
+    for offset in range(start, stop, TILE):
+        at = tile(offset, stop)
+        g, m, v = load(grad, at), load(first, at), load(second, at)
+        w = load_weight(weight, master, at)
+        g = _decayed(g * factor, w, coupled_decay)
+        m += rest1 * (g - m)
+        v = beta2 * v + rest2 * g * g
+        update = tl.div_rn(m, tl.sqrt_rn(v) * root_factor + eps)
+        new = w * (1 - rate * decoupled_decay) - step_size * update
+        store(first, at, m, seeds[1])
+        store(second, at, v, seeds[2])
+        store_weight(weight, master, at, new, seeds[0])
+        if average[1] != ABSENT:
+            s = load(average, at) + tl.where(step == 1, w, 0.0)
+            store(average, at, s + ema_share * (new - s), seeds[3])
+
+
+@_kernel
+def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, decay, ALIGNED: tl.constexpr):
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    weight, master, grad = _parameter(row, ALIGNED)
+    buffer = operand(row, 3, ALIGNED)
+    seeds = seed(row, 0), seed(row, 1)
+    factor, rate = tl.load(scale), lr * tl.load(lr_factor)
+    for offset in range(start, stop, TILE):
+        at = tile(offset, stop)
+        g, w = load(grad, at), load_weight(weight, master, at)
+        g = _decayed(g * factor, w, decay)
+        if buffer[1] != ABSENT:
+            g = _accumulate(buffer, at, g, momentum, nesterov, seeds[1])
+        store_weight(weight, master, at, w - rate * g, seeds[0])
+
+
+@_kernel
+def adagrad(table, rows, skip, scale, lr, lr_factor, eps, decay, ALIGNED: tl.constexpr):
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    weight, master, grad = _parameter(row, ALIGNED)
+    squares = operand(row, 3, ALIGNED)
+    seeds = seed(row, 0), seed(row, 1)
+    factor, rate = tl.load(scale), lr * tl.load(lr_factor)
+    for offset in range(start, stop, TILE):
+        at = tile(offset, stop)
+        g, total, w = load(grad, at), load(squares, at), load_weight(weight, master, at)
+        g = _decayed(g * factor, w, decay)
+        total += g * g
+        store(squares, at, total, seeds[1])
+        update = tl.div_rn(g, tl.sqrt_rn(total) + eps)
+        store_weight(weight, master, at, w - rate * update, seeds[0])
+
+
+@_kernel
+def muon_direction(table, rows, skip, scale, momentum, nesterov, ALIGNED: tl.constexpr):
+    """The operands are the gradient, the momentum and, if it is wanted, the direction."""
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    grad, buffer, out = operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
+    factor, buffer_seed = tl.load(scale), seed(row, 1)
+    for offset in range(start, stop, TILE):
+        at = tile(offset, stop)
+        g = load(grad, at) * factor
+        direction = _accumulate(buffer, at, g, momentum, nesterov, buffer_seed)
+        if out[1] != ABSENT:
+            store(out, at, direction, buffer_seed)
+
+
+@_kernel
+def muon_descend(table, rows, skip, lr, lr_factor, decay, update_scale, ALIGNED: tl.constexpr):
+    """The orthogonal update stands in the gradient's place."""
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    weight, master, update = _parameter(row, ALIGNED)
+    rate, weight_seed = lr * tl.load(lr_factor), seed(row, 0)
+    for offset in range(start, stop, TILE):
+        at = tile(offset, stop)
+        o, w = load(update, at), load_weight(weight, master, at)
+        new = w * (1 - rate * decay) - rate * update_scale * o
+        store_weight(weight, master, at, new, weight_seed)
+
+
+@triton.jit
+def _parameter(row, ALIGNED: tl.constexpr):
+    return operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
+
+
+@triton.jit
+def _decayed(g, w, decay):
+    if decay != 0:
+        g += decay * w
+    return g
+
+
+@triton.jit
+def _accumulate(buffer, at, g, momentum, nesterov, buffer_seed):
+    b = g + momentum * load(buffer, at)
+    store(buffer, at, b, buffer_seed)
+    return tl.where(nesterov != 0, g + momentum * b, b)
+
+
+@triton.jit
+def _debias(log_beta, step):
+    """1 − β^step. In float32 the subtraction would cancel."""
+    return (1 - tl.exp(step.to(tl.float64) * log_beta)).to(tl.float32)

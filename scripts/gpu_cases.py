@@ -1,0 +1,98 @@
+"""What `gpu_check` times, with the cases that have a target first."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from benchmarks.shapes import SETS, llama
+from benchmarks.suites import newton_schulz_case
+from optim_factory import build_optimizer
+from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
+from optim_factory.cli.bench.peers import muon_peer, plain_newton_schulz
+from optim_kernels.backend import Backend
+from optim_kernels.selection import select
+
+Orthogonalize = Callable[[Tensor], Tensor]
+
+# Count, rows and columns. The products lie on both sides of each limit in `triton.symmetric`.
+MATRICES = [(1, 4096, 14336), (4, 4096, 4096), (32, 512, 2048)]
+PRODUCTS = [(64, 128, 512), (1, 256, 256), (64, 256, 1024), (1, 512, 8192), (1, 512, 16384)]
+PRODUCTS += [(2, 1024, 4096), (1, 4096, 4096), (1, 4096, 14336)]
+
+
+def cases(settings: BenchSettings, tiny: bool) -> Iterator[Callable[[], Case]]:
+    """Each is built when it is called, so that one case at a time holds memory."""
+    block = "small" if tiny else "llama_8b"
+    for rule in ("muon", "adamw"):
+        for dtype in (torch.float32,) if tiny else (torch.float32, torch.bfloat16):
+            yield functools.partial(_step, rule, block, dtype, settings, {})
+    for shape in [(2, 16, 32)] if tiny else PRODUCTS:
+        yield functools.partial(_product, *shape, settings)
+    for name in [] if tiny else ["gpt2", "lora"]:
+        for rule in ("muon", "adamw"):
+            yield functools.partial(_step, rule, name, torch.float32, settings, {})
+    # Compiling takes longer than all the rest.
+    peers = {} if tiny else _compiled_peers()
+    for shape in [(2, 16, 32)] if tiny else MATRICES:
+        yield functools.partial(newton_schulz_case, *shape, settings, peers)
+    if peers:
+        yield functools.partial(_step, "muon", block, torch.float32, settings, peers)
+
+
+def ready_optimizer(rule: str, device: torch.device) -> Optimizer:
+    """On a block that is large enough for every kernel, with gradients in place."""
+    model = llama(256, 64, 512).to(device)
+    for param in model.parameters():
+        param.grad = torch.randn(param.shape).to(device)
+    return build_optimizer(model, {"optimizer_type": rule})
+
+
+def _compiled_peers() -> dict[str, Orthogonalize]:
+    plain = functools.partial(plain_newton_schulz, dtype=torch.bfloat16)
+    peers = {"compiled Newton-Schulz": torch.compile(plain, dynamic=False)}
+    if importlib.util.find_spec("gram_newton_schulz"):
+        # Built at its first call, where a failure skips this peer alone.
+        gram = functools.cache(
+            lambda: importlib.import_module("gram_newton_schulz").GramNewtonSchulz()
+        )
+        peers["gram-newton-schulz"] = lambda x: gram()(x)
+    return peers
+
+
+def _step(
+    rule: str,
+    name: str,
+    dtype: torch.dtype,
+    settings: BenchSettings,
+    peers: dict[str, Orthogonalize],
+) -> Case:
+    with torch.device("meta"):
+        model = (llama(32, 16, 64) if name == "small" else SETS[name]()).to(dtype)
+    title = f"{name}, {str(dtype).removeprefix('torch.')}{', compiled peers' if peers else ''}"
+    extra = [muon_peer(*peer) for peer in peers.items()]
+    return step_case(title, model, {"optimizer_type": rule}, settings, extra_peers=extra)
+
+
+def _product(count: int, rows: int, cols: int, settings: BenchSettings) -> Case:
+    """XXᵀ as the back end routes it, beside the vendor's GEMM with and without the mirror."""
+    x = torch.randn(count, rows, cols, dtype=torch.float16, device=settings.torch_device)
+    backend = select(x.device)
+    backend.symmetric(x, x.mT)
+    ((_, kernel),) = backend.ran
+
+    def calling(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Work]:
+        return lambda: Work(functools.partial(product, x, x.mT))
+
+    contenders = [
+        Contender(f"routed to {kernel}", calling(backend.symmetric), "ours"),
+        Contender("GEMM and mirror", calling(Backend(x.device).symmetric)),
+        Contender("GEMM alone", calling(torch.bmm)),
+    ]
+    return Case("symmetric", f"{count} of {rows}×{cols}", contenders)

@@ -1,0 +1,90 @@
+"""What torch-npu 2.13.0 takes, and where its operators differ from the CPU's.
+
+The operators and their schemas are from `csrc/aten/npu_native_functions_by_codegen.yaml` in its
+wheel. The behaviour is from its C++ sources, and from CANN's manual for aclnnApplyAdamWV2.
+"""
+
+import torch
+
+aten = torch.ops.aten
+
+# Those that a step uses. torch-npu runs an operator that it lacks on the CPU, which waits.
+_KERNELS = """
+__rshift__.Scalar _amp_foreach_non_finite_check_and_unscale_ _foreach_add_.List _foreach_add_.Scalar
+_foreach_addcmul_.Scalar _foreach_div.List _foreach_lerp_.Scalar _foreach_mul_.List
+_foreach_mul_.Scalar _foreach_norm.Scalar _foreach_sqrt_ _foreach_sub_.List _fused_adamw_ _to_copy
+abs add.Tensor add.out add_.Tensor addcmul_ amax amin any arange baddbmm bitwise_and.Scalar
+bitwise_and.Tensor bitwise_not bitwise_or.Tensor bitwise_xor.Tensor bmm cat clamp clamp_max
+clamp_min clamp_min_ clone copy_ div.Tensor div_.Tensor empty.memory_format empty_strided eq.Scalar
+eq.Tensor expm1 fill_.Scalar gt.Scalar isnan lerp_.Scalar lerp_.Tensor linalg_vector_norm maximum
+mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub.Scalar sqrt sqrt_
+stack sub.Tensor sub_.Tensor sum tril_ where.self where.self_out zero_
+"""
+KERNELS = set(_KERNELS.split())
+# torch builds these from others on any device.
+COMPOSITES = {"_foreach_div.Tensor", "full_like", "new_empty", "new_zeros", "zeros_like"}
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check(operator, arguments, tensors):
+    name = operator.__name__.removesuffix(".default")
+    assert all(tensor.dtype != torch.float64 for tensor in tensors), f"{name} got float64"
+    if operator.namespace == "c10d":
+        _check_collective(name, arguments, tensors)
+    elif not operator.is_view:
+        assert name in KERNELS | COMPOSITES, (
+            f"{name} is not known to run on Ascend; list it once it is"
+        )
+
+
+def _check_collective(name, arguments, tensors):
+    """HCCL needs contiguous tensors. That it takes bfloat16 or an empty split is unconfirmed."""
+    for tensor in tensors:
+        assert tensor.is_contiguous(), f"{name} got a strided tensor"
+        assert tensor.dtype in (torch.float32, torch.float16), f"{name} got {tensor.dtype}"
+    if name == "alltoall_base_":
+        received, sent = arguments[3:5]
+        assert all(received + sent), f"an empty split in {received} or {sent}"
+
+
+def _fused_adamw_(weights, grads, firsts, seconds, largest, steps, **settings):
+    """One tensor at a time, in any layout. `grad_scale` and `found_inf` have no effect."""
+    settings |= {"grad_scale": None, "found_inf": None}
+    for *operands, step in zip(weights, grads, firsts, seconds, steps, strict=True):
+        weight = operands[0]
+        assert weight.dtype in _FLOATS
+        assert 1 <= weight.ndim <= 8
+        assert all((each.dtype, each.shape) == (weight.dtype, weight.shape) for each in operands)
+        assert step.dtype in (torch.int64, torch.float32)
+        dense = [each.clone(memory_format=torch.contiguous_format) for each in operands]
+        aten._fused_adamw_(*([each] for each in dense), [], [step.float()], **settings)
+        for index in (0, 2, 3):
+            operands[index].copy_(dense[index])
+
+
+def _foreach_norm(tensors, *arguments, **keys):
+    """Its fast path, for dense tensors of one dtype, gives vectors of one element."""
+    norms = aten._foreach_norm(tensors, *arguments, **keys)
+    fast = all(t.is_contiguous() and t.dtype == tensors[0].dtype for t in tensors)
+    return [norm.view(1) for norm in norms] if fast and arguments[:1] in ((), (2,)) else norms
+
+
+QUIRKS = {aten._fused_adamw_.default: _fused_adamw_, aten._foreach_norm.Scalar: _foreach_norm}
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch-npu's convention: it passes itself to `step`, and backs off only after `unscale_`."""
+
+    overflowed = False
+
+    def step(self, optimizer):
+        return optimizer.step(grad_scaler=self)
+
+    def unscale_(self, optimizer):
+        super().unscale_(optimizer)
+        found = self._found_inf_per_device(optimizer).values()
+        self.overflowed = any(flag.item() for flag in found)
+
+    def update(self):
+        super().update(self.get_scale() * (0.5 if self.overflowed else 1.0))
+        self.overflowed = False
