@@ -120,8 +120,8 @@ def _diagnose(text: str, error: Exception) -> tuple[int, str, str]:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         control = re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", text)
-        line = text.count("\n", 0, control.start() if control else 0) + 1
-        return line, "holds a character that is not text", "Save it as plain UTF-8 text."
+        number = text.count("\n", 0, control.start() if control else 0) + 1
+        return number, "holds a character that is not text", "Save it as plain UTF-8 text."
     problem = getattr(error, "problem", "")
     if "nesting" in problem:  # The parser looks ahead, and can meet its own limit before ours.
         return mark.line + 1, f"nested deeper than the limit of {MAX_DEPTH} levels", "Flatten it."
@@ -175,9 +175,6 @@ class _Composer:
                 fix = "Define the anchor above it, or put a pattern that starts with * in quotes."
                 raise self.error(_line(event), f"*{event.anchor} has no anchor", fix)
             return self._anchors[event.anchor]
-        if event.tag and not _DATA_TAGS.fullmatch(event.tag):
-            fix = "A config holds plain data only: remove the tag."
-            raise self.error(_line(event), f"the tag {event.tag!r} is not allowed", fix)
         value: Any
         if isinstance(event, yaml.MappingStartEvent):
             value = self._mapping(path)
@@ -189,6 +186,12 @@ class _Composer:
         else:
             is_text = event.tag.endswith(":str") if event.tag else event.style
             value = event.value if is_text else scalar(event.value)
+        if event.tag and not _DATA_TAGS.fullmatch(event.tag):
+            fix = "A config holds plain data only: remove the tag."
+            error = self.error(_line(event), f"the tag {event.tag!r} is not allowed", fix)
+            if not path:
+                raise error
+            value = _if_read(error)
         if event.anchor:
             self._anchors[event.anchor] = value  # Redefining one is valid YAML, and real files do.
         return value

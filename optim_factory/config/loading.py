@@ -226,6 +226,8 @@ def _section(value: object, key: str) -> dict[str, Any]:
 
 def _misplaced(key: str, data: dict[str, Any]) -> ConfigError:
     error = unknown_key(key, data[key], [*field_types(TrainHyperParams), ROOT])
+    if isinstance(data[key], dict):
+        error.fix += f" In a larger file, put ours under `{ROOT}:`."
     for kind, section in SECTIONS.items():
         if key in section.known_keys():
             error.fix = f"Did you mean '{kind}.{key}'?"

@@ -59,8 +59,9 @@ def remember(config: Any, origins: Origins) -> None:
 def origins_of(config: Any) -> Origins:
     """Where each key of a config object was set. A key edited since loading was set in code."""
     in_code = Origin(type(config).__name__)
-    loaded, values = getattr(config, "_provenance", ({}, {}))
-    origins = {(): loaded.get((), in_code)}
+    provenance: tuple[Origins, dict[str, str]] = getattr(config, "_provenance", ({}, {}))
+    loaded, values = provenance
+    origins: Origins = {(): loaded.get((), in_code)}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)
         if isinstance(value, Settings):

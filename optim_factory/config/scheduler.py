@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +11,11 @@ from optim_factory.config.settings import Settings, at_most_one, setting, type_n
 from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS, register_scheduler_config
 
-_ROUNDINGS = {"up": math.ceil, "down": math.floor, "exact": float}
+_ROUNDINGS: dict[str, Callable[[float], float]] = {
+    "up": math.ceil,
+    "down": math.floor,
+    "exact": float,
+}
 
 
 @dataclass
@@ -55,8 +60,7 @@ class SchedulerConfig(Settings):
         """The warm-up in updates, whichever way it was given."""
         if not self.warmup_ratio:
             return self.num_warmup_steps
-        length: float = _ROUNDINGS[self.warmup_rounding](self.horizon() * self.warmup_ratio)
-        return length
+        return _ROUNDINGS[self.warmup_rounding](self.horizon() * self.warmup_ratio)
 
 
 @dataclass

@@ -28,6 +28,8 @@ from optim_factory.errors import ConfigError, did_you_mean
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TYPE_KEYS = "optimizer_type", "scheduler_type"
+_SHORT_FOR = {"lr": ("learning_rate",), "type": _TYPE_KEYS, "name": _TYPE_KEYS}
 _COMMA_NUMBER = re.compile(r"[-+]?\d[\d.]*,[\d,.]+([eE][-+]?\d+)?")
 
 
@@ -46,9 +48,13 @@ def join(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent and child and child[0] != "[" else parent + child
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     """The declared type of each key of a config class."""
+    return _cached_field_types(cls)  # mypy takes a dataclass's class to be unhashable.
+
+
+@functools.cache
+def _cached_field_types(cls: type) -> dict[str, Any]:
     hints: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         # A class defined in a function may name types that can no longer be looked up.
@@ -76,9 +82,9 @@ def build(cls: type[T], data: Mapping[Any, Any]) -> T:
 
 def unknown_key(key: str, value: object, known: Iterable[str]) -> ConfigError:
     names = list(known)
-    fix = did_you_mean(key.lower(), names) or f"The keys here are {', '.join(names)}."
-    if key == "lr" and "learning_rate" in names:
-        fix = "Did you mean 'learning_rate'?"
+    meant = [name for name in names if name in _SHORT_FOR.get(key, ())]
+    fix = did_you_mean(meant[0] if meant else key.lower(), names)
+    fix = fix or f"The keys here are {', '.join(names)}."
     return ConfigError("unknown key", fix=fix, key=key, value=value)
 
 

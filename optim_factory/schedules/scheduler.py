@@ -20,6 +20,11 @@ from optim_factory.schedules import state
 from optim_factory.schedules.curves import full_curve
 
 _UPDATES_BEFORE_WARNING = 3
+_OUTCOMES = {
+    "config": "The config's schedule holds, from the checkpoint's update on.",
+    "checkpoint": "The checkpoint's schedule holds. To take the new one, set "
+    "`optimizer.resume_settings: config`.",
+}
 
 
 class Scheduler(LRScheduler):
@@ -103,11 +108,14 @@ class Scheduler(LRScheduler):
         if details is not None:
             try:
                 attributes, initial_rates = self._read(details), self._lost_rates(details)
+                edits = self._edits(details["settings"])
             except CheckpointError:
                 raise
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise state.damaged(f"{type(error).__name__}: {error}") from error
-            self._report_edits(details)
+            if edits:
+                outcome = _OUTCOMES[self._resume_settings]
+                warn(f"The schedule differs from the checkpoint's:{edits}\n{outcome}")
             vars(self).update(attributes)
             for group, rate in initial_rates:
                 group["initial_lr"] = rate
@@ -130,10 +138,9 @@ class Scheduler(LRScheduler):
     def _read(self, details: state.Details) -> dict[str, Any]:
         """The attributes to go on with, checked but not yet set."""
         saved, live = details["settings"], state.settings_of(self.config)
-        is_same_type = saved["scheduler_type"] == live["scheduler_type"]
         if self._resume_settings == "config":
             return {}
-        if not is_same_type:
+        if saved["scheduler_type"] != live["scheduler_type"]:
             raise CheckpointError(
                 f"The checkpoint's schedule is {saved['scheduler_type']}, not "
                 f"{live['scheduler_type']}, and nothing was loaded. To switch at this update, set "
@@ -158,23 +165,16 @@ class Scheduler(LRScheduler):
             if group.get("initial_lr") == rate
         ]
 
-    def _report_edits(self, details: state.Details) -> None:
-        saved, live = details["settings"], state.settings_of(self.config)
+    def _edits(self, saved: dict[str, Any]) -> str:
+        """One line for each edited setting. A key on one side only is from another release."""
+        live = state.settings_of(self.config)
         if any(side.get(key) for side in (saved, live) for key in ("min_lr", "lr_start")):
             live["learning_rate"] = self._learning_rate  # Only these two depend on it.
-        edits = "".join(
+        return "".join(
             f"\n  {key}: {saved[key]} in the checkpoint, {value} here"
             for key, value in live.items()
             if saved.get(key, value) != value
         )
-        outcome = (
-            "The config's schedule holds, from the checkpoint's update on."
-            if self._resume_settings == "config"
-            else "The checkpoint's schedule holds. To take the new one, set "
-            "`optimizer.resume_settings: config`."
-        )
-        if edits:
-            warn(f"The schedule differs from the checkpoint's:{edits}\n{outcome}")
 
     def _attach(self) -> None:
         self._curve = full_curve(self.config, self._learning_rate)

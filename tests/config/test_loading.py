@@ -41,6 +41,7 @@ LARGER_FILE = """\
 model: {width: 64, checkpoint: '???', path: '${now:%H}', odd: '${', 3: 2020-01-01}
 seed: 5
 data:
+  files: !include files.yaml
   workers: 1
   workers: 2
 hyperparams:

@@ -51,6 +51,7 @@ BAD_KEYS = [
     # The line in the file, the key path that is blamed, and a part of the message.
     ("lerning_rate: 0.1", "lerning_rate", "Did you mean 'learning_rate'?"),
     ("lr: 0.1", "lr", "Did you mean 'learning_rate'?"),
+    ("type: adamw", "type", "Did you mean 'optimizer_type'?"),
     ("optimizer_type: adamv", "optimizer_type", "Did you mean 'adam"),
     ("optimizer_type: 3", "optimizer_type", "expected text"),
     ("learning_rate: true", "learning_rate", "= True: expected a number"),
