@@ -160,15 +160,17 @@ class CpuBackend(Backend):
         """Launch an elementwise kernel on the slots that it takes; return the others' indices."""
         rows, taken, odd = tables.slot_table(slots)
         launch(taken, rows)
-        done, left = list(taken), []
+        done, left = [slots[index] for index in taken], []
         for index in odd:
             with tables.staged(slots[index], written(slots[index])) as slot:
                 rows, taken, _ = tables.slot_table([slot])
                 if taken:
                     launch([index], rows)
-            (done if taken else left).append(index)
+                    done.append(slots[index])
+                else:
+                    left.append(index)
         # So that autograd notices a weight that changed under a live graph.
-        increment_version([tensor for index in done for tensor in written(slots[index])])
+        increment_version([tensor for slot in done for tensor in written(slot)])
         self._count(operation, len(done))
         return left
 

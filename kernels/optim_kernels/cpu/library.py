@@ -36,6 +36,7 @@ _TABLE = (c_int, c_int64, c_void_p)  # The threads, the number of rows, and the 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "supports_avx2": (c_bool,),
     "supports_avx512": (c_bool,),
+    "knows_exchange": (c_bool, c_void_p),
     "use_openmp": (None, c_void_p),
     "prefer_huge_pages": (None, c_void_p, c_int64),
     "advance": (None, c_int64, c_void_p),

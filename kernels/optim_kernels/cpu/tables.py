@@ -1,7 +1,4 @@
-"""Checks tensors, and lists their addresses for native code. No unchecked pointer gets past.
-
-A table is built column by column: with thousands of tensors, this is most of a step's time.
-"""
+"""Checks tensors, and lists their addresses for native code. No unchecked pointer gets past."""
 
 from __future__ import annotations
 
@@ -9,19 +6,25 @@ import ctypes
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from optim_kernels.cpu.columns import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FORMATS,
+    INT16,
+    INT64,
+    is_plain,
+    read,
+)
 from optim_kernels.operands import Slot
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # As in csrc/formats.h.
-_MASTERS = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
-_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may keep its data elsewhere, or have none.
-_STRIDED = torch.strided
+_FLOATS = {FLOAT32, BFLOAT16, FLOAT16}
+_MASTERS = {BFLOAT16: INT16, FLOAT16: FLOAT32}
 _SLOT_FIELDS = 16
-_REFUSED = -1
 
 
 class Table(NamedTuple):
@@ -44,43 +47,45 @@ def doubles(values: Iterable[float | Tensor]) -> ctypes.Array[ctypes.c_double]:
 
 def is_float32(tensor: Tensor) -> bool:
     """Whether it is an ordinary, row-major float32 tensor with elements."""
-    return tensor.dtype is torch.float32 and _addresses([tensor], [tensor.numel()]) != [_REFUSED]
+    return read([tensor]).formats[0] == FLOAT32
 
 
 def step_table(steps: Sequence[Tensor]) -> Table:
-    sizes = [1 if step.dtype is torch.int64 else _REFUSED for step in steps]
-    return _table({0: _addresses(steps, sizes)}, width=1)
+    column = read(steps)
+    return _table([column.addresses], column.misfits(_repeat(1, len(steps)), {INT64}), width=1)
 
 
 def gradient_table(tensors: Sequence[Tensor]) -> Table:
     """`Gradient` of csrc/norm.c."""
-    sizes = [tensor.numel() for tensor in tensors]
-    return _table({0: sizes, 1: _addresses(tensors, sizes), 2: _formats(tensors)}, width=3)
+    column = read(tensors)
+    fields = column.sizes, column.addresses, column.formats
+    return _table(fields, column.misfits(column.sizes, _FLOATS), width=3)
 
 
 def slot_table(slots: Sequence[Slot]) -> Table:
     """`Slot` of csrc/slot.h, for those that are row-major. All have equally many moments."""
-    weights = [slot.weight for slot in slots]
-    sizes = [weight.numel() for weight in weights]
-    columns: dict[int, list[Any]] = {0: sizes, 1: [slot.step.item() for slot in slots]}
-    if any(noises := [slot.noise for slot in slots]):
-        columns[2] = [noise is not None for noise in noises]
-        columns[3] = [noise.key & 0xFFFFFFFF if noise else 0 for noise in noises]
-        columns[4] = [noise.offset & 0xFFFFFFFF if noise else 0 for noise in noises]
-    if masters := {i: slot.master for i, slot in enumerate(slots) if slot.master is not None}:
-        columns[5] = [0] * len(slots)
-        starts = _addresses(masters.values(), [sizes[i] for i in masters])
-        for (i, master), start in zip(masters.items(), starts, strict=True):
-            columns[5][i] = start if master.dtype is _MASTERS.get(weights[i].dtype) else _REFUSED
-    moments = [[slot.moments[i] for slot in slots] for i in range(len(slots[0].moments))]
-    for index, tensors in enumerate([weights, [slot.grad for slot in slots], *moments]):
-        columns[6 + 2 * index] = _addresses(tensors, sizes)
-        columns[7 + 2 * index] = _formats(tensors)
-    table = _table(columns, _SLOT_FIELDS)
-    for slot in (slots[i] for i in table.left):
+    count = len(slots)
+    tensors: list[Tensor] = []
+    for weight, grad, step, moments, _, _ in slots:  # Slot by slot, as they lie in memory.
+        tensors += (step, weight, grad, *moments)
+    steps, weights, *others = read(tensors).deal(3 + len(slots[0].moments))
+    left = steps.misfits(_repeat(1, count), {INT64})
+    stochastic, keys, offsets, masters = (_repeat(0, count) for _ in range(4))
+    for i, noise in ((i, slot.noise) for i, slot in enumerate(slots) if slot.noise):
+        stochastic[i], keys[i], offsets[i] = 1, noise.key & 0xFFFFFFFF, noise.offset & 0xFFFFFFFF
+    if held := {i: slot.master for i, slot in enumerate(slots) if slot.master is not None}:
+        for i, address, size, code in zip(held, *read(list(held.values())), strict=True):
+            masters[i] = address
+            if size != weights.sizes[i] or code != _MASTERS.get(weights.formats[i]):
+                left.append(i)
+    fields = [weights.sizes, steps.addresses, stochastic, keys, offsets, masters]
+    for column in (weights, *others):
+        fields += column.addresses, column.formats
+        left += column.misfits(weights.sizes, _FLOATS)
+    for slot in (slots[i] for i in set(left)):
         if len(shapes := {tuple(tensor.shape) for tensor in (slot.grad, *outputs(slot))}) > 1:
             raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
-    return table
+    return _table(fields, left, _SLOT_FIELDS)
 
 
 @contextmanager
@@ -90,7 +95,7 @@ def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
     Tensors that share the weight's order of dimensions are viewed, and the others are copied.
     """
     weight = slot.weight
-    if not all(map(_is_plain, (slot.grad, *outputs(slot)))):
+    if not all(map(is_plain, (slot.grad, *outputs(slot)))):
         yield slot
         return
     order = range(weight.ndim) if slot.noise else _memory_order(weight)  # Noise goes by index.
@@ -111,7 +116,7 @@ def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
 
 def in_memory_order(tensor: Tensor) -> Tensor:
     """The same elements, in a tensor that is row-major; a view wherever they are dense."""
-    if not (_is_plain(tensor) and tensor.ndim and tensor.dtype in _FORMATS):
+    if not (is_plain(tensor) and tensor.ndim and tensor.dtype in FORMATS):
         return tensor
     return tensor.permute(_memory_order(tensor)).resolve_neg().contiguous()
 
@@ -122,42 +127,20 @@ def outputs(slot: Slot) -> tuple[Tensor, ...]:
     return (slot.weight, *slot.moments, slot.master)
 
 
-def _table(columns: dict[int, list[int]], width: int) -> Table:
-    """Columns go by their place in a row; the places without one hold zeros."""
-    count = len(columns[0])
-    taken: Sequence[int] = range(count)
-    left = []
-    if any(_REFUSED in column for column in columns.values()):
-        usable = [_REFUSED not in row for row in zip(*columns.values(), strict=True)]
-        taken, left = [i for i in taken if usable[i]], [i for i in taken if not usable[i]]
-        columns = {place: [column[i] for i in taken] for place, column in columns.items()}
-    items = array("q", [0]) * (width * len(taken))
-    for place, column in columns.items():
-        items[place::width] = array("q", column)
-    return Table((ctypes.c_int64 * len(items)).from_buffer(items), taken, left)
+def _table(fields: Sequence[array[int]], left: Iterable[int], width: int) -> Table:
+    """One array for each of a row's first fields. The others are zero."""
+    taken: Sequence[int] = range(len(fields[0]))
+    if refused := set(left):
+        taken = [i for i in taken if i not in refused]
+        fields = [array("q", [field[i] for i in taken]) for field in fields]
+    items = _repeat(0, width * len(taken))
+    for place, field in enumerate(fields):
+        items[place::width] = field
+    return Table((ctypes.c_int64 * len(items)).from_buffer(items), taken, sorted(refused))
 
 
-def _addresses(tensors: Iterable[Tensor], sizes: Iterable[int]) -> list[int]:
-    """Where each starts, if it is `size` elements in a row in host memory. `_is_plain`, inlined."""
-    return [
-        (tensor.data_ptr() or _REFUSED)
-        if type(tensor) in _PLAIN
-        and tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and tensor.is_contiguous()
-        and tensor.numel() == size
-        and not tensor.is_neg()
-        else _REFUSED
-        for tensor, size in zip(tensors, sizes, strict=True)
-    ]
-
-
-def _formats(tensors: Iterable[Tensor]) -> list[int]:
-    return [_FORMATS.get(tensor.dtype, _REFUSED) for tensor in tensors]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is _STRIDED
+def _repeat(value: int, count: int) -> array[int]:
+    return array("q", [value]) * count
 
 
 def _memory_order(tensor: Tensor) -> list[int]:

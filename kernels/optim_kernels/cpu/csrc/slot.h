@@ -6,7 +6,7 @@
 // A row of the table that tables.py builds. Its arrays are dense and in one order.
 typedef struct {
     int64_t size;
-    int64_t step;
+    const int64_t *step;
     int64_t stochastic, noise_key, noise_offset;
     void *master;  // NULL, a bfloat16 weight's int16 remainder, or a float16 weight's float32 copy.
     Array weight, grad;
@@ -32,7 +32,7 @@ INLINE Words mix(Words x) { return mix_high(x) ^ mix_high(x) >> 16; }
 
 INLINE Cursor cursor_on(const Slot *slot, float grad_scale) {
     Cursor c = {.slot = *slot, .grad_scale = grad_scale};
-    Words streams = mix((Words){LANE_INDICES} + (uint32_t)(4 * slot->step));
+    Words streams = mix((Words){LANE_INDICES} + (uint32_t)(4 * *slot->step));
     streams = mix(streams + (uint32_t)slot->noise_key) + (uint32_t)slot->noise_offset;
     UNROLL for (int i = 0; i < 4; i++) c.noise[i] = streams[i];
     return c;

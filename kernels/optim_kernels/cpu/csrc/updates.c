@@ -31,6 +31,7 @@ typedef struct {
 
 typedef struct {
     float decay, shrink, beta1, gain1, beta2, gain2, debias2, eps, rate, ema_gain;
+    bool first;
 } AdamStep;
 
 INLINE void adam_formula(const Cursor *c, const void *constants) {
@@ -44,7 +45,7 @@ INLINE void adam_formula(const Cursor *c, const void *constants) {
     write_moment(c, 1, v);
     write_weight(c, w);
     if (c->slot.moments[2].data) {
-        Floats average = c->slot.step == 1 ? read_moment(c, 2) + old : read_moment(c, 2);
+        Floats average = k->first ? read_moment(c, 2) + old : read_moment(c, 2);
         write_moment(c, 2, scaled_sum(k->ema_gain, w - average, average));
     }
 }
@@ -53,6 +54,7 @@ static double adam_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
     const Adam *rule = pass->settings;
     const Slot *slot = pass->slots + chunk.row;
+    int64_t step = *slot->step;
     AdamStep k = {
         .decay = rule->decoupled ? 0 : rule->weight_decay,
         .shrink = rule->decoupled ? 1 - rule->lr * rule->weight_decay : 1,
@@ -60,10 +62,11 @@ static double adam_chunk(const void *context, Chunk chunk) {
         .gain1 = 1 - rule->beta1,
         .beta2 = rule->beta2,
         .gain2 = 1 - rule->beta2,
-        .debias2 = 1 / sqrt(1 - pow(rule->beta2, slot->step)),
+        .debias2 = 1 / sqrt(1 - pow(rule->beta2, step)),
         .eps = rule->eps,
-        .rate = rule->lr / (1 - pow(rule->beta1, slot->step)),
-        .ema_gain = fmax(9.0 / (10 + slot->step), 1 - rule->ema_decay),
+        .rate = rule->lr / (1 - pow(rule->beta1, step)),
+        .ema_gain = fmax(9.0 / (10 + step), 1 - rule->ema_decay),
+        .first = step == 1,
     };
     sweep(slot, pass->grad_scale, chunk.begin, chunk.end, adam_formula, &k);
     return 0;
