@@ -17,7 +17,7 @@ from optim_factory.optimizers.guard import Guard
 from optim_factory.optimizers.loss_scaling import read_loss_scale
 from optim_factory.optimizers.model_watch import ModelWatch
 from optim_factory.optimizers.options import Options
-from optim_factory.optimizers.roster import Roster, signature
+from optim_factory.optimizers.roster import Roster
 from optim_kernels.selection import select
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -94,7 +94,7 @@ class StepHooks:
     @torch.no_grad()
     def _admit(self, optimizer: Optimizer) -> None:
         groups, roster, self._hidden = optimizer.param_groups, self._roster, []
-        if roster is None or roster.signature != signature(groups):
+        if roster is None or not roster.matches(groups):
             roster = self._roster = Roster(groups, self._wrapping, select, roster)
         grads = roster.gradients()
         self._watch.check(roster.members, grads)

@@ -92,13 +92,8 @@ class Pipeline(StatefulOptimizer):
 
     def _advance(self, roster: Roster, grads: Sequence[Tensor | None], gates: Gates) -> Slots:
         """Count the step for each parameter that has a gradient, and return their slots."""
-        names = [self.moments(group) for group in self.param_groups]
         try:
-            slots = [
-                (member, self._slot(member, grad, names[member.group], roster.has_dtensors))
-                for member, grad in zip(roster.members, grads, strict=True)
-                if grad is not None
-            ]
+            slots = self._slots(roster, grads)
         except KeyError:  # The user has cleared some state, or switched momentum on.
             return self._advance(self._bind(recheck=True), grads, gates)
         for device, gate in gates.items():
@@ -106,14 +101,20 @@ class Pipeline(StatefulOptimizer):
                 roster.backend(device).advance(steps, gate)
         return slots
 
-    def _slot(self, member: Member, grad: Tensor, moments: Sequence[str], unwrap: bool) -> Slot:
-        weight = member.param
-        held = vars(self)["state"][weight]
-        if unwrap:
-            weight, held = local(weight), {name: local(tensor) for name, tensor in held.items()}
-        master = held.get("remainder", held.get("master"))
-        tensors = tuple([held[name] for name in moments])
-        return Slot(weight, grad, held["step"], tensors, master, self._noise.get(member.name))
+    def _slots(self, roster: Roster, grads: Sequence[Tensor | None]) -> Slots:
+        names = [self.moments(group) for group in self.param_groups]
+        state, noises, slots = vars(self)["state"], self._noise, []
+        for member, grad in zip(roster.members, grads, strict=True):
+            if grad is None:
+                continue
+            weight, held = member.param, state[member.param]
+            if roster.has_dtensors:
+                weight, held = local(weight), {name: local(each) for name, each in held.items()}
+            moments = tuple(map(held.__getitem__, names[member.group]))
+            master = held.get("remainder", held.get("master"))
+            noise = noises.get(member.name) if noises else None
+            slots.append((member, Slot(weight, grad, held["step"], moments, master, noise)))
+        return slots
 
     def _update(self, roster: Roster, slots: Slots, gates: Gates) -> None:
         batches: dict[tuple[int, torch.device], list[Slot]] = defaultdict(list)

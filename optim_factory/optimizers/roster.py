@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
@@ -35,13 +37,8 @@ class Member(NamedTuple):
         return self.layout.grid.replicas if self.layout else 1
 
 
-def signature(groups: Sequence[Group]) -> list[list[tuple[Any, ...]]]:
-    """Changes whenever a parameter is swapped, moved, cast or reshaped."""
-    return [[(id(p), type(p), p.dtype, p.device, p.shape) for p in g["params"]] for g in groups]
-
-
 class Roster:
-    """Made without communication, and made again whenever the groups' `signature` changes."""
+    """Made without communication, and made again whenever it no longer `matches` the groups."""
 
     def __init__(
         self,
@@ -50,7 +47,7 @@ class Roster:
         select: Callable[[torch.device], Backend],
         previous: Roster | None,
     ) -> None:
-        self.signature = signature(groups)
+        self._signature = list(_signature(groups))
         named = list(_named(groups, previous))
         params = {name: param for name, param, _ in named}
         if len(params) < len(named):
@@ -70,6 +67,12 @@ class Roster:
         self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
         self._select = select
         self.digest = digest(self.describe()) if group else 0
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        """False once a parameter is added, swapped, moved, cast or reshaped."""
+        return all(
+            itertools.starmap(eq, itertools.zip_longest(self._signature, _signature(groups)))
+        )
 
     def backend(self, device: torch.device) -> Backend:
         if device not in self.backends:
@@ -98,6 +101,14 @@ class Roster:
 def digest(facts: object) -> int:
     """A hash that is the same in every process, and exact in float32."""
     return zlib.crc32(repr(facts).encode()) & 0xFFFFFF
+
+
+def _signature(groups: Sequence[Group]) -> Iterator[object]:
+    """Lazy, because thousands of new tuples at each step would set off the garbage collector."""
+    for group in groups:
+        yield len(group["params"])
+        for param in group["params"]:
+            yield id(param), type(param), param.dtype, param.device, param.shape
 
 
 def _named(groups: Sequence[Group], previous: Roster | None) -> Iterator[tuple[str, Tensor, int]]:

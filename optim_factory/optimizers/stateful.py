@@ -20,7 +20,7 @@ from optim_factory.optimizers.groups import Planner, complete_groups
 from optim_factory.optimizers.guard import Guard
 from optim_factory.optimizers.model_watch import ModelWatch
 from optim_factory.optimizers.options import OptionKeys, Options
-from optim_factory.optimizers.roster import Group, Member, Roster, signature
+from optim_factory.optimizers.roster import Group, Member, Roster
 from optim_factory.optimizers.state import State
 from optim_kernels.backend import Backend
 from optim_kernels.operands import Noise
@@ -97,7 +97,7 @@ class StatefulOptimizer(Optimizer):
     def _bind(self, recheck: bool = False) -> Roster:
         """The current roster, with state for all of it. `recheck` looks for edits to the state."""
         roster = previous = self._roster
-        if roster is None or roster.signature != signature(self.param_groups):
+        if roster is None or not roster.matches(self.param_groups):
             roster = Roster(self.param_groups, self._wrapping, self._select, previous)
             self._check(roster)
         elif not recheck:
