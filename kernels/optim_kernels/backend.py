@@ -45,10 +45,9 @@ class Backend:
 
     def advance(self, steps: Sequence[Tensor], gate: Gate) -> None:
         """Count one more update, unless it is skipped."""
-        if gate.skip is None:
-            torch._foreach_add_(list(steps), 1)
-        else:
-            torch._foreach_add_(list(steps), [(~gate.skip).long()] * len(steps))
+        count = steps[0].new_ones(()) if gate.skip is None else (~gate.skip).long()
+        # `alpha` picks the form that adds one tensor. On Ascend the others take no int64.
+        torch._foreach_add_(list(steps), count, alpha=1)
 
     def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
         """Apply an elementwise rule to non-empty slots whose steps have been advanced."""

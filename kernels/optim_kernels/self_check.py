@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Sgd
 from optim_kernels.selection import BackendUnavailable
 
 _CPU = torch.device("cpu")
-_Case = Callable[[Backend], Sequence[Tensor]]
+_Results = dict[str, Tensor]
+_Case = Callable[[Backend], _Results]
 
 # The dtype of the weight, that of its moments, and the precision.
 _FORMATS = (
@@ -50,7 +51,7 @@ _SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, 
 def checked(kind: type[Backend], device: torch.device) -> Backend:
     """A new back end of a kind that has passed on this device. The check runs once a process."""
     device = torch.empty(0, device=device).device  # With the index that its tensors have.
-    fault = _first_fault(kind, device)
+    fault = _first_fault(kind, device)  # type: ignore[arg-type]
     if fault is not None:
         raise BackendUnavailable(fault)
     return kind(device)
@@ -67,9 +68,9 @@ def _first_fault(kind: type[Backend], device: torch.device) -> str | None:
         for name, case, tolerance in _cases():
             expected = case(reference)
             try:
-                pairs = zip(case(kind(device)), expected, strict=True)
-                agrees = all(_agree(actual.cpu(), wanted, tolerance) for actual, wanted in pairs)
-                fault = None if agrees else "disagrees with the portable kernel"
+                actual = case(kind(device))
+                wrong = [k for k in expected if not _agree(actual[k].cpu(), expected[k], tolerance)]
+                fault = f"disagrees with the portable kernel on {wrong[0]}" if wrong else None
             except Exception as error:  # Compilers and drivers raise all sorts.
                 fault = f"did not run ({type(error).__name__}: {str(error).strip()[-500:]})"
             if fault is not None:
@@ -104,40 +105,45 @@ def _sampler() -> Callable[..., Tensor]:
     return functools.partial(torch.randn, generator=generator, dtype=torch.float32, device=_CPU)
 
 
-def _norms(backend: Backend) -> list[Tensor]:
+def _norms(backend: Backend) -> _Results:
     sample = _sampler()
     tensors = [
         sample(size).to(backend.device, dtype)
         for dtype in (torch.float32, torch.float16, torch.bfloat16)
         for size in (*_SIZES, _LONG)
     ]
-    broken = [backend.norm([tensors[0], tensors[1] * bad]) for bad in (math.inf, math.nan)]
-    return [backend.norm(tensors), *(norm.isfinite() for norm in broken)]
+    results = {"finite gradients": backend.norm(tensors)}
+    for bad in (math.inf, math.nan):
+        results[f"a gradient of {bad}"] = backend.norm([tensors[0], tensors[1] * bad]).isfinite()
+    return results
 
 
 def _step(
     rule: Adam | Sgd | Adagrad | Muon, moments: int, skip: bool, backend: Backend
-) -> list[Tensor]:
+) -> _Results:
     device, sample = backend.device, _sampler()
     kinds = [(size, *form) for form in _FORMATS for size in _SIZES] + [(_LONG, *_FORMATS[0])]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
     slots = [_slot(sample, device, moments, next(steps), *kind) for kind in kinds]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
     gate = Gate(scale, scale.isnan())
-    results = [slot.step for slot in slots]
-    backend.advance(results, gate)
+    directions = [torch.zeros_like(slot.grad, dtype=torch.float32) for slot in slots]
+    backend.advance([slot.step for slot in slots], gate)
     if isinstance(rule, Muon):
         jobs = [MuonJob(slot, rule, 1.5) for slot in slots]
-        directions = [torch.zeros_like(slot.grad, dtype=torch.float32) for slot in slots]
         backend.muon_direction(jobs, directions, gate)
         backend.muon_descend(jobs, [sample(s.grad.shape).half().to(device) for s in slots], gate)
-        results += [] if skip else directions
     else:
         backend.update(rule, slots, gate)
-    for slot in slots:
-        results += [slot.weight, slot.grad, *slot.moments]
+    results: _Results = {}
+    for (size, dtype, _, precision), slot, direction in zip(kinds, slots, directions, strict=True):
+        parts = {"step": slot.step, "weight": slot.weight, "gradient": slot.grad}
+        parts |= {f"moment {index}": moment for index, moment in enumerate(slot.moments, 1)}
         if slot.master is not None:
-            results.append(join_master(slot.weight.cpu(), slot.master.cpu()))
+            parts["master"] = join_master(slot.weight.cpu(), slot.master.cpu())
+        if not skip:
+            parts["direction"] = direction
+        results |= {f"the {part} ({size} of {dtype}, {precision})": parts[part] for part in parts}
     return results
 
 
@@ -165,7 +171,7 @@ def _slot(
     )
 
 
-def _symmetric_products(backend: Backend) -> list[Tensor]:
+def _symmetric_products(backend: Backend) -> _Results:
     """Each pair of layouts, with and without the addend; then whether the mirror is exact."""
     sample = _sampler()
     dtype = torch.float32 if type(backend) is Backend else torch.float16
@@ -173,19 +179,19 @@ def _symmetric_products(backend: Backend) -> list[Tensor]:
     tall = wide.mT.contiguous()
     square = sample(2, _SIDE, _SIDE)
     square = (square + square.mT).half().to(backend.device, dtype)
-    products = [
-        backend.symmetric(wide, wide.mT),
-        backend.symmetric(tall.mT, tall),
-        backend.symmetric(square, square, alpha=0.25, beta=-3.0),
-    ]
-    return products + [product == product.mT for product in products]
+    products = {
+        "a wide matrix": backend.symmetric(wide, wide.mT),
+        "a tall matrix": backend.symmetric(tall.mT, tall),
+        "a square": backend.symmetric(square, square, alpha=0.25, beta=-3.0),
+    }
+    return products | {f"the mirror of {name}": x == x.mT for name, x in products.items()}
 
 
-def _newton_schulz(backend: Backend) -> list[Tensor]:
+def _newton_schulz(backend: Backend) -> _Results:
     """In the dtype that the back end chooses, on matrices of very different scales."""
     sample, recipe = _sampler(), Recipe(resolve("default", 5))
-    batches = [
-        torch.stack([sample(shape) * scale for scale in (1e-12, 0.0, 1e12)])
-        for shape in ((32, 96), (75, 21), (35, 35))
-    ]
-    return [backend.orthogonalize(batch.to(backend.device), recipe) for batch in batches]
+    results = {}
+    for rows, cols in ((32, 96), (75, 21), (35, 35)):
+        batch = torch.stack([sample(rows, cols) * scale for scale in (1e-12, 0.0, 1e12)])
+        results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), recipe)
+    return results

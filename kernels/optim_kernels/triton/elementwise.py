@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """The multi-tensor kernels. Each update is the formula of its rule in `optim_kernels.rules`.
 
 An update's operands are the weight, its master, the gradient and then the moments. `skip`, `scale`

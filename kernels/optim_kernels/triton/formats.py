@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """Loads to float32 and stores from it, by the bit rules of `optim_kernels.precision`.
 
 bfloat16 is handled as integers. Two of its three roundings need that, and it lets Triton's

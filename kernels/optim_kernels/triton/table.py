@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """One launch over many tensors: the table that the host writes and each program reads.
 
 A row describes tensors that line up element for element. Their formats are data in the row, not

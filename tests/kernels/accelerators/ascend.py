@@ -10,7 +10,7 @@ aten = torch.ops.aten
 
 # Those that a step uses. torch-npu runs an operator that it lacks on the CPU, which waits.
 _KERNELS = """
-__rshift__.Scalar _amp_foreach_non_finite_check_and_unscale_ _foreach_add_.List _foreach_add_.Scalar
+__rshift__.Scalar _amp_foreach_non_finite_check_and_unscale_ _foreach_add_.Scalar
 _foreach_addcmul_.Scalar _foreach_div.List _foreach_lerp_.Scalar _foreach_mul_.List
 _foreach_mul_.Scalar _foreach_norm.Scalar _foreach_sqrt_ _foreach_sub_.List _fused_adamw_ _to_copy
 abs add.Tensor add.out add_.Tensor addcmul_ amax amin any arange baddbmm bitwise_and.Scalar
@@ -22,18 +22,21 @@ stack sub.Tensor sub_.Tensor sum tril_ where.self where.self_out zero_
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.
-COMPOSITES = {"_foreach_div.Tensor", "full_like", "new_empty", "new_zeros", "zeros_like"}
+COMPOSITES = {"_foreach_add_.Tensor", "_foreach_div.Tensor", "_foreach_mul_.Tensor"}
+COMPOSITES |= {"new_ones", "full_like", "new_empty", "new_zeros", "zeros_like"}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def check(operator, arguments, tensors):
     name = operator.__name__.removesuffix(".default")
     assert all(tensor.dtype != torch.float64 for tensor in tensors), f"{name} got float64"
+    if name.startswith("_foreach") and name in KERNELS:
+        assert all(tensor.dtype != torch.int64 for tensor in tensors), f"{name} got int64"
     if operator.namespace == "c10d":
         _check_collective(name, arguments, tensors)
     elif not operator.is_view:
         assert name in KERNELS | COMPOSITES, (
-            f"{name} is not known to run on Ascend; list it once it is"
+            f"{name} is not known to run on Ascend. Look it up in torch-npu, then list it here."
         )
 
 

@@ -33,6 +33,7 @@ def test_the_stand_in_refuses_what_ascend_would(device):
         ("waits", lambda: torch.ones(4).to(device)),
         ("both the CPU and the NPU", lambda: x + torch.ones(4)),
         ("float64", x.double),
+        ("int64", lambda: torch._foreach_add_([x.long()], 1)),
         ("not known", x.lgamma),
         ("not known", lambda: torch._fused_adamw_(*[[x]] * 4, [], [step], lr=step, **settings)),
     ]:

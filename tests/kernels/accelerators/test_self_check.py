@@ -49,14 +49,14 @@ FAULTS = {
         "update",
         lambda f, rule, slots, g: f(rule, slots, Gate(g.scale)),
     ),
-    "no master": ("AdamW", "update", without(master=None)),
-    "no noise": ("AdamW", "update", without(noise=None)),
+    "no master": ("AdamW.*master", "update", without(master=None)),
+    "no noise": ("AdamW.*stochastic", "update", without(noise=None)),
     "no scale": (
         "Muon",
         "muon_descend",
         lambda f, jobs, *rest: f([job._replace(scale=1.0) for job in jobs], *rest),
     ),
-    "inexact mirror": ("the symmetric product", "symmetric", one_corner_off),
+    "inexact mirror": ("the symmetric product.*mirror", "symmetric", one_corner_off),
     "no addend": ("Newton-Schulz", "product", lambda product, a, b, beta=0.0: product(a, b)),
 }
 
@@ -64,7 +64,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_kind_of_fault_is_found_and_named(fault):
     named, method, change = FAULTS[fault]
-    with pytest.raises(BackendUnavailable, match=f"faulty back end .* cpu: {named}.* disagrees"):
+    with pytest.raises(BackendUnavailable, match=f"faulty back end .* cpu: (?=.*disagrees){named}"):
         self_check.checked(faulty(method, change), CPU)
 
 
