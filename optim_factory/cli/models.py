@@ -69,10 +69,16 @@ def _from_transformers(name: str) -> Callable[[], object]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise CommandError(f"Cannot read a model's config from {name}: {cause}. {_FORMS}") from None
-    for architecture in config.architectures or ():
-        if cls := getattr(transformers, architecture, None):
-            return functools.partial(cls._from_config, config)
-    return functools.partial(transformers.AutoModel.from_config, config, trust_remote_code=False)
+    classes = (getattr(transformers, each, None) for each in config.architectures or ())
+    cls = next(filter(None, classes), None)
+
+    def build() -> object:
+        auto = functools.partial(transformers.AutoModel.from_config, trust_remote_code=False)
+        model = (cls._from_config if cls else auto)(config)
+        model.tie_weights()  # Some releases skip this on the meta device.
+        return model
+
+    return build
 
 
 def _named(error: Exception) -> str:

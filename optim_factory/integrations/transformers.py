@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -39,6 +39,11 @@ class ConfiguredTrainer(Trainer):
     config has one. For another trainer, list both as bases: `(ConfiguredTrainer, Seq2SeqTrainer)`.
     """
 
+    # Trainer declares these too narrowly, or as None while it trains.
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(self, *args: Any, optim_config: object, **kwargs: Any) -> None:
         self.optim_config = load_config(optim_config)
         super().__init__(*args, **kwargs)
@@ -58,7 +63,7 @@ class ConfiguredTrainer(Trainer):
                 self.optim_config,
                 process_group=dist.group.WORLD if is_ddp else None,
             )
-        return self.optimizer
+        return cast(Optimizer, self.optimizer)
 
     def create_scheduler(
         self, num_training_steps: int, optimizer: Optimizer | None = None
@@ -76,7 +81,7 @@ class ConfiguredTrainer(Trainer):
                 num_training_steps=num_training_steps,
             )
             self._created_lr_scheduler = True  # So that the next train() starts a new one.
-        return self.lr_scheduler
+        return cast(LRScheduler, self.lr_scheduler)
 
     def _get_grad_norm(self, *_: Any, **__: Any) -> None:
         """Spares two passes over the gradients: the optimizer has the norm, and `log` reads it."""

@@ -14,7 +14,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from optim_factory import build_optimizer, build_scheduler
+from optim_factory import build_optimizer, build_scheduler, load_config
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from tests.integrations.support import (
     EXAMPLES,
@@ -76,6 +76,15 @@ def test_training_arguments_as_the_config_give_what_the_trainer_gives_alone():
     theirs = watch(Trainer(fresh_model(), args, train_dataset=toy.samples()).train)
     assert ours.rates == pytest.approx(theirs.rates)
     torch.testing.assert_close(ours.weights, theirs.weights)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_file_merges_over_training_arguments(tmp_path):
+    (tmp_path / "muon.yaml").write_text("optimizer: {optimizer_type: muon}")
+    args = arguments(learning_rate=0.01, weight_decay=0.1)
+    optimizer = trainer(load_config(args, "muon.yaml"), args).create_optimizer()
+    settings = [(g["algorithm"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
+    assert settings == [("muon", 0.01, 0.1), ("adamw", 0.01, 0.1), ("adamw", 0.01, 0)]
 
 
 def test_model_init_gets_a_new_optimizer_for_each_run():
