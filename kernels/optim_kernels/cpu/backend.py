@@ -96,7 +96,7 @@ class CpuBackend(Backend):
                 for begin in range(0, job.slot.weight.numel(), size)
                 for value in (index, begin)
             )
-            arrays = table.rows, _muon_rules(fused, gate), places
+            arrays: list[Any] = [table.rows, _muon_rules(fused, gate), places]
             batch = Batch(len(places) // 2, rows, cols, None, *map(ctypes.addressof, arrays))
             self._run_batch(batch, recipe)
             increment_version([tensor for job in fused for tensor in tables.outputs(job.slot)])
