@@ -1,13 +1,15 @@
 """The commands and their options."""
 
 import dataclasses
+import io
 import json
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 from typer import Argument, Option
 
 from optim_factory import factory
@@ -79,7 +81,7 @@ def list_types(
         elif markdown:
             typer.echo(listing.as_markdown(entries))
         else:
-            Console().print(listing.as_tables(entries))
+            _print(listing.as_tables(entries))
 
 
 @app.command(no_args_is_help=True)
@@ -144,7 +146,7 @@ def plot(
         if as_json:
             _print_json({"updates": curves.updates, "lr": curves.rates})
         elif not out:
-            Console().print(curves)
+            _print(curves)
 
 
 @app.command(no_args_is_help=True)
@@ -174,7 +176,7 @@ def bench(
         if as_json:
             _print_json(report)
         else:
-            Console().print(report)
+            _print(report)
         typer.echo(f"Saved {' and '.join(map(str, report.save(how.out)))}", err=True)
 
 
@@ -192,6 +194,12 @@ def _load(sources: list[str] | None, dialect: str) -> TrainHyperParams:
     overrides = [word for word in words if "=" in word and not Path(word).exists()]
     files = [word for word in words if word not in overrides]
     return load_config(*files, *([flags] if flags else []), overrides=overrides, dialect=dialect)
+
+
+def _print(renderable: RenderableType) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A Windows pipe cannot encode every sign.
+    Console().print(renderable)
 
 
 def _print_json(data: object) -> None:

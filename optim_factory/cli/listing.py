@@ -21,7 +21,7 @@ from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.errors import did_you_mean
 
 _HEADER = ("Key", "Default", "Takes", "Meaning")
-_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+_BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 _PREFACE = """\
 # Config reference
 

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
 from optim_factory.optimizers.pipeline import Pipeline
+from optim_factory.optimizers.roster import Group
 from optim_factory.optimizers.state import state_dtypes
-from optim_factory.plan import Plan, named_parameters, param_groups
+from optim_factory.plan import Plan, param_groups
 from optim_factory.registry import OPTIMIZERS
 
 
@@ -47,18 +48,8 @@ class Memory:
 
 
 def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
-    tensors = named_parameters(model)
-    alike: dict[object, list[str]] = defaultdict(list)
-    for name, param in plan.params.items():
-        alike[param.group, param.algorithm, param.shape, tensors[name].dtype].append(name)
-    counts = {names[0]: len(names) for names in alike.values()}
-
-    # One stand-in for each kind of parameter, so that the time does not grow with the model.
-    groups = param_groups(plan, model, counts)
-    copies: dict[Tensor, int] = {}
-    for group in groups:
-        group["params"] = [nn.Parameter(p.detach().to("meta")) for p in group["params"]]
-        copies |= zip(group["params"], map(counts.__getitem__, group["param_names"]), strict=True)
+    groups = param_groups(plan, model)
+    copies = {param: count for group in groups for param, count in _thin_out(group).items()}
     optimizer = OPTIMIZERS.builder(config.optimizer_type)(groups, copy.deepcopy(config))
     if isinstance(optimizer, Pipeline):
         sizes: dict[Tensor, int] | None = _declared_state(optimizer, config.precision)
@@ -66,9 +57,20 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
         sizes = _state_after_a_step(optimizer)
     return Memory(
         weights=sum(param.nbytes for param in model.parameters()),
-        gradients=sum(tensors[name].nbytes for name in plan.params),
+        gradients=sum(param.nbytes * count for param, count in copies.items()),
         state=None if sizes is None else sum(sizes[param] * n for param, n in copies.items()),
     )
+
+
+def _thin_out(group: Group) -> dict[Tensor, int]:
+    """Leaves one meta stand-in for each shape and dtype, and returns how many each stands for."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for place, param in enumerate(group["params"]):
+        alike[param.shape, param.dtype].append(place)
+    for key in group.keys() & {"params", "param_names", "matrices"}:
+        group[key] = [group[key][places[0]] for places in alike.values()]
+    group["params"] = [nn.Parameter(param.detach().to("meta")) for param in group["params"]]
+    return dict(zip(group["params"], map(len, alike.values()), strict=True))
 
 
 def _declared_state(optimizer: Pipeline, precision: str) -> dict[Tensor, int]:

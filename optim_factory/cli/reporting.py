@@ -18,7 +18,7 @@ class CommandError(Exception):
     """Something that the user can put right. The message says how."""
 
 
-_USERS_ERRORS = (CommandError, ConfigError, OSError, torch.OutOfMemoryError)
+_USERS_ERRORS = (CommandError, ConfigError, OSError, UnicodeError, torch.OutOfMemoryError)
 
 
 @contextlib.contextmanager

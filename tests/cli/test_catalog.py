@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 from jsonschema import Draft7Validator
+from typer.testing import CliRunner
 
 from optim_factory import ConfigError, load_config, registered_optimizers, registered_schedulers
+from optim_factory.cli.app import app
 from optim_factory.cli.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
@@ -90,3 +92,8 @@ def test_the_schema_refuses_what_the_loader_refuses(validator, optimizer):
         load_config({"optimizer": optimizer})
     assert not validator.is_valid({"optimizer": optimizer})
     assert not validator.is_valid({"hyperparams": {"optimizer": optimizer}})
+
+
+def test_list_prints_where_the_output_is_not_unicode():
+    result = CliRunner(charset="ascii").invoke(app, ["list"], catch_exceptions=False)
+    assert (result.exit_code, "inverse_sqrt" in result.stdout) == (0, True)
