@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import weakref
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +67,7 @@ def build_optimizer(
         options = Options.of(config, hyperparams.seed)
         wrapping, watch = _wrapping(model, config, process_group), ModelWatch(model, plan.params)
         if isinstance(optimizer, Pipeline):
-            optimizer._attach(options, wrapping, watch, _Replanner(weakref.ref(model), config))
+            optimizer._attach(options, wrapping, watch, _Replanner(model, config))
         elif config.precision == "native":
             StepHooks(options, wrapping, watch).install(optimizer)
         else:
@@ -116,12 +116,21 @@ def _with_rank_loads(plan: Plan, model: nn.Module, config: MuonKeys, wrapping: W
 class _Replanner:
     """Plans the parameters that `add_param_group` is given, such as a newly unfrozen layer."""
 
-    model: weakref.ref[nn.Module]
+    model: nn.Module | None
     config: OptimizerConfig
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Replanner, (None, self.config)  # A copy's parameters are not this model's.
+
     def __call__(self, params: Sequence[Tensor]) -> list[Group]:
-        if (model := self.model()) is None:
+        if (model := self.model) is None:
+            warnings.warn(
+                "A copied optimizer has no model, so the config's routing, rates and no-decay "
+                "rules do not reach the added parameters. Set those in the group.",
+                stacklevel=4,
+            )
             return []
+        reshard(model)
         plan = planning.make_plan(model, self.config, strict=False)
         wanted = set(map(id, params))
         tensors = planning.named_parameters(model)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -147,9 +147,12 @@ def _box(shape: tuple[int, ...], cuts: list[tuple[int, int, int]], shard: tuple[
 
 
 def find_layouts(
-    params: Mapping[str, Tensor], group: dist.ProcessGroup, *, declared_replicas: bool
+    params: Mapping[str, Tensor], group: dist.ProcessGroup, *, replicated: Container[int]
 ) -> dict[str, Layout]:
-    """Each parameter's layout over `group`, in that group's own ranks."""
+    """Each parameter's layout over `group`, in that group's own ranks.
+
+    `replicated` has the ids of the plain tensors that a wrapper keeps equal.
+    """
     layouts = Layouts(group.size())
     in_group = {rank: i for i, rank in enumerate(dist.get_process_group_ranks(group))}
     mesh_ranks: dict[DeviceMesh, tuple[int, ...]] = {}
@@ -157,7 +160,7 @@ def find_layouts(
     for name, param in params.items():
         shape = tuple(param.shape)
         if not is_dtensor(param):
-            found[name] = layouts.replicated(shape, assumed=not declared_replicas)
+            found[name] = layouts.replicated(shape, assumed=id(param) not in replicated)
             continue
         try:
             mesh = param.device_mesh

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory.distributed.layouts import Layout, is_dtensor, like, local
+from optim_factory.distributed.layouts import Layout
 from optim_factory.errors import listed
 
 T = TypeVar("T")
@@ -44,7 +43,8 @@ class Peers:
     def share(self, value: T) -> list[T]:
         """Each rank's object. This waits for the device, so a routine step never calls it."""
         shared: list[Any] = [None] * self.size
-        dist.all_gather_object(shared, value, group=self.group)
+        with torch.accelerator.device_index(self.device.index):  # NCCL takes the current one.
+            dist.all_gather_object(shared, value, group=self.group)
         return shared
 
     def agree(self, facts: Mapping[str, object], fix: str) -> None:
@@ -86,34 +86,4 @@ def _checksum(tensor: Tensor) -> tuple[float, float]:
 
 
 def _differ(a: tuple[float, float], b: tuple[float, float]) -> bool:
-    if not all(map(math.isfinite, (*a, *b))):
-        return False  # An overflow is skipped, not a sign of drift.
     return math.dist(a, b) > _REPLICA_TOLERANCE * a[0]
-
-
-def place_like_params(params: Sequence[Tensor], grads: list[Tensor | None]) -> None:
-    """Replace each DTensor gradient that is placed unlike its parameter.
-
-    Sequence parallelism leaves partial sums on every norm layer: those share one all-reduce.
-    """
-    partial: dict[Any, list[int]] = defaultdict(list)
-    for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
-        if not (is_dtensor(param) and is_dtensor(grad)) or grad.placements == param.placements:
-            continue
-        pairs = enumerate(zip(param.placements, grad.placements, strict=True))
-        dims = tuple(dim for dim, (wanted, found) in pairs if wanted != found)
-        if all(
-            param.placements[dim].is_replicate() and grad.placements[dim].is_partial("sum")
-            for dim in dims
-        ):
-            partial[param.device_mesh, dims, grad.dtype].append(index)
-        else:
-            grads[index] = grad.redistribute(placements=param.placements)
-    for (mesh, dims, dtype), indices in partial.items():
-        parts = [local(grad) for index in indices if (grad := grads[index]) is not None]
-        packed = torch.cat([part.flatten().float() for part in parts])
-        for dim in dims:
-            dist.all_reduce(packed, group=mesh.get_group(dim))
-        sums = packed.to(dtype).split([part.numel() for part in parts])
-        for index, part, summed in zip(indices, parts, sums, strict=True):
-            grads[index] = like(summed.view(part.shape), params[index])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -17,17 +18,19 @@ from optim_factory.distributed.layouts import Layout, find_layouts, is_dtensor
 WHAT_WORKS = "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wrapping:
     """The hints that the parameters alone do not give."""
 
     group: dist.ProcessGroup | None = None
     assume_replicas: bool = False
     """Take plain tensors for replicas over the world, where nothing else names a group."""
-    ddp: bool = False
     fsdp1: bool = False
-    private: frozenset[int] = frozenset()
-    """The ids of the plain parameters that DDP leaves alone: each rank has its own."""
+    replicated: tuple[Tensor, ...] = ()
+    """The parameters that DDP keeps equal."""
+    private: tuple[Tensor, ...] = ()
+    """Those that DDP leaves alone: each rank has its own."""
+    ddps: tuple[DistributedDataParallel, ...] = ()
 
     @classmethod
     def of(
@@ -35,20 +38,50 @@ class Wrapping:
     ) -> Wrapping:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"process_group must be a group that this rank is in, not {group!r}.")
+        ddps = []
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
-                inner = module.module.named_parameters()
-                private = [id(p) for name, p in inner if name in module.parameters_to_ignore]
-                return cls(group or module.process_group, ddp=True, private=frozenset(private))
-            if _is_fsdp(module, "FullyShardedDataParallel"):
+                ddps.append(module)
+            elif _is_fsdp(module, "FullyShardedDataParallel"):
                 wrapper: Any = module
                 sharded = wrapper.sharding_strategy.name != "NO_SHARD"
                 return cls(wrapper.process_group if sharded else None, fsdp1=True)
-        return cls(group, assume_replicas)
+        return cls._of_ddps(ddps, group) if ddps else cls(group, assume_replicas)
+
+    @classmethod
+    def _of_ddps(
+        cls, ddps: Sequence[DistributedDataParallel], group: dist.ProcessGroup | None
+    ) -> Wrapping:
+        group = group or ddps[0].process_group
+        replicated, private = [], []
+        for ddp in ddps:
+            ranks = dist.get_process_group_ranks(ddp.process_group)
+            covers = set(dist.get_process_group_ranks(group)) <= set(ranks)
+            for name, param in ddp.module.named_parameters():
+                if name in ddp.parameters_to_ignore:
+                    private.append(param)
+                elif covers:
+                    replicated.append(param)
+        return cls(group, replicated=tuple(replicated), private=tuple(private), ddps=tuple(ddps))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Wrapping:
+        replicated, private = copy.deepcopy((self.replicated, self.private), memo)
+        return replace(self, replicated=replicated, private=private, ddps=())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A process group cannot be copied; a copy finds its group from the tensors again.
-        return Wrapping, (None, self.assume_replicas or self.ddp)
+        if self.group is not None and self.group is not dist.group.WORLD:
+            raise TypeError("A process group cannot be pickled. Save optimizer.state_dict().")
+        assume = self.assume_replicas or self.group is not None
+        return Wrapping, (None, assume, self.fsdp1, self.replicated, self.private)
+
+    def refuse_join(self) -> None:
+        for ddp in self.ddps:
+            if ddp._join_config.enable and not ddp._join_config.throw_on_early_termination:
+                raise RuntimeError(
+                    "Under join(), a rank that runs out of data misses steps, and its optimizer "
+                    "state falls behind. Give every rank as many batches, or pass "
+                    "throw_on_early_termination=True."
+                )
 
     def locate(
         self, params: Mapping[str, Tensor]
@@ -64,12 +97,13 @@ class Wrapping:
             group = dist.group.WORLD
         if group is None or group.size() == 1:
             return None, {}
+        private = set(map(id, self.private))
         shared = {
             name: param
             for name, param in params.items()
-            if is_dtensor(param) or not (is_flattened(param) or id(param) in self.private)
+            if is_dtensor(param) or not (is_flattened(param) or id(param) in private)
         }
-        return group, find_layouts(shared, group, declared_replicas=self.ddp)
+        return group, find_layouts(shared, group, replicated=set(map(id, self.replicated)))
 
 
 def is_flattened(param: Tensor) -> bool:

@@ -42,7 +42,7 @@ class EmaAdamW(adamw.AdamW):
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """Inside, the model holds the average. The live weights come back whatever happens."""
-        members = self._bind().members
+        members = [member for member in self._bind().members if "ema" in self.state[member.param]]
         live = [local(member.param).detach().clone() for member in members]
         outer, self._averaged = self._averaged, True
         try:

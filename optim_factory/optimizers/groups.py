@@ -33,7 +33,7 @@ def complete_groups(
     groups = [{**group, **settings} for group in planner(params)] if planner else []
     planned = {id(param) for group in groups for param in group["params"]}
     rest = [param for param in params if id(param) not in planned]
-    if not rest:
+    if groups and not rest:
         return groups
     group = {**({"name": "base"} if planner else {}), **settings, "params": rest}
     # torch wants names on every group or on none.
@@ -42,6 +42,17 @@ def complete_groups(
         spare = (name for n in itertools.count(len(taken)) if (name := f"#{n}") not in taken)
         group["param_names"] = [names.get(id(param)) or next(spare) for param in rest]
     return [*groups, group]
+
+
+def write_settings(groups: Sequence[Group], settings: Sequence[Group]) -> None:
+    """A tensor lr is written in place, and stays shared only between groups of one rate."""
+    written: dict[int, float] = {}
+    for group, new in zip(groups, settings, strict=True):
+        rate = group["lr"]
+        group.update(new)
+        if isinstance(rate, Tensor):
+            is_taken = written.setdefault(id(rate), new["lr"]) != new["lr"]
+            group["lr"] = (rate.clone() if is_taken else rate).fill_(new["lr"])
 
 
 def group_defaults(config: OptimizerConfig) -> Group:

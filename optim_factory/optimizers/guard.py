@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optim_factory.distributed.layouts import local
+from optim_factory.optimizers.ballot import Ballot, make_ballot, rates_on_device
 from optim_factory.optimizers.loss_scaling import LossScale
 from optim_factory.optimizers.options import Options
 from optim_factory.optimizers.roster import Group, Roster, digest
@@ -24,8 +26,6 @@ _FIX = (
     "gradient for the same parameters (under DDP, set find_unused_parameters=True)."
 )
 
-Ballot = dict[str, object]
-
 
 class Guard:
     """Decides on the device. The outcome reaches the host later, to be counted and logged."""
@@ -38,6 +38,8 @@ class Guard:
         self._streak = 0
         self._pending: deque[tuple[Callable[[bool], list[float] | None], bool, Ballot]] = deque()
         self._disputed: Ballot | None = None
+        self._accepted = True
+        self._checked: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self.settled())
@@ -48,6 +50,7 @@ class Guard:
             _, measured, ballot = self._pending.popleft()
             norm, skipped, disputed = outcome
             self.norm = norm if measured else None
+            self._accepted = not skipped
             if disputed:
                 self._disputed = ballot
             elif skipped:
@@ -75,12 +78,9 @@ class Guard:
         skip = disputed = torch.zeros_like(norm, dtype=torch.bool)
         if loss.overflows is not None:
             skip = torch.as_tensor(loss.overflows).to(norm).reshape(()) > 0
-        ballot = self._ballot(roster, grads, groups, options) if roster.peers else {}
+        ballot: Ballot = {}
         if roster.peers:
-            vote = torch.stack([norm, skip.to(norm), torch.full_like(norm, digest(ballot))])
-            norms, skips, digests = roster.peers.gather(vote).unbind(1)
-            norm, disputed = _combine(norms), (digests != digests[0]).any()
-            skip = (skips > 0).any() | disputed
+            norm, skip, disputed, ballot = self._vote(roster, groups, options, norm, skip)
 
         scale = None if loss.scale is None else loss.scale.to(norm).reshape(()).reciprocal()
         if scale is not None:
@@ -93,6 +93,8 @@ class Guard:
 
         outcome = torch.stack([norm, skip.to(norm), disputed.to(norm)])
         self._pending.append((roster.backend(roster.home).fetch(outcome), measured, ballot))
+        if roster.peers:
+            self._check_replicas(roster, grads)
         if roster.home.type != "cpu":
             # Outside fused kernels a possible skip costs copies, so rule it out where we can.
             may_skip = options.skip_nonfinite or roster.peers or loss.overflows is not None
@@ -100,36 +102,43 @@ class Guard:
         self._raise_dispute(roster)
         return None if skip else Gate(None if scale is None or scale == 1 else scale.float())
 
-    def _ballot(
-        self,
-        roster: Roster,
-        grads: Sequence[Tensor | None],
-        groups: Sequence[Group],
-        options: Options,
-    ) -> Ballot:
-        """What must be equal on every rank for this step to mean the same."""
-        pairs = zip(roster.members, grads, strict=True)
-        ballot: Ballot = {
-            "which parameters have no gradient": [
-                m.name for m, g in pairs if g is None and m.layout
-            ],
-            "the parameters": roster.digest,
-            "the options": options,
-            "the step that was resumed from": self.resumed_at,
-        }
-        for index, group in enumerate(groups):
-            for key, value in group.items():
-                # Reading a tensor lr would wait for the device.
-                if key != "param_names" and _is_plain(value):
-                    ballot[f"group {index} {key}"] = value
-        return ballot
+    def _vote(
+        self, roster: Roster, groups: Sequence[Group], options: Options, norm: Tensor, skip: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Ballot]:
+        """One all-gather: the global norm, whether to skip, and whether the ranks disagree."""
+        assert roster.peers
+        ballot = make_ballot(roster, groups, options, self.resumed_at)
+        rates = rates_on_device(groups, norm)
+        vote = torch.stack([norm, skip.to(norm), torch.full_like(norm, digest(ballot)), rates])
+        votes = roster.peers.gather(vote)
+        disputed = (votes[:, 2:] != votes[0, 2:]).any()
+        ballot["the sum of the tensor rates"] = rates
+        return _combine(votes[:, 0]), (votes[:, 1] > 0).any() | disputed, disputed, ballot
+
+    def _check_replicas(self, roster: Roster, grads: Sequence[Tensor | None]) -> None:
+        """Once for each parameter that is only taken for a replica, at its first real update."""
+        new = [
+            (member, member.layout, grad)
+            for member, grad in zip(roster.members, grads, strict=True)
+            if member.layout and member.layout.assumed and grad is not None
+            if member.name not in self._checked
+        ]
+        if new and roster.peers and self.settled()._accepted:
+            tensors = {
+                f"the {kind} of {member.name}": (tensor, layout)
+                for member, layout, grad in new
+                for kind, tensor in (("weights", local(member.param)), ("gradients", grad))
+            }
+            roster.peers.check_replicas(tensors)
+            self._checked.update(member.name for member, _, _ in new)
 
     def _raise_dispute(self, roster: Roster) -> None:
         # Ranks must learn of a dispute at the same step, so they wait for the last step's outcome.
         self.settled(wait=roster.peers is not None)
         if self._disputed is not None and roster.peers:
             ballot, self._disputed = self._disputed, None
-            roster.peers.agree({**ballot, **roster.describe()}, _FIX)
+            read = {key: v.item() if isinstance(v, Tensor) else v for key, v in ballot.items()}
+            roster.peers.agree({**read, **roster.describe()}, _FIX)
 
     def _count_skip(self, norm: float) -> None:
         self.skipped += 1
@@ -166,9 +175,3 @@ def _local_norm(roster: Roster, grads: Sequence[Tensor | None]) -> Tensor:
 def _combine(norms: Tensor) -> Tensor:
     peak = norms.amax().clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
     return peak * (norms / peak).square().sum().sqrt()
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, str | int | float)

@@ -62,7 +62,7 @@ class Lamb(Pipeline):
     def _update(self, roster: Roster, slots: Slots, gates: Gates) -> None:
         norms = {m.name: self._measure(m, slot, roster, gates) for m, slot in slots}
         if roster.peers and (shared := [member for member in roster.members if member.layout]):
-            zero = torch.zeros(2, device=roster.home)
+            zero = torch.zeros(2, dtype=torch.float32, device=roster.home)
             squares = [norms.get(m.name, zero).to(zero).square() / m.replicas for m in shared]
             totals = roster.peers.total(torch.stack(squares)).sqrt()
             norms.update(zip((member.name for member in shared), totals, strict=True))
@@ -80,7 +80,7 @@ class Lamb(Pipeline):
     def _measure(self, member: Member, slot: Slot, roster: Roster, gates: Gates) -> Tensor:
         """Advance the moments, and return this rank's ‖w‖ and ‖u‖."""
         if not slot.weight.numel():
-            return torch.zeros(2, device=member.device)
+            return torch.zeros(2, dtype=torch.float32, device=member.device)
         group, backend = self.param_groups[member.group], roster.backend(member.device)
         backend.ran["lamb", "portable"] += 1
         work = Work(slot, gates[member.device])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ _EVERY = 100  # Steps between walks of the model while the same parameters get g
 
 class ModelWatch:
     def __init__(self, model: nn.Module | None = None, names: Collection[str] = ()) -> None:
-        self._model = None if model is None else weakref.ref(model)
+        self.model = model
         self._names = frozenset(names)
         self._pattern: list[bool] = []
         self._steps = 0
@@ -27,17 +26,13 @@ class ModelWatch:
     def __reduce__(self) -> tuple[type[ModelWatch], tuple[()]]:
         return ModelWatch, ()  # A copy's parameters are not this model's.
 
-    @property
-    def model(self) -> nn.Module | None:
-        return None if self._model is None else self._model()
-
     def check(self, members: Sequence[Member], grads: Sequence[Tensor | None]) -> None:
         pattern = [grad is not None for grad in grads]
         self._steps += 1
         if pattern == self._pattern and self._steps % _EVERY and any(pattern):
             return
-        if (model := self.model) is not None:
-            self._compare(dict(model.named_parameters()), members, any(pattern))
+        if self.model is not None:
+            self._compare(dict(self.model.named_parameters()), members, any(pattern))
         if not any(pattern):
             self._warn(f"step() found no gradient at all. Call backward() first. {_FIX}")
         self._pattern = pattern

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -144,8 +144,8 @@ class Muon(Pipeline):
         for group in groups:
             views = group.pop("matrices", ())
             self._views.update(zip(group.get("param_names", ()), views, strict=False))
-            if "algorithm" in group:
-                yield group
+            if "algorithm" in group or not group["params"]:
+                yield {"algorithm": "muon", **group}
                 continue
             for algorithm in ALGORITHMS:
                 chosen = [(p.ndim > 1) == (algorithm == "muon") for p in group["params"]]
@@ -175,8 +175,8 @@ class Muon(Pipeline):
         views = {f"the matrices of {name}": view for name, view in self._describe_views().items()}
         return {**super()._describe(), "ns_dtype": self._ns_dtype, **views}
 
-    def _meet_peers(self, roster: Roster, grads: Sequence[torch.Tensor | None]) -> None:
-        super()._meet_peers(roster, grads)
+    def _meet_peers(self, roster: Roster) -> None:
+        super()._meet_peers(roster)
         assert roster.peers
         # `auto` goes by the hardware, and an update's dtype is that of its bucket.
         large = recipe(self.defaults, self._ns_dtype), 4096, 4096

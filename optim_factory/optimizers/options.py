@@ -34,6 +34,12 @@ class Options:
             resume_settings=self.resume_settings,
         )
 
+    def effective(self) -> dict[str, object]:
+        """Those that the result depends on. A seed for each rank is common, and else harmless."""
+        keys = ["max_grad_norm", "skip_nonfinite", "precision"]
+        keys += ["seed"] if self.precision == "stochastic" else []
+        return {key: getattr(self, key) for key in keys}
+
     @classmethod
     def of(cls, config: OptimizerConfig, seed: int) -> Options:
         limit = config.max_grad_norm if config.enable_grad_clip else 0.0

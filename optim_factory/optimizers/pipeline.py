@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -64,9 +63,9 @@ class Pipeline(StatefulOptimizer):
         loss_scale = read_loss_scale(self, **scaler)
         with torch.no_grad():
             roster = self._bind()
-            grads = self._gradients(roster)
             if roster.peers and not self._met_peers:
-                self._meet_peers(roster, grads)
+                self._meet_peers(roster)
+            grads = self._gradients(roster)
             with record_function("optim_factory.norm"):
                 gate = self._guard.decide(
                     roster, grads, self.param_groups, self._options, loss_scale
@@ -126,23 +125,11 @@ class Pipeline(StatefulOptimizer):
             rule = self.rule(group, rate(group, device))
             roster.backend(device).update(rule, batch, gates[device])
 
-    def _meet_peers(self, roster: Roster, grads: Sequence[Tensor | None]) -> None:
+    def _meet_peers(self, roster: Roster) -> None:
         """Before the first step: compare the ranks, and settle on kernels that they all have."""
         assert roster.peers
-        pairs = list(zip(roster.members, grads, strict=True))
-        missing = [member.name for member, grad in pairs if grad is None and member.layout]
-        facts = {**self._describe(), **roster.describe()}
-        facts["which parameters have no gradient"] = missing
+        facts = {**self._describe(), **roster.describe(), **roster.describe_gradients()}
         roster.peers.agree(facts, "Give every rank the same config, model and gradients.")
-        assumed = {
-            f"the {kind} of {member.name}": (tensor, member.layout)
-            for member, grad in pairs
-            if member.layout and member.layout.assumed
-            for kind, tensor in (("weights", local(member.param)), ("gradients", grad))
-            if tensor is not None
-        }
-        if assumed:
-            roster.peers.check_replicas(assumed)
         names = roster.peers.share(roster.backend(roster.home).name)
         if len(set(names)) > 1:
             logger.warning("The ranks have different kernels (%s): all use portable.", set(names))
@@ -151,7 +138,7 @@ class Pipeline(StatefulOptimizer):
 
     def _describe(self) -> dict[str, object]:
         """What the ranks must agree on, beside their parameters and groups."""
-        return {"the algorithm": self.algorithm, **dataclasses.asdict(self._options)}
+        return {"the algorithm": self.algorithm, **self._options.effective()}
 
 
 def rate(group: Group, device: torch.device) -> Scalar:

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from optim_factory.distributed import boxes
 from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.gradients import Placer
 from optim_factory.distributed.layouts import Layout, is_dtensor, local
-from optim_factory.distributed.peers import Peers, place_like_params
+from optim_factory.distributed.peers import Peers
 from optim_factory.distributed.wrapping import WHAT_WORKS, Wrapping
 from optim_kernels.backend import Backend
 
@@ -65,7 +66,8 @@ class Roster:
         self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
         self.peers = Peers(group, self.home) if group else None
         self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
-        self._select = select
+        self._select, self._wrapping = select, wrapping
+        self._placer = Placer(list(params.values()))
         self.digest = digest(self.describe()) if group else 0
 
     def matches(self, groups: Sequence[Group]) -> bool:
@@ -81,9 +83,11 @@ class Roster:
 
     def gradients(self) -> list[Tensor | None]:
         """Each member's gradient, placed like the parameter."""
+        if self.peers:
+            self._wrapping.refuse_join()
         grads = [member.param.grad for member in self.members]
         if self.has_dtensors:
-            place_like_params([member.param for member in self.members], grads)
+            self._placer.place(grads)
         return grads
 
     def describe(self) -> dict[str, object]:
@@ -96,6 +100,10 @@ class Roster:
             for m, layout in shared
         }
         return {**facts, "the order of the parameters": digest(list(facts))}
+
+    def describe_gradients(self) -> dict[str, object]:
+        missing = [m.name for m in self.members if m.layout and m.param.grad is None]
+        return {"which parameters have no gradient": missing}
 
 
 def digest(facts: object) -> int:

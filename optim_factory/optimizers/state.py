@@ -1,7 +1,8 @@
-"""A parameter's state: which tensors it has, in which dtype, and how they fill a kernel's slot."""
+"""A parameter's state: which tensors it has, in which dtype, and how they are laid out."""
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,7 @@ from optim_kernels.operands import Noise
 State = dict[str, Tensor]
 
 _NARROW = (torch.bfloat16, torch.float16)
+_MASTERS = ("remainder", "master")
 _ALWAYS_WIDE = ("ema",)  # A slow average would never move in 16 bits.
 
 
@@ -32,7 +34,13 @@ def state_dtypes(
     return dtypes
 
 
+def is_frozen(param: Tensor) -> bool:
+    return not param.requires_grad and param.grad is None
+
+
 def check_dtype(name: str, param: Tensor, precision: str) -> None:
+    if is_frozen(param):
+        return
     if param.dtype not in (*_NARROW, torch.float32, torch.float64) or param.layout != torch.strided:
         raise TypeError(
             f"Parameter {name!r} is {param.layout} {param.dtype}, and only dense real ones of 16 "
@@ -53,6 +61,7 @@ def fits(state: State, member: Member, dtypes: Mapping[str, torch.dtype]) -> boo
     param = member.param
     return (
         "step" in state
+        and all(name in dtypes for name in _MASTERS if name in state)
         and (state["step"].device, state["step"].dtype) == (member.device, torch.int64)
         and all(
             name in state
@@ -64,15 +73,24 @@ def fits(state: State, member: Member, dtypes: Mapping[str, torch.dtype]) -> boo
     )
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def make_state(member: Member, dtypes: Mapping[str, torch.dtype], source: State) -> State:
-    """New tensors laid out like the parameter: copies of what `source` has, zeros for the rest."""
+    """New tensors laid out like the parameter: copies of what `source` has, zeros for the rest.
+
+    Entries that are not ours, such as a Lookahead wrapper's, are copied as they are.
+    """
     param = member.param
     state = {"step": torch.zeros((), dtype=torch.int64, device=member.device)}
     for name, dtype in dtypes.items():
         state[name] = like(torch.zeros_like(local(param), dtype=dtype), param)
-    for name, tensor in state.items():
-        if name in source:
-            local(tensor).copy_(_own_part(torch.as_tensor(source[name]).detach(), tensor, member))
+    for name, value in source.items():
+        if name in state:
+            part = _own_part(torch.as_tensor(value).detach(), state[name], member)
+            local(state[name]).copy_(part)
+        elif name not in _MASTERS:
+            is_tensor = isinstance(value, Tensor)
+            state[name] = value.to(member.device, copy=True) if is_tensor else copy.deepcopy(value)
     return state
 
 
@@ -80,13 +98,21 @@ def _own_part(source: Tensor, target: Tensor, member: Member) -> Tensor:
     if not is_dtensor(source):
         whole = boxes.whole(member.shape)
         return source[boxes.slices(member.box, whole)] if is_dtensor(target) else source
-    if source.device_mesh.size() > 1 and not same_placement(source, target):
-        raise ValueError(f"The state of {member.name!r} is sharded unlike the parameter.")
+    if source.device_mesh.size() > 1 and not same_shard(source, target):
+        raise ValueError(
+            f"Parameter {member.name!r} was resharded during training. Build a new optimizer, and "
+            "move the state over with torch.distributed.checkpoint."
+        )
     return local(source)
 
 
-def same_placement(a: Tensor, b: Tensor) -> bool:
+def same_shard(a: Tensor, b: Tensor) -> bool:
+    """Whether two DTensors hold the same part. A pickled one remembers whose it was."""
     if not (is_dtensor(a) and is_dtensor(b)):
         return False
-    same_mesh = torch.equal(a.device_mesh.mesh, b.device_mesh.mesh)
-    return same_mesh and a.placements == b.placements
+    if a.placements != b.placements or not torch.equal(a.device_mesh.mesh, b.device_mesh.mesh):
+        return False
+    ours, theirs = (tensor.device_mesh.get_coordinate() or () for tensor in (a, b))
+    return all(
+        p.is_replicate() or i == j for p, i, j in zip(a.placements, ours, theirs, strict=False)
+    )

@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.wrapping import WHAT_WORKS, Wrapping
 from optim_factory.optimizers import checkpoint, state
-from optim_factory.optimizers.groups import Planner, complete_groups
+from optim_factory.optimizers.groups import Planner, complete_groups, write_settings
 from optim_factory.optimizers.guard import Guard
 from optim_factory.optimizers.model_watch import ModelWatch
 from optim_factory.optimizers.options import OptionKeys, Options
@@ -52,11 +52,11 @@ class StatefulOptimizer(Optimizer):
         self._wrapping = Wrapping()
         self._watch = ModelWatch()
         self._guard = Guard()
+        self._planner: Planner | None = None
         self._forget_bindings()
         super().__init__(params, defaults)
 
     def _forget_bindings(self) -> None:
-        self._planner: Planner | None = None
         self._roster: Roster | None = None
         self._noise: dict[str, Noise] = {}
         self._met_peers = False
@@ -121,17 +121,20 @@ class StatefulOptimizer(Optimizer):
 
     def _carry_over(self, member: Member, old: State) -> State:
         dtypes = self._state_dtypes(member, self.param_groups[member.group])
-        if state.fits(old, member, dtypes) and len(old) == len(dtypes) + 1:
+        if state.fits(old, member, dtypes):
             return old
-        if "step" not in old or old["step"].is_meta or not old["step"]:
+        if "step" in old and (old["step"].is_meta or not old["step"]):
             old = {}
+        # `model.parameters()` may hold a frozen backbone; a plan holds only what is meant to train.
+        if state.is_frozen(member.param) and "step" not in old and self._planner is None:
+            return old
+        state.check_dtype(member.name, member.param, self._options.precision)
         if any(old[name].shape != member.shape for name in dtypes if name in old):
             raise RuntimeError(
                 f"Parameter {member.name!r} changed its shape during training. "
                 "Build the optimizer after the model is final."
             )
-        with torch.no_grad():
-            return state.make_state(member, dtypes, old)
+        return state.make_state(member, dtypes, old)
 
     def _state_dtypes(self, member: Member, group: Group) -> dict[str, torch.dtype]:
         return state.state_dtypes(member.param.dtype, self.moments(group), self._options.precision)
@@ -149,8 +152,8 @@ class StatefulOptimizer(Optimizer):
         for group in groups:
             self._validate(group, held)
         for group in groups:
-            names = group.pop("param_names", None)
-            if names is not None:
+            if names := group.get("param_names"):
+                del group["param_names"]
                 group["params"] = list(zip(names, group["params"], strict=True))
             super().add_param_group({**group, checkpoint.RECORD: checkpoint.LIVE_RECORD})
         if self._roster is not None:
@@ -166,6 +169,9 @@ class StatefulOptimizer(Optimizer):
             if id(param) in held:
                 raise ValueError(f"Parameter {name!r} is in the optimizer twice. Pass it once.")
             held.add(id(param))
+        for key in checkpoint.TORCH_VARIANTS:
+            if group.get(key):
+                raise ValueError(f"No built-in rule has {key}=True. Use torch's optimizer for it.")
         settings = {**self.defaults, **group}
         keys = {field.name for field in dataclasses.fields(self.config_class)} & settings.keys()
         lr = float(settings["lr"])
@@ -203,16 +209,12 @@ class StatefulOptimizer(Optimizer):
             state_dict = pre_hook(self, dict(state_dict)) or state_dict
         roster = self._bind()
         resumed = checkpoint.resume(state_dict, self._snapshot(roster))
-        with torch.no_grad():
-            for member in roster.members:  # One at a time, so that memory never doubles.
-                if member.name in resumed.state:
-                    dtypes = self._state_dtypes(member, resumed.groups[member.group])
-                    source = resumed.state[member.name]
-                    vars(self)["state"][member.param] = state.make_state(member, dtypes, source)
-        for group, settings in zip(self.param_groups, resumed.groups, strict=True):
-            if isinstance(group["lr"], Tensor):
-                settings["lr"] = group["lr"].fill_(settings["lr"])
-            group.update(settings)
+        for member in roster.members:  # One at a time, so that memory never doubles.
+            if (source := resumed.state.get(member.name)) is not None:
+                dtypes = self._state_dtypes(member, resumed.groups[member.group])
+                loaded = state.make_state(member, dtypes, source) if source else {}
+                vars(self)["state"][member.param] = loaded
+        write_settings(self.param_groups, resumed.groups)
         self._options, self._guard.skipped = resumed.options, resumed.skipped_steps
         self._guard.resumed_at = resumed.step
         self._bind(recheck=True)
@@ -220,7 +222,7 @@ class StatefulOptimizer(Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("_options", "_wrapping", "_watch", "_guard", *self._copied)
+        kept = ("_options", "_wrapping", "_watch", "_guard", "_planner", *self._copied)
         return {**super().__getstate__(), **{name: vars(self)[name] for name in kept}}
 
     _copied: ClassVar[tuple[str, ...]] = ()

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from optim_factory import CheckpointError, build_scheduler
+from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
 from tests.optimizers.support import assert_same_bits, through_disk
 
@@ -103,13 +103,36 @@ def each_way_to_resume(keys, folder):
 
     run.optimizer.load_state_dict(shards)
     assert_same_bits(run.until(4), uninterrupted)
-    with pytest.raises(CheckpointError, match="sharded otherwise"):
+    by_rank = [None] * 4
+    dist.all_gather_object(by_rank, shards)
+    with pytest.raises(CheckpointError, match="not this rank's shard"):
+        run.optimizer.load_state_dict(by_rank[dist.get_rank() ^ 1])
+    with pytest.raises(CheckpointError, match="not this rank's shard"):
         Run("fsdp2", keys).optimizer.load_state_dict(shards)
 
 
 @pytest.mark.parametrize("keys", [MASTER, {**MASTER, "precision": "stochastic"}])
 def test_sharded_full_and_per_rank_checkpoints_resume_to_the_same_bits(tmp_path, keys):
     world.run(4, each_way_to_resume, keys, tmp_path)
+
+
+def switch_from_torch():
+    model, twin = zoo.fsdp2(zoo.zoo()), zoo.fsdp2(zoo.zoo())
+    theirs, reader = (
+        torch.optim.AdamW(each.parameters(), 0.01, (0.9, 0.98), weight_decay=0.1)
+        for each in (model, twin)
+    )
+    zoo.train(model, theirs, range(2))
+    zoo.train(twin, reader, range(2))
+    ours = build_optimizer(twin, zoo.section("adamw", max_grad_norm=0))
+    ours.load_state_dict(reader.state_dict())
+    zoo.train(model, theirs, [2])
+    zoo.train(twin, ours, [2])
+    torch.testing.assert_close(zoo.weights(twin), zoo.weights(model), rtol=0, atol=1e-6)
+
+
+def test_a_sharded_run_switches_from_torchs_adamw():
+    world.run(2, switch_from_torch)
 
 
 def rank_0_saves(path):

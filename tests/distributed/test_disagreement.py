@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Partial, distribute_module
 from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import build_optimizer, freeze
@@ -19,10 +20,10 @@ def odd_one():
     return dist.get_rank() == 1
 
 
-def error_of_step(model, optimizer, **keys):
+def error_of_step(model, optimizer, step=9, **keys):
     before = [param.detach().clone() for param in model.parameters()]
     with pytest.raises(RuntimeError) as error:
-        zoo.train(model, optimizer, [9], **keys)
+        zoo.train(model, optimizer, [step], **keys)
     for param, was in zip(model.parameters(), before, strict=True):
         assert torch.equal(*(getattr(t, "_local_tensor", t) for t in (param, was)))
     return str(error.value)
@@ -52,8 +53,50 @@ def reinitialize(model):
 
 
 def unaveraged_gradients():
+    return error_of_step(*zoo.start(None, "dmuon"), step=dist.get_rank())
+
+
+def after_an_overflow():
     model, optimizer = zoo.start(None, "dmuon")
-    zoo.set_gradients(model, dist.get_rank())
+    zoo.set_gradients(model, 0)
+    model.up.bias.grad[0] = torch.inf
+    optimizer.step()
+    return error_of_step(model, optimizer, step=dist.get_rank())
+
+
+def added_later():
+    model = zoo.zoo()
+    model.wide.requires_grad_(False)
+    optimizer = build_optimizer(model, zoo.section("dmuon"))
+    zoo.train(model, optimizer, [0], without=["wide.weight"])
+    if odd_one():
+        reinitialize(model)
+    optimizer.add_param_group({"params": model.wide.requires_grad_().parameters()})
+    return error_of_step(model, optimizer)
+
+
+def beside_ddp():
+    wrapped = DistributedDataParallel(net())
+    torch.manual_seed(dist.get_rank())
+    model = nn.ModuleDict({"own": nn.Linear(6, 6), "shared": wrapped})
+    return error_of_step(model, build_optimizer(model, config("muon")))
+
+
+def uneven_inputs():
+    model, optimizer = zoo.start("ddp", "adamw")
+    with pytest.raises(RuntimeError) as error, model.join():
+        zoo.train(model, optimizer, [0])
+    return str(error.value)
+
+
+def missing_partial_sum():
+    model = distribute_module(nn.LayerNorm(4), mesh := zoo.line())
+    optimizer = build_optimizer(model, config("adamw"))
+    for param in model.parameters():
+        param.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+    optimizer.step()
+    if odd_one():
+        model.bias.grad = None
     with pytest.raises(RuntimeError) as error:
         optimizer.step()
     return str(error.value)
@@ -70,11 +113,10 @@ def missing_gradient(layout, rule, steps_before):
     return message
 
 
-def edited_rate():
+def edited_rate(kind):
     model, optimizer = zoo.start("ddp")
     zoo.train(model, optimizer, [0])
-    if odd_one():
-        optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.param_groups[0]["lr"] = kind(0.5 if odd_one() else 0.25)
     return error_of_step(model, optimizer)
 
 
@@ -105,7 +147,13 @@ CASES = [
     (missing_gradient, ("ddp", "muon", 0), r"no gradient: \[\] on rank 0, \['qkv.weight'\]"),
     (missing_gradient, ("fsdp2", "muon", 1), "no gradient"),
     (missing_gradient, ("fsdp2", "lamb", 1), "no gradient"),
-    (edited_rate, (), "lr: 0.01 on rank 0, 0.5 on rank 1"),
+    (missing_partial_sum, (), r"no gradient: \[\] on rank 0, \['bias'\]"),
+    (after_an_overflow, (), "taken for replicas: the gradients of"),
+    (added_later, (), "taken for replicas: the weights of wide.weight"),
+    (beside_ddp, (), "taken for replicas: the weights of own.weight"),
+    (uneven_inputs, (), "throw_on_early_termination"),
+    (edited_rate, (float,), "lr: 0.25 on rank 0, 0.5 on rank 1"),
+    (edited_rate, (torch.tensor,), "lr: 0.25 on rank 0, 0.5 on rank 1"),
     (resumed_on_one_rank, (), "resumed from: 1 on rank 0, 0 on rank 1"),
     (built_too_early, ("fsdp2",), "after the model is final"),
     (built_too_early, ("tp",), "after the model is final"),

@@ -1,5 +1,6 @@
 """Every layout gives one process's updates, with clipping and weight decay on."""
 
+import copy
 import functools
 import math
 from collections import Counter
@@ -121,12 +122,14 @@ def two_jobs(wrap):
     if wrap:
         model = DistributedDataParallel(model, process_group=groups[job])
     group = None if wrap else groups[job]
-    zoo.train(model, build_optimizer(model, zoo.section("dmuon"), process_group=group), [job])
+    optimizer = build_optimizer(model, zoo.section("dmuon"), process_group=group)
+    model, optimizer = copy.deepcopy((model.module if wrap else model, optimizer))
+    zoo.train(model, optimizer, [job])
     return zoo.weights(model)
 
 
 @pytest.mark.parametrize("wrap", [False, True])
-def test_groups_within_the_world_step_apart(wrap):
+def test_groups_within_the_world_step_apart_also_as_copies(wrap):
     for rank, weights in enumerate(world.run(4, two_jobs, wrap)):
         model, optimizer = zoo.start(None, "dmuon")
         zoo.train(model, optimizer, [rank % 2])

@@ -8,14 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from omegaconf import OmegaConf
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 
 from optim_factory import AdamW, CheckpointError, build_optimizer, build_scheduler
 from tests.optimizers.support import (
@@ -29,8 +23,6 @@ from tests.optimizers.support import (
     train,
     weights,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 COSINE = {"scheduler_type": "cosine", "num_training_steps": 10}
 FORMAT_1 = Path(__file__).with_name("format_1.pt")
@@ -225,38 +217,6 @@ def test_other_torch_checkpoints_are_refused(make, message):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_dcp_helpers_leave_training_unchanged_before_the_first_step(rule):
-    (model, optimizer), (twin, untouched) = build(rule), build(rule)
-    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
-    train(model, optimizer, range(2))
-    train(twin, untouched, range(2))
-    assert_same_bits(snapshot(model, optimizer), snapshot(twin, untouched))
-
-
-@pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize("rule", ["muon", "ema_adamw", "sgd"])
-def test_dcp_resumes_a_never_used_parameter_with_gradients_present(tmp_path, rule, flat):
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    model, optimizer = build(rule, torch.bfloat16, precision="master")
-    scheduler = build_scheduler(optimizer, COSINE)
-    train(model, optimizer, range(3), scheduler, without=["down.weight"])
-    dcp.save(get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
-
-    twin = copy.deepcopy(model)
-    twin.loss().backward()
-    resumed = build_optimizer(twin, config(rule, precision="master"))
-    template = get_optimizer_state_dict(twin, resumed, options=options)
-    dcp.load(template, checkpoint_id=tmp_path)
-    set_optimizer_state_dict(twin, resumed, template, options=options)
-    built_late = build_scheduler(resumed, COSINE)
-    built_late.load_state_dict(scheduler.state_dict())
-
-    train(model, optimizer, range(3, 5), scheduler)
-    train(twin, resumed, range(3, 5), built_late)
-    assert_same_bits(snapshot(twin, resumed), snapshot(model, optimizer))
-
-
-@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.filterwarnings("error")
 def test_format_1_still_loads_and_its_keys_are_frozen(rule):
     """DCP raises on a key that a checkpoint lacks. Never regenerate the stored file."""
@@ -296,3 +256,30 @@ def test_a_killed_process_resumes_to_the_same_bits(tmp_path):
     killed = subprocess.run([sys.executable, "-c", script], cwd=root, timeout=120)
     assert (killed.returncode, path.exists()) == (-signal.SIGKILL, True)
     assert_same_bits(run_with_checkpoints(path), run_with_checkpoints(tmp_path / "alone.pt"))
+
+
+def test_an_unnamed_checkpoint_finds_its_parameters_in_other_groups():
+    model = net()
+    unnamed = AdamW(model.parameters(), 0.01, (0.9, 0.98), weight_decay=0.1, max_grad_norm=1.0)
+    train(model, unnamed, [0])
+    twin, grouped = build("adamw", lr_groups=[{"name": "table", "include": ["embed"]}])
+    grouped.load_state_dict(unnamed.state_dict())
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_same_bits(grouped.state[theirs], unnamed.state[ours])
+
+
+def test_a_wrappers_own_state_is_kept_and_resumed():
+    (model, optimizer), (twin, resumed) = trained(), build("muon")
+    optimizer.state[model.up.weight].update(slow=torch.ones(2), count=3)
+    resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    for state in (optimizer.state[model.up.weight], resumed.state[twin.up.weight]):
+        assert (state["slow"].tolist(), state["count"]) == ([1, 1], 3)
+
+
+def test_groups_that_share_a_tensor_lr_take_their_own_rates():
+    groups = [{"params": [param]} for param in net().norm.parameters()]
+    saved = AdamW([groups[0], {**groups[1], "lr": 0.5}], lr=0.25).state_dict()
+    optimizer = AdamW(groups, lr=torch.tensor(0.25))
+    with pytest.warns(UserWarning, match="lr of group 1"):
+        optimizer.load_state_dict(saved)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.25, 0.5]

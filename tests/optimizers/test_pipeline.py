@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory import AdamW, ConfigError, build_optimizer, build_scheduler
+from optim_factory import AdamW, ConfigError, Muon, build_optimizer, build_scheduler
 from tests.optimizers.support import (
     assert_same_bits,
     build,
@@ -233,3 +233,58 @@ def test_the_phases_carry_profiler_labels():
         optimizer.step()
     labels = {event.name for event in profile.events() if event.name.startswith("optim_factory.")}
     assert labels == {"optim_factory.norm", "optim_factory.update", "optim_factory.muon"}
+
+
+@pytest.mark.parametrize("make", [AdamW, Muon])
+def test_frozen_parameters_in_a_group_get_state_only_once_they_train(make):
+    model, twin = net(), net()
+    for each in (model, twin):
+        each.quantized = nn.Parameter(torch.ones(4, dtype=torch.uint8), requires_grad=False)
+    model.up.requires_grad_(False)
+    optimizer, resumed = make(model.parameters()), make(twin.parameters())
+    train(model, optimizer, [0])
+    assert optimizer.state[model.up.weight] == {}
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    model.up.requires_grad_()
+    train(model, optimizer, [1])
+    train(twin, resumed, [1])
+    assert optimizer.state[model.up.weight]["step"] == 1
+    assert_same_bits(snapshot(twin, resumed), snapshot(model, optimizer))
+
+
+@pytest.mark.parametrize("key", ["maximize", "amsgrad"])
+def test_torchs_variants_are_refused_rather_than_ignored(key):
+    with pytest.raises(ValueError, match=key):
+        AdamW([{"params": net().parameters(), key: True}])
+
+
+@pytest.mark.parametrize("make", [AdamW, Muon])
+@pytest.mark.parametrize("named", [False, True])
+def test_an_empty_group_keeps_its_place(make, named):
+    model = net()
+    first, *_, last = model.named_parameters() if named else model.parameters()
+    optimizer = make([{"params": [first]}, {"params": [], "lr": 1}, {"params": [last]}])
+    train(model, optimizer, [0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 1, 1e-3]
+
+
+def test_groups_are_planned_for_a_temporary_container_and_a_copy_says_that_it_cannot():
+    model = net()
+    model.embed.requires_grad_(False)
+    optimizer = build_optimizer(nn.ModuleList([model]), config("muon"))
+    model.embed.requires_grad_()
+    twin, copied = copy.deepcopy((model, optimizer))
+    optimizer.add_param_group({"params": model.embed.parameters()})
+    assert optimizer.param_groups[-1]["algorithm"] == "adamw"
+    with pytest.warns(UserWarning, match="copied optimizer has no model"):
+        copied.add_param_group({"params": twin.embed.parameters()})
+
+
+def test_state_that_was_first_read_under_inference_mode_can_be_stepped():
+    model, optimizer = build("lamb")
+    with torch.inference_mode():
+        optimizer.state_dict()
+    train(model, optimizer, [0])
+    assert optimizer.state[model.up.weight]["step"] == 1

@@ -1,6 +1,5 @@
 """The elementwise rules against torch's own."""
 
-
 import pytest
 import torch
 

@@ -47,6 +47,7 @@ class Live(NamedTuple):
 class SavedParam(NamedTuple):
     settings: Group
     state: State | None
+    """Empty for a parameter that had none; None where it is missing."""
     shape: tuple[int, ...] | None = None
     view: str | None = None
 
@@ -77,11 +78,13 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             "initial_lr": group.get("initial_lr"),
             "shapes": [None if is_flattened(m.param) else m.shape for m in own],
             "views": [live.views.get(member.name) for member in own],
+            "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
         }
         groups.append({**group, RECORD: json.dumps(record)})
     state = {
         key: {name: _as_bytes(t) if name == "remainder" else t for name, t in tensors.items()}
         for key, tensors in packed["state"].items()
+        if tensors
     }
     return {"state": state, "param_groups": groups}
 
@@ -100,11 +103,13 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
         if record["initial_lr"] is not None:
             settings.setdefault("initial_lr", record["initial_lr"])
         # DCP lists `params` in the live order, and leaves all else in the saved one.
-        described = zip(record["shapes"], record["views"], strict=True)
-        details = dict(zip(group.get("param_names", group_names), described, strict=False))
+        described = zip(record["shapes"], record["views"], record["has_state"], strict=True)
+        by_key = any(isinstance(key, str) for key in group["params"])
+        order = group.get("param_names", group_names) if by_key else group_names
+        details = dict(zip(order, described, strict=False))
         for key, name in zip(group["params"], group_names, strict=True):
-            shape, view = details.get(name, (None, None))
-            state = checkpoint["state"].get(key)
+            shape, view, has_state = details.get(name, (None, None, True))
+            state = checkpoint["state"].get(key) if has_state else {}
             if state and "remainder" in state:
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
             params[name] = SavedParam(settings, state, None if shape is None else (*shape,), view)

@@ -13,10 +13,10 @@ from optim_factory.distributed.layouts import is_dtensor, local
 from optim_factory.errors import CheckpointError, listed
 from optim_factory.optimizers.checkpoint import format, torch_adam
 from optim_factory.optimizers.checkpoint.format import RECORD, Live, Saved, SavedParam
+from optim_factory.optimizers.checkpoint.names import REGROUPED, live_names
 from optim_factory.optimizers.options import Options
 from optim_factory.optimizers.roster import Group, Member
-from optim_factory.optimizers.state import State, same_placement
-from optim_factory.plan import canonical_name
+from optim_factory.optimizers.state import State, same_shard
 
 _SHOWN = 12
 
@@ -52,20 +52,21 @@ def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
         options = dataclasses.replace(options, **saved.options)
     _report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
     state = {name: p.state for name, p in saved.params.items() if p.state is not None}
-    steps = [tensors["step"] for tensors in state.values() if tensors]
+    steps = [tensors["step"] for tensors in state.values() if "step" in tensors]
     step = max((int(local(count)) for count in steps if not count.is_meta), default=0)
     return Resumed(state, groups, options, saved.skipped_steps, step)
 
 
 def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
     try:
-        if not checkpoint["param_groups"]:
+        if not (groups := checkpoint["param_groups"]):
             raise KeyError("param_groups")
-        if all(RECORD in group for group in checkpoint["param_groups"]):
-            return format.read(checkpoint, _names(checkpoint, live) or _numbered(checkpoint, live))
+        if all(RECORD in group for group in groups):
+            return format.read(checkpoint, live_names(groups, live))
+        if any(RECORD in group for group in groups):
+            raise CheckpointError(REGROUPED)
         if torch_adam.is_torch_adam(checkpoint):
-            names = _names(checkpoint, live) or torch_adam.names_by_position(checkpoint, live)
-            return torch_adam.read(checkpoint, names, live)
+            return torch_adam.read(checkpoint, live_names(groups, live), live)
     except CheckpointError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -77,26 +78,6 @@ def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
         f"The checkpoint's groups lack the key {RECORD!r}, and are not those of torch.optim.AdamW "
         "either. Load it into the optimizer that wrote it."
     )
-
-
-def _names(checkpoint: Mapping[str, Any], live: Live) -> list[list[str]] | None:
-    groups = checkpoint["param_groups"]
-    ours = {canonical_name(member.name): member.name for member in live.members}
-    keys = [key for group in groups for key in group["params"]]
-    if all(isinstance(key, str) and canonical_name(key) in ours for key in keys):
-        source = "params"  # DCP's form.
-    elif all("param_names" in group for group in (*groups, *live.groups)):
-        source = "param_names"
-    else:
-        return None
-    return [[ours.get(canonical_name(name), name) for name in group[source]] for group in groups]
-
-
-def _numbered(checkpoint: Mapping[str, Any], live: Live) -> list[list[str]]:
-    """Where either side has no names, parameters pair up in order, as in torch."""
-    names = iter(member.name for member in live.members)
-    groups = checkpoint["param_groups"]
-    return [[next(names, f"#{key}") for key in group["params"]] for group in groups]
 
 
 def _refuse(problems: list[str]) -> None:
@@ -137,7 +118,7 @@ def _misfits(
         return
     state = param.state or {}
     # DCP leaves out what has been frozen since the build.
-    if not state and (saved.foreign or not member.param.requires_grad):
+    if param.state == {} or (param.state is None and not member.param.requires_grad):
         return
     written = dtypes.keys() & live.dtypes(member, param.settings).keys()
     needed = {"step", *(written - {"remainder", "master"} if saved.foreign else written)}
@@ -151,8 +132,8 @@ def _misfits(
             yield f"its {name} has the shape {tuple(tensor.shape)}, not {shape}"
         elif tensor.dtype != dtypes.get(name, tensor.dtype) and not saved.foreign:
             yield f"its {name} is {tensor.dtype}, not {dtypes[name]}"
-        elif is_dtensor(tensor) and not same_placement(tensor, member.param):
-            yield f"its {name} is sharded otherwise; torch.distributed.checkpoint reshards it"
+        elif is_dtensor(tensor) and not same_shard(tensor, member.param):
+            yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
 
 
 def _settings(index: int, found: list[Group], live: Live) -> Group:
@@ -177,9 +158,9 @@ def _settings(index: int, found: list[Group], live: Live) -> Group:
 
 
 def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[str]:
-    for key, value in saved.options.items():
-        if value != getattr(live.options, key):
-            yield f"{key}: {value} in the checkpoint, {getattr(live.options, key)} here"
+    for key, value in live.options.effective().items():
+        if saved.options.get(key, value) != value:
+            yield f"{key}: {saved.options[key]} in the checkpoint, {value} here"
     for index, found in enumerate(by_group):
         ours = _comparable(format.settings_of(live.groups[index]))
         for theirs in map(_comparable, found):

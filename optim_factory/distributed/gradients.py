@@ -1,0 +1,51 @@
+"""DTensor gradients that are placed unlike their parameters."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optim_factory.distributed.layouts import is_dtensor, like, local
+
+
+class Placer:
+    """Sequence parallelism leaves partial sums on every norm layer: those share one all-reduce.
+
+    A parameter keeps its place in it, so that a rank which lacks the gradient still sends as much.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._params = params
+        self._partial: dict[int, tuple[Any, ...]] = {}
+
+    def place(self, grads: list[Tensor | None]) -> None:
+        """Replace each such gradient in the list by one that is placed like its parameter."""
+        unsummed = {}
+        for index, (param, grad) in enumerate(zip(self._params, grads, strict=True)):
+            if not (is_dtensor(param) and is_dtensor(grad)) or grad.placements == param.placements:
+                continue
+            pairs = list(zip(param.placements, grad.placements, strict=True))
+            dims = tuple(dim for dim, (wanted, found) in enumerate(pairs) if wanted != found)
+            if all(pairs[d][0].is_replicate() and pairs[d][1].is_partial("sum") for d in dims):
+                wide = torch.promote_types(param.dtype, torch.float32)
+                self._partial[index], unsummed[index] = (param.device_mesh, dims, wide), local(grad)
+            else:
+                grads[index] = grad.redistribute(placements=param.placements)
+
+        together = defaultdict(list)
+        for index in sorted(self._partial):
+            together[self._partial[index]].append(index)
+        for (mesh, dims, wide), indices in together.items():
+            parts = [unsummed.get(index, local(self._params[index])) for index in indices]
+            packed = torch.cat([part.flatten().to(wide) for part in parts])
+            for dim in dims:
+                dist.all_reduce(packed, group=mesh.get_group(dim))
+            sums = packed.split([part.numel() for part in parts])
+            for index, part, summed in zip(indices, parts, sums, strict=True):
+                if index in unsummed:
+                    grads[index] = like(summed.view(part.shape).to(part.dtype), self._params[index])
