@@ -11,7 +11,7 @@ enum {
     NARROW_ROWS = LANES == 4 ? 4 : 8,
     // This much of `b` stays in the level-2 cache while the rows of `a` stream past it.
     BLOCK_DEPTH = 384,
-    BLOCK_COLS = 192,
+    BLOCK_COLS = 96,
     BLOCK_ROWS = 1024,
     UNROLLED_TERMS = LANES == 16 ? 2 : 4,
     // Less work than this is done before a second thread has woken.

@@ -10,9 +10,14 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
 #define LINE_FLOATS 16
+
+#define ROLLED _Pragma("GCC unroll 1")
+#ifdef __clang__  // Given a count, it unrolls before inlining has made the bounds constant.
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
