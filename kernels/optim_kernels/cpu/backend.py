@@ -14,11 +14,13 @@ from optim_kernels.backend import Backend
 from optim_kernels.cpu import tables
 from optim_kernels.cpu.library import Batch, open_library
 from optim_kernels.cpu.tables import doubles, integers
-from optim_kernels.newton_schulz import Recipe, runs
+from optim_kernels.newton_schulz import Recipe, multiply_adds, runs
 from optim_kernels.operands import Gate, Slot
 from optim_kernels.rules import Adagrad, Adam, MuonJob, Rule, Sgd
 
-_SOLO_SIDE = 384  # Up to this short side, a matrix to each thread beats threads sharing one.
+# Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
+# after each product, and enough for that wait to vanish.
+_SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
 """Runs a kernel, given which slots the table's rows stand for."""
@@ -205,12 +207,12 @@ class CpuBackend(Backend):
         batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
         threads = torch.get_num_threads()
         floats = self._native.scratch_floats(batch.rows, batch.cols)
-        small = min(batch.rows, batch.cols) <= _SOLO_SIDE
-        fits = 4 * floats * threads <= 2 * self.batch_bytes
-        alone = batch.count - batch.count % threads if small and fits else 0
-        scratch = self._scratch(floats * threads if alone else floats)
+        work = multiply_adds(recipe, batch.rows, batch.cols, torch.float32)
+        room = 2 * self.batch_bytes // (4 * floats)
+        workers, alone = share_out(batch.count, work, threads, room)
+        scratch = self._scratch(floats * workers)
         batch.scratch = scratch.data_ptr()
-        self._native.orthogonalize(threads, batch, alone)
+        self._native.orthogonalize(threads, batch, workers, alone)
         self._count("orthogonalize", batch.count)
 
     def _multiply(self, operation: str, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
@@ -234,6 +236,19 @@ class CpuBackend(Backend):
         if scratch.nbytes <= 2 * self.batch_bytes:
             self._kept_scratch = scratch
         return scratch
+
+
+def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:
+    """How many threads take whole matrices, and how many they take; all threads share the rest.
+
+    Each matrix costs `work` multiply-adds, and the scratch budget has `room` for so many at once.
+    """
+    speedup = min(threads, work // _SHARING_PAYS)
+    workers = min(threads, count, room)
+    if workers < max(2, speedup) or work >= threads * _SHARING_IS_FREE:
+        return 1, 0
+    rest = count % workers
+    return workers, count if rest > speedup else count - rest
 
 
 def _describe(rule: Rule, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:

@@ -50,9 +50,8 @@ def read(tensors: Sequence[Tensor]) -> Column:
     describe = _native_reader()
     # DLPack says nothing of subclasses or lazy negation, and raises on sparse or meta tensors.
     if describe and _PLAIN.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors)):
-        objects = array("q", list(map(id, tensors)))
         with contextlib.suppress(BufferError, RuntimeError):
-            describe(len(tensors), *(each.buffer_info()[0] for each in (objects, *column)))
+            describe(tuple(tensors), len(tensors), *(facts.buffer_info()[0] for facts in column))
             return column
     for i, tensor in enumerate(tensors):
         usable = is_plain(tensor) and tensor.is_contiguous() and not tensor.is_neg()
@@ -76,5 +75,6 @@ def _native_reader() -> Callable[..., None] | None:
     exchange, library = unwrap(capsule, b"dlpack_exchange_api"), open_library("plain")
     if not library.knows_exchange(exchange):
         return None
-    describe = PYFUNCTYPE(None, c_void_p, c_int64, *[c_void_p] * 4)(("describe", library))
-    return functools.partial(describe, exchange)
+    signature = PYFUNCTYPE(None, c_void_p, c_void_p, py_object, c_int64, *[c_void_p] * 3)
+    get_item = ctypes.cast(ctypes.pythonapi.PyTuple_GetItem, c_void_p)
+    return functools.partial(signature(("describe", library)), exchange, get_item)

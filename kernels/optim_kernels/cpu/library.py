@@ -47,7 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "muon_direction": (None, *_TABLE, c_void_p),
     "muon_descend": (None, *_TABLE, c_void_p),
     "scratch_floats": (c_int64, c_int64, c_int64),
-    "orthogonalize": (None, c_int, ctypes.POINTER(Batch), c_int64),
+    "orthogonalize": (None, c_int, ctypes.POINTER(Batch), c_int64, c_int64),
     "product": (c_int64, c_int, *[c_int64] * 3, *[c_void_p] * 3, *[c_double] * 2, c_bool, c_void_p),
 }
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from optim_kernels.cpu.backend import share_out
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.operands import Gate
 from optim_kernels.rules import Muon, MuonJob
@@ -59,6 +60,21 @@ def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape):
         stack = make_slot([3, *shape], 1)
         step(native, [stack], *shape)
         assert_same_bits(stack, expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "threads", "room", "expected"),
+    [
+        (1, 64, 8, 99, (1, 0)),
+        (5, 256, 2, 99, (2, 4)),
+        (2, 768, 2, 99, (1, 0)),
+        (100, 64, 64, 99, (64, 100)),
+        (40, 256, 64, 32, (32, 32)),
+        (4, 256, 64, 99, (1, 0)),
+    ],
+)
+def test_threads_take_whole_matrices_where_sharing_is_slower(count, side, threads, room, expected):
+    assert share_out(count, 10 * side**3, threads, room) == expected
 
 
 def test_strides_do_not_change_a_bit(native):

@@ -14,7 +14,7 @@ typedef struct {
     double *results;
 } Round;
 
-static void run_chunk(const void *context, int64_t index, int thread) {
+static void run_chunk(const void *context, int64_t index) {
     const Round *round = context;
     round->results[index] = round->task(round->context, round->chunks[index]);
 }

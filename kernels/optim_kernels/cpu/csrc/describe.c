@@ -31,11 +31,13 @@ EXPORT bool knows_exchange(const Exchange *exchange) {
     return exchange->major == 1 && exchange->minor >= 2 && exchange->view;
 }
 
+typedef void *GetItem(void *tuple, intptr_t index);  // PyTuple_GetItem.
+
 // Fills a `Column` of columns.py. Needs the GIL, and stops where torch raises an exception.
-EXPORT void describe(const Exchange *exchange, int64_t count, void *const *objects,
+EXPORT void describe(const Exchange *exchange, GetItem *item, void *tuple, int64_t count,
                      int64_t *addresses, int64_t *sizes, int64_t *formats) {
     View v;
-    for (int64_t i = 0; i < count && exchange->view(objects[i], &v) == 0; i++) {
+    for (int64_t i = 0; i < count && exchange->view(item(tuple, i), &v) == 0; i++) {
         bool usable = v.data && v.device_type == DEVICE_CPU && v.lanes == 1;
         int64_t size = 1;
         for (int dim = v.ndim - 1; dim >= 0; size *= v.shape[dim--])

@@ -39,7 +39,8 @@ INLINE Shorts to_float16(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUN
 INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Shorts narrow(Words x) {
     __m256i both = (__m256i)x;
-    return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(both),
+                                    _mm256_extracti128_si256(both, 1));
 }
 INLINE Floats from_float16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Shorts to_float16(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

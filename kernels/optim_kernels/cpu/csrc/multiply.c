@@ -118,7 +118,8 @@ static void mirror(Panels p, int64_t row, int64_t col) {
     UNROLL for (int i = 0; i < LANES; i++) {
         Floats x = block[i];
         if (row == col)
-            x = (Floats)choose((Ints){LANE_INDICES} > i, (Words)x, (Words)load(to + i * LANES, LANES));
+            x = (Floats)choose((Ints){LANE_INDICES} > i, (Words)x,
+                               (Words)load(to + i * LANES, LANES));
         store(to + i * LANES, x, LANES);
     }
 }
@@ -128,7 +129,7 @@ typedef struct {
     int64_t depth, rows, cols, blocks_down;
 } Blocks;
 
-static void multiply_block(const void *context, int64_t index, int thread) {
+static void multiply_block(const void *context, int64_t index) {
     const Blocks *blocks = context;
     const Product *p = &blocks->product;
     int64_t top = index % blocks->blocks_down * blocks->rows;
@@ -155,8 +156,10 @@ void multiply(int threads, Product product) {
     Blocks blocks = {product, depth, BLOCK_ROWS, BLOCK_COLS, 0};
     // Cut finer until the threads can finish together.
     while (threads > 1 && blocks.rows > LANES &&
-           divide_up(rows, blocks.rows) * divide_up(cols, blocks.cols) < BLOCKS_PER_THREAD * threads)
+           divide_up(rows, blocks.rows) * divide_up(cols, blocks.cols) <
+               BLOCKS_PER_THREAD * threads)
         blocks.rows /= 2;
     blocks.blocks_down = divide_up(rows, blocks.rows);
-    parallel_for(threads, blocks.blocks_down * divide_up(cols, blocks.cols), multiply_block, &blocks);
+    parallel_for(threads, blocks.blocks_down * divide_up(cols, blocks.cols), multiply_block,
+                 &blocks);
 }

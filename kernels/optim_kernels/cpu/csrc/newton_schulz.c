@@ -1,4 +1,6 @@
 // The iteration of newton_schulz.py, on panels. X is kept tall here, so X·Q stands for Q·X.
+#include <stdatomic.h>
+
 #include "panels.h"
 #include "threads.h"
 
@@ -110,24 +112,35 @@ static void orthogonalize_one(int threads, const Batch *batch, int64_t index, Wo
     unpack(threads, w.x, matrix);
 }
 
-EXPORT int64_t scratch_floats(int64_t rows, int64_t cols) { return lay_out(NULL, rows, cols).floats; }
-
-static void orthogonalize_alone(const void *context, int64_t index, int thread) {
-    const Batch *batch = context;
-    float *scratch = batch->scratch + thread * scratch_floats(batch->rows, batch->cols);
-    orthogonalize_one(1, batch, index, lay_out(scratch, batch->rows, batch->cols));
+EXPORT int64_t scratch_floats(int64_t rows, int64_t cols) {
+    return lay_out(NULL, rows, cols).floats;
 }
 
-// Each of the first `alone` matrices goes to one thread, which needs scratch of its own. All
-// threads work together on each of the others.
-EXPORT void orthogonalize(int threads, const Batch *batch, int64_t alone) {
-    if (alone) parallel_for(threads, alone, orthogonalize_alone, batch);
+typedef struct {
+    const Batch *batch;
+    int64_t count;
+    atomic_llong *next;
+} Queue;
+
+static void work_alone(const void *context, int64_t worker) {
+    const Queue *queue = context;
+    const Batch *batch = queue->batch;
+    float *scratch = batch->scratch + worker * scratch_floats(batch->rows, batch->cols);
+    for (int64_t index; (index = (*queue->next)++) < queue->count;)
+        orthogonalize_one(1, batch, index, lay_out(scratch, batch->rows, batch->cols));
+}
+
+// Each of the first `alone` matrices goes to one of `workers` threads, which have scratch of their
+// own. All threads work together on each of the others.
+EXPORT void orthogonalize(int threads, const Batch *batch, int64_t workers, int64_t alone) {
+    atomic_llong next = 0;
+    if (alone) parallel_for(threads, workers, work_alone, &(Queue){batch, alone, &next});
     for (int64_t index = alone; index < batch->count; index++)
         orthogonalize_one(threads, batch, index, lay_out(batch->scratch, batch->rows, batch->cols));
 }
 
 // One product of row-major matrices, n×k by k×m, for callers that bring their own iteration.
-// Adds beta·a if it is symmetric, else beta·b. Returns the scratch it needs, and runs if given it.
+// Adds beta·a if it is symmetric, else beta·b. Returns the scratch it needs; runs if given it.
 EXPORT int64_t product(int threads, int64_t n, int64_t k, int64_t m, float *a, float *b, float *out,
                        double alpha, double beta, bool is_symmetric, float *scratch) {
     int64_t floats = 0;

@@ -83,7 +83,7 @@ INLINE void exchange_with_panels(const Transfer *t, Tile tile, bool packing) {
     }
 }
 
-static void pack_tile(const void *context, int64_t index, int thread) {
+static void pack_tile(const void *context, int64_t index) {
     const Transfer *t = context;
     _Alignas(64) float data[TILE_FLOATS];
     Tile tile = tile_at(t, index, data);
@@ -92,7 +92,7 @@ static void pack_tile(const void *context, int64_t index, int thread) {
     exchange_with_panels(t, tile, true);
 }
 
-static void unpack_tile(const void *context, int64_t index, int thread) {
+static void unpack_tile(const void *context, int64_t index) {
     const Transfer *t = context;
     _Alignas(64) float data[TILE_FLOATS];
     Tile tile = tile_at(t, index, data);

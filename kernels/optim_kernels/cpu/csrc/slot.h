@@ -95,7 +95,8 @@ typedef struct {
 
 // Runs the whole vectors, if the slot is of that precision. Writing back what has just been checked
 // lets the compiler drop every other case from the loop.
-INLINE void sweep_if(Cursor *at, int64_t end, Formula *formula, const void *constants, Precision p) {
+INLINE void sweep_if(Cursor *at, int64_t end, Formula *formula, const void *constants,
+                     Precision p) {
     Cursor c = *at;
     Slot *s = &c.slot;
     if (s->weight.format != p.weight || s->grad.format != p.weight) return;

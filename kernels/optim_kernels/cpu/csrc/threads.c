@@ -15,25 +15,22 @@ typedef struct {
     const void *context;
     int64_t count;
     fenv_t environment;
-    atomic_int joined;
     atomic_llong next;
 } Loop;
 
 static void work(void *data) {
     Loop *loop = data;
-    int thread = loop->joined++;
     // torch.set_flush_denormal changes one thread only, and no result may depend on who ran it.
     fenv_t own;
     fegetenv(&own);
     fesetenv(&loop->environment);
-    for (int64_t index; (index = loop->next++) < loop->count;)
-        loop->task(loop->context, index, thread);
+    for (int64_t index; (index = loop->next++) < loop->count;) loop->task(loop->context, index);
     fesetenv(&own);
 }
 
 void parallel_for(int threads, int64_t count, Task *task, const void *context) {
-    if (threads == 1 || count == 1) {
-        for (int64_t index = 0; index < count; index++) task(context, index, 0);
+    if (threads == 1 || count <= 1) {
+        for (int64_t index = 0; index < count; index++) task(context, index);
         return;
     }
     Loop loop = {.task = task, .context = context, .count = count};

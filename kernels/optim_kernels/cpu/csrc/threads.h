@@ -3,8 +3,7 @@
 
 #include "simd.h"
 
-// `thread` is below the loop's thread count, and no two running tasks share it.
-typedef void Task(const void *context, int64_t index, int thread);
+typedef void Task(const void *context, int64_t index);
 
 // Runs each index below `count` once. Threads take the next one as they come free.
 void parallel_for(int threads, int64_t count, Task *task, const void *context);

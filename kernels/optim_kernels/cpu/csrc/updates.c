@@ -105,7 +105,8 @@ INLINE void adagrad_formula(const Cursor *c, const void *constants) {
 static double adagrad_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
     Adagrad rule = *(const Adagrad *)pass->settings;
-    sweep(pass->slots + chunk.row, pass->grad_scale, chunk.begin, chunk.end, adagrad_formula, &rule);
+    sweep(pass->slots + chunk.row, pass->grad_scale, chunk.begin, chunk.end, adagrad_formula,
+          &rule);
     return 0;
 }
 
@@ -119,7 +120,8 @@ EXPORT void sgd(int threads, int64_t count, const Slot *slots, const Sgd *rule, 
 
 EXPORT void adagrad(int threads, int64_t count, const Slot *slots, const Adagrad *rule,
                     double scale) {
-    sum_over_chunks(threads, count, slots, sizeof *slots, adagrad_chunk, &(Pass){slots, rule, scale});
+    sum_over_chunks(threads, count, slots, sizeof *slots, adagrad_chunk,
+                    &(Pass){slots, rule, scale});
 }
 
 EXPORT void advance(int64_t count, int64_t *const *steps) {
