@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -158,14 +158,15 @@ def _local_norm(roster: Roster, grads: Sequence[Tensor | None]) -> Tensor:
 
     Every replica reads its own copy, so an overflow on any one of them is seen.
     """
-    batches: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)
-    for member, grad in zip(roster.members, grads, strict=False):
-        if grad is not None and grad.numel():
-            batches[member.device, member.replicas].append(grad)
+    batches = {
+        key: [grad for index in indices if (grad := grads[index]) is not None]
+        for key, indices in (roster.by_replication.items() if grads else ())
+    }
     dtype = torch.float64 if roster.home.type in ("cpu", "cuda") else torch.float32
     norms = [
         roster.backend(device).norm(batch).to(roster.home).to(dtype) * replicas**-0.5
         for (device, replicas), batch in batches.items()
+        if batch
     ]
     if len(norms) > 1:
         return _combine(torch.stack(norms))

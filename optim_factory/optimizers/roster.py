@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from operator import eq
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class Roster:
             box = layout.box(group.rank()) if layout and group else boxes.whole(shape)
             device = local(param).device
             self.members.append(Member(name, param, index, device, shape, layout, box))
+        self.by_replication: dict[tuple[torch.device, int], list[int]] = defaultdict(list)
+        """(device, replicas) → the indices of the members of which this rank holds something."""
+        for index, member in enumerate(self.members):
+            if local(member.param).numel():
+                self.by_replication[member.device, member.replicas].append(index)
         self.has_dtensors = any(map(is_dtensor, params.values()))
         self.devices = list(dict.fromkeys(member.device for member in self.members))
         # A step that touches the CPU has to wait for its decision anyway, so it is made there.
