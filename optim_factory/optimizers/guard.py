@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optim_factory.distributed.layouts import local
 from optim_factory.optimizers.ballot import Ballot, make_ballot, rates_on_device
+from optim_factory.optimizers.clip_watch import ClipWatch
 from optim_factory.optimizers.loss_scaling import LossScale
 from optim_factory.optimizers.options import Options
 from optim_factory.optimizers.roster import Group, Roster, digest
@@ -40,6 +41,7 @@ class Guard:
         self._disputed: Ballot | None = None
         self._accepted = True
         self._checked: set[str] = set()
+        self._clip_watch = ClipWatch()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self.settled())
@@ -57,6 +59,7 @@ class Guard:
                 self._count_skip(norm)
             else:
                 self._streak = 0
+                self._clip_watch.observe(norm)
         return self
 
     def decide(
@@ -69,6 +72,7 @@ class Guard:
     ) -> Gate | None:
         """The gate for these local gradients, or None where the host knows that it is a skip."""
         self._raise_dispute(roster)
+        self._clip_watch.limit = options.max_grad_norm
         measured = options.max_grad_norm > 0 or options.skip_nonfinite
         if not (measured or roster.peers or loss.overflows is not None or loss.scale is not None):
             self.norm = None

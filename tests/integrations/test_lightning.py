@@ -66,6 +66,18 @@ def test_a_plateau_schedule_follows_the_monitored_metric():
     assert run.rates == pytest.approx(warmup + [0.05] * 13 + [0.025] * 8 + [0.0125] * 8)
 
 
+def test_lightnings_own_clipping_is_reported():
+    with pytest.warns(UserWarning, match="clipped to 6.5"):
+        fit(Task, config(), gradient_clip_val=6.5)
+
+
+@pytest.mark.filterwarnings("error:The gradients seem")
+@pytest.mark.parametrize("limit", [0, 1])
+def test_it_may_clip_where_that_overrules_nothing(limit):
+    run = fit(Task, config(f"optimizer.max_grad_norm={limit}"), gradient_clip_val=1)
+    assert len(run.rates) == UPDATES
+
+
 def test_lightnings_default_of_a_step_for_each_epoch_is_reported():
     class ByEpoch(Task):
         def configure_optimizers(self):

@@ -60,6 +60,12 @@ def test_the_two_plain_calls_work_once_the_trainers_clipping_is_off():
     assert_equals_torch_sgd(watch(plain_trainer(max_grad_norm=0).train))
 
 
+def test_a_plain_trainers_own_clipping_is_reported_once():
+    with pytest.warns(UserWarning, match="clipped to 1, so max_grad_norm = 8 has no") as caught:
+        plain_trainer().train()
+    assert sum("clipped" in str(warning.message) for warning in caught) == 1
+
+
 def test_it_logs_the_rates_and_norms_that_a_plain_trainer_does():
     ours, plain = trainer(config(*SGD)), plain_trainer(max_grad_norm=0)
     ours.train()
