@@ -90,7 +90,9 @@ def backward_steps(layout, rule):
     model = zoo.LAYOUTS[layout](net()) if layout else net()
     shares = {None: 1, "tp": 1, "fsdp2 over tp": 2}.get(layout, 4)
     share = dist.get_rank() * shares // 4 if layout else 0
-    optimizer = build_optimizer(model, config(rule, max_grad_norm=0.1, eps=1e-4))
+    # On these low-rank gradients float32's own error, which varies with the BLAS, would dominate.
+    cfg = config(rule, max_grad_norm=0.1, eps=1e-4, ns_dtype="float64")
+    optimizer = build_optimizer(model, cfg)
     tokens = (torch.arange(24) % 11).chunk(shares)[share]
     for _ in range(3):
         optimizer.zero_grad()
@@ -102,7 +104,7 @@ def backward_steps(layout, rule):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "hsdp", "tp", "fsdp2 over tp"])
 def test_training_through_the_wrapper_equals_one_process(layout):
     ranks = world.run(4, backward_steps, layout, "muon")
-    assert_equal_to_one_process(ranks, backward_steps(None, "muon"), atol=2e-5)
+    assert_equal_to_one_process(ranks, backward_steps(None, "muon"))
 
 
 def users_outcome(layout):
