@@ -30,8 +30,9 @@ def main(overrides: Sequence[str]) -> int:
     except (ConfigError, BackendUnavailable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    saved = report.save(settings.out)
     rich.print(report)
-    print("Saved", *report.save(settings.out))
+    print("Saved", *saved)
     return 0
 
 

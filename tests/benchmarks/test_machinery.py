@@ -53,7 +53,7 @@ def test_slow_contenders_keep_to_the_budget(calls):
     results = race(rivals, "rounds=5")
     assert [len(result.seconds) for result in results.values()] == [2, 1, 0]
     assert calls.count("slow") == 1
-    assert "about 50 s" in results["hopeless"].skipped
+    assert "up to 50 s" in results["hopeless"].skipped
 
 
 def test_a_broken_peer_is_reported_and_a_broken_one_of_ours_raises(calls):

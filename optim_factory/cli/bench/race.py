@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator
@@ -79,7 +80,7 @@ class _Runner:
     def warm_up(self) -> None:
         estimate, budget = self._contender.estimate, self._settings.seconds
         if estimate > budget:
-            self.result.skipped = f"about {estimate:.0f} s a call; raise `seconds` to time it"
+            self.result.skipped = f"up to {estimate:.0f} s a call; raise `seconds` to time it"
             return
         try:
             if estimate > budget / 4:  # There is time for one call, and it dwarfs any warm-up.
@@ -96,20 +97,21 @@ class _Runner:
             )
 
     def _prepare(self) -> None:
-        self._start()  # Imports and compiles, which count towards neither build time nor memory.
+        self._start(1)  # Imports and compiles, which count towards neither build time nor memory.
         self.result.build_seconds = probes.clock(self._contender.build, self._device)
-        if self._settings.memory:
-            self._work, self._peak = probes.peak_bytes(self._start, self._device)
+        calls = self._settings.warmup
+        if self._settings.memory:  # Only the second call is sure to have all state in place.
+            start = functools.partial(self._start, max(2, calls))
+            self._work, self._peak = probes.peak_bytes(start, self._device)
         else:
-            self._work = self._start()
-        for _ in range(self._settings.warmup - 1):
-            self._work.run()
+            self._work = self._start(calls)
 
-    def _start(self) -> Work:
+    def _start(self, calls: int) -> Work:
         work = self._contender.build()
         if work.reset:
             work.reset()
-        work.run()
+        for _ in range(calls):
+            work.run()
         return work
 
     def take_turn(self) -> None:

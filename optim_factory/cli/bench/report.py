@@ -37,7 +37,7 @@ class Result:
     build_seconds: float | None = None
     state_bytes: int | None = None
     scratch_bytes: int | None = None
-    """The peak over the build and the first call, less the state."""
+    """The peak over the build and the warm-up, less the state."""
     kernels: list[str] = field(default_factory=list)
     trace: str = ""
     skipped: str = ""

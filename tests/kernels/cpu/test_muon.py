@@ -95,6 +95,17 @@ def test_a_nan_reaches_neither_its_batch_nor_the_next_call(native):
     assert torch.equal(native.orthogonalize(batch, GRAM)[::2], expected[::2])
 
 
+def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
+    monkeypatch.setattr("optim_kernels.backend._has_amx", lambda: True)
+    monkeypatch.setattr("optim_kernels.backend._AMX_MIN_SIDE", 32)
+    for side, products in ((31, 0), (32, 10)):
+        expected, slot = (make_slot([side, 96], 1) for _ in range(2))
+        step(native, [expected], side, 96)
+        native.muon([MuonJob(slot, RULE, 1.5)], side, 96, GRAM._replace(dtype=None), HALF)
+        torch.testing.assert_close(slot.weight, expected.weight, rtol=0, atol=5e-3)
+        assert native.ran["symmetric", "portable"] == products
+
+
 def test_other_dtypes_iterate_on_the_portable_products(native):
     x = random(1, 12, 20)
     result = native.orthogonalize(x.clone(), GRAM._replace(dtype=torch.float16))
