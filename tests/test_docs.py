@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from optim_factory.cli.app import app
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from tests.cli.built_in import built_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -45,7 +46,7 @@ def namespace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     for registry in (OPTIMIZERS, SCHEDULERS):
-        monkeypatch.setattr(registry, "classes", registry.classes.copy())
+        monkeypatch.setattr(registry, "classes", built_in(registry))
         monkeypatch.setattr(registry, "_builders", registry._builders.copy())
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # Dataclasses and pickle look there.
@@ -76,6 +77,7 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.usefixtures("namespace")
 def test_the_config_reference_is_current():
     written = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
     assert written == command("list --markdown"), "optim-factory list --markdown > docs/config.md"

@@ -9,13 +9,12 @@ import yaml
 from jsonschema import Draft7Validator
 from typer.testing import CliRunner
 
-from optim_factory import ConfigError, load_config, registered_optimizers, registered_schedulers
+from optim_factory import ConfigError, load_config
 from optim_factory.cli.app import app
 from optim_factory.cli.schema import json_schema
+from tests.cli.built_in import TYPES
 
 ROOT = Path(__file__).parents[2]
-TYPES = [("optimizer", name) for name in registered_optimizers()]
-TYPES += [("scheduler", name) for name in registered_schedulers()]
 
 
 def as_json(value):

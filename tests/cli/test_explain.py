@@ -13,9 +13,9 @@ from optim_factory import (
     build_optimizer,
     explain,
     load_config,
-    registered_optimizers,
 )
 from optim_factory.registry import OPTIMIZERS
+from tests.cli.built_in import built_in
 
 MUON = "optimizer.optimizer_type=muon"
 LLAMA_70B = {
@@ -63,7 +63,7 @@ def test_json_has_every_parameter(cli):
     assert (data["memory"]["weights"], data["memory"]["gradients"]) == (866 * 4, 858 * 4)
 
 
-@pytest.mark.parametrize("rule", registered_optimizers())
+@pytest.mark.parametrize("rule", built_in(OPTIMIZERS))
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("float32", "native"), ("bfloat16", "master"), ("float16", "master")]
 )
