@@ -43,6 +43,10 @@ class Registry:
             raise self._error(name, f"no such {self.kind}", f"{hint} {fix}".strip())
         return self.classes[name]
 
+    def nearest_class(self, cls: type[Any]) -> type[Any] | None:
+        """`cls` if it is registered, or else its nearest registered base."""
+        return next((base for base in cls.__mro__ if base in self.classes.values()), None)
+
     def builder(self, name: str) -> Callable[..., Any]:
         if name not in self._builders:
             self._load_plugins()

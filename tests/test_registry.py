@@ -41,13 +41,13 @@ def test_a_taken_name_registers_none_of_its_aliases():
     assert "fresh" not in registered_optimizers()
 
 
-@pytest.mark.parametrize("base", [OptimizerConfig, object])
-def test_a_class_that_is_no_config_dataclass_is_refused_where_it_is_used(base):
+def test_a_class_that_is_no_config_is_refused_where_it_is_used():
     @register_optimizer_config("careless")
-    class Careless(base):
+    @dataclass
+    class Careless:
         learning_rate: float = 0.9
 
-    assert "@dataclass" in refusal({"optimizer": {"optimizer_type": "careless"}}).fix
+    assert "from OptimizerConfig" in refusal({"optimizer": {"optimizer_type": "careless"}}).fix
     assert "unknown key" in refusal({"optimizer": {"rho": 1}}).problem
 
 

@@ -60,8 +60,8 @@ def entries(kind: str) -> list[Entry]:
     registry = SECTIONS[kind].registry
     registry.names()  # Loads the plug-ins.
     names: dict[type, list[str]] = {}
-    for name, cls in registry.classes.items():
-        names.setdefault(cls, []).append(name)
+    for name in registry.classes:
+        names.setdefault(SECTIONS[kind].config_class(name), []).append(name)
     found = (Entry(kind, aliases, cls) for cls, aliases in names.items())
     return sorted(found, key=lambda entry: entry.names[0])
 

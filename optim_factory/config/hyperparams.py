@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from optim_factory.config.optimizer import AdamWConfig, OptimizerConfig
 from optim_factory.config.provenance import warn
 from optim_factory.config.scheduler import CosineSchedulerConfig, SchedulerConfig
-from optim_factory.config.settings import Settings, check_fields, setting
+from optim_factory.config.settings import Settings, check_fields, setting, type_name
+from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.values import build, coerce, field_types, folded, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
@@ -24,21 +24,31 @@ class Section(NamedTuple):
 
     def known_keys(self) -> set[str]:
         """The keys of every registered type."""
-        classes = filter(is_dataclass, self.registry.classes.values())
-        return {key for cls in classes for key in field_types(cls)}
+        names = [name for name, cls in self.registry.classes.items() if issubclass(cls, self.base)]
+        return {key for name in names for key in field_types(self.config_class(name))}
 
     def config_class(self, name: str) -> type[Any]:
         cls = self.registry.config_class(name)
-        # Without @dataclass of its own, a subclass's new keys and defaults would be ignored.
-        is_undecorated = inspect.get_annotations(cls) and "__dataclass_fields__" not in vars(cls)
-        if is_undecorated or not issubclass(cls, self.base):
+        if not issubclass(cls, self.base):
             raise ConfigError(
                 f"{cls.__name__} is not a config class",
-                fix=f"Derive it from {self.base.__name__}, and decorate it with @dataclass.",
+                fix=f"Derive it from {self.base.__name__}.",
                 key=f"{self.registry.kind}.{self.registry.kind}_type",
                 value=name,
             )
+        ensure_dataclass(cls)
         return cls
+
+    def type_of(self, config: object) -> str:
+        """The type name of a config object. An unregistered class must not pass for the default."""
+        cls, kind = type(config), self.registry.kind
+        if cls is not self.base and not self.registry.nearest_class(cls):
+            raise ConfigError(
+                f"{cls.__name__} is not a registered {kind} config",
+                fix=f"Decorate it with @register_{kind}_config, or derive it from one that is.",
+                key=kind,
+            )
+        return type_name(config, self.registry)
 
 
 SECTIONS = {

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from optim_factory.config.subclassing import ensure_dataclass, prepare_fields
 from optim_factory.config.values import choose, coerce, field_types, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import Registry
@@ -58,6 +59,14 @@ class Settings:
     if TYPE_CHECKING:
         _provenance: Any = dataclasses.field(init=False)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        prepare_fields(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        ensure_dataclass(cls)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         check_fields(self)
 
@@ -76,11 +85,12 @@ def type_name(config: Any, registry: Registry) -> str:
     """The registered name of a section, also where its class inherits the `*_type` default."""
     key = f"{registry.kind}_type"
     name: str = getattr(config, key)
-    own = [alias for alias, cls in registry.classes.items() if cls is type(config)]
-    if not own:
-        return name
-    if name == getattr(type(config), key) and name not in own:
+    registered = registry.nearest_class(type(config))
+    own = [alias for alias, cls in registry.classes.items() if cls is registered]
+    if registered and name not in own and name == registered.__dataclass_fields__[key].default:
         return own[0]
+    if registered is not type(config):
+        return name
     with under(key):
         return choose(name, own)
 

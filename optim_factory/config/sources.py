@@ -17,7 +17,6 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from optim_factory.config import files, interpolation
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
-from optim_factory.config.settings import type_name
 from optim_factory.config.tree import (
     CHARACTERS_PER_VALUE,
     Deferred,
@@ -143,7 +142,7 @@ class _Copier:
                 self.origins[key] = known.get(key) or self.origins[key[:-1]]
         for kind, section in SECTIONS.items():
             if isinstance(config, section.base):
-                data[f"{kind}_type"] = type_name(config, section.registry)
+                data[f"{kind}_type"] = section.type_of(config)
         return data
 
 
