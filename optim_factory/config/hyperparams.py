@@ -48,7 +48,8 @@ class Section(NamedTuple):
                 fix=f"Decorate it with @register_{kind}_config, or derive it from one that is.",
                 key=kind,
             )
-        return type_name(config, self.registry)
+        with under(kind):
+            return type_name(config, self.registry)
 
 
 SECTIONS = {
@@ -84,6 +85,9 @@ def build_section(
 ) -> Any:
     """A section as the class that its type selects, or as the user's own subclass of that."""
     section, type_key = SECTIONS[kind], f"{kind}_type"
+    if given_class and not issubclass(given_class, section.base):
+        problem = f"a {given_class.__name__} has no {kind} settings"
+        raise ConfigError(problem, fix=f"Pass a kind of {section.base.__name__}.", key=kind)
     with under(f"{kind}.{type_key}"):
         name = coerce(data.get(type_key, getattr(section.base, type_key)), str).strip()
     if name not in section.registry.classes:

@@ -91,8 +91,15 @@ def type_name(config: Any, registry: Registry) -> str:
         return own[0]
     if registered is not type(config):
         return name
-    with under(key):
+    try:
         return choose(name, own)
+    except ConfigError:
+        raise ConfigError(
+            f"{type(config).__name__} is the config of {own[0]}",
+            fix=f"Use the other type's class, or the override {registry.kind}.{key}={name}.",
+            key=key,
+            value=name,
+        ) from None
 
 
 def at_most_one(config: object, *keys: str) -> None:

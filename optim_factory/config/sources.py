@@ -17,6 +17,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from optim_factory.config import files, interpolation
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
+from optim_factory.config.settings import Settings
 from optim_factory.config.tree import (
     CHARACTERS_PER_VALUE,
     Deferred,
@@ -134,7 +135,7 @@ class _Copier:
     def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
         keys = (field.name for field in dataclasses.fields(config) if field.init)
         fields = {key: getattr(config, key, None) for key in keys}
-        data = self.copy(fields, path, interpolate=False)
+        data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
         if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
             self.classes[path] = type(config)
             known = {path + key: origin for key, origin in origins_of(config).items()}
@@ -144,6 +145,23 @@ class _Copier:
             if isinstance(config, section.base):
                 data[f"{kind}_type"] = section.type_of(config)
         return data
+
+
+def _stray_attributes(config: object) -> dict[str, Any]:
+    """Slips such as `cfg.optimizer.lr = 0.1`, to be refused as unknown keys.
+
+    Under a user's own `__post_init__` they cannot be told from the attributes that it derives.
+    """
+    if not isinstance(config, Settings):
+        return {}
+    if not config.__post_init__.__module__.startswith("optim_factory."):
+        return {}
+    keys = {field.name for field in dataclasses.fields(config)}
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if name not in keys and not name.startswith("_") and not hasattr(type(config), name)
+    }
 
 
 def _node_items(node: Any, raw: Any, is_root: bool) -> Any:

@@ -127,6 +127,43 @@ def test_objects_are_checked_on_construction_and_again_when_passed_in():
     assert (error.source, error.key) == ("AdamWConfig", "optimizer.lr_groups[0].lr")
 
 
+@pytest.mark.parametrize(
+    ("holder", "name", "meant"),
+    [
+        (lambda config: config, "learning_rate", "optimizer.learning_rate"),
+        (lambda config: config.optimizer, "lr", "learning_rate"),
+        (lambda config: config.optimizer.lr_groups[0], "weightdecay", "weight_decay"),
+        (lambda config: config.scheduler, "warmup_steps", "num_warmup_steps"),
+    ],
+)
+def test_a_misspelled_attribute_is_an_unknown_key(holder, name, meant):
+    config = load_config({"optimizer": {"lr_groups": [{"name": "a", "include": ["x"]}]}})
+    setattr(holder(config), name, 1)
+    assert f"Did you mean {meant!r}?" in refusal(config).fix
+
+
+def test_an_edited_type_name_says_how_to_change_the_type():
+    config = TrainHyperParams()
+    config.scheduler.scheduler_type = "linear"
+    error = refusal(config)
+    assert error.key == "scheduler.scheduler_type"
+    assert "override scheduler.scheduler_type=linear" in error.fix
+
+
+def test_swapped_sections_are_refused():
+    error = refusal({"optimizer": StepSchedulerConfig(), "scheduler": MuonConfig()})
+    assert "StepSchedulerConfig has no optimizer settings" in error.problem
+
+
+def test_a_subclass_may_derive_attributes():
+    class Derived(AdamWConfig):
+        def __post_init__(self):
+            super().__post_init__()
+            self.horizon = 1 / (1 - self.betas[0])
+
+    assert load_config(Derived(betas=(0.5, 0.5))).optimizer.horizon == 2
+
+
 def test_construction_takes_mappings_for_sections():
     config = TrainHyperParams(optimizer={"optimizer_type": "muon", "betas": [0.8, "0.9"]})
     assert config.optimizer == MuonConfig(betas=(0.8, 0.9))
