@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from optim_factory.config import dialects, files
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams, build_section
 from optim_factory.config.interpolation import resolve
-from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember
+from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember, warn
 from optim_factory.config.sources import plain, read_source
 from optim_factory.config.tree import (
     Deferred,
@@ -23,18 +24,20 @@ from optim_factory.config.tree import (
     Origins,
     SizeGuard,
     as_node,
+    children,
     from_node,
     lookup,
     split_key,
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, listed
 
 ROOT = "hyperparams"
+_LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
 
 
 def load_config(
-    *sources: object, overrides: Iterable[str] = (), dialect: str = "auto"
+    *sources: object, overrides: Iterable[str] | None = (), dialect: str = "auto"
 ) -> TrainHyperParams:
     """Merges the sources left to right, applies the overrides and validates the result.
 
@@ -54,7 +57,7 @@ def load_config(
     merged = Document({ROOT: {}}, {(): Origin("load_config")})
     for layer in _layers([read_source(source) for source in sources], dialect):
         merged = _merge(merged, layer)
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
         merged = _override(merged, override)
     return _build(merged)
 
@@ -81,7 +84,7 @@ def _load_for(kind: str, cfg: object) -> TrainHyperParams:
         raise ConfigError(f"has no {kind} settings", fix=fix, source=document.origins[()].place)
     if not _is_ours(document) and _reads_as_section(document, kind):
         document = document.nested(kind)
-    return _build(_merge(Document({ROOT: {}}), next(_layers([document], "auto"))))
+    return _build(_merge(Document({ROOT: {}}), _layers([document], "auto")[0]))
 
 
 def _lone_section(document: Document) -> str | None:
@@ -108,28 +111,52 @@ def _reads_as_section(document: Document, kind: str) -> bool:
     return len(only_ours) >= len(dialects.foreign_keys(document))
 
 
-def _layers(documents: list[Document], dialect: str) -> Iterator[Document]:
+def _layers(documents: list[Document], dialect: str) -> list[Document]:
     """Each source in our format. A run of another framework's files merges before it is read."""
+    layers: list[Document] = []
     for ours, group in itertools.groupby(documents, _is_ours):
         run = list(group)
         if not ours and dialect != "native":
-            foreign = run[0]
-            for document in run[1:]:
-                foreign = foreign.merged(document)
+            end = len(run)
+            while end > 1 and run[end - 1].data.keys() <= _LOOP_KEYS:
+                end -= 1  # Such as {"num_epoch": 3}, which is meant for the translation.
+            foreign = functools.reduce(Document.merged, run[:end])
             if name := dialects.detect(foreign) if dialect == "auto" else dialect:
-                run = [_translated(foreign, name)]
-        for document in run:
-            if ROOT in document.data:
-                yield document
-            elif kind := _lone_section(document):
-                yield document.nested(ROOT, kind)
-            else:
-                yield document.nested(ROOT)
+                run[:end] = [_translated(foreign, name, layers)]
+        layers += map(_under_root, run)
+    return layers
 
 
-def _translated(document: Document, dialect: str) -> Document:
+def _under_root(document: Document) -> Document:
+    if ROOT not in document.data:
+        kind = _lone_section(document)
+        return document.nested(ROOT, kind) if kind else document.nested(ROOT)
+    own = document.data[ROOT] or {}
+    for kind, section in SECTIONS.items():
+        keys = children(document.data.get(kind)).keys()
+        if isinstance(own, dict) and kind not in own and keys and keys <= section.known_keys():
+            place = place_of(kind, document.origins)
+            warn(f"{place}: {kind} is outside {ROOT}, so it is not read. Indent it.")
+    return document
+
+
+def _translated(document: Document, dialect: str, earlier: list[Document]) -> Document:
     translation = read_source(dialects.translate(document, dialect))
     origin = Origin(f"{document.origins[()].place} (read as {dialect})")
+    defaults = dialects.DIALECTS[dialect]().translate()
+    reset = {
+        ".".join(key): None
+        for layer in earlier
+        for key, at in _own_origins(layer).items()
+        if key in translation.origins and not at.is_default and len(key) < 3
+        if not isinstance(value := lookup(translation.data, key), dict)
+        if lookup(defaults, key) == value != lookup(layer.data, (ROOT, *key))
+    }
+    if reset:
+        warn(
+            f"{origin.place} is a whole config, and resets {listed(reset)} of the sources before "
+            f"it to {dialect}'s defaults. Put it first, or write it in our own format."
+        )
     return Document(translation.data, dict.fromkeys(translation.origins, origin))
 
 
@@ -166,7 +193,9 @@ def _override(merged: Document, override: object) -> Document:
             _expand(merged, path[:length], merged.data)
         assignment = read_source(Document({path[-1]: value}, {(): origin}).nested(*path[:-1]).data)
         assignment.origins = {
-            key: origin for key in assignment.origins if key[: len(path)] == path
+            key: origin
+            for key in assignment.origins
+            if key[: len(path)] == path or key not in merged.origins
         } | {(): merged.origins[()]}
         if len(path) > 3 and merged.origins.get(setting := path[:3], origin).is_default:
             assignment.origins[setting] = origin  # With one item changed, it is a default no more.
@@ -226,6 +255,9 @@ def _section(value: object, key: str) -> dict[str, Any]:
 
 def _misplaced(key: str, data: dict[str, Any]) -> ConfigError:
     error = unknown_key(key, data[key], [*field_types(TrainHyperParams), ROOT])
+    if key == ROOT:
+        error.fix = f"Keys and overrides start inside `{ROOT}`: leave it out."
+        return error
     if isinstance(data[key], dict):
         error.fix += f" In a larger file, put ours under `{ROOT}:`."
     for kind, section in SECTIONS.items():

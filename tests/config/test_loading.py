@@ -57,7 +57,7 @@ hyperparams:
 
 
 def test_no_source_gives_the_defaults():
-    assert load_config() == load_config({}) == TrainHyperParams()
+    assert load_config() == load_config({}, overrides=None) == TrainHyperParams()
 
 
 def test_sections_merge_by_key_and_lists_are_replaced(tmp_path):
@@ -87,6 +87,14 @@ def test_only_the_hyperparams_section_of_a_larger_file_is_read(tmp_path):
         optimizer=DMuonConfig(learning_rate=1e-5),
         scheduler=CosineSchedulerConfig(min_lr=1e-5, lr_start=1e-5),
     )
+
+
+@pytest.mark.parametrize("inside", ["", "  seed: 1"])
+def test_a_section_that_slipped_out_of_hyperparams_gets_a_warning(tmp_path, inside):
+    text = f"hyperparams:\n{inside}\noptimizer:\n  eps: 1\nscheduler:\n  beta_end: 0.02\n"
+    with pytest.warns(UserWarning, match="line 3: optimizer is outside hyperparams") as caught:
+        load_config(write(tmp_path, text))
+    assert len(caught) == 1
 
 
 def test_a_missing_mark_is_filled_later_and_erases_nothing():
@@ -212,6 +220,8 @@ def test_overrides(tmp_path, override, key, value):
         ("optimizer.eps=", "key.path=value"),
         ("=1", "key.path=value"),
         ("learning_rate=1", "Did you mean 'optimizer.learning_rate'?"),
+        ("hyperparams.seed=1", "leave it out"),
+        ("optimiser.eps=1", "Did you mean 'optimizer'?"),
         ("optimizer=muon", "optimizer_type: muon"),
         ("optimizer.eps=-1", "at least 0"),
         ("optimizer.eps=[1", "not valid YAML"),

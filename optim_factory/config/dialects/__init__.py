@@ -100,9 +100,15 @@ def translate(document: Document, name: str) -> dict[str, Any]:
             for key in dialect.lacking:
                 _refuse_unless_harmless(key, values.pop(key, None), dialect.lacking[key])
             translation = build(dialect, values).translate()
-    for key in data:
-        if key not in _keys(dialect) and (hint := _near_miss(key, dialect)):
-            path = join("".join(heading), key)
+    hints = {
+        join("".join(heading), key): _near_miss(key, dialect) or _only_ours(key)
+        for key in data
+        if key not in _keys(dialect)
+    }
+    for key in document.data if heading else ():
+        hints[key] = f"Put it under {dialect.section}." if key in wanted else _only_ours(key)
+    for path, hint in hints.items():
+        if hint:
             warn(f"{place_of(path, document.origins)}: {path} is not read by {name}. {hint}")
     return translation
 
@@ -128,6 +134,15 @@ def _refuse_unless_harmless(key: str, value: Any, harmless: tuple[Any, ...]) -> 
     problem = "changes the optimizer or the schedule in a way that optim-factory lacks"
     fix = f"Remove it to train without it. {how_to_register('optimizer')}"
     raise ConfigError(problem, fix=fix, key=key, value=value)
+
+
+def _only_ours(key: str) -> str:
+    """Where one of our keys belongs. A schedule's plain words, such as `mode`, may be anyone's."""
+    paths = [key] if key in field_types(TrainHyperParams) and key not in SECTIONS else []
+    for kind, section in SECTIONS.items():
+        if key in section.known_keys() and (kind == "optimizer" or "_" in key):
+            paths.append(f"{kind}.{key}")
+    return f"Set {paths[0]} in a later source or an override." if paths else ""
 
 
 def _near_miss(key: str, dialect: type[Dialect]) -> str:

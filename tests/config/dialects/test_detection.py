@@ -72,3 +72,36 @@ def test_other_settings_are_not_even_evaluated(tmp_path):
 def test_a_near_miss_gets_a_warning_with_its_line(tmp_path, text, hint):
     with pytest.warns(UserWarning, match=f"line 2: .* is not read .*{hint}"):
         load_config(write(tmp_path, text))
+
+
+HF = {"num_train_epochs": 2, "learning_rate": 0.5}
+MM = {"training": {"lr": 0.5, "train_iters": 9}}
+
+
+@pytest.mark.parametrize("foreign", [HF, MM, ["--lr", "0.5"]])
+def test_a_later_source_of_top_level_keys_applies_to_the_translation(foreign):
+    config = load_config(foreign, {"num_epoch": 7}, {"seed": 1})
+    assert (config.num_epoch, config.seed, config.optimizer.learning_rate) == (7, 1, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("sources", "words"),
+    [
+        ((HF, {"layer_decay": 0.5}), "Set optimizer.layer_decay"),
+        ((HF | {"num_epoch": 7},), "Set num_epoch"),
+        ((["--lr", "0.5", "--optimizer-type", "muon"],), "Set optimizer.optimizer_type"),
+        ((MM, {"lr": 0.25}), "Put it under training"),
+        ((MM, {"precision": "master"}), "Set optimizer.precision"),
+    ],
+)
+def test_a_key_in_a_place_where_it_is_not_read_gets_a_warning(sources, words):
+    with pytest.warns(UserWarning, match=f"is not read .* {words}"):
+        load_config(*sources)
+
+
+def test_a_translation_says_what_its_defaults_wipe_from_earlier_sources():
+    ours = {"optimizer": {"optimizer_type": "muon", "learning_rate": 0.25}}
+    with pytest.warns(UserWarning, match="resets optimizer.optimizer_type, optimizer.learning_r"):
+        load_config(ours, {"warmup_steps": 3})
+    harmless = {"optimizer": {"learning_rate": 0.25, "layer_decay": 0.5}}
+    assert load_config(harmless, HF).optimizer.learning_rate == 0.5
