@@ -56,6 +56,11 @@ def full_curve(settings: SchedulerConfig, learning_rate: float) -> Curve:
     if isinstance(config, FloorKeys):
         config.min_lr_ratio = floor_of(config, learning_rate)
     curve = SCHEDULERS.builder(config.scheduler_type)(config)
+    if not callable(curve):
+        raise TypeError(
+            f"The builder of the schedule {config.scheduler_type!r} must return a function from "
+            f"the update to a multiplier, not {type(curve).__name__}."
+        )
     warmup, rise = config.warmup_length(), RISES[config.warmup_shape]
     # A warm-up that fills the whole horizon still hands over to the curve.
     last = max(config.num_training_steps, int(warmup) + 1) if config.num_training_steps else None

@@ -108,7 +108,7 @@ class Scheduler(LRScheduler):
         if details is not None:
             try:
                 attributes, initial_rates = self._read(details), self._lost_rates(details)
-                edits = self._edits(details["settings"])
+                edits = self._edits(details)
             except CheckpointError:
                 raise
             except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -131,7 +131,8 @@ class Scheduler(LRScheduler):
     def _details(self) -> state.Details:
         groups = self.optimizer.param_groups
         return {
-            "settings": {**state.settings_of(self.config), "learning_rate": self._learning_rate},
+            "settings": state.settings_of(self.config),
+            "learning_rate": self._learning_rate,
             "rates": [(float(group["lr"]), float(group["initial_lr"])) for group in groups],
         }
 
@@ -147,7 +148,7 @@ class Scheduler(LRScheduler):
                 "`optimizer.resume_settings: config`."
             )
         edited = {key: saved[key] for key in live if saved.get(key, live[key]) != live[key]}
-        config, rate = dataclasses.replace(self.config, **edited), float(saved["learning_rate"])
+        config, rate = dataclasses.replace(self.config, **edited), float(details["learning_rate"])
         return {"config": config, "_learning_rate": rate, "_curve": full_curve(config, rate)}
 
     def _lost_rates(self, details: state.Details) -> list[tuple[dict[str, Any], float]]:
@@ -165,15 +166,17 @@ class Scheduler(LRScheduler):
             if group.get("initial_lr") == rate
         ]
 
-    def _edits(self, saved: dict[str, Any]) -> str:
+    def _edits(self, details: state.Details) -> str:
         """One line for each edited setting. A key on one side only is from another release."""
-        live = state.settings_of(self.config)
+        saved, live = details["settings"], state.settings_of(self.config)
+        pairs = [(key, saved.get(key, value), value) for key, value in live.items()]
         if any(side.get(key) for side in (saved, live) for key in ("min_lr", "lr_start")):
-            live["learning_rate"] = self._learning_rate  # Only these two depend on it.
+            # Only these two depend on the rate.
+            pairs.append(("learning_rate", details["learning_rate"], self._learning_rate))
         return "".join(
-            f"\n  {key}: {saved[key]} in the checkpoint, {value} here"
-            for key, value in live.items()
-            if saved.get(key, value) != value
+            f"\n  {key}: {old} in the checkpoint, {new} here"
+            for key, old, new in pairs
+            if old != new
         )
 
     def _attach(self) -> None:

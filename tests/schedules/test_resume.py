@@ -152,8 +152,8 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(damage, words)
 
 
 def test_format_1_loads_with_details_from_other_releases_and_its_keys_are_frozen():
-    settings = {"scheduler_type": "step", "gamma": 0.5, "learning_rate": 1.0, "later": 1}
-    details = {"settings": settings, "rates": [[0.125, 1.0]], "later": 2}
+    settings = {"scheduler_type": "step", "gamma": 0.5, "later": 1}
+    details = {"settings": settings, "learning_rate": 1.0, "rates": [[0.125, 1.0]], "later": 2}
     state = {"format": 1, "step": 3, "details": json.dumps(details)}
     scheduler = build_scheduler(sgd(1.0), HALVING)
     scheduler.load_state_dict(state)

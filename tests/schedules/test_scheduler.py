@@ -9,8 +9,9 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import ConstantLR, LRScheduler, SequentialLR
 
-from optim_factory import CosineSchedulerConfig, build_scheduler
-from tests.config.helpers import close, run, sgd
+from optim_factory import CosineSchedulerConfig, SchedulerConfig, build_scheduler
+from optim_factory.registry import SCHEDULERS
+from tests.config.helpers import close, isolate, run, sgd
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -100,6 +101,32 @@ def test_step_takes_an_update_index_but_no_metric():
     with pytest.raises(TypeError, match="reduce_on_plateau"):
         scheduler.step(0.3)
     assert scheduler.get_last_lr() == [0.125]
+
+
+@pytest.fixture
+def register_own(monkeypatch):
+    """Takes the builder of the type `own`, which has a key named like the optimizer's rate."""
+    isolate(monkeypatch, SCHEDULERS)
+
+    @SCHEDULERS.register_config("own")
+    class Own(SchedulerConfig):
+        learning_rate: float = 0.5
+
+    return SCHEDULERS.register_builder("own")
+
+
+def test_a_schedules_own_learning_rate_key_survives_a_resume(register_own):
+    register_own(lambda config: lambda t: config.learning_rate**t)
+    first, second = (build_scheduler(sgd(1.0), {"scheduler_type": "own"}) for _ in range(2))
+    run(first, 1)
+    second.load_state_dict(first.state_dict())
+    assert run(second, 2) == [0.5, 0.25]
+
+
+def test_a_builder_that_returns_no_function_fails_before_the_warm_up(register_own):
+    register_own(lambda config: 1.0)
+    with pytest.raises(TypeError, match="must return a function"):
+        build_scheduler(sgd(1.0), {"scheduler_type": "own", "num_warmup_steps": 100})
 
 
 def test_swapped_arguments():
