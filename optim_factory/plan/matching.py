@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import difflib
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from optim_factory.config.provenance import warn
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.tree import Param
 
@@ -92,7 +92,7 @@ def _anywhere(pattern: str) -> str:
 def report(error: ConfigError, *, fatal: bool) -> None:
     if fatal:
         raise error
-    warnings.warn(str(error), stacklevel=2)
+    warn(str(error))
 
 
 def shadowed(key: str, pattern: str, matches: Sequence[Param], by: str, fix: str) -> ConfigError:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import fields
 from typing import TypeVar
 
 from optim_factory.config import DMuonConfig, LRGroupConfig, MuonKeys, OptimizerConfig
+from optim_factory.config.provenance import warn
 from optim_factory.errors import ConfigError
 from optim_factory.plan.matching import Candidates, by_regex, by_substring, report, shadowed
 from optim_factory.plan.tree import Param
@@ -113,10 +113,9 @@ def starting_values(
 def warn_of_idle_keys(config: OptimizerConfig, *, has_groups: bool) -> None:
     """Warns of settings that the rest of the config leaves without effect."""
     if config.action_lr_keywords and not has_groups:
-        warnings.warn(
+        warn(
             "optimizer.action_lr_keywords has no effect without action_expert_learning_rate "
-            "or train_action_expert_only.",
-            stacklevel=2,
+            "or train_action_expert_only."
         )
     if not isinstance(config, DMuonConfig):
         return
@@ -137,7 +136,7 @@ def warn_of_idle_keys(config: OptimizerConfig, *, has_groups: bool) -> None:
             f"({config.adamw_lr}). Set those, and lr_scaling_plan for parts of the model."
         )
     if idle:
-        warnings.warn(f"Under dmuon, no parameter uses {' or '.join(idle)}. {why}", stacklevel=2)
+        warn(f"Under dmuon, no parameter uses {' or '.join(idle)}. {why}")
 
 
 def _given(value: float | None, inherited: _Rate) -> float | _Rate:

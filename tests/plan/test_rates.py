@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from optim_factory import explain
 from optim_factory.config import (
     DMuonConfig,
     LRGroupConfig,
@@ -248,3 +249,17 @@ def test_dmuon_warns_only_of_rates_that_were_set():
     make_plan(Tiny(), DMuonConfig(learning_rate=1, lr_groups=[LRGroupConfig("a", 7, ["head"])]))
     with pytest.warns(UserWarning, match="no parameter uses optimizer.learning_rate = 1"):
         make_plan(Tiny(), DMuonConfig(learning_rate=1))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"optimizer_type": "dmuon", "learning_rate": 0.5},
+        {"action_lr_keywords": ["0"]},
+        {"lr_scaling_plan": [{"match": "absent", "fail_on_empty": False}]},
+    ],
+)
+def test_a_warning_points_at_the_users_call(keys):
+    with pytest.warns(UserWarning, match=r"optimizer\.") as caught:
+        explain(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), keys)
+    assert [warning.filename for warning in caught] == [__file__]
