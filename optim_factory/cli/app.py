@@ -112,8 +112,8 @@ def explain(
 ) -> None:
     """Show which parameter gets what and why, and the memory of the optimizer's state."""
     with reported():
+        module = load_model(model, meta=meta, dtype=dtype)  # First: its file may register types.
         cfg = _load(sources, dialect)
-        module = load_model(model, meta=meta, dtype=dtype)
         plan = factory.explain(module, cfg)
         sizes = memory.estimate(module, plan, cfg.optimizer)
         if as_json:
@@ -137,9 +137,8 @@ def plot(
 ) -> None:
     """Plot each group's learning rate, in the terminal or to an image."""
     with reported():
-        cfg = _load(sources, dialect)
         module = load_model(model, meta=meta, dtype=None) if model else None
-        curves = plotting.trace(cfg, module, steps)
+        curves = plotting.trace(_load(sources, dialect), module, steps)
         if out:
             curves.save(out)
             typer.echo(f"Saved {out}", err=True)
@@ -167,8 +166,9 @@ def bench(
     The weights and gradients are random, and the model's forward pass never runs.
     """
     with reported():
-        cfg, how = _load(sources, dialect), load_settings(settings or [])
+        how = load_settings(settings or [])
         module = load_model(model, meta=meta, dtype=dtype)
+        cfg = _load(sources, dialect)
         sizes = memory.estimate(module, factory.explain(module, cfg), cfg.optimizer)
         sizes.check_fit(how.torch_device)
         Path(how.out).mkdir(parents=True, exist_ok=True)  # Fail now, not after the timings.

@@ -16,6 +16,7 @@ from optim_factory import (
 )
 from optim_factory.registry import OPTIMIZERS
 from tests.cli.built_in import built_in
+from tests.config.helpers import isolate
 
 MUON = "optimizer.optimizer_type=muon"
 LLAMA_70B = {
@@ -137,3 +138,16 @@ def test_bench_times_the_users_model_and_config(cli):
 def test_bench_refuses_bad_settings_and_a_model_that_cannot_fit(cli):
     assert "Did you mean 'rounds'?" in cli.error("bench my_models:small -s round=2")
     assert "fewer of the same layers" in cli.error("bench my_models:huge -s device=cpu")
+
+
+def test_the_models_file_may_register_the_optimizer(cli, monkeypatch):
+    isolate(monkeypatch, OPTIMIZERS)
+    with Path("my_models.py").open("a") as file:
+        file.write(
+            "import optim_factory as of\n"
+            "of.register_optimizer('mine')(lambda groups, config: torch.optim.Rprop(groups))\n"
+            "@of.register_optimizer_config('mine')\n"
+            "class Mine(of.OptimizerConfig): ...\n"
+        )
+    params = cli.json("explain my_models:small optimizer.optimizer_type=mine --json")["params"]
+    assert {param["algorithm"] for param in params} == {"mine"}
