@@ -99,8 +99,8 @@ def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
 
 
 def suits_fused_adam(work: Work) -> bool:
-    tensors = (work.weight, *work.moments)
-    return all(t.dtype == torch.float32 and t.is_contiguous() for t in tensors)
+    tensors, wanted = (work.weight, *work.moments), (torch.float32, work.weight.shape)
+    return all((t.dtype, t.shape) == wanted and t.is_contiguous() for t in tensors)
 
 
 def foreach_adam(rule: Adam, works: Sequence[Work]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from optim_factory.optimizers.groups import group_defaults
 from optim_factory.optimizers.pipeline import Gates, Pipeline, Slots, rate
 from optim_factory.optimizers.roster import Group, Member, Roster
 from optim_factory.registry import register_optimizer, register_optimizer_config
+from optim_kernels.backend import Backend
 from optim_kernels.operands import Slot
 from optim_kernels.precision import Work
 from optim_kernels.rules import debias, subtract_
@@ -67,15 +69,14 @@ class Lamb(Pipeline):
             totals = roster.peers.total(torch.stack(squares)).sqrt()
             norms.update(zip((member.name for member in shared), totals, strict=True))
         for member, slot in slots:
-            group = self.param_groups[member.group]
+            group, backend = self.param_groups[member.group], roster.backend(member.device)
             w_norm, u_norm = norms[member.name].to(member.device)
-            trust = w_norm.clamp_max(group["max_weight_norm"] or torch.inf) / (
-                u_norm + group["eps"]
-            )
-            trust = torch.where((w_norm > 0) & (u_norm > 0), trust, 1.0)
-            work = Work(slot, gates[member.device])
-            subtract_(work.weight, _direction(work, group), trust * rate(group, member.device))
-            work.store()
+            capped = w_norm.clamp_max(group["max_weight_norm"] or torch.inf)
+            trust = torch.where((w_norm > 0) & (u_norm > 0), capped / (u_norm + group["eps"]), 1.0)
+            for piece in _pieces(slot, backend):
+                work = Work(piece, gates[member.device])
+                subtract_(work.weight, _direction(work, group), trust * rate(group, member.device))
+                work.store()
 
     def _measure(self, member: Member, slot: Slot, roster: Roster, gates: Gates) -> Tensor:
         """Advance the moments, and return this rank's ‖w‖ and ‖u‖."""
@@ -83,21 +84,37 @@ class Lamb(Pipeline):
             return torch.zeros(2, dtype=torch.float32, device=member.device)
         group, backend = self.param_groups[member.group], roster.backend(member.device)
         backend.ran["lamb", "portable"] += 1
-        work = Work(slot, gates[member.device])
-        g, (m, v), (beta1, beta2) = work.grad(), work.moments, group["betas"]
-        m.lerp_(g, 1 - beta1)
-        v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
-        work.store()
-        work = Work(slot, gates[member.device])  # Measure the moments as they were rounded.
-        tensors = work.weight, _direction(work, group)
-        return torch.stack([backend.norm([tensor]) for tensor in tensors]).to(work.weight.dtype)
+        norms = []
+        for piece in _pieces(slot, backend):
+            work = Work(piece, gates[member.device])
+            g, (m, v), (beta1, beta2) = work.grad(), work.moments, group["betas"]
+            m.lerp_(g, 1 - beta1)
+            v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
+            work.store()
+            work = Work(piece, gates[member.device])  # Measure the moments as they were rounded.
+            norms += [backend.norm([tensor]) for tensor in (work.weight, _direction(work, group))]
+        return torch.stack(norms).view(-1, 2).square().sum(0).sqrt().to(work.weight.dtype)
+
+
+def _pieces(slot: Slot, backend: Backend) -> list[Slot]:
+    """Runs of rows, so that the temporaries of a large tensor stay small."""
+    weight, limit = slot.weight, backend.batch_bytes // 32
+    if weight.numel() <= limit:
+        return [slot]
+    width = weight.numel() // len(weight)
+    rows = max(1, limit // width)
+    starts = range(0, len(weight), rows)
+    return [slot.view(itemgetter(slice(top, top + rows)), top * width) for top in starts]
 
 
 def _direction(work: Work, group: Group) -> Tensor:
     (m, v), (beta1, beta2) = work.moments, group["betas"]
     if group["bias_correction"]:
-        m, v = m / debias(beta1, work.step), v / debias(beta2, work.step)
-    return (m / v.sqrt().add_(group["eps"])).add_(work.weight, alpha=group["weight_decay"])
+        root = (v / debias(beta2, work.step)).sqrt_().add_(group["eps"])
+        root.mul_(debias(beta1, work.step))
+    else:
+        root = v.sqrt().add_(group["eps"])
+    return (m / root).add_(work.weight, alpha=group["weight_decay"])
 
 
 @register_optimizer("lamb", "jitlamb")

@@ -104,3 +104,24 @@ def test_lamb_moves_a_zero_weight():
     model, optimizer = build("lamb")
     train(model, optimizer, [0])
     torch.testing.assert_close(model.norm.bias.abs(), torch.full((6,), 0.01), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["master", "stochastic"])
+def test_lamb_in_pieces_equals_lamb_on_whole_tensors(monkeypatch, precision):
+    def run():
+        model, optimizer = build("lamb", torch.bfloat16, precision=precision)
+        train(model, optimizer, range(3))
+        return weights(model), optimizer.kernels["norm"]
+
+    whole, few_norms = run()
+    monkeypatch.setattr("optim_kernels.backend.CPU_BATCH_BYTES", 32 * 15)
+    pieces, many_norms = run()
+    assert sum(many_norms.values()) > 2 * sum(few_norms.values())
+    assert_same_bits(pieces, whole)
+
+
+def test_state_of_the_wrong_shape_is_an_error_and_not_a_write_out_of_bounds(kernel):
+    model, optimizer = build("adamw")
+    optimizer.state[model.up.weight]["exp_avg"] = torch.zeros(2)
+    with pytest.raises((RuntimeError, ValueError), match=r"size|shape"):
+        train(model, optimizer, [0])

@@ -18,7 +18,7 @@ bitwise_and.Tensor bitwise_not bitwise_or.Tensor bitwise_xor.Tensor bmm cat clam
 clamp_min clamp_min_ clone copy_ div.Tensor div_.Tensor empty.memory_format empty_strided eq.Scalar
 eq.Tensor expm1 fill_.Scalar gt.Scalar isnan lerp_.Scalar lerp_.Tensor linalg_vector_norm maximum
 mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub.Scalar sqrt sqrt_
-stack sub.Tensor sub_.Tensor sum tril_ where.self where.self_out zero_
+stack sub.Tensor sub_.Tensor sum sum.dim_IntList tril_ where.self where.self_out zero_
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.
