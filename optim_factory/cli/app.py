@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -191,7 +192,7 @@ def _load(sources: list[str] | None, dialect: str) -> TrainHyperParams:
     words = sources or []
     first_flag = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     words, flags = words[:first_flag], words[first_flag:]
-    overrides = [word for word in words if "=" in word and not Path(word).exists()]
+    overrides = [word for word in words if re.match(r"[^/\\=]*=", word) and not Path(word).exists()]
     files = [word for word in words if word not in overrides]
     return load_config(*files, *([flags] if flags else []), overrides=overrides, dialect=dialect)
 

@@ -93,6 +93,4 @@ def nested_classes(hint: Any) -> Iterator[type]:
 def _key(field: dataclasses.Field[Any], hint: Any) -> Key:
     limits = dict(field.metadata)
     description = limits.pop("doc", "")
-    has_factory = field.default_factory is not dataclasses.MISSING
-    default = default_of(field) if has_factory else field.default
-    return Key(field.name, hint, default, description, limits)
+    return Key(field.name, hint, default_of(field), description, limits)

@@ -50,7 +50,11 @@ class Memory:
 def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
     groups = param_groups(plan, model)
     copies = {param: count for group in groups for param, count in _thin_out(group).items()}
-    optimizer = OPTIMIZERS.builder(config.optimizer_type)(groups, copy.deepcopy(config))
+    builder = OPTIMIZERS.builder(config.optimizer_type)
+    try:
+        optimizer = builder(groups, copy.deepcopy(config))
+    except ValueError as error:  # How torch's optimizers refuse their settings.
+        raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
     if isinstance(optimizer, Pipeline):
         sizes: dict[Tensor, int] | None = _declared_state(optimizer, config.precision)
     else:

@@ -261,8 +261,8 @@ def _misplaced(key: str, data: dict[str, Any]) -> ConfigError:
     if isinstance(data[key], dict):
         error.fix += f" In a larger file, put ours under `{ROOT}:`."
     for kind, section in SECTIONS.items():
-        if key in section.known_keys():
-            error.fix = f"Did you mean '{kind}.{key}'?"
+        if (meant := "learning_rate" if key == "lr" else key) in section.known_keys():
+            error.fix = f"Did you mean '{kind}.{meant}'?"
     if candidates := dialects.reading(data.keys()):
         error.fix += f" For another framework's keys, pass dialect={' or '.join(candidates)}."
     return error

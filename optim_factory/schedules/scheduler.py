@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import warn
-from optim_factory.errors import CheckpointError
+from optim_factory.errors import CheckpointError, ConfigError
 from optim_factory.schedules import state
 from optim_factory.schedules.curves import full_curve
 
@@ -64,8 +64,12 @@ class Scheduler(LRScheduler):
         """The factor on every group's rate at the 0-based update `t`."""
         factor = self._curve(t)
         if not 0 <= factor < math.inf:
-            name = self.config.scheduler_type
-            raise ValueError(f"The schedule {name!r} gives the multiplier {factor} at update {t}.")
+            raise ConfigError(
+                f"gives the multiplier {factor} at update {t}",
+                fix="Its function must return a finite number that is at least 0.",
+                key="scheduler_type",
+                value=self.config.scheduler_type,
+            )
         return factor
 
     @property

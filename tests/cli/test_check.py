@@ -62,3 +62,7 @@ def test_a_warning_fails_only_a_strict_check(cli, override, message):
     assert (result.exit_code, cli(f"{line} --strict").exit_code) == (0, 1)
     assert warning.startswith("warning: ")
     assert message in warning
+
+
+def test_a_missing_file_in_a_sweeps_folder_is_no_override(cli):
+    assert "no such file" in cli.error("check runs/lr=0.1/config.yaml")

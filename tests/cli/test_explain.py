@@ -10,11 +10,12 @@ import torch
 
 from optim_factory import (
     OptimizerConfig,
+    SchedulerConfig,
     build_optimizer,
     explain,
     load_config,
 )
-from optim_factory.registry import OPTIMIZERS
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.cli.built_in import built_in
 from tests.config.helpers import isolate
 
@@ -151,3 +152,13 @@ def test_the_models_file_may_register_the_optimizer(cli, monkeypatch):
         )
     params = cli.json("explain my_models:small optimizer.optimizer_type=mine --json")["params"]
     assert {param["algorithm"] for param in params} == {"mine"}
+
+
+def test_a_plug_ins_refusal_is_a_message(cli, monkeypatch):
+    for registry, base in ((OPTIMIZERS, OptimizerConfig), (SCHEDULERS, SchedulerConfig)):
+        isolate(monkeypatch, registry)
+        registry.register_config("mine")(type("Mine", (base,), {}))
+    OPTIMIZERS.register_builder("mine")(lambda groups, config: torch.optim.Rprop(groups, lr=-1))
+    SCHEDULERS.register_builder("mine")(lambda config: lambda t: 1 - t)
+    assert "Cannot build mine" in cli.error("explain my_models:small optimizer.optimizer_type=mine")
+    assert "-1.0 at update 2" in cli.error("plot scheduler.scheduler_type=mine --steps 5")

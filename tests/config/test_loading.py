@@ -222,6 +222,7 @@ def test_overrides(tmp_path, override, key, value):
         ("learning_rate=1", "Did you mean 'optimizer.learning_rate'?"),
         ("hyperparams.seed=1", "leave it out"),
         ("optimiser.eps=1", "Did you mean 'optimizer'?"),
+        ("lr=1", "Did you mean 'optimizer.learning_rate'?"),
         ("optimizer=muon", "optimizer_type: muon"),
         ("optimizer.eps=-1", "at least 0"),
         ("optimizer.eps=[1", "not valid YAML"),

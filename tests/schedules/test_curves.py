@@ -149,5 +149,5 @@ def test_a_users_curve_gets_warm_up_and_the_horizon(monkeypatch):
     scheduler = schedule("ramp", num_warmup_steps=0, warmup_ratio=0.125, slope=0.02)
     expected = [(t + 1) / 4 if t < 3 else 1 - 0.02 * (min(t, T) - 3) for t in range(T + 3)]
     assert run(scheduler, T + 3) == close(RATE * factor for factor in expected)
-    with pytest.raises(ValueError, match=r"'ramp' gives the multiplier -1\.0 at update 6"):
+    with pytest.raises(ValueError, match=r"'ramp': gives the multiplier -1\.0 at update 6"):
         run(schedule("ramp", slope=1), T)
