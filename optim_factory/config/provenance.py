@@ -61,7 +61,7 @@ def origins_of(config: Any) -> Origins:
     in_code = Origin(type(config).__name__)
     provenance: tuple[Origins, dict[str, str]] = getattr(config, "_provenance", ({}, {}))
     loaded, values = provenance
-    origins: Origins = {(): loaded.get((), in_code)}
+    origins: Origins = {(): loaded.get((), in_code)} | {(name,): in_code for name in vars(config)}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)
         if isinstance(value, Settings):

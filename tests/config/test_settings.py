@@ -139,7 +139,9 @@ def test_objects_are_checked_on_construction_and_again_when_passed_in():
 def test_a_misspelled_attribute_is_an_unknown_key(holder, name, meant):
     config = load_config({"optimizer": {"lr_groups": [{"name": "a", "include": ["x"]}]}})
     setattr(holder(config), name, 1)
-    assert f"Did you mean {meant!r}?" in refusal(config).fix
+    error = refusal(config)
+    assert f"Did you mean {meant!r}?" in error.fix
+    assert (error.source == "dict") == ("lr_groups" in error.key)  # A group keeps its own place.
 
 
 def test_an_edited_type_name_says_how_to_change_the_type():
