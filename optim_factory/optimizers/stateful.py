@@ -103,7 +103,10 @@ class StatefulOptimizer(Optimizer):
         elif not recheck:
             return roster
         held = vars(self)["state"]
-        by_name = {m.name: held.get(m.param) for m in previous.members} if previous else {}
+        # A parameter that was swapped in inherits the state of the one that it replaced.
+        staying = {id(member.param) for member in roster.members}
+        gone = [m for m in previous.members if id(m.param) not in staying] if previous else []
+        by_name = {member.name: held.get(member.param) for member in gone}
         bound = {
             m.param: self._carry_over(m, held.get(m.param) or by_name.get(m.name) or {})
             for m in roster.members

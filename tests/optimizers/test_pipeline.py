@@ -288,3 +288,13 @@ def test_state_that_was_first_read_under_inference_mode_can_be_stepped():
         optimizer.state_dict()
     train(model, optimizer, [0])
     assert optimizer.state[model.up.weight]["step"] == 1
+
+
+def test_a_parameter_appended_to_a_group_does_not_take_its_neighbours_state():
+    model = net()
+    optimizer = AdamW([{"params": [model.norm.weight]}, {"params": [model.norm.bias]}])
+    train(model, optimizer, [0])
+    optimizer.param_groups[0]["params"].append(late := nn.Parameter(torch.ones(6)))
+    late.grad = torch.ones(6)
+    train(model, optimizer, [1])
+    assert [optimizer.state[param]["step"] for param in (late, model.norm.bias)] == [1, 2]
