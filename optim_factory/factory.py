@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory.config import DMuonConfig, MuonKeys, OptimizerConfig, blame, load_for_optimizer
+from optim_factory.config.provenance import warn
 from optim_factory.distributed.layouts import local
 from optim_factory.distributed.owners import Matrices, make_schedule
 from optim_factory.distributed.wrapping import Wrapping, reshard
@@ -124,10 +124,9 @@ class _Replanner:
 
     def __call__(self, params: Sequence[Tensor]) -> list[Group]:
         if (model := self.model) is None:
-            warnings.warn(
+            warn(
                 "A copied optimizer has no model, so the config's routing, rates and no-decay "
-                "rules do not reach the added parameters. Set those in the group.",
-                stacklevel=4,
+                "rules do not reach the added parameters. Set those in the group."
             )
             return []
         reshard(model)

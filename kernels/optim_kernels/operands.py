@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
+
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
+"""Kernels that take addresses serve only these: a subclass may keep its data elsewhere."""
 
 
 class Noise(NamedTuple):
@@ -52,6 +55,11 @@ class Gate(NamedTuple):
     """float32 factor on every gradient: the clip, and the inverse of any loss scale."""
     skip: Tensor | None = None
     """bool; where true no bit changes. A caller that can read it for free passes None."""
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, from the widest stride to the narrowest."""
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
 def chunks(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:

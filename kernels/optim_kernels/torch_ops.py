@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,14 +79,29 @@ def _norm_of_norms(norms: Sequence[Tensor]) -> Tensor:
 def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
     """torch's fused kernel, which is only right on dense tensors of one dtype and layout."""
     device = works[0].weight.device
+    steps = (torch.as_tensor(work.step, dtype=torch.float32, device=device) for work in works)
+    launch_fused_adam(
+        rule,
+        [
+            (work.weight, work.grad().contiguous(), *work.moments[:2], step)
+            for work, step in zip(works, steps, strict=True)
+        ],
+    )
+    # The kernel does not tell autograd that graphs which saved these weights are stale.
+    torch.autograd.graph.increment_version([work.weight for work in works])
+
+
+def launch_fused_adam(rule: Adam, operands: Sequence[Sequence[Any]]) -> None:
+    """The bare operator, on a weight, a gradient, two moments and a step count for each tensor."""
+    weights, grads, firsts, seconds, steps = map(list, zip(*operands, strict=True))
     kernel = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
     kernel(
-        [work.weight for work in works],
-        [work.grad().contiguous() for work in works],
-        [work.moments[0] for work in works],
-        [work.moments[1] for work in works],
+        weights,
+        grads,
+        firsts,
+        seconds,
         [],
-        [torch.as_tensor(work.step, dtype=torch.float32, device=device) for work in works],
+        steps,
         lr=rule.lr,
         beta1=rule.beta1,
         beta2=rule.beta2,
@@ -94,8 +110,6 @@ def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
         amsgrad=False,
         maximize=False,
     )
-    # The kernel does not tell autograd that graphs which saved these weights are stale.
-    torch.autograd.graph.increment_version([work.weight for work in works])
 
 
 def suits_fused_adam(work: Work) -> bool:

@@ -16,6 +16,7 @@ from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import origins_of, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.schedules import build_scheduler
+from optim_factory.schedules.scheduler import innermost
 
 try:
     from transformers import Trainer
@@ -87,7 +88,7 @@ class ConfiguredTrainer(Trainer):
         """Spares two passes over the gradients: the optimizer has the norm, and `log` reads it."""
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Under Accelerate's.
+        optimizer = innermost(self.optimizer)
         if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             logs["grad_norm"] = norm
         super().log(logs, *args, **kwargs)

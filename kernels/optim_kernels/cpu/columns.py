@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels.cpu.library import open_library
+from optim_kernels.operands import PLAIN_TYPES
 
 UNUSABLE, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64 = range(-1, 5)  # As in csrc/formats.h.
 FORMATS = {
@@ -23,7 +24,6 @@ FORMATS = {
     torch.int16: INT16,
     torch.int64: INT64,
 }
-_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may keep its data elsewhere, or have none.
 
 
 class Column(NamedTuple):
@@ -49,7 +49,11 @@ def read(tensors: Sequence[Tensor]) -> Column:
     column = Column(*(array("q", [0]) * len(tensors) for _ in Column._fields))
     describe = _native_reader()
     # DLPack says nothing of subclasses or lazy negation, and raises on sparse or meta tensors.
-    if describe and _PLAIN.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors)):
+    if (
+        describe
+        and PLAIN_TYPES.issuperset(map(type, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    ):
         with contextlib.suppress(BufferError, RuntimeError):
             describe(tuple(tensors), len(tensors), *(facts.buffer_info()[0] for facts in column))
             return column
@@ -62,7 +66,7 @@ def read(tensors: Sequence[Tensor]) -> Column:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
 
 
 @functools.cache

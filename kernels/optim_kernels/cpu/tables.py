@@ -20,7 +20,7 @@ from optim_kernels.cpu.columns import (
     is_plain,
     read,
 )
-from optim_kernels.operands import Slot
+from optim_kernels.operands import Slot, memory_order
 
 _FLOATS = {FLOAT32, BFLOAT16, FLOAT16}
 _MASTERS = {BFLOAT16: INT16, FLOAT16: FLOAT32}
@@ -98,7 +98,7 @@ def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
     if not all(map(is_plain, (slot.grad, *outputs(slot)))):
         yield slot
         return
-    order = range(weight.ndim) if slot.noise else _memory_order(weight)  # Noise goes by index.
+    order = range(weight.ndim) if slot.noise else memory_order(weight)  # Noise goes by index.
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     """The same elements, in a tensor that is row-major; a view wherever they are dense."""
     if not (is_plain(tensor) and tensor.ndim and tensor.dtype in FORMATS):
         return tensor
-    return tensor.permute(_memory_order(tensor)).resolve_neg().contiguous()
+    return tensor.permute(memory_order(tensor)).resolve_neg().contiguous()
 
 
 def outputs(slot: Slot) -> tuple[Tensor, ...]:
@@ -141,7 +141,3 @@ def _table(fields: Sequence[array[int]], left: Iterable[int], width: int) -> Tab
 
 def _repeat(value: int, count: int) -> array[int]:
     return array("q", [value]) * count
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)

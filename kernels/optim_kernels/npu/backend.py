@@ -16,6 +16,7 @@ from optim_kernels.newton_schulz import Recipe, normalize_
 from optim_kernels.operands import Gate, Slot, chunks
 from optim_kernels.precision import Work
 from optim_kernels.rules import Adam, Rule
+from optim_kernels.torch_ops import launch_fused_adam
 
 _CUBE_SIDE = 16  # The matrix unit multiplies 16 × 16 blocks of float16.
 _MIN_PADDED_SIDE = 32  # Padding a thinner matrix would hide that it needs a restart at every step.
@@ -96,22 +97,7 @@ def _adamw(rule: Adam, slots: Sequence[Slot], gate: Gate) -> None:
         (s.weight, s.grad if gate.scale is None else s.grad * gate.scale, *s.moments, s.step)
         for s in in_place
     ] + [(work.weight, work.grad(), *work.moments, work.step) for work in works]
-    weights, grads, firsts, seconds, steps = map(list, zip(*operands, strict=True))
-    torch._fused_adamw_(
-        weights,
-        grads,
-        firsts,
-        seconds,
-        [],
-        steps,
-        lr=float(rule.lr),
-        beta1=rule.beta1,
-        beta2=rule.beta2,
-        weight_decay=rule.weight_decay,
-        eps=rule.eps,
-        amsgrad=False,
-        maximize=False,
-    )
+    launch_fused_adam(rule, operands)
     if gate.skip is not None:
         for tensor, old in zip(changed, before, strict=True):
             torch.where(gate.skip, old, tensor, out=tensor)

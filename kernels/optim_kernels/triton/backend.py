@@ -12,13 +12,12 @@ from torch import Tensor
 
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe
-from optim_kernels.operands import Gate, Slot
+from optim_kernels.operands import PLAIN_TYPES, Gate, Slot, memory_order
 from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Rule, Scalar, Sgd
 from optim_kernels.triton import elementwise, symmetric
 from optim_kernels.triton.table import WARPS, Row, Table, tables
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN = (Tensor, torch.nn.Parameter)  # A subclass may keep its data elsewhere, or have none.
 
 
 class TritonBackend(Backend):
@@ -106,7 +105,7 @@ class TritonBackend(Backend):
             _mark_changed(rows)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        if batch.dtype != torch.float32 or type(batch) not in _PLAIN:
+        if batch.dtype != torch.float32 or type(batch) not in PLAIN_TYPES:
             return super().orthogonalize(batch, recipe)
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
@@ -176,7 +175,7 @@ def _kernel_for(rule: Adam | Sgd | Adagrad) -> tuple[Any, tuple[float, ...]]:
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.dtype in _FLOATS
+    return type(tensor) in PLAIN_TYPES and tensor.dtype in _FLOATS
 
 
 def _is_float_like(tensor: Tensor, dense: Tensor) -> bool:
@@ -187,7 +186,7 @@ def _is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill a stretch of memory, in whatever order."""
     if tensor.is_contiguous():
         return True
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
+    return tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def _lines_up(tensor: Tensor, dense: Tensor) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from optim_factory.config.provenance import warn
 from optim_factory.distributed.layouts import is_dtensor, local
 from optim_factory.errors import CheckpointError, listed
 from optim_factory.optimizers.checkpoint import format, torch_adam
@@ -182,7 +182,7 @@ def _report(edits: list[str], options: Options) -> None:
             "`resume_settings: config`."
         )
         lines = listed([f"\n  {edit}" for edit in edits], _SHOWN)
-        warnings.warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}", stacklevel=4)
+        warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
 
 
 def _comparable(settings: Group) -> Group:
