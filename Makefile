@@ -23,6 +23,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/optim-factory list --markdown >docs/config.md
+	$(BIN)/python scripts/api_reference.py >docs/api.md
 
 bench: .venv/.demo
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 
 from optim_factory.distributed.exchange import routes
 from optim_factory.distributed.layouts import Layouts
-from optim_factory.distributed.owners import Matrices, make_schedule
+from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.plan import MatrixView
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import make_recipe
@@ -85,10 +85,10 @@ def plan(model, size, shards):
         for layer in range(model.layers)
         for index, shape in enumerate(model.matrices)
     }
-    schedule = make_schedule(params, Backend(DEVICE))
-    for each in schedule.rounds:
-        routes(each, SimpleNamespace(rank=0, size=size, device=DEVICE), schedule.cap)
-    return schedule
+    exchange = plan_exchange(params, Backend(DEVICE))
+    for each in exchange.rounds:
+        routes(each, SimpleNamespace(rank=0, size=size, device=DEVICE), exchange.cap)
+    return exchange
 
 
 def bucket_seconds(round, shifts, itemsize, rates):
@@ -108,7 +108,7 @@ def bucket_seconds(round, shifts, itemsize, rates):
     return rates.collective_seconds + busiest
 
 
-def muon_seconds(schedule, size, rates):
+def muon_seconds(exchange, size, rates):
     """Plays `Orthogonalizer.step`: a bucket starts once every rank and the wire are ready."""
     clocks, wire = [0.0] * size, 0.0
 
@@ -122,13 +122,13 @@ def muon_seconds(schedule, size, rates):
         wire = max(wire, *clocks) + bucket_seconds(round, shifts, dtype.itemsize, rates)
         return wire
 
-    gathers = (send(each, range(1), each.inbound) for each in schedule.rounds)
+    gathers = (send(each, range(1), each.inbound) for each in exchange.rounds)
     arriving, returning = next(gathers, None), 0.0
-    compute(schedule.resident)
-    for each in schedule.rounds:
+    compute(exchange.resident)
+    for each in exchange.rounds:
         arrived, arriving = arriving, next(gathers, None)
         compute(each.tasks, arrived)
-        for shifts in each.waves(schedule.cap):
+        for shifts in each.waves(exchange.cap):
             previous, returning = returning, send(each, shifts, each.outbound)
             compute((), previous)
     return max(wire, *clocks)
@@ -137,17 +137,17 @@ def muon_seconds(schedule, size, rates):
 def simulate(name, size, rates):
     model, shards = MODELS[name], min(size, rates.shard_over)
     start = time.perf_counter()
-    schedule = plan(model, size, shards)
+    exchange = plan(model, size, shards)
     planning = time.perf_counter() - start
-    loads = schedule.loads(size)
-    tasks = [*schedule.resident, *(task for each in schedule.rounds for task in each.tasks)]
+    loads = exchange.loads(size)
+    tasks = [*exchange.resident, *(task for each in exchange.rounds for task in each.tasks)]
     work = [load.multiply_adds for load in loads]
     bound = max(sum(work) / size, *(task.cost / task.block.count for task in tasks))
 
     # AdamW with its norm moves 32 bytes for each float32 weight; Muon's passes count the same.
     adamw = 32 * model.parameters() / shards / rates.memory_bytes
     training = 6 * model.parameters(active=True) * rates.tokens_per_rank / rates.training_flops
-    extra = muon_seconds(schedule, size, rates)
+    extra = muon_seconds(exchange, size, rates)
     return {
         "model": name,
         "ranks": size,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from benchmarks.shapes import LARGE_MATRICES, MATRICES, SETS, blocks
 from optim_factory import ConfigError, setting
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
-from optim_factory.cli.bench.peers import plain_newton_schulz
+from optim_factory.cli.bench.baselines import plain_newton_schulz
 from optim_factory.cli.bench.steps import floor, plain_seconds
 from optim_kernels import orthogonalize
 from optim_kernels.newton_schulz import make_recipe
@@ -73,7 +73,7 @@ def newton_schulz_case(
     rows: int,
     cols: int,
     settings: BenchSettings,
-    extra_peers: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+    extra_baselines: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> Case:
     """`orthogonalize` on each back end and method, and the plain loop."""
     device, shapes = settings.torch_device, [(count, rows, cols)]
@@ -94,7 +94,9 @@ def newton_schulz_case(
             plain_seconds(shapes, dtype, device),
         )
         contenders.append(Contender(f"plain {name} loop", loop, estimate=seconds))
-    contenders += [Contender(name, calling(peer)) for name, peer in (extra_peers or {}).items()]
+    contenders += [
+        Contender(name, calling(baseline)) for name, baseline in (extra_baselines or {}).items()
+    ]
     contenders.append(floor(shapes, make_recipe(5, "default", "gram", None), device))
     return Case("newton_schulz", f"{count} of {rows}×{cols}", contenders)
 

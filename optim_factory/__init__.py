@@ -1,38 +1,21 @@
 """One config and one call build an optimizer and its schedule. Only these names are public."""
 
 from optim_factory.config import (
-    AdamWConfig,
-    ConstantSchedulerConfig,
-    CosineRestartsSchedulerConfig,
-    CosineSchedulerConfig,
-    CyclicCosineSchedulerConfig,
-    DMuonConfig,
-    InverseSqrtSchedulerConfig,
-    LinearSchedulerConfig,
     LRGroupConfig,
     LRScaleConfig,
-    MuonConfig,
     OptimizerConfig,
-    PlateauSchedulerConfig,
-    PolynomialSchedulerConfig,
     SchedulerConfig,
     SplitConfig,
-    StepSchedulerConfig,
     TrainHyperParams,
-    WarmupStableDecaySchedulerConfig,
     load_config,
     save_config,
     setting,
 )
+from optim_factory.engine.building import register_rule
+from optim_factory.engine.classes import register_optimizer_class
+from optim_factory.engine.rule import MatrixRule, ParamView, Rule, StateSpec
 from optim_factory.errors import CheckpointError, ConfigError
 from optim_factory.factory import build_optimizer, explain, freeze
-from optim_factory.optimizers.adagrad import AdagradConfig
-from optim_factory.optimizers.adam import AdamConfig
-from optim_factory.optimizers.adamw import AdamW
-from optim_factory.optimizers.ema_adamw import EmaAdamWConfig
-from optim_factory.optimizers.lamb import JitLambConfig, LambConfig
-from optim_factory.optimizers.muon import Muon
-from optim_factory.optimizers.sgd import SgdConfig
 from optim_factory.plan import Plan
 from optim_factory.registry import (
     register_optimizer,
@@ -43,8 +26,38 @@ from optim_factory.registry import (
     registered_schedulers,
 )
 from optim_factory.schedules import build_scheduler
+from optim_factory.schedules.constant import ConstantSchedulerConfig
+from optim_factory.schedules.cosine import CosineSchedulerConfig
+from optim_factory.schedules.cosine_with_restarts import CosineRestartsSchedulerConfig
+from optim_factory.schedules.cyclic_cosine import CyclicCosineSchedulerConfig
+from optim_factory.schedules.inverse_sqrt import InverseSqrtSchedulerConfig
+from optim_factory.schedules.linear import LinearSchedulerConfig
+from optim_factory.schedules.plateau import PlateauSchedulerConfig
+from optim_factory.schedules.polynomial import PolynomialSchedulerConfig
+from optim_factory.schedules.step import StepSchedulerConfig
+from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedulerConfig
+
+# isort: split
+# The rules are written against the names above, as a plug-in's are.
+from optim_factory.rules.muon import MuonConfig
+
+# isort: split
+from optim_factory import _moved
+from optim_factory import registry as _registry
+from optim_factory.drop_in import AdamW, Muon
+from optim_factory.rules.adafactor import AdafactorConfig
+from optim_factory.rules.adagrad import AdagradConfig
+from optim_factory.rules.adam import AdamConfig
+from optim_factory.rules.adamw import AdamWConfig
+from optim_factory.rules.dmuon import DMuonConfig
+from optim_factory.rules.ema_adamw import EmaAdamWConfig
+from optim_factory.rules.lamb import JitLambConfig, LambConfig
+from optim_factory.rules.lion import LionConfig
+from optim_factory.rules.normuon import NorMuonConfig
+from optim_factory.rules.sgd import SgdConfig
 
 __all__ = [
+    "AdafactorConfig",
     "AdagradConfig",
     "AdamConfig",
     "AdamW",
@@ -63,15 +76,21 @@ __all__ = [
     "LRScaleConfig",
     "LambConfig",
     "LinearSchedulerConfig",
+    "LionConfig",
+    "MatrixRule",
     "Muon",
     "MuonConfig",
+    "NorMuonConfig",
     "OptimizerConfig",
+    "ParamView",
     "Plan",
     "PlateauSchedulerConfig",
     "PolynomialSchedulerConfig",
+    "Rule",
     "SchedulerConfig",
     "SgdConfig",
     "SplitConfig",
+    "StateSpec",
     "StepSchedulerConfig",
     "TrainHyperParams",
     "WarmupStableDecaySchedulerConfig",
@@ -81,7 +100,9 @@ __all__ = [
     "freeze",
     "load_config",
     "register_optimizer",
+    "register_optimizer_class",
     "register_optimizer_config",
+    "register_rule",
     "register_scheduler",
     "register_scheduler_config",
     "registered_optimizers",
@@ -89,3 +110,10 @@ __all__ = [
     "save_config",
     "setting",
 ]
+
+_FIRST_RELEASE = """
+    adagrad adam adamw dmuon ema_adamw fused_adamw fused_ema_adamw fused_torch_adamw jitlamb lamb
+    muon sgd
+"""
+_registry.OPTIMIZERS.reserve(_FIRST_RELEASE.split())
+_moved.add_old_names({name: globals()[name] for name in __all__})

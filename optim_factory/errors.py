@@ -1,16 +1,21 @@
-"""The errors that users catch."""
+"""The errors that users catch, and helpers for their messages."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping
 
 
 class ConfigError(ValueError):
     """A config that cannot be used. Reads `source: key = value: problem. Fix.`
 
-    Code that finds a problem names the key; the caller that knows where the key came from fills in
-    `source`. Leave `value` out where there is none.
+    Args:
+        problem: What is wrong.
+        fix: What to do about it, as a sentence.
+        key: The key at fault, such as `optimizer.betas`.
+        value: Its value. Leave it out where there is none.
+        source: Where the key was set. The loader fills it in.
     """
 
     def __init__(
@@ -29,6 +34,11 @@ class CheckpointError(ValueError):
     """A checkpoint that does not fit. Whatever refused it is unchanged."""
 
 
+def folded(word: object) -> str:
+    """A word without padding, letter case or the full-width forms of an Asian keyboard."""
+    return unicodedata.normalize("NFKC", str(word)).strip().lower()
+
+
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     """A sentence with the nearest spelling, or "" where nothing is near."""
     nearest = difflib.get_close_matches(word, list(candidates), n=1)
@@ -40,3 +50,12 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
     items = list(names)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
+
+
+def changed_settings(saved: Mapping[str, object], live: Mapping[str, object]) -> dict[str, str]:
+    """For each key that both sides have with another value, how they differ."""
+    return {
+        key: f"{saved[key]} in the checkpoint, {value} here"
+        for key, value in live.items()
+        if key in saved and saved[key] != value
+    }

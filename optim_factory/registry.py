@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError, did_you_mean, folded
 
 Class = TypeVar("Class", bound=type)
 Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+
+class ImportedTypes(NamedTuple):
+    """What serves every dotted name that is not registered, such as `torch.optim.RMSprop`."""
+
+    config_class: type[Any]
+    builder: Callable[..., Any]
 
 
 class Registry:
@@ -20,15 +27,28 @@ class Registry:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.classes: dict[str, type[Any]] = {}
+        self.imported: ImportedTypes | None = None
         self._builders: dict[str, Callable[..., Any]] = {}
+        self._provisional: dict[str, type[Any]] = {}
         self._plugins_loaded = False
 
     def register_config(self, *names: str) -> Callable[[Class], Class]:
-        """Decorates the config dataclass that these type names select."""
+        """Decorates a config dataclass.
+
+        Args:
+            names: The values of `optimizer_type` or `scheduler_type` that select it.
+        """
         return self._decorator(self.classes, names, inspect.isclass, "a class")
 
     def register_builder(self, *names: str) -> Callable[[Builder], Builder]:
-        """Decorates the builder of these type names."""
+        """Decorates a builder.
+
+        An optimizer's takes torch's parameter groups and the config, and returns an `Optimizer`. A
+        schedule's takes the config, and returns a function from the update to a multiplier.
+
+        Args:
+            names: The type names that it builds.
+        """
         return self._decorator(self._builders, names, callable, "callable")
 
     def names(self) -> list[str]:
@@ -36,25 +56,53 @@ class Registry:
         self._load_plugins()
         return sorted(self.classes)
 
+    def spelling(self, name: str) -> str:
+        """The registered name that `name` spells in any letter case, or else `name`."""
+        self._load_plugins_for(name)
+        if name in self.classes:
+            return name
+        return next((known for known in self.names() if folded(known) == folded(name)), name)
+
     def config_class(self, name: str) -> type[Any]:
-        if name not in self.classes and name not in (names := self.names()):
-            fix = f"Use one of {', '.join(names)}, or add it with @register_{self.kind}_config."
-            hint = did_you_mean(name.lower(), names)
-            raise self._error(name, f"no such {self.kind}", f"{hint} {fix}".strip())
-        return self.classes[name]
+        self._load_plugins_for(name)
+        if name in self.classes:
+            return self.classes[name]
+        if self.imported and "." in name:
+            return self.imported.config_class
+        names = self.names()
+        fix = f"Use one of {', '.join(names)}, or add it with @register_{self.kind}_config."
+        hint = did_you_mean(name.lower(), names)
+        raise self._error(name, f"no such {self.kind}", f"{hint} {fix}".strip())
 
     def nearest_class(self, cls: type[Any]) -> type[Any] | None:
         """`cls` if it is registered, or else its nearest registered base."""
-        return next((base for base in cls.__mro__ if base in self.classes.values()), None)
+        known = [*self.classes.values(), self.imported and self.imported.config_class]
+        return next((base for base in cls.__mro__ if base in known), None)
 
     def builder(self, name: str) -> Callable[..., Any]:
-        if name not in self._builders:
+        if name not in self._builders or self._gives_way(name):
             self._load_plugins()
-        if name not in self._builders:
-            self.config_class(name)
-            fix = f"Decorate a function with @register_{self.kind}({name!r})."
-            raise self._error(name, "has a config class but no builder", fix)
-        return self._builders[name]
+        if name in self._builders:
+            return self._builders[name]
+        if self.imported and "." in name and name not in self.classes:
+            return self.imported.builder
+        self.config_class(name)
+        fix = f"Decorate a function with @register_{self.kind}({name!r})."
+        raise self._error(name, "has a config class but no builder", fix)
+
+    def rule(self, name: str) -> Any:
+        """The class that `register_rule` gave this name, or None."""
+        return getattr(self._builders.get(name), "rule", None)
+
+    def reserve(self, names: Container[str]) -> None:
+        """Of the names so far, keeps only these for good.
+
+        The others were free in an earlier release, so they give way to whoever registers them.
+        """
+        self._provisional = {name: cls for name, cls in self.classes.items() if name not in names}
+
+    def _gives_way(self, name: str) -> bool:
+        return name in self.classes and self.classes[name] is self._provisional.get(name)
 
     def _error(self, name: str, problem: str, fix: str) -> ConfigError:
         return ConfigError(problem, fix=fix, key=f"{self.kind}.{self.kind}_type", value=name)
@@ -68,12 +116,18 @@ class Registry:
         def register(entry: Any) -> Any:
             if not fits(entry):
                 raise TypeError(f"{entry!r} cannot be registered: it is not {what}.")
+            for name in filter(self._gives_way, map(folded, names)):
+                del self.classes[name], self._builders[name]
             if taken := next((name for name in names if name in table), None):
                 raise ValueError(f"The {self.kind} name {taken!r} is taken by {table[taken]!r}.")
             table.update(dict.fromkeys(names, entry))
             return entry
 
         return register
+
+    def _load_plugins_for(self, name: str) -> None:
+        if name not in self.classes or self._gives_way(name):
+            self._load_plugins()
 
     def _load_plugins(self) -> None:
         if self._plugins_loaded:

@@ -15,7 +15,7 @@ from benchmarks.shapes import SETS, llama
 from benchmarks.suites import newton_schulz_case
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
-from optim_factory.cli.bench.peers import muon_peer, plain_newton_schulz
+from optim_factory.cli.bench.baselines import muon_baseline, plain_newton_schulz
 from optim_kernels.backend import Backend
 from optim_kernels.selection import select
 
@@ -39,11 +39,11 @@ def cases(settings: BenchSettings, tiny: bool) -> Iterator[Callable[[], Case]]:
         for rule in ("muon", "adamw"):
             yield functools.partial(_step, rule, name, torch.float32, settings, {})
     # Compiling takes longer than all the rest.
-    peers = {} if tiny else _compiled_peers()
+    baselines = {} if tiny else _compiled_baselines()
     for shape in [(2, 16, 32)] if tiny else MATRICES:
-        yield functools.partial(newton_schulz_case, *shape, settings, peers)
-    if peers:
-        yield functools.partial(_step, "muon", block, torch.float32, settings, peers)
+        yield functools.partial(newton_schulz_case, *shape, settings, baselines)
+    if baselines:
+        yield functools.partial(_step, "muon", block, torch.float32, settings, baselines)
 
 
 def ready_optimizer(rule: str, device: torch.device) -> Optimizer:
@@ -54,16 +54,16 @@ def ready_optimizer(rule: str, device: torch.device) -> Optimizer:
     return build_optimizer(model, {"optimizer_type": rule})
 
 
-def _compiled_peers() -> dict[str, Orthogonalize]:
+def _compiled_baselines() -> dict[str, Orthogonalize]:
     plain = functools.partial(plain_newton_schulz, dtype=torch.bfloat16)
-    peers = {"compiled Newton-Schulz": torch.compile(plain, dynamic=False)}
+    baselines = {"compiled Newton-Schulz": torch.compile(plain, dynamic=False)}
     if importlib.util.find_spec("gram_newton_schulz"):
-        # Built at its first call, where a failure skips this peer alone.
+        # Built at its first call, where a failure skips this baseline alone.
         gram = functools.cache(
             lambda: importlib.import_module("gram_newton_schulz").GramNewtonSchulz()
         )
-        peers["gram-newton-schulz"] = lambda x: gram()(x)
-    return peers
+        baselines["gram-newton-schulz"] = lambda x: gram()(x)
+    return baselines
 
 
 def _step(
@@ -71,13 +71,15 @@ def _step(
     name: str,
     dtype: torch.dtype,
     settings: BenchSettings,
-    peers: dict[str, Orthogonalize],
+    baselines: dict[str, Orthogonalize],
 ) -> Case:
     with torch.device("meta"):
         model = (llama(32, 16, 64) if name == "small" else SETS[name]()).to(dtype)
-    title = f"{name}, {str(dtype).removeprefix('torch.')}{', compiled peers' if peers else ''}"
-    extra = [muon_peer(*peer) for peer in peers.items()]
-    return step_case(title, model, {"optimizer_type": rule}, settings, extra_peers=extra)
+    title = (
+        f"{name}, {str(dtype).removeprefix('torch.')}{', compiled baselines' if baselines else ''}"
+    )
+    extra = [muon_baseline(*baseline) for baseline in baselines.items()]
+    return step_case(title, model, {"optimizer_type": rule}, settings, extra_baselines=extra)
 
 
 def _product(count: int, rows: int, cols: int, settings: BenchSettings) -> Case:

@@ -24,8 +24,8 @@ from optim_factory.cli.bench import BenchSettings, Result, load_settings, measur
 from optim_factory.cli.bench.probes import describe_machine
 from optim_kernels.selection import select
 from scripts import gpu_cases
+from tests.engine import support
 from tests.kernels.accelerators import checks
-from tests.optimizers import support
 
 ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = {"cuda": "triton", "npu": "npu", "cpu": "auto"}
@@ -36,7 +36,7 @@ TARGETS = {("muon", "torch.optim.Muon"): 1.5, ("adamw", "torch AdamW fused"): 1.
 class CheckSettings(BenchSettings):
     out: str = setting("out/gpu-check", "The folder for the report.")
     seconds: float = setting(3.0, "A contender takes no more turns after this long.", gt=0)
-    tiny: bool = setting(False, "Rehearse on small shapes, without compiled peers.")
+    tiny: bool = setting(False, "Rehearse on small shapes, without compiled baselines.")
     minutes: float = setting(8.0, "No benchmark starts after this long.", gt=0)
 
 

@@ -111,3 +111,49 @@ def muon(w, g, state, *, lr, weight_decay, momentum=0.95, nesterov=True, scale=N
     scale = scale or 0.2 * math.sqrt(max(direction.shape))
     orthogonal = newton_schulz(direction, rows or POLAR_EXPRESS).reshape(w.shape)
     return w * (1 - lr * weight_decay) - lr * scale * orthogonal
+
+
+def normuon(w, g, state, *, lr, weight_decay, normuon_beta2=0.95, **settings):
+    scale = 0.2 * math.sqrt(max(g.flatten(1).shape))
+    o = -muon(0 * w, g, state, lr=1, weight_decay=0, scale=1, **settings).flatten(1)
+    squares = (o * o).mean(1, keepdim=True)
+    v = state["v"] = normuon_beta2 * state.get("v", 0) + (1 - normuon_beta2) * squares
+    p = o / (v.sqrt() + 1e-8)
+    return w * (1 - lr * weight_decay) - lr * scale * (p * o.norm() / p.norm()).reshape(w.shape)
+
+
+def lion(w, g, state, *, lr, betas, weight_decay):
+    m = state.get("m", 0)
+    state["m"] = betas[1] * m + (1 - betas[1]) * g
+    return w * (1 - lr * weight_decay) - lr * (betas[0] * m + (1 - betas[0]) * g).sign()
+
+
+def adafactor(w, g, state, *, lr, weight_decay, beta2_decay, eps, d, **switches):
+    if not w.numel():
+        return w
+    k = state["k"] = state.get("k", 0) + 1
+    gain, floor = k**beta2_decay, 2.0**-23 if eps[0] is None else eps[0]
+
+    def running(key, value):
+        state[key] = (1 - gain) * state.get(key, 0) + gain * value
+        return state[key]
+
+    if g.ndim < 2:
+        v = running("v", g * g)
+    else:
+        r, c = (running(dim, (g * g).mean(dim, keepdim=True)) for dim in (-1, -2))
+        v = r @ c / r.mean(-2, keepdim=True).clamp_min(floor)
+    u = g / v.clamp_min(floor**2).sqrt()
+    size = min(lr, k**-0.5) if switches["relative_step"] else lr
+    size *= max(eps[1], float(w.square().mean().sqrt())) if switches["scale_parameter"] else 1
+    return w * (1 - lr * weight_decay) - size * u / max(1, float(u.square().mean().sqrt()) / d)
+
+
+def cautious(rule):
+    """The same rule, decaying only where its move and the weight have the same sign."""
+
+    def step(w, g, state, *, lr, weight_decay, **settings):
+        moved = rule(w, g, state, lr=lr, weight_decay=0, **settings)
+        return moved - lr * weight_decay * w * ((w - moved) * w >= 0)
+
+    return step

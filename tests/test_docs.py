@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from optim_factory.cli.app import app
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from scripts import api_reference
 from tests.cli.built_in import built_in
 
 ROOT = Path(__file__).parents[1]
@@ -81,3 +82,10 @@ def test_the_links_lead_somewhere(page):
 def test_the_config_reference_is_current():
     written = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
     assert written == command("list --markdown"), "optim-factory list --markdown > docs/config.md"
+
+
+def test_the_api_reference_is_current_and_describes_every_argument():
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == api_reference.page(), (
+        "make docs"
+    )
+    assert list(api_reference.undescribed()) == []

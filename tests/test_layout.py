@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "registry", "config", "plan", "distributed", "optimizers", "schedules"]
-LAYERS += ["factory", "__init__"]
+LAYERS = ["_compat", "errors", "registry", "config", "plan", "distributed", "engine"]
+LAYERS += ["schedules", "factory", "rules", "drop_in", "_moved", "__init__"]
 EDGES = ["integrations", "cli"]
 ORDER = ["optim_kernels", *(f"optim_factory.{name}" for name in (*LAYERS, *EDGES))]
 REQUIRED = {*sys.stdlib_module_names, "torch", "typing_extensions"}
@@ -36,6 +36,8 @@ def imports(path):
 def test_imports_follow_the_layout(path):
     parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "kernels"]
     own, used = layer_of(parts), {layer_of(name) for name in imports(path)}
+    if own == "optim_factory.rules":  # They import the public names, as a plug-in does.
+        used -= {"optim_factory.__init__"}
     assert not used & set(ORDER[ORDER.index(own) + 1 :])
     if parts[0] == "optim_kernels":
         assert used - REQUIRED - {own} <= {"triton": {"triton"}, "npu": {"torch_npu"}}.get(
@@ -58,6 +60,12 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - loaded})
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
     assert set(printed.split()) - REQUIRED - CONFIG == {"optim_factory", "optim_kernels"}
+
+
+@pytest.mark.parametrize("rule", ["lion", "adafactor", "normuon"])
+def test_these_rules_need_only_the_public_names(rule):
+    names = imports(ROOT / "optim_factory" / "rules" / f"{rule}.py")
+    assert {".".join(name) for name in names if name[0] not in REQUIRED} == {"optim_factory"}
 
 
 def test_kernels_is_not_a_package():

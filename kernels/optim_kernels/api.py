@@ -25,8 +25,13 @@ def orthogonalize(
 ) -> Tensor:
     """Bring the singular values of a matrix, or of each in a batch, near 1. `x` is not changed.
 
-    `backend` is "gram" or "direct". The products run in `dtype`, by default the fastest accurate
-    one on this device; the result has the dtype of `x`. `kernel` names a back end.
+    Args:
+        x: A dense real tensor whose last two dimensions are the matrix. The result has its dtype.
+        steps: Newton-Schulz iterations.
+        coefficients: "default", "jordan", or a list of (a, b, c): one, or one for each step.
+        backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself.
+        dtype: That of the products. None: the fastest that is accurate enough on this device.
+        kernel: "auto", "portable", "cpu", "triton" or "npu".
     """
     if x.ndim < 2 or not x.is_floating_point() or x.layout != torch.strided:
         raise ValueError(

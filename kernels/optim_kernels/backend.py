@@ -5,17 +5,18 @@ A faster back end subclasses `Backend`, overrides what it can, and hands the res
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from optim_kernels import torch_ops
+from optim_kernels import _compat, torch_ops
 from optim_kernels.newton_schulz import Recipe, newton_schulz, normalize_
-from optim_kernels.operands import Gate, Slot, chunks
-from optim_kernels.precision import Work
-from optim_kernels.rules import Adam, MuonJob, Rule
+from optim_kernels.operands import ParamShard, StepDecision, chunks
+from optim_kernels.precision import Fp32View
+from optim_kernels.updates import Adam, MatrixJob, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
 _AMX_MIN_SIDE = 256
@@ -35,6 +36,8 @@ class Backend:
         """Which of torch's operators run Adam here: "fused", "foreach" or "loop"."""
         self.batch_bytes = CPU_BATCH_BYTES if device.type == "cpu" else DEVICE_BATCH_BYTES
         """The most float32 input in one batch. Scratch memory is a small multiple of it."""
+        self.piece_elements = self.batch_bytes // 32
+        """How much of a large tensor a formula sees at once, which bounds its temporaries."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""
 
@@ -43,72 +46,97 @@ class Backend:
         self.ran["norm", "portable"] += len(tensors)
         return torch_ops.norm(tensors)
 
-    def advance(self, steps: Sequence[Tensor], gate: Gate) -> None:
+    def advance(self, steps: Sequence[Tensor], decision: StepDecision) -> None:
         """Count one more update, unless it is skipped."""
-        count = steps[0].new_ones(()) if gate.skip is None else (~gate.skip).long()
+        count = steps[0].new_ones(()) if decision.skip is None else (~decision.skip).long()
         # `alpha` picks the form that adds one tensor. On Ascend the others take no int64.
-        torch._foreach_add_(list(steps), count, alpha=1)
+        _compat.foreach_add_(list(steps), count, alpha=1)
 
-    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
-        """Apply an elementwise rule to non-empty slots whose steps have been advanced."""
-        operation = type(rule).__name__.lower()
-        for chunk in chunks(slots, lambda slot: 4 * slot.weight.numel(), self.batch_bytes // 8):
-            works = [Work(slot, gate) for slot in chunk]
-            self.ran[operation, self._apply(rule, works)] += len(works)
-            for work in works:
-                work.store()
+    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
+        """Apply an elementwise update to non-empty shards whose steps have been advanced."""
+        for chunk in chunks(shards, lambda shard: 4 * shard.weight.numel(), self.batch_bytes // 8):
+            if self._run_torchs_adam(update, chunk, decision):
+                self.ran[update.name, f"portable/{self.adam_style}"] += len(chunk)
+                continue
+            self.ran[update.name, "portable"] += len(chunk)
+            for shard in chunk:
+                for _, piece in shard.pieces(self.piece_elements):
+                    update.apply(p := Fp32View(piece, decision))
+                    p.store()
 
-    def _apply(self, rule: Rule, works: Sequence[Work]) -> str:
-        if isinstance(rule, Adam):
-            if self.adam_style == "fused" and all(map(torch_ops.suits_fused_adam, works)):
-                with rule.averaging(works):
-                    torch_ops.fused_adam(rule, works)
-                return "portable/fused"
-            if self.adam_style == "foreach":
-                with rule.averaging(works):
-                    torch_ops.foreach_adam(rule, works)
-                return "portable/foreach"
-        for work in works:
-            rule.apply(work)
-        return "portable"
+    def _run_torchs_adam(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> bool:
+        """Returns False, having changed nothing, where torch's operators do not cover the case."""
+        adam = update.fused
+        if not isinstance(adam, Adam) or update.cautious or self.adam_style == "loop":
+            return False
+        views = [Fp32View(shard, decision) for shard in shards]
+        if self.adam_style == "fused" and not all(map(torch_ops.suits_fused_adam, views)):
+            return False
+        operator = torch_ops.fused_adam if self.adam_style == "fused" else torch_ops.foreach_adam
+        with update.averaging(views):
+            operator(adam, update, views)
+        for p in views:
+            p.store()
+        return True
 
     def muon(
-        self, jobs: Sequence[MuonJob], rows: int, cols: int, recipe: Recipe, gate: Gate
+        self,
+        jobs: Sequence[MatrixJob],
+        rows: int,
+        cols: int,
+        recipe: Recipe,
+        decision: StepDecision,
     ) -> None:
-        """A whole update. In row-major order, each slot is one or more rows × cols matrices."""
-        sizes = [job.slot.weight.numel() for job in jobs]
+        """A whole Muon update. In row-major order, each shard is some rows × cols matrices."""
+        transform = functools.partial(self.orthogonalize, recipe=recipe)
+        self.matrix_update(jobs, rows, cols, direction_dtype(recipe), transform, decision)
+
+    def matrix_update(
+        self,
+        jobs: Sequence[MatrixJob],
+        rows: int,
+        cols: int,
+        dtype: torch.dtype,
+        transform: Callable[[Tensor], Tensor],
+        decision: StepDecision,
+    ) -> None:
+        """`muon`, with any function of a batch of `dtype` in place of Newton-Schulz."""
+        sizes = [job.shard.weight.numel() for job in jobs]
 
         def by_job(batch: Tensor) -> list[Tensor]:
             parts = zip(batch.reshape(-1).split(sizes), jobs, strict=True)
-            return [part.view(job.slot.weight.shape) for part, job in parts]
+            return [part.view(job.shard.weight.shape) for part, job in parts]
 
         shape = sum(sizes) // (rows * cols), rows, cols
-        batch = torch.empty(shape, dtype=direction_dtype(recipe), device=self.device)
-        self.muon_direction(jobs, by_job(batch), gate)
-        self.muon_descend(jobs, by_job(self.orthogonalize(batch, recipe)), gate)
+        batch = torch.empty(shape, dtype=dtype, device=self.device)
+        self.muon_direction(jobs, by_job(batch), decision)
+        self.muon_descend(jobs, by_job(transform(batch)), decision)
 
     def muon_direction(
-        self, jobs: Sequence[MuonJob], outs: Sequence[Tensor | None], gate: Gate
+        self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
         """Advance the momentum, and write Newton-Schulz's input to each `out` that is given."""
         self.ran["muon_direction", "portable"] += len(jobs)
         for job, out in zip(jobs, outs, strict=True):
-            work = Work(job.slot, gate)
-            direction = job.rule.direction(work)
+            direction = job.update.direction(p := Fp32View(job.shard, decision))
             if out is not None:
                 out.copy_(direction)
-            work.store()
+            p.store_moments()
 
-    def muon_descend(self, jobs: Sequence[MuonJob], updates: Sequence[Tensor], gate: Gate) -> None:
+    def muon_descend(
+        self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
+    ) -> None:
         """Decay the weights and subtract the orthogonal updates, which have any float dtype."""
         self.ran["muon_descend", "portable"] += len(jobs)
         for job, update in zip(jobs, updates, strict=True):
-            work = Work(job.slot._replace(moments=()), gate)
-            job.rule.descend(work, update, job.scale)
-            work.store()
+            p = Fp32View(job.shard._replace(moments=()), decision)
+            job.update.descend(p, update, job.scale)
+            p.store()
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        """Use up a contiguous 3-D batch in `direction_dtype`; the result is in `ns_dtype`."""
+        """Orthogonalize a contiguous 3-D batch; overwrites it. The result is in `ns_dtype`."""
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
         return self._iterate(normalize_(batch).to(dtype), recipe)
@@ -129,7 +157,7 @@ class Backend:
         if self.device.type != "cpu":
             return torch.float16
         # Without matrix units a CPU multiplies 16-bit floats several times slower than float32.
-        fast = min(rows, cols) >= _AMX_MIN_SIDE and _has_amx()
+        fast = min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()
         return torch.bfloat16 if fast else torch.float32
 
     def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
@@ -159,9 +187,5 @@ class Backend:
 
 
 def direction_dtype(recipe: Recipe) -> torch.dtype:
-    """Newton-Schulz's input is normalised before it is narrowed, so it arrives wide."""
+    """The dtype of Newton-Schulz's input: never 16 bits, as it is not yet normalized."""
     return torch.float64 if recipe.dtype == torch.float64 else torch.float32
-
-
-def _has_amx() -> bool:
-    return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())

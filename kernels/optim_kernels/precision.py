@@ -7,53 +7,60 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from optim_kernels.operands import Gate, Noise, Slot
+from optim_kernels.operands import Noise, ParamShard, StepDecision
 
 _Word = TypeVar("_Word", int, Tensor)
 _MASK = 0xFFFFFFFF
 
 
-class Work:
-    """A slot in float32 (float64 stays), its gradient scaled. Change it in place, then `store`.
+class Fp32View:
+    """A shard in float32 (float64 stays), its gradient scaled. Change it in place, then `store`.
 
-    Where the slot needs neither widening nor a guard against a skip, these are its own tensors.
+    Where the shard needs neither widening nor a guard against a skip, these are its own tensors.
     """
 
-    def __init__(self, slot: Slot, gate: Gate) -> None:
-        self._slot, self._skip = slot, gate.skip
-        self._dtype = torch.promote_types(slot.weight.dtype, torch.float32)
-        self._scale = gate.scale
+    def __init__(self, shard: ParamShard, decision: StepDecision) -> None:
+        self._shard, self._skip = shard, decision.skip
+        self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
+        self._scale = decision.scale
+        self.shape = shard.weight.shape
         self._weight: Tensor | None = None
-        self.moments = tuple(map(self._widen, slot.moments))
+        self._grad: Tensor | None = None
+        self.moments = tuple(map(self._widen, shard.moments))
         self.step: float | Tensor = (
-            float(slot.step) if slot.step.device.type == "cpu" else slot.step.to(self._dtype)
+            float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
         )
 
     @property
     def weight(self) -> Tensor:
         """Read on first use, so that a pass over the moments alone leaves the weight be."""
         if self._weight is None:
-            weight, master = self._slot.weight, self._slot.master
+            weight, master = self._shard.weight, self._shard.master
             self._weight = self._widen(weight) if master is None else join_master(weight, master)
         return self._weight
 
+    @property
     def grad(self) -> Tensor:
         """Read-only: it may be the user's own gradient."""
-        grad = self._slot.grad.to(self._dtype)
-        return grad if self._scale is None else grad * self._scale
+        if self._grad is None:
+            grad = self._shard.grad.to(self._dtype)
+            self._grad = grad if self._scale is None else grad * self._scale
+        return self._grad
+
+    def store_moments(self) -> None:
+        pairs = zip(self._shard.moments, self.moments, strict=True)
+        for stream, (moment, value) in enumerate(pairs, 1):
+            self._write(moment, value, stream)
 
     def store(self) -> None:
-        slot = self._slot
-        for stream, (moment, value) in enumerate(zip(slot.moments, self.moments, strict=False), 1):
-            self._write(moment, value, stream)
-        if self._weight is None:
-            return
-        if slot.master is None:
-            self._write(slot.weight, self._weight)
+        self.store_moments()
+        shard = self._shard
+        if shard.master is None:
+            self._write(shard.weight, self.weight)
         else:
-            weight, master = split_master(self._weight, slot.weight.dtype)
-            self._write(slot.weight, weight)
-            self._write(slot.master, master)
+            weight, master = split_master(self.weight, shard.weight.dtype)
+            self._write(shard.weight, weight)
+            self._write(shard.master, master)
 
     def _widen(self, stored: Tensor) -> Tensor:
         wide = stored.to(self._dtype)  # torch-npu ignores `copy=True` beside a dtype alone.
@@ -62,9 +69,9 @@ class Work:
     def _write(self, stored: Tensor, value: Tensor, stream: int = 0) -> None:
         if value is stored:
             return
-        noise = self._slot.noise
+        noise = self._shard.noise
         if noise is not None and stored.dtype == torch.bfloat16:
-            value = round_stochastically(value, random_bits(value, noise, self._slot.step, stream))
+            value = round_stochastically(value, random_bits(value, noise, self._shard.step, stream))
         if self._skip is not None:
             value = torch.where(self._skip, stored, value.to(stored.dtype))
         stored.copy_(value)

@@ -1,6 +1,6 @@
 """Before a back end serves an accelerator, it must agree there with the portable one on the CPU.
 
-The cases cover every rule, storage format and layout that an accelerator's kernels tell apart.
+The cases cover every fused kernel, and each storage format and layout that one tells apart.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,10 @@ from torch import Tensor
 from optim_kernels.backend import Backend
 from optim_kernels.coefficients import resolve
 from optim_kernels.newton_schulz import Recipe
-from optim_kernels.operands import Gate, Noise, Slot
-from optim_kernels.precision import join_master, split_master
-from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Sgd
+from optim_kernels.operands import Noise, ParamShard, StepDecision
+from optim_kernels.precision import Fp32View, join_master, split_master
 from optim_kernels.selection import BackendUnavailable
+from optim_kernels.updates import Adagrad, Adam, Fused, MatrixJob, Muon, Sgd, Update, debias
 
 _CPU = torch.device("cpu")
 _Results = dict[str, Tensor]
@@ -34,15 +35,6 @@ _FORMATS = (
     (torch.bfloat16, torch.float32, "master"),
     (torch.bfloat16, torch.bfloat16, "stochastic"),
 )
-# Large rates and decays, so that a wrong term shows in bfloat16. Then the number of moments.
-_RULES: dict[str, tuple[Adam | Sgd | Adagrad | Muon, int]] = {
-    "AdamW": (Adam(0.3, 0.8, 0.9, 0.1, 0.4), 2),
-    "Adam with an average": (Adam(0.3, 0.8, 0.9, 0.1, 0.4, decoupled=False, ema_decay=0.7), 3),
-    "SGD": (Sgd(0.3, 0.0, False, 0.4), 0),
-    "SGD with momentum": (Sgd(0.3, 0.8, False, 0.0), 1),
-    "Adagrad": (Adagrad(0.3, 0.1, 0.4), 1),
-    "Muon": (Muon(0.3, 0.8, True, 0.4), 1),
-}
 _SIZES = (264, 259)  # With and without whole vectors.
 _LONG = 17000  # More than one program's share.
 _SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
@@ -80,11 +72,45 @@ def _first_fault(kind: type[Backend], device: torch.device) -> str | None:
 
 def _cases() -> Iterator[tuple[str, _Case, float | None]]:
     yield "the norm", _norms, None
-    for name, (rule, moments) in _RULES.items():
-        yield name, functools.partial(_step, rule, moments, False), None
-        yield f"a skipped step of {name}", functools.partial(_step, rule, moments, True), 0.0
+    for name, (update, moments) in _updates().items():
+        yield name, functools.partial(_step, update, moments, False), None
+        yield f"a skipped step of {name}", functools.partial(_step, update, moments, True), 0.0
     yield "the symmetric product", _symmetric_products, 2e-3
     yield "Newton-Schulz", _newton_schulz, 5e-2  # Sound float16 products come to 2e-2.
+
+
+def _updates() -> dict[str, tuple[Update, int]]:
+    """Each with its number of moments. The settings are large, so that a fault shows in 16 bits."""
+
+    def update(fused: Fused, **options: Any) -> Update:
+        direction = functools.partial(_expected_direction, fused)
+        return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
+
+    return {
+        "AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4), 2),
+        "cautious AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4, cautious=True), 2),
+        "Adam with an average": (update(Adam(0.8, 0.9, 0.1, l2=0.4), ema_decay=0.7), 3),
+        "SGD": (update(Sgd(0.0, False, l2=0.4)), 0),
+        "SGD with momentum": (update(Sgd(0.8, False, l2=0.0)), 1),
+        "Adagrad": (update(Adagrad(0.1, l2=0.4)), 1),
+        "Muon": (update(Muon(0.8, True), weight_decay=0.4), 1),
+        "cautious Muon": (update(Muon(0.8, False), weight_decay=0.4, cautious=True), 1),
+    }
+
+
+def _expected_direction(fused: Fused, p: Fp32View) -> Tensor:
+    """The check's own statement of what each kernel computes: this package knows no rules."""
+    g = p.grad if isinstance(fused, Muon) else p.grad + fused.l2 * p.weight
+    if isinstance(fused, Adam):
+        m = p.moments[0].lerp_(g, 1 - fused.beta1) / debias(fused.beta1, p.step)
+        v = p.moments[1].lerp_(g * g, 1 - fused.beta2) / debias(fused.beta2, p.step)
+        return m / (v.sqrt() + fused.eps)
+    if isinstance(fused, Adagrad):
+        return g / (p.moments[0].add_(g * g).sqrt() + fused.eps)
+    if not p.moments:
+        return g
+    buffer = p.moments[0].mul_(fused.momentum).add_(g)
+    return g + fused.momentum * buffer if fused.nesterov else buffer
 
 
 def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
@@ -118,36 +144,38 @@ def _norms(backend: Backend) -> _Results:
     return results
 
 
-def _step(
-    rule: Adam | Sgd | Adagrad | Muon, moments: int, skip: bool, backend: Backend
-) -> _Results:
+def _step(update: Update, moments: int, skip: bool, backend: Backend) -> _Results:
     device, sample = backend.device, _sampler()
     kinds = [(size, *form) for form in _FORMATS for size in _SIZES] + [(_LONG, *_FORMATS[0])]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
-    slots = [_slot(sample, device, moments, next(steps), *kind) for kind in kinds]
+    shards = [_shard(sample, device, moments, next(steps), *kind) for kind in kinds]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
-    gate = Gate(scale, scale.isnan())
-    directions = [torch.zeros_like(slot.grad, dtype=torch.float32) for slot in slots]
-    backend.advance([slot.step for slot in slots], gate)
-    if isinstance(rule, Muon):
-        jobs = [MuonJob(slot, rule, 1.5) for slot in slots]
-        backend.muon_direction(jobs, directions, gate)
-        backend.muon_descend(jobs, [sample(s.grad.shape).half().to(device) for s in slots], gate)
+    decision = StepDecision(scale, scale.isnan())
+    directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
+    backend.advance([shard.step for shard in shards], decision)
+    if isinstance(update.fused, Muon):
+        jobs = [MatrixJob(shard, update, 1.5) for shard in shards]
+        backend.muon_direction(jobs, directions, decision)
+        backend.muon_descend(
+            jobs, [sample(s.grad.shape).half().to(device) for s in shards], decision
+        )
     else:
-        backend.update(rule, slots, gate)
+        backend.update(update, shards, decision)
     results: _Results = {}
-    for (size, dtype, _, precision), slot, direction in zip(kinds, slots, directions, strict=True):
-        parts = {"step": slot.step, "weight": slot.weight, "gradient": slot.grad}
-        parts |= {f"moment {index}": moment for index, moment in enumerate(slot.moments, 1)}
-        if slot.master is not None:
-            parts["master"] = join_master(slot.weight.cpu(), slot.master.cpu())
+    for (size, dtype, _, precision), shard, direction in zip(
+        kinds, shards, directions, strict=True
+    ):
+        parts = {"step": shard.step, "weight": shard.weight, "gradient": shard.grad}
+        parts |= {f"moment {index}": moment for index, moment in enumerate(shard.moments, 1)}
+        if shard.master is not None:
+            parts["master"] = join_master(shard.weight.cpu(), shard.master.cpu())
         if not skip:
             parts["direction"] = direction
         results |= {f"the {part} ({size} of {dtype}, {precision})": parts[part] for part in parts}
     return results
 
 
-def _slot(
+def _shard(
     sample: Callable[..., Tensor],
     device: torch.device,
     moments: int,
@@ -156,12 +184,12 @@ def _slot(
     dtype: torch.dtype,
     moment_dtype: torch.dtype,
     precision: str,
-) -> Slot:
+) -> ParamShard:
     weight, master = sample(size), None
     if precision == "master":
         weight, master = split_master(weight, dtype)
     moment_dtypes = (moment_dtype, moment_dtype, torch.float32)[:moments]
-    return Slot(
+    return ParamShard(
         weight.to(device, dtype),
         sample(size).to(device, dtype),
         torch.full((), steps, dtype=torch.int64, device=device),

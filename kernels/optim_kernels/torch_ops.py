@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optim_kernels import _compat
 from optim_kernels.operands import chunks
-from optim_kernels.precision import Work
-from optim_kernels.rules import Adam, debias
+from optim_kernels.precision import Fp32View
+from optim_kernels.updates import Adam, Update, debias
 
 _BLOCK_ROWS = 128  # Thinner strips waste less of the triangle but run below the GEMM rate.
 _NORM_SLICE = 1 << 18  # A longer float32 sum loses digits on CPU.
@@ -53,13 +54,13 @@ def norm(tensors: Sequence[Tensor]) -> Tensor:
             return quick
         return _norm_of_norms([_norm(part, torch.float64) for part in slices])
     if device == "cuda":
-        return _norm_of_norms(torch._foreach_norm(list(tensors), 2, dtype=torch.float64))
+        return _norm_of_norms(_compat.foreach_norm(list(tensors), 2, dtype=torch.float64))
     # Without float64, divide by the largest element so that the squares cannot overflow.
-    peaks = torch._foreach_norm(list(tensors), math.inf, dtype=torch.float32)
+    peaks = _compat.foreach_norm(list(tensors), math.inf, dtype=torch.float32)
     peak = torch.stack(peaks).amax().clamp_min(1.0)
     norms: list[Tensor] = []
     for chunk in chunks(tensors, Tensor.numel, _COPY_ELEMENTS):
-        norms += torch._foreach_norm(torch._foreach_div([t.float() for t in chunk], peak))
+        norms += _compat.foreach_norm(_compat.foreach_div([t.float() for t in chunk], peak))
     return peak * _norm(torch.stack(norms), torch.float32)
 
 
@@ -76,25 +77,26 @@ def _norm_of_norms(norms: Sequence[Tensor]) -> Tensor:
     return _norm(torch.stack(list(norms)), torch.float64)
 
 
-def fused_adam(rule: Adam, works: Sequence[Work]) -> None:
+def fused_adam(adam: Adam, update: Update, views: Sequence[Fp32View]) -> None:
     """torch's fused kernel, which is only right on dense tensors of one dtype and layout."""
-    device = works[0].weight.device
-    steps = (torch.as_tensor(work.step, dtype=torch.float32, device=device) for work in works)
+    device = views[0].weight.device
+    steps = (torch.as_tensor(p.step, dtype=torch.float32, device=device) for p in views)
     launch_fused_adam(
-        rule,
+        adam,
+        update,
         [
-            (work.weight, work.grad().contiguous(), *work.moments[:2], step)
-            for work, step in zip(works, steps, strict=True)
+            (p.weight, p.grad.contiguous(), *p.moments[:2], step)
+            for p, step in zip(views, steps, strict=True)
         ],
     )
     # The kernel does not tell autograd that graphs which saved these weights are stale.
-    torch.autograd.graph.increment_version([work.weight for work in works])
+    torch.autograd.graph.increment_version([p.weight for p in views])
 
 
-def launch_fused_adam(rule: Adam, operands: Sequence[Sequence[Any]]) -> None:
+def launch_fused_adam(adam: Adam, update: Update, operands: Sequence[Sequence[Any]]) -> None:
     """The bare operator, on a weight, a gradient, two moments and a step count for each tensor."""
     weights, grads, firsts, seconds, steps = map(list, zip(*operands, strict=True))
-    kernel = torch._fused_adamw_ if rule.decoupled else torch._fused_adam_
+    kernel = _compat.fused_adam_ if adam.l2 else _compat.fused_adamw_
     kernel(
         weights,
         grads,
@@ -102,37 +104,37 @@ def launch_fused_adam(rule: Adam, operands: Sequence[Sequence[Any]]) -> None:
         seconds,
         [],
         steps,
-        lr=rule.lr,
-        beta1=rule.beta1,
-        beta2=rule.beta2,
-        weight_decay=rule.weight_decay,
-        eps=rule.eps,
+        lr=update.lr,
+        beta1=adam.beta1,
+        beta2=adam.beta2,
+        weight_decay=adam.l2 or update.weight_decay,
+        eps=adam.eps,
         amsgrad=False,
         maximize=False,
     )
 
 
-def suits_fused_adam(work: Work) -> bool:
-    tensors, wanted = (work.weight, *work.moments), (torch.float32, work.weight.shape)
+def suits_fused_adam(p: Fp32View) -> bool:
+    tensors, wanted = (p.weight, *p.moments), (torch.float32, p.weight.shape)
     return all((t.dtype, t.shape) == wanted and t.is_contiguous() for t in tensors)
 
 
-def foreach_adam(rule: Adam, works: Sequence[Work]) -> None:
-    """`Adam.apply` on many tensors at once."""
-    w, g = [work.weight for work in works], [work.grad() for work in works]
-    m, v = [work.moments[0] for work in works], [work.moments[1] for work in works]
-    if rule.decoupled:
-        torch._foreach_mul_(w, 1 - rule.lr * rule.weight_decay)
+def foreach_adam(adam: Adam, update: Update, views: Sequence[Fp32View]) -> None:
+    """Adam from torch's operators on lists of tensors."""
+    w, g = [p.weight for p in views], [p.grad for p in views]
+    m, v = [p.moments[0] for p in views], [p.moments[1] for p in views]
+    if adam.l2:
+        g = list(_compat.foreach_add(g, w, alpha=adam.l2))
     else:
-        g = list(torch._foreach_add(g, w, alpha=rule.weight_decay))
-    torch._foreach_lerp_(m, g, 1 - rule.beta1)
-    torch._foreach_mul_(v, rule.beta2)
-    torch._foreach_addcmul_(v, g, g, 1 - rule.beta2)
-    second: list = [debias(rule.beta2, work.step) for work in works]  # type: ignore[type-arg]
-    root = torch._foreach_div(v, second)
-    torch._foreach_sqrt_(root)
-    torch._foreach_add_(root, rule.eps)
-    update = torch._foreach_div(m, root)
-    rates: list = [rule.lr / debias(rule.beta1, work.step) for work in works]  # type: ignore[type-arg]
-    torch._foreach_mul_(update, rates)
-    torch._foreach_sub_(w, update)
+        _compat.foreach_mul_(w, 1 - update.lr * update.weight_decay)
+    _compat.foreach_lerp_(m, g, 1 - adam.beta1)
+    _compat.foreach_mul_(v, adam.beta2)
+    _compat.foreach_addcmul_(v, g, g, 1 - adam.beta2)
+    second: list = [debias(adam.beta2, p.step) for p in views]  # type: ignore[type-arg]
+    root = _compat.foreach_div(v, second)
+    _compat.foreach_sqrt_(root)
+    _compat.foreach_add_(root, adam.eps)
+    moves = _compat.foreach_div(m, root)
+    rates: list = [update.lr / debias(adam.beta1, p.step) for p in views]  # type: ignore[type-arg]
+    _compat.foreach_mul_(moves, rates)
+    _compat.foreach_sub_(w, moves)

@@ -7,6 +7,10 @@ import sys
 import torch
 
 from optim_factory.config import TrainHyperParams, blame
+from optim_factory.engine import classes
+from optim_factory.engine.foreign import refuse_engine_options
+from optim_factory.engine.stateful import check_cautious_decay
+from optim_factory.factory import options_of
 from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules import build_scheduler
@@ -19,7 +23,11 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Scheduler:
     A config may leave its horizon to the trainer, so the lack of one is no error.
     """
     with blame(cfg):
-        OPTIMIZERS.builder(cfg.optimizer.optimizer_type)
-        rates.warn_of_idle_keys(cfg.optimizer, has_groups=bool(rates.lr_groups(cfg.optimizer)))
+        name, options = cfg.optimizer.optimizer_type, options_of(cfg)
+        if OPTIMIZERS.builder(name) is classes.build:
+            refuse_engine_options(cfg.optimizer, options)
+        if rule := OPTIMIZERS.rule(name):
+            check_cautious_decay(rule, options)
+        cfg.optimizer.warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
     stand_in = torch.optim.SGD([torch.zeros(())], cfg.optimizer.learning_rate)
     return build_scheduler(stand_in, cfg, num_training_steps=horizon)

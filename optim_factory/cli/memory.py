@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
-from optim_factory.optimizers.pipeline import Pipeline
-from optim_factory.optimizers.roster import Group
-from optim_factory.optimizers.state import state_dtypes
+from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.engine.table import Group
 from optim_factory.plan import Plan, param_groups
 from optim_factory.registry import OPTIMIZERS
 
@@ -55,8 +54,8 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
         optimizer = builder(groups, copy.deepcopy(config))
     except ValueError as error:  # How torch's optimizers refuse their settings.
         raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
-    if isinstance(optimizer, Pipeline):
-        sizes: dict[Tensor, int] | None = _declared_state(optimizer, config.precision)
+    if isinstance(optimizer, RuleOptimizer):
+        sizes: dict[Tensor, int] | None = optimizer._state_bytes(config.precision)
     else:
         sizes = _state_after_a_step(optimizer)
     return Memory(
@@ -75,15 +74,6 @@ def _thin_out(group: Group) -> dict[Tensor, int]:
         group[key] = [group[key][places[0]] for places in alike.values()]
     group["params"] = [nn.Parameter(param.detach().to("meta")) for param in group["params"]]
     return dict(zip(group["params"], map(len, alike.values()), strict=True))
-
-
-def _declared_state(optimizer: Pipeline, precision: str) -> dict[Tensor, int]:
-    sizes = {}
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            dtypes = state_dtypes(param.dtype, optimizer.moments(group), precision).values()
-            sizes[param] = param.numel() * sum(dtype.itemsize for dtype in dtypes)
-    return sizes
 
 
 def _state_after_a_step(optimizer: Optimizer) -> dict[Tensor, int] | None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optim_factory._compat import model_from_config
 from optim_factory.cli.reporting import CommandError, require
 
 _FORMS = "MODEL is module:callable, file.py:callable, or a Hugging Face name or folder."
@@ -74,7 +75,7 @@ def _from_transformers(name: str) -> Callable[[], object]:
 
     def build() -> object:
         auto = functools.partial(transformers.AutoModel.from_config, trust_remote_code=False)
-        model = (cls._from_config if cls else auto)(config)
+        model = model_from_config(cls, config) if cls else auto(config)
         model.tie_weights()  # Some releases skip this on the meta device.
         return model
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from optim_factory.cli.checking import rehearse
 from optim_factory.cli.reporting import CommandError, require
-from optim_factory.config import MuonKeys, OptimizerConfig, TrainHyperParams
+from optim_factory.config import OptimizerConfig, TrainHyperParams
 from optim_factory.factory import explain
 from optim_factory.plan import rates
 from optim_factory.plan.records import BASE_GROUP
@@ -105,7 +105,6 @@ def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
     if config.lr_scaling_plan or config.layer_decay:
         raise CommandError("Under lr_scaling_plan or layer_decay the rates need a --model.")
     groups = list(rates.lr_groups(config).values())
-    algorithms = ("muon", "adamw") if isinstance(config, MuonKeys) else (config.optimizer_type,)
     return [
         (
             group.name if group else BASE_GROUP,
@@ -113,7 +112,7 @@ def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
             rates.starting_values(config, algorithm, group, has_groups=bool(groups))[0],
         )
         for group in (groups if config.train_action_expert_only else [None, *groups])
-        for algorithm in algorithms
+        for algorithm in config.algorithms()
     ]
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from optim_factory.config.optimizer import AdamWConfig, OptimizerConfig
+from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.provenance import warn
-from optim_factory.config.scheduler import CosineSchedulerConfig, SchedulerConfig
+from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.settings import Settings, check_fields, setting, type_name
 from optim_factory.config.subclassing import ensure_dataclass
-from optim_factory.config.values import build, coerce, field_types, folded, under
+from optim_factory.config.values import build, coerce, field_types, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
 
@@ -67,10 +67,12 @@ class TrainHyperParams(Settings):
     gradient_accumulation_steps: int = setting(1, "Forward passes per update.", ge=1)
     seed: int = setting(42, "The run's seed.", ge=0)
     optimizer: OptimizerConfig = field(
-        default_factory=AdamWConfig, metadata={"doc": "The update rule and its groups."}
+        default_factory=lambda: OPTIMIZERS.classes["adamw"](),
+        metadata={"doc": "The update rule and its groups."},
     )
     scheduler: SchedulerConfig = field(
-        default_factory=CosineSchedulerConfig, metadata={"doc": "The learning-rate schedule."}
+        default_factory=lambda: SCHEDULERS.classes["cosine"](),
+        metadata={"doc": "The learning-rate schedule."},
     )
 
     def __post_init__(self) -> None:
@@ -90,8 +92,7 @@ def build_section(
         raise ConfigError(problem, fix=f"Pass a kind of {section.base.__name__}.", key=kind)
     with under(f"{kind}.{type_key}"):
         name = coerce(data.get(type_key, getattr(section.base, type_key)), str).strip()
-    if name not in section.registry.classes:
-        name = next((n for n in section.registry.names() if folded(n) == folded(name)), name)
+    name = section.registry.spelling(name)
     cls = section.config_class(name)
     is_unregistered = given_class not in section.registry.classes.values()
     if given_class and is_unregistered and issubclass(given_class, cls):
@@ -106,6 +107,7 @@ def build_section(
             cls, {key: data[key] for key in data if key not in others} | {type_key: name}
         )
         check_fields(config)  # A user's __post_init__ may not call ours.
+    config._given = frozenset(data)
     if others:
         dropped = "; ".join(f"{kind}.{key}{_replacement(key, own)}" for key in others)
         warn(f"{place}{place and ': '}{name} ignores these keys of other {kind}s: {dropped}")

@@ -1,12 +1,14 @@
-"""The keys that every optimizer takes, and AdamW's."""
+"""The keys that every optimizer takes."""
 
 from __future__ import annotations
 
-from dataclasses import MISSING, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass
+from typing import ClassVar
 
+from optim_factory.config.provenance import warn
 from optim_factory.config.settings import Settings, at_most_one, setting, type_name
 from optim_factory.errors import ConfigError
-from optim_factory.registry import OPTIMIZERS, register_optimizer_config
+from optim_factory.registry import OPTIMIZERS
 
 
 @dataclass
@@ -43,6 +45,11 @@ class LRScaleConfig(Settings):
 @dataclass
 class OptimizerConfig(Settings):
     """What every optimizer takes: the rate, clipping, groups and precision."""
+
+    build_keys: ClassVar[tuple[str, ...]] = ()
+    """A subclass's keys that only the build reads. They are in no group and in no checkpoint."""
+    assumes_replicas: ClassVar[bool] = False
+    """Whether plain tensors are taken for replicas over all ranks, where no wrapper says so."""
 
     optimizer_type: str = setting("adamw", "The registered update rule.")
     learning_rate: float = setting(1e-4, "The rate before groups, scales and schedule.", ge=0)
@@ -84,10 +91,14 @@ class OptimizerConfig(Settings):
         "Whose settings hold when a checkpoint's differ. The moments are kept either way.",
         choices=("checkpoint", "config"),
     )
+    _: KW_ONLY
+    cautious_weight_decay: bool = setting(
+        False, "Decay an element only where the update also moves it towards zero."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.optimizer_type = type_name(self, OPTIMIZERS)
+        self._respell("optimizer_type", type_name(self, OPTIMIZERS))
         for key in ("no_decay_params", "no_decay_modules", "action_lr_keywords"):
             _refuse_blanks(self, key)
         if self.lr_groups:
@@ -98,17 +109,21 @@ class OptimizerConfig(Settings):
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
 
+    def algorithms(self) -> tuple[str, ...]:
+        """What a plan calls the rule. A matrix rule's fallback comes second."""
+        return (self.optimizer_type,)
 
-@register_optimizer_config("adamw", "fused_adamw", "fused_torch_adamw")
-@dataclass
-class AdamWConfig(OptimizerConfig):
-    """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
+    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+        """What a parameter gets before groups, scales and no-decay rules."""
+        return self.learning_rate, getattr(self, "weight_decay", None)
 
-    betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
-    weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)
-    eps: float = setting(1e-8, "Added to the root of the second moment.", ge=0)
-    fused: bool = setting(True, "Update in one pass over memory where a kernel exists.")
-    foreach: bool | None = setting(None, "Batch tensors per operation. True overrules `fused`.")
+    def warn_of_idle_keys(self, has_groups: bool) -> None:
+        """Warns of settings that the rest of the config leaves without effect."""
+        if self.action_lr_keywords and not has_groups:
+            warn(
+                "optimizer.action_lr_keywords has no effect without action_expert_learning_rate "
+                "or train_action_expert_only."
+            )
 
 
 def _refuse_blanks(config: object, key: str) -> None:

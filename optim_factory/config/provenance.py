@@ -53,7 +53,7 @@ def remember(config: Any, origins: Origins) -> None:
             remember(value, {(): origins[()]} | inner)
         else:
             values[field.name] = repr(value)
-    config._provenance = origins, values
+    config._provenance, config._given = (origins, values), frozenset()
 
 
 def origins_of(config: Any) -> Origins:
@@ -66,6 +66,8 @@ def origins_of(config: Any) -> Origins:
         name, value = field.name, getattr(config, field.name, None)
         if isinstance(value, Settings):
             origins |= {(name, *key): at for key, at in origins_of(value).items()}
+        elif name in getattr(config, "_given", ()):
+            origins[(name,)] = in_code
         elif values.get(name) == repr(value):
             origins[(name,)] = Origin(origins[()].place, is_default=True)
             origins |= {key: at for key, at in loaded.items() if key[:1] == (name,)}

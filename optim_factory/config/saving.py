@@ -25,7 +25,12 @@ def to_yaml(cfg: object) -> str:
 
 
 def save_config(cfg: object, path: str | os.PathLike[str]) -> None:
-    """Writes `cfg` as YAML, or as JSON to a `.json` path. A failure leaves an old file whole."""
+    """Writes a config with every key spelled out. A failure leaves an old file whole.
+
+    Args:
+        cfg: Anything that `load_config` takes.
+        path: The file: JSON if its name ends in `.json`, and YAML otherwise.
+    """
     target = Path(path).expanduser().resolve()
     if target.suffix.lower() == ".json":
         text = json.dumps(plain(load_config(cfg)), indent=2, default=_text_of) + "\n"

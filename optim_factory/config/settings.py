@@ -33,10 +33,18 @@ def setting(
     choices: Sequence[str] | None = None,
     regex: bool = False,
 ) -> Any:
-    """A config field. The limits apply to its value, or to each item of a list.
+    """A field of a config class, with its documentation and its limits.
 
-    The field's metadata holds `doc` and the limits given. A default of `dataclasses.MISSING` makes
-    the key required; a list is copied for each instance.
+    Args:
+        default: The key's default. `dataclasses.MISSING` makes the key required; a list or a dict
+            is copied for each instance.
+        doc: One sentence, shown by `optim-factory list` and in the editor schema.
+        ge: The value, or each item of a list, must be at least this.
+        gt: Likewise, above this.
+        le: Likewise, at most this.
+        lt: Likewise, below this.
+        choices: The words that it takes, in any letter case.
+        regex: Whether it must be a valid regular expression.
     """
     limits = {"ge": ge, "gt": gt, "le": le, "lt": lt, "choices": choices, "regex": regex or None}
     metadata = {"doc": doc} | {name: limit for name, limit in limits.items() if limit is not None}
@@ -55,9 +63,16 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 class Settings:
     """Checks every field on construction. A subclass adds rules in `__post_init__`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_provenance")  # A slot stays out of `vars()`.
+    __slots__ = ("__dict__", "__weakref__", "_given", "_provenance")  # Slots stay out of `vars()`.
     if TYPE_CHECKING:
         _provenance: Any = dataclasses.field(init=False)
+        _given: frozenset[str] = dataclasses.field(init=False)
+    else:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in vars(self):  # The first assignment is that of `__init__`.
+                object.__setattr__(self, "_given", self._given | {name})
+            object.__setattr__(self, name, value)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -65,10 +80,20 @@ class Settings:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         ensure_dataclass(cls)
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        # A key that the caller names counts as set, even at its default. `dataclasses.replace`
+        # names every key, which says nothing.
+        fields = [field for field in dataclasses.fields(cls) if field.init]
+        positional = [field.name for field in fields if not field.kw_only][: len(args)]
+        config._given = frozenset([*positional, *kwargs] if len(kwargs) < len(fields) else ())
+        return config
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    def _respell(self, key: str, value: Any) -> None:
+        """Replaces a value by its standard spelling, which does not count as setting it."""
+        object.__setattr__(self, key, value)
 
 
 def check_fields(config: Any) -> None:
@@ -78,7 +103,7 @@ def check_fields(config: Any) -> None:
         if field.init:
             with under(field.name):
                 value = coerce(getattr(config, field.name), hints[field.name])
-                setattr(config, field.name, _within(value, field.metadata))
+                object.__setattr__(config, field.name, _within(value, field.metadata))
 
 
 def type_name(config: Any, registry: Registry) -> str:
@@ -87,9 +112,14 @@ def type_name(config: Any, registry: Registry) -> str:
     name: str = getattr(config, key)
     registered = registry.nearest_class(type(config))
     own = [alias for alias, cls in registry.classes.items() if cls is registered]
-    if registered and name not in own and name == registered.__dataclass_fields__[key].default:
+    if (
+        own
+        and registered
+        and name not in own
+        and name == registered.__dataclass_fields__[key].default
+    ):
         return own[0]
-    if registered is not type(config):
+    if registered is not type(config) or not own:
         return name
     try:
         return choose(name, own)

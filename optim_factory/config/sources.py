@@ -14,6 +14,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from optim_factory import _compat
 from optim_factory.config import files, interpolation
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
@@ -116,7 +117,7 @@ class _Copier:
         if isinstance(value, str) and "${" in value:
             return Interpolation(value if interpolate else literal(value))
         if isinstance(value, DictConfig | ListConfig):
-            is_root = not path and value._get_parent() is None
+            is_root = not path and _compat.is_root(value)
             return self.copy(_node_items(value, from_node(value), is_root), path, interpolate=True)
         if isinstance(value, Mapping):
             return {

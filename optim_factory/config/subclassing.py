@@ -43,6 +43,8 @@ def _field(declared: Any, overridden: Field[Any] | None) -> Field[Any]:
         field.metadata = overridden.metadata  # A new default keeps the key's limits.
     if field.default is MISSING and field.default_factory is MISSING:
         field.kw_only = True  # Else a required key could not follow the base's defaults.
+    if overridden and overridden.kw_only:
+        field.kw_only = True
     return field  # type: ignore[no-any-return]
 
 

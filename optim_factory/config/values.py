@@ -16,14 +16,13 @@ import os
 import re
 import types
 import typing
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 import dacite
 
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError, did_you_mean, folded
 
 T = TypeVar("T")
 
@@ -116,11 +115,6 @@ def choose(value: Any, choices: Sequence[T]) -> T:
         fix = f"{did_you_mean(word, spelled)} Use one of {', '.join(map(str, choices))}."
         raise ConfigError("not a known choice", fix=fix.strip(), value=value)
     return spelled[word]
-
-
-def folded(word: object) -> str:
-    """A word without padding, letter case or the full-width forms of an Asian keyboard."""
-    return unicodedata.normalize("NFKC", str(word)).strip().lower()
 
 
 def is_none(value: object) -> bool:

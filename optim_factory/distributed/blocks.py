@@ -1,4 +1,4 @@
-"""Muon's units of work: the matrices in a parameter, by its global shape."""
+"""A matrix rule's units of work: the matrices in a parameter, by its global shape."""
 
 from __future__ import annotations
 
@@ -22,14 +22,22 @@ class Block(NamedTuple):
     count: int  # type: ignore[assignment]
     rows: int
     cols: int
-    outputs: int
-    """Which of `rows` and `cols` is the number of outputs."""
-    swapped: bool
-    """A transposed convolution's (in, out, …) kernel, read as (out, in, …)."""
+    out_dim: int
+    stacked: bool
 
     @property
     def numel(self) -> int:
         return self.count * self.rows * self.cols
+
+    @property
+    def swapped(self) -> bool:
+        """Whether it is a transposed convolution's (in, out, …) kernel, read as (out, in, …)."""
+        return self.out_dim == 1 and not self.stacked and len(self.box) > 2
+
+    @property
+    def inputs_first(self) -> bool:
+        """Whether the rows count inputs, and the columns outputs."""
+        return self.out_dim > self.stacked and not self.swapped
 
     def as_matrices(self, tensor: Tensor) -> Tensor:
         """The view of the block's elements whose row-major order is that of its matrices."""
@@ -51,17 +59,16 @@ def cut_blocks(
         return
     edges = [0, *itertools.accumulate(view.splits or (shape[view.out_dim],))]
     for start, stop in itertools.pairwise(edges):
-        box, outputs = boxes.narrowed(boxes.whole(shape), view.out_dim, start, stop), stop - start
+        box = boxes.narrowed(boxes.whole(shape), view.out_dim, start, stop)
         sizes = boxes.extents(box)
         if view.stacked:
             _, rows, cols = sizes
             for first, last in _runs(shape[0], layout, max(1, limit // (rows * cols))):
                 run = boxes.narrowed(box, 0, first, last)
-                yield Block(name, run, last - first, rows, cols, outputs, False)
+                yield Block(name, run, last - first, rows, cols, view.out_dim, True)
         else:
-            swapped = view.out_dim == 1 and len(shape) > 2
-            rows = sizes[1 if swapped else 0]
-            yield Block(name, box, 1, rows, boxes.volume(box) // rows, outputs, swapped)
+            rows = sizes[view.out_dim == 1 and len(shape) > 2]
+            yield Block(name, box, 1, rows, boxes.volume(box) // rows, view.out_dim, False)
 
 
 def _runs(count: int, layout: Layout | None, longest: int) -> Iterator[tuple[int, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 Box = tuple[tuple[int, int], ...]
 """(start, stop) in each dimension."""
@@ -22,6 +23,11 @@ def volume(box: Box) -> int:
 
 def narrowed(box: Box, dim: int, start: int, stop: int) -> Box:
     return (*box[:dim], (start, stop), *box[dim + 1 :])
+
+
+def collapsed(box: Box, dims: Container[int]) -> Box:
+    """The matching box of a tensor that has size 1 along `dims`."""
+    return tuple((0, 1) if dim in dims else span for dim, span in enumerate(box))
 
 
 def overlap(a: Box, b: Box) -> Box | None:

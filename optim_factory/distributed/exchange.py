@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optim_factory.distributed import boxes
 from optim_factory.distributed.owners import Part, Round, Task
-from optim_factory.distributed.peers import Peers
+from optim_factory.distributed.rank_group import RankGroup
 
 
 class Transfer(NamedTuple):
@@ -30,13 +30,13 @@ class Transfer(NamedTuple):
 class Packing:
     """Where each transfer lies in a flat buffer that is ordered by peer."""
 
-    def __init__(self, transfers: Sequence[Transfer], peers: Peers) -> None:
+    def __init__(self, transfers: Sequence[Transfer], ranks: RankGroup) -> None:
         self.transfers = sorted(transfers, key=lambda transfer: transfer.peer)
         # HCCL is not known to take an empty split, so there each peer gets a spare element.
-        self.splits = [int(peers.device.type == "npu")] * peers.size
+        self.splits = [int(ranks.device.type == "npu")] * ranks.size
         self._offsets, packed = [], 0
         for peer, _, part in self.transfers:
-            self._offsets.append(packed + peer * int(peers.device.type == "npu"))
+            self._offsets.append(packed + peer * int(ranks.device.type == "npu"))
             self.splits[peer] += part.numel
             packed += part.numel
 
@@ -56,21 +56,21 @@ class Route(NamedTuple):
     """False where every rank sends to itself alone, as replicas do on the way in."""
 
 
-def routes(round: Round, peers: Peers, cap: int) -> tuple[Route, list[Route]]:
+def routes(round: Round, ranks: RankGroup, cap: int) -> tuple[Route, list[Route]]:
     """The bucket in to the owners, and the buckets back out."""
     grid = round.grid
-    my_row, my_shard = grid.position[peers.rank]
+    my_row, my_shard = grid.position[ranks.rank]
     sharded = len(grid.ranks[0]) > 1
 
     def as_owner(shifts: range) -> Packing:
         transfers = [
             Transfer(grid.ranks[(my_row + shift) % grid.replicas][shard], task, part)
             for task in round.tasks
-            if task.owner == peers.rank
+            if task.owner == ranks.rank
             for shift in shifts
             for shard, part in task.parts.items()
         ]
-        return Packing(transfers, peers)
+        return Packing(transfers, ranks)
 
     def as_holder(shifts: range) -> Packing:
         transfers = [
@@ -79,7 +79,7 @@ def routes(round: Round, peers: Peers, cap: int) -> tuple[Route, list[Route]]:
             if my_shard in task.parts
             and (my_row - grid.position[task.owner][0]) % grid.replicas in shifts
         ]
-        return Packing(transfers, peers)
+        return Packing(transfers, ranks)
 
     own_row = range(1)
     return Route(as_holder(own_row), as_owner(own_row), round.inbound, sharded), [
@@ -91,8 +91,8 @@ def routes(round: Round, peers: Peers, cap: int) -> tuple[Route, list[Route]]:
 class Bucket:
     """A route's buffers for one step: fill `outgoing`, `start`, then read `incoming`."""
 
-    def __init__(self, route: Route, peers: Peers, device: torch.device) -> None:
-        self._route, self._peers, self._device = route, peers, device
+    def __init__(self, route: Route, ranks: RankGroup, device: torch.device) -> None:
+        self._route, self._ranks, self._device = route, ranks, device
         self._buffer = torch.empty(sum(route.send.splits), dtype=route.dtype, device=device)
         self._work: dist.Work | None = None
 
@@ -102,7 +102,7 @@ class Bucket:
     def start(self) -> Bucket:
         route = self._route
         if route.remote:
-            sent = self._buffer.to(self._peers.device)
+            sent = self._buffer.to(self._ranks.device)
             self._buffer = sent.new_empty(sum(route.receive.splits))
             # Only bits move, so they go as dtypes that gloo, NCCL and HCCL all have.
             wire = torch.float16 if route.dtype.itemsize == 2 else torch.float32
@@ -112,7 +112,7 @@ class Bucket:
                 sent.view(wire),
                 [split * words for split in route.receive.splits],
                 [split * words for split in route.send.splits],
-                group=self._peers.group,
+                group=self._ranks.group,
                 async_op=True,
             )
         return self

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory.distributed.layouts import is_dtensor, like, local
+from optim_factory._compat import local
+from optim_factory.distributed.layouts import is_dtensor, like
 
 
 class Placer:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optim_factory._compat import SHARD_PLACEMENTS, local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.boxes import Box
 
@@ -28,20 +29,33 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Tensor) -> Tensor:
-    """The part of a tensor that this rank stores."""
-    return getattr(tensor, "_local_tensor", tensor)
+def like(
+    part: Tensor,
+    template: Tensor,
+    shape: Sequence[int] | None = None,
+    reduced: Container[int] = (),
+) -> Tensor:
+    """`part`, placed as `template` is, if that is a DTensor, but whole along `reduced` dimensions.
 
-
-def like(part: Tensor, template: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """`part`, placed as `template` is, if that is a DTensor. `shape` is its global one."""
+    `shape` is its global one, where that is not the template's.
+    """
     if not is_dtensor(template):
         return part
     from torch.distributed.tensor import DTensor
 
     whole = template if shape is None else torch.empty(shape, device="meta")
-    return DTensor.from_local(
-        part, template.device_mesh, template.placements, shape=whole.shape, stride=whole.stride()
+    mesh, placements = template.device_mesh, placements_of(template, reduced)
+    return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def placements_of(tensor: Tensor, reduced: Container[int] = ()) -> tuple[Any, ...] | None:
+    """A DTensor's placements, with those that cut a `reduced` dimension replicating instead."""
+    if not is_dtensor(tensor):
+        return None
+    from torch.distributed.tensor import Replicate
+
+    return tuple(
+        Replicate() if getattr(each, "dim", None) in reduced else each for each in tensor.placements
     )
 
 
@@ -73,6 +87,12 @@ class Layout:
 
     def box(self, rank: int) -> Box:
         return self.boxes[self.grid.position[rank][1]]
+
+    @cached_property
+    def cut_dims(self) -> frozenset[int]:
+        """The dimensions along which the shards differ."""
+        spans = enumerate(zip(*self.boxes, strict=True))
+        return frozenset(dim for dim, each in spans if len(set(each)) > 1)
 
 
 Cut = tuple[int, int] | None
@@ -184,6 +204,6 @@ def find_layouts(
 def _cut(placement: Any) -> Cut:
     if placement.is_replicate():
         return None
-    if type(placement).__name__ not in ("Shard", "_StridedShard"):
+    if type(placement).__name__ not in SHARD_PLACEMENTS:
         raise ValueError("only sharded and replicated dimensions are supported")
     return placement.dim, getattr(placement, "split_factor", 1)

@@ -20,12 +20,14 @@ from optim_kernels.newton_schulz import Recipe, multiply_adds
 
 
 class Matrices(NamedTuple):
-    """A parameter under Muon. Without a layout, this rank has it whole and to itself."""
+    """A parameter under a matrix rule. Without a layout, this rank has it whole and to itself."""
 
     shape: tuple[int, ...]
     view: MatrixView
     recipe: Recipe
     layout: Layout | None
+    is_orthogonal: bool = True
+    """Whether the update is Newton-Schulz's result, which can return in that dtype."""
 
 
 class Part(NamedTuple):
@@ -70,11 +72,11 @@ class Round:
 
 
 @dataclass
-class Schedule:
+class ExchangePlan:
     cap: int
-    """The bytes in a bucket, unless that is under twice its largest block."""
+    """The most bytes in a bucket. One with a large block may hold twice that block."""
     private: list[Block] = field(default_factory=list)
-    """Blocks that each rank has its own of."""
+    """Blocks that no other rank has a part or a copy of."""
     resident: list[Task] = field(default_factory=list)
     """Blocks that lie whole on one rank only, and so never move."""
     rounds: list[Round] = field(default_factory=list)
@@ -99,25 +101,26 @@ class Schedule:
         return tuple(RankLoad(matrices[r], work[r], sent[r], received[r]) for r in range(size))
 
 
-def make_schedule(params: Mapping[str, Matrices], backend: Backend) -> Schedule:
-    schedule = Schedule(cap=backend.batch_bytes)
+def plan_exchange(params: Mapping[str, Matrices], backend: Backend) -> ExchangePlan:
+    exchange = ExchangePlan(cap=backend.batch_bytes)
     parts_of = functools.cache(_parts)  # Layers repeat.
     by_grid: dict[tuple[Grid, torch.dtype], list[Task]] = defaultdict(list)
-    for name, (shape, view, recipe, layout) in params.items():
-        blocks = cut_blocks(name, shape, view, layout, schedule.cap // 4)
+    for name, (shape, view, recipe, layout, is_orthogonal) in params.items():
+        blocks = cut_blocks(name, shape, view, layout, exchange.cap // 4)
         if layout is None:
-            schedule.private += blocks
+            exchange.private += blocks
             continue
         for block in blocks:
             dtype = backend.ns_dtype(recipe, block.rows, block.cols)
             cost = block.count * multiply_adds(recipe, block.rows, block.cols, dtype)
+            dtype = dtype if is_orthogonal else direction_dtype(recipe)
             task = Task(block, parts_of(layout, block.box), cost, dtype)
             by_grid[layout.grid, direction_dtype(recipe)].append(task)
     for (grid, inbound), tasks in by_grid.items():
         resident, moving = _assign(tasks, grid, lambda task: params[task.block.name].view.stacked)
-        schedule.resident += resident
-        schedule.rounds += _rounds(moving, grid, inbound, schedule.cap // inbound.itemsize)
-    return schedule
+        exchange.resident += resident
+        exchange.rounds += _rounds(moving, grid, inbound, exchange.cap // inbound.itemsize)
+    return exchange
 
 
 def _parts(layout: Layout, box: Box) -> dict[int, Part]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from optim_factory._compat import is_fsdp1_parameter, is_hidden_dtensor, joins_silently
 from optim_factory.distributed.layouts import Layout, find_layouts, is_dtensor
 
 WHAT_WORKS = "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
@@ -76,7 +77,7 @@ class Wrapping:
 
     def refuse_join(self) -> None:
         for ddp in self.ddps:
-            if ddp._join_config.enable and not ddp._join_config.throw_on_early_termination:
+            if joins_silently(ddp):
                 raise RuntimeError(
                     "Under join(), a rank that runs out of data misses steps, and its optimizer "
                     "state falls behind. Give every rank as many batches, or pass "
@@ -88,7 +89,7 @@ class Wrapping:
     ) -> tuple[dist.ProcessGroup | None, dict[str, Layout]]:
         """The group that steps together, and the layouts of the parameters that it shares."""
         for name, param in params.items():
-            if hasattr(param, "_st_info"):
+            if is_hidden_dtensor(param):
                 raise ValueError(f"DDP has hidden how {name!r} is sharded. Use FSDP2 in its place.")
             if is_flattened(param) and not self.fsdp1:
                 raise ValueError(f"{name!r} is a slice of a flattened parameter. {WHAT_WORKS}")
@@ -108,7 +109,7 @@ class Wrapping:
 
 def is_flattened(param: Tensor) -> bool:
     """Whether FSDP1 or DeepSpeed's ZeRO-3 has cut this out of a flat buffer."""
-    return any(hasattr(param, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
+    return is_fsdp1_parameter(param) or hasattr(param, "ds_id")
 
 
 def reshard(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from optim_factory._compat import TrainerOverrides
 from optim_factory.config import TrainHyperParams, load_config
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import origins_of, warn
@@ -33,11 +34,16 @@ _LOOP_ARGUMENTS = {
 }
 
 
-class ConfiguredTrainer(Trainer):
+class ConfiguredTrainer(TrainerOverrides, Trainer):
     """Takes the update rule, clipping and schedule from `optim_config`, and all else from `args`.
 
-    `optim_config` is anything that `load_config` takes. The horizon is the run's length unless the
-    config has one. For another trainer, list both as bases: `(ConfiguredTrainer, Seq2SeqTrainer)`.
+    For another trainer, list both as bases: `(ConfiguredTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        args: Those of `Trainer`.
+        optim_config: Anything that `load_config` takes. The horizon is the run's length unless
+            the config has one.
+        kwargs: Those of `Trainer`, less an optimizer or a scheduler.
     """
 
     # Trainer declares these too narrowly, or as None while it trains.
@@ -81,11 +87,8 @@ class ConfiguredTrainer(Trainer):
                 self.optim_config,
                 num_training_steps=num_training_steps,
             )
-            self._created_lr_scheduler = True  # So that the next train() starts a new one.
+            self.own_scheduler()
         return cast(LRScheduler, self.lr_scheduler)
-
-    def _get_grad_norm(self, *_: Any, **__: Any) -> None:
-        """Spares two passes over the gradients: the optimizer has the norm, and `log` reads it."""
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         optimizer = innermost(self.optimizer)

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from optim_factory.errors import listed
-from optim_factory.plan.records import BASE_GROUP, ParamPlan, Plan
+from optim_factory.plan.records import BASE_GROUP, ParamPlan
+from optim_factory.plan.table import Plan
 from optim_factory.plan.tree import named_parameters
 
 
-def param_groups(
-    plan: Plan, model: nn.Module, names: Iterable[str] | None = None
-) -> list[dict[str, Any]]:
-    """torch's groups for the planned parameters, or for those in `names`.
+def param_groups(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
+    """torch's groups for the planned parameters."""
+    has_matrices = any(p.matrix for p in plan.params.values())
+    return group_alike(plan.params.values(), named_parameters(model), has_matrices)
 
-    Trainers log the first group's rate, so `base` comes first: decayed before undecayed, Muon
-    before AdamW, and the top layer before those beneath it.
+
+def group_alike(
+    params: Iterable[ParamPlan], tensors: Mapping[str, Tensor], name_algorithms: bool
+) -> list[dict[str, Any]]:
+    """One group for each combination of settings.
+
+    Trainers log the first group's rate, so `base` comes first: decayed before undecayed, matrices
+    before the rest, and the top layer before those beneath it.
     """
-    chosen = plan.params.keys() if names is None else _planned_names(plan, list(names))
     alike: dict[object, list[ParamPlan]] = {}
-    for p in plan.params.values():
-        if p.name in chosen:
-            alike.setdefault((p.group, p.algorithm, p.lr, p.weight_decay), []).append(p)
-    tensors = named_parameters(model)
-    has_muon = any(p.matrix for p in plan.params.values())
+    for p in params:
+        alike.setdefault((p.group, p.algorithm, p.lr, p.weight_decay), []).append(p)
     groups = []
     for members in sorted(alike.values(), key=lambda members: _order(members[0])):
         first = members[0]
@@ -38,7 +40,7 @@ def param_groups(
         }
         if first.weight_decay is not None:
             group["weight_decay"] = first.weight_decay
-        if has_muon:
+        if name_algorithms:
             group["algorithm"] = first.algorithm
         if first.matrix:
             group["matrices"] = [p.matrix for p in members]
@@ -53,15 +55,6 @@ def freeze(plan: Plan, model: nn.Module) -> None:
         if tensors[name].requires_grad:
             tensors[name].requires_grad_(False)
             tensors[name].grad = None
-
-
-def _planned_names(plan: Plan, names: list[str]) -> set[str]:
-    if missing := [name for name in names if name not in plan.params]:
-        raise ValueError(
-            f"The plan does not train {listed(missing)}. Set requires_grad, and under "
-            "train_action_expert_only name the parameters in an lr group."
-        )
-    return {plan.params[name].name for name in names}
 
 
 def _order(param: ParamPlan) -> tuple[bool, bool, bool, int]:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from optim_factory.config import MuonKeys, OptimizerConfig
+from optim_factory._compat import is_fsdp1_parameter
+from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.tree import Param, Tree
-
-# FSDP1 marks its flat parameters with this, and under use_orig_params their 1-D views too.
-_FSDP1_MARK = "_fsdp_flattened"
 
 
 def check_model(tree: Tree, config: OptimizerConfig) -> None:
@@ -28,8 +26,8 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             fix="Set requires_grad on the parameters to train, and register them in the model.",
             key="optimizer",
         )
-    fsdp1 = any(hasattr(param.tensor, _FSDP1_MARK) for param in trainable)
-    if isinstance(config, MuonKeys) and (
+    fsdp1 = any(is_fsdp1_parameter(param.tensor) for param in trainable)
+    if isinstance(config, MatrixKeys) and (
         fsdp1 or any(hasattr(p.tensor, "ds_id") for p in trainable)
     ):
         raise ConfigError(
@@ -53,7 +51,7 @@ def check_can_freeze(params: list[Param]) -> None:
     for param in params:
         wrappers = (shell for node in param.sites[0][0].lineage() for shell in node.wrappers)
         under_ddp = any(isinstance(shell, DistributedDataParallel) for shell in wrappers)
-        if under_ddp or hasattr(param.tensor, _FSDP1_MARK):
+        if under_ddp or is_fsdp1_parameter(param.tensor):
             raise ConfigError(
                 f"it is too late to freeze {param.name}: {'DDP' if under_ddp else 'FSDP1'} "
                 "already expects its gradient",

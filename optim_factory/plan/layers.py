@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
+from optim_factory._compat import ConvNd
 from optim_factory.plan.tree import Node
 
 
@@ -31,7 +31,7 @@ def describe(node: Node) -> Layer | None:
     module, sizes = node.module, vars(node.module)
     if isinstance(module, nn.Linear):
         return Layer("linear", module.in_features, module.out_features)
-    if isinstance(module, _ConvNd):
+    if isinstance(module, ConvNd):
         kind: Literal["conv", "depthwise"] = (
             "depthwise" if 1 < module.groups == module.in_channels else "conv"
         )

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from torch import nn
 
-from optim_factory.config import LRGroupConfig, MuonKeys, OptimizerConfig
+from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
 from optim_factory.plan.checks import check_can_freeze, check_model
 from optim_factory.plan.depth import Depths
 from optim_factory.plan.matching import Candidates
 from optim_factory.plan.no_decay import find_no_decay
-from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans, Plan
+from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.roles import Structure
 from optim_factory.plan.routing import Route, route
+from optim_factory.plan.table import Plan
 from optim_factory.plan.tree import Param, Tree
 
 
-def make_plan(model: nn.Module, config: OptimizerConfig, *, strict: bool = True) -> Plan:
+def make_plan(
+    model: nn.Module, config: OptimizerConfig, *, strict: bool = True, thawed: bool = False
+) -> Plan:
     """What each parameter gets. Changes nothing, and reads no tensor's values.
 
-    Without `strict`, rules and settings that have no effect pass in silence.
+    Without `strict`, rules and settings that have no effect pass in silence. With `thawed`,
+    parameters that are frozen now are planned as if they were not.
     """
     tree = Tree(model)
     check_model(tree, config)
     groups = rates.lr_groups(config)
-    pool = _candidates(tree, [p for p in tree.params if p.tensor.requires_grad], strict)
+    pool = _candidates(tree, [p for p in tree.params if thawed or p.tensor.requires_grad], strict)
     grouped = rates.assign_groups(groups, pool)
     if config.train_action_expert_only:
         pool = _only_grouped(tree, pool, grouped)
@@ -33,12 +37,13 @@ def make_plan(model: nn.Module, config: OptimizerConfig, *, strict: bool = True)
     no_decay = find_no_decay(config, tree, pool)
     routes, depths = _read_structure(config, tree, pool)
     if strict:
-        rates.warn_of_idle_keys(config, has_groups=bool(groups))
+        config.warn_of_idle_keys(has_groups=bool(groups))
+    algorithms = config.algorithms()
 
     def plan_one(param: Param) -> ParamPlan:
-        algorithm, matrix, reasons, guesses = config.optimizer_type, None, [], []
+        algorithm, matrix, reasons, guesses = algorithms[0], None, [], []
         if taken := routes.get(param):
-            algorithm, matrix = "muon" if taken.matrix else "adamw", taken.matrix
+            algorithm, matrix = algorithms[taken.matrix is None], taken.matrix
             reasons.append(taken.reason)
             guesses.append(taken.guess)
         group = grouped.get(param)
@@ -96,11 +101,11 @@ def _only_grouped(tree: Tree, pool: Candidates, grouped: dict[Param, LRGroupConf
 def _read_structure(
     config: OptimizerConfig, tree: Tree, pool: Candidates
 ) -> tuple[dict[Param, Route], Depths | None]:
-    """Routes under Muon, and depths under `layer_decay`. Nothing else needs the structure."""
-    if not (isinstance(config, MuonKeys) or config.layer_decay):
+    """Routes under a matrix rule, and depths under `layer_decay`: nothing else needs it."""
+    if len(config.algorithms()) == 1 and not config.layer_decay:
         return {}, None
     structure = Structure(tree)
-    routes = route(config, structure, pool) if isinstance(config, MuonKeys) else {}
+    routes = route(config, structure, pool) if isinstance(config, MatrixKeys) else {}
     depths = Depths(structure) if config.layer_decay else None
     if depths and not depths.stacks:
         raise ConfigError(

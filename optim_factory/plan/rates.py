@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import TypeVar
 
-from optim_factory.config import DMuonConfig, LRGroupConfig, MuonKeys, OptimizerConfig
-from optim_factory.config.provenance import warn
+from optim_factory.config import LRGroupConfig, OptimizerConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan.matching import Candidates, by_regex, by_substring, report, shadowed
 from optim_factory.plan.tree import Param
@@ -102,41 +100,8 @@ def starting_values(
     config: OptimizerConfig, algorithm: str, group: LRGroupConfig | None, *, has_groups: bool
 ) -> tuple[float, float | None]:
     """The rate and the decay before scales and no-decay rules."""
-    lr, decay = config.learning_rate, getattr(config, "weight_decay", None)
-    if isinstance(config, MuonKeys):
-        decay = _given(getattr(config, f"{algorithm}_weight_decay", None), decay)
-        if not (has_groups and isinstance(config, DMuonConfig)):
-            lr = _given(getattr(config, f"{algorithm}_lr", None), lr)
+    lr, decay = config.rate_and_decay(algorithm, has_groups)
     return (_given(group.lr, lr), _given(group.weight_decay, decay)) if group else (lr, decay)
-
-
-def warn_of_idle_keys(config: OptimizerConfig, *, has_groups: bool) -> None:
-    """Warns of settings that the rest of the config leaves without effect."""
-    if config.action_lr_keywords and not has_groups:
-        warn(
-            "optimizer.action_lr_keywords has no effect without action_expert_learning_rate "
-            "or train_action_expert_only."
-        )
-    if not isinstance(config, DMuonConfig):
-        return
-    idle = [
-        f"optimizer.{field.name} = {getattr(config, field.name)}"
-        for field in fields(config)
-        if field.name in (("muon_lr", "adamw_lr") if has_groups else ("learning_rate",))
-        and getattr(config, field.name) != field.default
-    ]
-    if has_groups:
-        why = (
-            "With lr groups, both halves of a group use its lr, and the rest use learning_rate "
-            f"({config.learning_rate}). Use lr_scaling_plan in place of groups to keep both rates."
-        )
-    else:
-        why = (
-            f"Without lr groups the rates are muon_lr ({config.muon_lr}) and adamw_lr "
-            f"({config.adamw_lr}). Set those, and lr_scaling_plan for parts of the model."
-        )
-    if idle:
-        warn(f"Under dmuon, no parameter uses {' or '.join(idle)}. {why}")
 
 
 def _given(value: float | None, inherited: _Rate) -> float | _Rate:

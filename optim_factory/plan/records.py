@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from optim_factory.plan.table import render
-
 BASE_GROUP = "base"
 
 
 @dataclass(frozen=True)
 class MatrixView:
-    """How Muon reads a parameter as matrices."""
+    """How a matrix rule reads a parameter as matrices."""
 
     out_dim: int = 0
     """The dimension that counts outputs: 0 for Linear and Conv, 1 where inputs come first.
@@ -38,7 +36,7 @@ class ParamPlan:
     """None where neither the optimizer's config nor a rule sets one."""
     reason: str
     matrix: MatrixView | None = None
-    """Set exactly where `algorithm` is "muon"."""
+    """Set exactly where a matrix rule takes the parameter."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied weight."""
     depth: int | None = None
@@ -80,17 +78,3 @@ class RankLoad:
     multiply_adds: int
     bytes_sent: int
     bytes_received: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Every trainable parameter by canonical name, in the model's order."""
-
-    params: Mapping[str, ParamPlan]
-    frozen: tuple[str, ...] = ()
-    """Parameters that do not train: frozen already, or by `train_action_expert_only`."""
-    ranks: tuple[RankLoad, ...] = ()
-    """Empty on one process and without Muon."""
-
-    def __str__(self) -> str:
-        return render(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from optim_factory.config import MuonKeys, SplitConfig
+from optim_factory.config import MatrixKeys, SplitConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.matching import Candidates, by_regex, shadowed
 from optim_factory.plan.records import MatrixView
@@ -21,7 +21,7 @@ class Route(NamedTuple):
     guess: str = ""
 
 
-def route(config: MuonKeys, structure: Structure, pool: Candidates) -> dict[Param, Route]:
+def route(config: MatrixKeys, structure: Structure, pool: Candidates) -> dict[Param, Route]:
     routes = {}
     for param in pool.trainable:
         role = structure.role(param)
@@ -50,7 +50,7 @@ def route(config: MuonKeys, structure: Structure, pool: Candidates) -> dict[Para
     return routes
 
 
-def _overruled(config: MuonKeys, structure: Structure, pool: Candidates) -> dict[Param, Route]:
+def _overruled(config: MatrixKeys, structure: Structure, pool: Candidates) -> dict[Param, Route]:
     """The routes that the config sets itself. Exclusion wins."""
     excluded = {}
     for index, pattern in enumerate(config.muon_exclude):

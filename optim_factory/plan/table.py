@@ -1,18 +1,15 @@
-"""A plan as text: one row for each set of parameters that differ only in a layer's number."""
+"""A plan, and its text: one row for each set of parameters that differ only in a layer's number."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import astuple
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 
 from optim_factory.errors import listed
-
-if TYPE_CHECKING:
-    from optim_factory.plan.records import ParamPlan, Plan, RankLoad
+from optim_factory.plan.records import ParamPlan, RankLoad
 
 _MOST_ROWS = 120
 _MOST_RANK_ROWS = 16
@@ -20,12 +17,26 @@ _PREFIXES = ("", "k", "M", "G", "T", "P")
 _NUMBER = re.compile(r"[0-9]+")
 
 
-def render(plan: Plan) -> str:
-    params = list(plan.params.values())
-    sections = [_parameters(params), _summary(params, plan.frozen)]
-    if plan.ranks:
-        sections.append(_ranks(plan.ranks))
-    return "\n\n".join("\n".join(lines) for lines in sections)
+@dataclass(frozen=True)
+class Plan:
+    """What each parameter gets, and why. Print it for a table.
+
+    Attributes:
+        params: Every trainable parameter by canonical name, in the model's order.
+        frozen: Those that do not train: frozen already, or by `train_action_expert_only`.
+        ranks: Each rank's share of the matrix work. Empty on one process, or without any.
+    """
+
+    params: Mapping[str, ParamPlan]
+    frozen: tuple[str, ...] = ()
+    ranks: tuple[RankLoad, ...] = ()
+
+    def __str__(self) -> str:
+        params = list(self.params.values())
+        sections = [_parameters(params), _summary(params, self.frozen)]
+        if self.ranks:
+            sections.append(_ranks(self.ranks))
+        return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _parameters(params: list[ParamPlan]) -> list[str]:

@@ -12,16 +12,8 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-# Where torch.compile, activation checkpointing, FSDP1 and Lightning Fabric keep what they wrap.
-_WRAPPED = frozenset(
-    {
-        "_orig_mod",
-        "_checkpoint_wrapped_module",
-        "_fsdp_wrapped_module",
-        "_forward_module",
-        "_original_module",
-    }
-)
+from optim_factory._compat import WRAPPED_MODULE_KEYS, own_modules, own_parameters
+
 # FSDP2, replicate and parametrize swap a module's class for a subclass with one of these prefixes.
 _GENERATED = ("FSDP", "DDP", "Replicate", "Parametrized")
 
@@ -104,14 +96,14 @@ class Tree:
         node = Node(shells[-1], name, key, parent, self._count, shells[:-1])
         self._count += 1
         for shell in shells:
-            for attribute, tensor in shell._parameters.items():
+            for attribute, tensor in own_parameters(shell).items():
                 if tensor is not None:
                     self._add(tensor, node, attribute)
         for shell in shells:
-            for child_key, child in shell._modules.items():
+            for child_key, child in own_modules(shell).items():
                 if child is None or _wraps(shell, child_key):
                     continue
-                if child._modules and any(child is above.module for above in node.lineage()):
+                if own_modules(child) and any(child is above.module for above in node.lineage()):
                     continue  # A reference back to a parent.
                 below = self._visit(child, child_key, node)
                 if below.params or below.children:
@@ -137,7 +129,7 @@ def canonical_name(raw: str) -> str:
 
     DDP's `module` stays: only the model can tell it from an attribute of that name.
     """
-    return ".".join(part for part in raw.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in raw.split(".") if part not in WRAPPED_MODULE_KEYS)
 
 
 @lru_cache(maxsize=1024)
@@ -149,12 +141,12 @@ def words(name: str) -> tuple[str, ...]:
 def _wraps(module: nn.Module, key: str) -> bool:
     if key == "module":
         return isinstance(module, DistributedDataParallel | DataParallel)
-    return key in _WRAPPED
+    return key in WRAPPED_MODULE_KEYS
 
 
 def _unwrap(module: nn.Module) -> tuple[nn.Module, ...]:
     """The wrappers from the outside in, then the module inside them."""
-    for key, child in module._modules.items():
+    for key, child in own_modules(module).items():
         if child is not None and _wraps(module, key):
             return (module, *_unwrap(child))
     return (module,)

@@ -1,4 +1,4 @@
-"""Learning-rate schedules: pure curves, and the scheduler that applies one."""
+"""Learning-rate schedules: one file for each, and the scheduler that applies one."""
 
 from optim_factory.schedules.build import build_scheduler
 from optim_factory.schedules.scheduler import Scheduler

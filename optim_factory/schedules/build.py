@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from optim_factory.config import PlateauSchedulerConfig, blame, load_for_scheduler
+from optim_factory.config import blame, load_for_scheduler
 from optim_factory.config.loading import sets_learning_rate
 from optim_factory.config.values import coerce, under
+from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.errors import ConfigError
-from optim_factory.optimizers.pipeline import Pipeline
 from optim_factory.registry import SCHEDULERS
-from optim_factory.schedules.plateau import PlateauScheduler
+from optim_factory.schedules.plateau import PlateauScheduler, PlateauSchedulerConfig
 from optim_factory.schedules.scheduler import Scheduler, innermost
 
 
@@ -32,12 +32,13 @@ def build_scheduler(
         raise TypeError(f"Expected a torch optimizer first, not {type(optimizer).__name__}.")
     hyperparams = load_for_scheduler(cfg)
     config = hyperparams.scheduler  # Loading made it a copy, which is ours to complete.
-    config.num_training_steps = config.num_training_steps or _horizon(num_training_steps)
+    if not config.num_training_steps and (horizon := _horizon(num_training_steps)) is not None:
+        config.num_training_steps = horizon
     rate = hyperparams.optimizer.learning_rate
     if not sets_learning_rate(hyperparams):
         rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
     resume_settings = hyperparams.optimizer.resume_settings
-    if isinstance(ours := innermost(optimizer), Pipeline) and resume_settings == "checkpoint":
+    if isinstance(ours := innermost(optimizer), RuleOptimizer) and resume_settings == "checkpoint":
         resume_settings = ours._options.resume_settings
 
     with blame(hyperparams):

@@ -3,15 +3,43 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optim_factory.config import PlateauSchedulerConfig
+from optim_factory.config import setting
+from optim_factory.config.scheduler import FloorKeys
+from optim_factory.registry import register_scheduler, register_scheduler_config
 from optim_factory.schedules import state
-from optim_factory.schedules.curves import floor_of
+from optim_factory.schedules.curves import Curve, floor_of
 from optim_factory.schedules.scheduler import Scheduler
+
+
+@register_scheduler_config("reduce_on_plateau")
+@dataclass
+class PlateauSchedulerConfig(FloorKeys):
+    """Cuts the rate when the metric given to `scheduler.step(metric)` stops improving."""
+
+    scheduler_type: str = setting("reduce_on_plateau", "The registered schedule.")
+    mode: str = setting(
+        "min", "The direction in which the metric improves.", choices=("min", "max")
+    )
+    factor: float = setting(0.1, "The factor of each cut.", ge=0, lt=1)
+    patience: int = setting(10, "Metrics without improvement that pass before a cut.", ge=0)
+    threshold: float = setting(1e-4, "The least change that counts as improvement.", ge=0)
+    threshold_mode: str = setting(
+        "rel", "Whether `threshold` is a share of the best metric.", choices=("rel", "abs")
+    )
+    cooldown: int = setting(0, "Metrics to let pass after a cut.", ge=0)
+    eps: float = setting(1e-8, "A cut that moves `learning_rate` by less is not made.", ge=0)
+
+
+@register_scheduler("reduce_on_plateau")
+def before_cuts(config: PlateauSchedulerConfig) -> Curve:
+    """1. The cuts depend on metrics, so the scheduler applies them."""
+    return lambda t: 1.0
 
 
 class _History(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
+from optim_factory._compat import SchedulerBase
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import warn
-from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.errors import CheckpointError, ConfigError, changed_settings
 from optim_factory.schedules import state
 from optim_factory.schedules.curves import full_curve
 
@@ -27,7 +27,7 @@ _OUTCOMES = {
 }
 
 
-class Scheduler(LRScheduler):
+class Scheduler(SchedulerBase):
     """Sets every group's rate to its `initial_lr` times the schedule's multiplier.
 
     No rate is carried from one update to the next, so the update index alone resumes a run.
@@ -47,21 +47,28 @@ class Scheduler(LRScheduler):
         self.last_epoch = 0
         self._learning_rate = learning_rate
         self._resume_settings = resume_settings
-        self._step_count = 1
         self._updates_since_step = 0
         self._has_seen_update = self._has_warned = False
         self._attach()
         self._write_rates()
 
     def step(self, epoch: int | None = None) -> None:
-        """Moves to the next update, or to the update `epoch`."""
+        """Moves to the next update.
+
+        Args:
+            epoch: The 0-based update to move to instead.
+        """
         if epoch is not None and not state.is_count(epoch):
             raise TypeError(f"Only reduce_on_plateau takes a metric. Call step() without {epoch}.")
         self._updates_since_step = 0
         self._move_to(self.last_epoch + 1 if epoch is None else epoch)
 
     def multiplier(self, t: int) -> float:
-        """The factor on every group's rate at the 0-based update `t`."""
+        """The factor on every group's rate.
+
+        Args:
+            t: The 0-based update.
+        """
         factor = self._curve(t)
         if not 0 <= factor < math.inf:
             raise ConfigError(
@@ -85,11 +92,11 @@ class Scheduler(LRScheduler):
     def total_steps(self) -> int:
         """For Accelerate only; the horizon is `config.num_training_steps`.
 
-        Its wrapper steps a scheduler once per process, but only while `_step_count` is within
+        Its wrapper steps a scheduler once per process, but only while `calls` is within
         `total_steps`. Letting one call through per update gives the one-process curve.
         """
         is_due = self._updates_since_step or not self._has_seen_update
-        return self._step_count if is_due else self._step_count - 1
+        return self.calls if is_due else self.calls - 1
 
     def get_lr(self) -> list[float | Tensor]:
         factor = self.multiplier(self.last_epoch)
@@ -104,6 +111,9 @@ class Scheduler(LRScheduler):
         """Resumes at the saved update and writes its rates.
 
         Edited settings are reported. The checkpoint's hold, unless `resume_settings` is `config`.
+
+        Args:
+            state_dict: What `state_dict()` returned, here or on one of torch's schedulers.
 
         Raises:
             CheckpointError: The state is damaged, newer or of another type. Nothing has changed.
@@ -151,7 +161,7 @@ class Scheduler(LRScheduler):
                 f"{live['scheduler_type']}, and nothing was loaded. To switch at this update, set "
                 "`optimizer.resume_settings: config`."
             )
-        edited = {key: saved[key] for key in live if saved.get(key, live[key]) != live[key]}
+        edited = {key: saved[key] for key in changed_settings(saved, live)}
         config, rate = dataclasses.replace(self.config, **edited), float(details["learning_rate"])
         return {"config": config, "_learning_rate": rate, "_curve": full_curve(config, rate)}
 
@@ -173,15 +183,11 @@ class Scheduler(LRScheduler):
     def _edits(self, details: state.Details) -> str:
         """One line for each edited setting. A key on one side only is from another release."""
         saved, live = details["settings"], state.settings_of(self.config)
-        pairs = [(key, saved.get(key, value), value) for key, value in live.items()]
+        # Only these two depend on the rate.
         if any(side.get(key) for side in (saved, live) for key in ("min_lr", "lr_start")):
-            # Only these two depend on the rate.
-            pairs.append(("learning_rate", details["learning_rate"], self._learning_rate))
-        return "".join(
-            f"\n  {key}: {old} in the checkpoint, {new} here"
-            for key, old, new in pairs
-            if old != new
-        )
+            saved = {**saved, "learning_rate": details["learning_rate"]}
+            live = {**live, "learning_rate": self._learning_rate}
+        return "".join(f"\n  {key}: {how}" for key, how in changed_settings(saved, live).items())
 
     def _attach(self) -> None:
         self._curve = full_curve(self.config, self._learning_rate)
@@ -230,23 +236,19 @@ class Scheduler(LRScheduler):
         return rates[0] is not self._written[0] and not self.optimizer.state and not any(rates)
 
     def _adopt_new_groups(self) -> None:
-        if len(self.optimizer.param_groups) != len(self._last_lr):
+        if len(self.optimizer.param_groups) != len(self.get_last_lr()):
             self._write_rates()
-
-    def _update_lr(self, epoch: int | None = None) -> None:
-        """How torch's `SequentialLR` starts a stage."""
-        self.step(epoch)
 
     def _move_to(self, t: int) -> None:
         self.last_epoch = t
-        self._step_count += 1
+        self.count_call()
         self._write_rates()
 
     def _write_rates(self) -> None:
-        self._last_lr = self.get_lr()
+        self.set_last_lr(rates := self.get_lr())
         groups = self.optimizer.param_groups
         _separate_tensors([*groups, self.optimizer.defaults])
-        for group, rate in zip(groups, self._last_lr, strict=True):
+        for group, rate in zip(groups, rates, strict=True):
             if "initial_lr" not in group:
                 group["initial_lr"] = float(group["lr"])
             if isinstance(group["lr"], Tensor):

@@ -7,7 +7,7 @@ from torch import nn
 
 from optim_factory import ConfigError, build_optimizer, registered_optimizers
 from optim_factory.cli.bench import Case, Contender, Work, load_settings, measure, probes, step_case
-from optim_factory.cli.bench.peers import matrices, plain_newton_schulz
+from optim_factory.cli.bench.baselines import matrices, plain_newton_schulz
 from optim_factory.plan import MatrixView
 from tests import oracles
 
@@ -56,14 +56,14 @@ def test_slow_contenders_keep_to_the_budget(calls):
     assert "up to 50 s" in results["hopeless"].skipped
 
 
-def test_a_broken_peer_is_reported_and_a_broken_one_of_ours_raises(calls):
+def test_a_broken_baseline_is_reported_and_a_broken_one_of_ours_raises(calls):
     broken = Contender("broken", lambda: Work(lambda: 1 / 0))
     assert "ZeroDivisionError" in race([fake("a", 0.1, calls, "ours"), broken])["broken"].skipped
     with pytest.raises(ZeroDivisionError):
         race([broken._replace(role="ours")])
 
 
-def test_peers_are_chosen_by_regex(calls):
+def test_baselines_are_chosen_by_regex(calls):
     rivals = [fake("a", 0.1, calls, "ours"), fake("torch x", 0.1, calls), fake("b", 0.1, calls)]
     assert list(race(rivals, "peers=[torch]")) == ["a", "torch x"]
 
@@ -103,7 +103,7 @@ def test_every_contender_of_a_rule_moves_every_weight(kind):
             assert not any(map(torch.equal, before, model.parameters())), contender.name
 
 
-def test_a_peer_does_the_same_job_as_ours_clipping_included():
+def test_a_baseline_does_the_same_job_as_ours_clipping_included():
     cfg = {"optimizer_type": "sgd", "learning_rate": 0.5, "max_grad_norm": 1e-3, "momentum": 0.9}
     model, moves = small_model(), []
     for contender in step_case("small", model, cfg, load_settings(QUICK)).contenders:
@@ -123,7 +123,7 @@ def test_the_plain_loop_is_newton_schulz():
     assert oracles.relative_error(plain_newton_schulz(torch.stack([x, 9 * x]))[1], exact) < 1e-4
 
 
-def test_peers_see_the_matrices_that_ours_does():
+def test_baselines_see_the_matrices_that_ours_does():
     params = [torch.ones(shape) for shape in [(6, 4), (5, 2, 3, 3), (2, 3, 4)]]
     for param in params:
         param.grad = torch.ones_like(param)

@@ -35,7 +35,9 @@ def test_the_command_runs_every_suite(tmp_path, monkeypatch):
     monkeypatch.setattr(
         suites, "blocks", lambda depth, width, vectors: shapes.blocks(depth // 8, 8)
     )
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)  # No plot, no other peers.
+    monkeypatch.setattr(
+        "importlib.util.find_spec", lambda name: None
+    )  # No plot, no other baselines.
     keys = "device=cpu sets=[tiny] matrices=[[2,8,12]] rounds=1 warmup=1 memory=false seconds=0.01"
     assert main([*keys.split(), "optimizer.learning_rate=1e-3", f"out={tmp_path}"]) == 0
     results = json.loads((tmp_path / "bench.json").read_text())["results"]

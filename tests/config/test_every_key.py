@@ -3,6 +3,7 @@ no case here fails."""
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import typing
@@ -15,7 +16,7 @@ from optim_factory import ConfigError, build_optimizer, build_scheduler
 from optim_factory.config.values import field_types
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import evaluate, run, sgd
-from tests.optimizers.support import train
+from tests.engine.support import DECOUPLED, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -36,6 +37,7 @@ def item_case(key, item, edit):
 GROUP = {"name": "top", "include": ["head"], "lr": 0.5}
 SCALE = {"match": "head", "scale": 3}
 SPLIT = {"match": r"blocks\.0\.weight", "parts": 2}
+DECAYS = {"weight_decay", "muon_weight_decay", "adamw_weight_decay"}
 ACTION = {"action_expert_learning_rate": 0.5}
 
 OPTIMIZER_CASES = {
@@ -69,6 +71,13 @@ OPTIMIZER_CASES = {
     "train_action_expert_only": case(True, **ACTION),
     "precision": case("master"),
     "resume_settings": case("config"),
+    "cautious_weight_decay": case(True),
+    "beta2_decay": case(-0.1),
+    "d": case(100.0),
+    "adafactor eps": case([0.1, 1.0]),
+    "scale_parameter": case(False),
+    "relative_step": case(False, learning_rate=0.9),
+    "normuon_beta2": case(0.1),
     "weight_decay": case(0.5),
     "betas": case([0.5, 0.6]),
     "eps": case(0.1),
@@ -81,9 +90,9 @@ OPTIMIZER_CASES = {
     "foreach": case(True, fused=False),
     "ns_kernel": case("cpu", ns_kernel="portable"),
     "ns_steps": case(3),
-    "ns_backend": case("direct"),
+    "ns_backend": case("direct", ns_kernel="portable"),
     "ns_coefficients": case("jordan"),
-    "ns_dtype": case("float64"),
+    "ns_dtype": case("bfloat16"),
     "update_scale": case("original"),
     "matched_adamw_rms": case(0.4),
     "muon_include": case(["head"]),
@@ -155,7 +164,7 @@ def pairs(registry, name, cases):
     cls, type_key = registry.classes[name], f"{registry.kind}_type"
     for key in keys_of(cls):
         if key != type_key:
-            value, context = cases[key]
+            value, context = cases.get(f"{name} {key}") or cases[key]
             top = key.partition(".")[0]
             value = not getattr(cls, key) if value is OPPOSITE else value
             yield key, {type_key: name, **context}, {type_key: name, **context, top: value}
@@ -178,7 +187,7 @@ def trained(section, dtype=torch.float32, resumes=False):
     """What a short run with an overflow in it shows, by aspect."""
     keys, model = json.loads(section), model_of(dtype)
     own = field_types(OPTIMIZERS.classes[keys["optimizer_type"]])
-    visible = {"learning_rate": 0.05} | {key: 0.1 for key in own if key.endswith("weight_decay")}
+    visible = {"learning_rate": 0.05} | dict.fromkeys(own.keys() & DECAYS, 0.1)
     optimizer = build_optimizer(model, visible | keys)
     if resumes:
         other = build_optimizer(model, visible | keys | {"max_grad_norm": 0.01})
@@ -186,12 +195,13 @@ def trained(section, dtype=torch.float32, resumes=False):
     for step, scale in enumerate((1, 30, 0.01)):
         train(model, optimizer, [step], scale=scale)
     averages = [state["ema"] for state in optimizer.state.values() if "ema" in state]
-    weights = [tensor.tolist() for tensor in (*model.parameters(), *averages)]
+    weights = torch.cat([t.detach().double().flatten() for t in (*model.parameters(), *averages)])
     train(model, optimizer, [3], scale=math.inf)
     return {
         "weights": weights,
         "skips": int(optimizer.skipped_steps),
         "kernels": {(op, kernel) for op, ran in optimizer.kernels.items() for kernel in ran},
+        "products": optimizer.kernels.get("symmetric"),
         "names": [group["name"] for group in optimizer.param_groups],
     }
 
@@ -200,9 +210,17 @@ ASPECTS = {
     "fused": "kernels",
     "foreach": "kernels",
     "ns_kernel": "kernels",
+    "ns_backend": "products",  # Both are the same polynomial.
     "skip_nonfinite": "skips",
     "lr_groups.name": "names",
 }
+
+
+def differ(a, b):
+    """Weights must differ by far more than float32's rounding, which reaches 1e-5 under Muon."""
+    if isinstance(a, torch.Tensor):
+        return a.shape != b.shape or (a - b).abs().max() > 1e-4
+    return a != b
 
 
 def outcome(key, section):
@@ -219,9 +237,12 @@ def test_every_optimizer_key(name, monkeypatch):
         if key.endswith("fail_on_empty"):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, without)
-            assert outcome(key, given)
+            assert len(outcome(key, given))
+        elif key == "cautious_weight_decay" and name not in DECOUPLED:
+            with pytest.raises(ConfigError, match="decoupled"):
+                outcome(key, given)
         else:
-            assert outcome(key, without) != outcome(key, given), key
+            assert differ(outcome(key, without), outcome(key, given)), key
 
 
 def scheduled(section):
@@ -242,11 +263,13 @@ def test_every_scheduler_key(name):
 
 def test_the_type_itself_changes_the_result():
     rules = [outcome("", {"optimizer_type": name}) for name in built_in_types(OPTIMIZERS)]
-    assert all(rules.count(rule) == 1 for rule in rules)
+    assert all(differ(a, b) for a, b in itertools.combinations(rules, 2))
 
 
 @pytest.mark.parametrize(
     ("registry", "cases"), [(OPTIMIZERS, OPTIMIZER_CASES), (SCHEDULERS, SCHEDULER_CASES)]
 )
 def test_no_case_outlives_its_key(registry, cases):
-    assert set(cases) <= {key for cls in registry.classes.values() for key in keys_of(cls)}
+    assert {key.split()[-1] for key in cases} <= {
+        key for cls in registry.classes.values() for key in keys_of(cls)
+    }

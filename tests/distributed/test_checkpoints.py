@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
-from tests.optimizers.support import assert_same_bits, through_disk
+from tests.engine.support import assert_same_bits, through_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -74,6 +74,10 @@ def on(size, function, *args):
         (("fsdp2 over tp", 4), [("hsdp", 4), (None, 1)], MASTER),
         (("ddp", 2), [("mixed", 4)], {"rule": "ema_adamw"}),
         ((None, 1), [("tp", 2), ("fsdp2 over tp", 4)], MASTER),
+        (("fsdp2", 3), [("tp", 2), (None, 1)], {"rule": "lion"}),
+        (("fsdp2", 4), [("fsdp2 by columns", 3), ("tp", 2), (None, 1)], {"rule": "adafactor"}),
+        (("fsdp2 over tp", 4), [("fsdp2", 3), ("ddp", 2), (None, 1)], {"rule": "adafactor"}),
+        (("fsdp2", 4), [("fsdp2 over tp", 4), ("tp", 2), (None, 1)], {"rule": "normuon"}),
     ],
 )
 def test_dcp_resumes_on_other_ranks_and_under_other_wrappers(tmp_path, saver, loaders, keys):
@@ -111,7 +115,10 @@ def each_way_to_resume(keys, folder):
         Run("fsdp2", keys).optimizer.load_state_dict(shards)
 
 
-@pytest.mark.parametrize("keys", [MASTER, {**MASTER, "precision": "stochastic"}])
+@pytest.mark.parametrize(
+    "keys",
+    [MASTER, {**MASTER, "precision": "stochastic"}, {"rule": "adafactor"}, {"rule": "normuon"}],
+)
 def test_sharded_full_and_per_rank_checkpoints_resume_to_the_same_bits(tmp_path, keys):
     world.run(4, each_way_to_resume, keys, tmp_path)
 
@@ -139,7 +146,7 @@ def rank_0_saves(path):
     run, resumed = Run("ddp", MASTER), Run("ddp", MASTER)
     run.until(2)
     if dist.get_rank() == 0:
-        with mock.patch("optim_factory.distributed.peers.dist", None):
+        with mock.patch("optim_factory.distributed.rank_group.dist", None):
             parts = run.model, run.optimizer, run.scheduler
             torch.save([part.state_dict() for part in parts], path)
     dist.barrier()

@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_mod
 from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import build_optimizer, explain
-from optim_factory.distributed.layouts import local
+from optim_factory._compat import local
 from tests.distributed import world, zoo
-from tests.optimizers import test_foreign  # noqa: F401  (registers "users_sgd")
-from tests.optimizers.support import RULES, assert_same_bits, config, gradient, net
+from tests.engine import test_foreign  # noqa: F401  (registers "users_sgd")
+from tests.engine.support import RULES, assert_same_bits, config, gradient, net
 
 MATRICES = 2 + 3 + 1 + 2 + 3 + 5  # up and down, qkv, wide, the convolutions, thin, experts
 
@@ -59,6 +59,30 @@ def test_each_layout_equals_one_process_and_orthogonalizes_each_matrix_once(layo
         counts = [sum(kernels.get("orthogonalize", {}).values()) for _, _, kernels in ranks]
         assert sum(counts) == 3 * MATRICES - 1
         assert min(counts) > 0
+
+
+@pytest.mark.parametrize(("layout", "size"), [*((layout, 4) for layout in zoo.LAYOUTS), ("tp", 3)])
+def test_rules_with_sums_or_small_state_equal_one_process_in_each_layout(layout, size):
+    cases = [{"rule": rule} for rule in ("lion", "adafactor", "normuon")]
+    compare(size, layout, [*cases, {"rule": "normuon", "cautious_weight_decay": True}])
+
+
+def all_reduces(rule):
+    model, optimizer = zoo.start("fsdp2", rule)
+    zoo.train(model, optimizer, [0])
+    sizes = []
+    for without in ([], ["up.weight"]):
+        with mock.patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as spy:
+            zoo.train(model, optimizer, [1], without=without)
+        sizes.append([call.args[0].numel() for call in spy.call_args_list])
+    return sizes
+
+
+def test_a_pass_costs_one_all_reduce_of_the_same_size_whichever_gradients_exist():
+    counts = {"lion": 0, "lamb": 1, "adafactor": 2, "normuon": 2}
+    results = world.run(2, each, [functools.partial(all_reduces, rule) for rule in counts])[0]
+    for (complete, partial), count in zip(results, counts.values(), strict=True):
+        assert (len(complete), partial) == (count, complete)
 
 
 def test_every_rule_equals_one_process_under_fsdp2(kernel):

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import build_optimizer
 from optim_factory.plan import named_parameters
-from tests.optimizers.support import Net, config, gradient
+from tests.engine.support import Net, config, gradient
 
 
 class Zoo(Net):

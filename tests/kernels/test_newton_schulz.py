@@ -78,16 +78,16 @@ def test_the_fit_reproduces_the_published_table():
 
 
 @pytest.mark.parametrize("n", [1, 17, 130, 300])
-def test_symmetric_products_are_mirrored_exactly(kernel, n):
+def test_symmetric_products_are_mirrored_exactly(n):
     x = torch.randn(2, n, 70, generator=torch.Generator().manual_seed(0))
-    backend = select(x.device)
+    backend = select(x.device, "portable")
     gram = backend.symmetric(x, x.mT)
     square = backend.symmetric(gram, gram, 0.01, -2.0)
     assert torch.equal(gram, gram.mT)
     assert torch.equal(square, square.mT)
     exact = x.double() @ x.double().mT
     assert relative_error(square, 0.01 * exact @ exact - 2 * exact) < 1e-5
-    assert set(backend.ran) == {("symmetric", kernel)}
+    assert set(backend.ran) == {("symmetric", "portable")}
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@ import math
 import pytest
 import torch
 
-from optim_kernels import precision, rules
+from optim_kernels import precision
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import Gate, Noise, Slot
+from optim_kernels.operands import Noise, ParamShard, StepDecision
+from optim_kernels.updates import MatrixJob
+from tests.kernels.updates import adam, muon
 
 
 def test_a_bfloat16_weight_and_its_remainder_are_exactly_the_master():
@@ -31,17 +33,17 @@ def test_stochastic_rounding_is_unbiased_over_elements_and_over_steps(value):
         assert len(rounded.unique()) <= 2
 
 
-ADAM = rules.Adam(0.1, 0.9, 0.99, 1e-8, 0.1, ema_decay=0.9)
+ADAM = adam(0.1, 0.9, 0.99, 1e-8, 0.1, "ema_adamw", ema_decay=0.9)
 
 
-@pytest.mark.parametrize("rule", [ADAM, rules.Muon(0.1, 0.9, True, 0.1)])
+@pytest.mark.parametrize("rule", [ADAM, muon(0.1, 0.9, True, 0.1)])
 @pytest.mark.parametrize("kind", ["float32", "master", "stochastic"])
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_gate_on_the_device_acts_like_one_on_the_host(rule, kind, skip):
-    def run(gate):
+    def run(decision):
         torch.manual_seed(0)
         weight = torch.randn(4, 6).to(torch.float32 if kind == "float32" else torch.bfloat16)
-        slot = Slot(
+        shard = ParamShard(
             weight,
             torch.randn_like(weight) * (math.inf if skip else 1),
             torch.tensor(1),
@@ -50,14 +52,14 @@ def test_a_gate_on_the_device_acts_like_one_on_the_host(rule, kind, skip):
             Noise(1) if kind == "stochastic" else None,
         )
         backend = Backend(weight.device)
-        if gate:
-            backend.advance([slot.step], gate)
+        if decision:
+            backend.advance([shard.step], decision)
             if rule is ADAM:
-                backend.update(rule, [slot], gate)
+                backend.update(rule, [shard], decision)
             else:
                 recipe = make_recipe(5, "default", "gram", None)
-                backend.muon([rules.MuonJob(slot, rule, 1.0)], 4, 6, recipe, gate)
-        return slot.weight, slot.step, slot.moments, slot.master
+                backend.muon([MatrixJob(shard, rule, 1.0)], 4, 6, recipe, decision)
+        return shard.weight, shard.step, shard.moments, shard.master
 
-    expected = run(None if skip else Gate())
-    torch.testing.assert_close(run(Gate(skip=torch.tensor(skip))), expected, rtol=0, atol=0)
+    expected = run(None if skip else StepDecision())
+    torch.testing.assert_close(run(StepDecision(skip=torch.tensor(skip))), expected, rtol=0, atol=0)

@@ -129,8 +129,8 @@ def lowest_versions(wheel):
 def test_a_plug_in_and_the_command_work_on_the_lowest_versions(sources, environment):
     plug_in = sources["clone"] / "examples" / "plugin"
     environment.install(sources["wheel"], plug_in, *lowest_versions(sources["wheel"]))
-    assert environment.train("lion")["gain"] > 10
-    assert "sign of the momentum" in environment.command("list", "lion")
+    assert environment.train("signum")["gain"] > 10
+    assert "sign of the momentum" in environment.command("list", "signum")
     assert "--dtype" in environment.command("explain", "--help")
     assert "pip install transformers" in environment.command("explain", "a/model", status=1)
 
@@ -142,3 +142,12 @@ def test_the_config_tests_pass_on_omegaconf_2_4(tmp_path):
     assert run(sys.executable, "-c", version, PYTHONPATH=str(tmp_path)).startswith("2.4")
     tests = ["tests/config", "-q", "-k", "not hydra"]
     run(sys.executable, "-m", "pytest", *tests, cwd=ROOT, PYTHONPATH=str(tmp_path))
+
+
+def test_timms_optimizers_by_name(tmp_path):
+    """In a folder of its own: a torchvision that does not match torch breaks transformers."""
+    run(*PIP, "install", "--no-deps", "--target", tmp_path, "timm==1.0.32", "torchvision==0.28.0")
+    tests = ["tests/engine/test_classes.py", "-q", "-k", "timm"]
+    printed = run(sys.executable, "-m", "pytest", *tests, cwd=ROOT, PYTHONPATH=str(tmp_path))
+    assert "passed" in printed
+    assert "skipped" not in printed

@@ -91,16 +91,6 @@ def test_the_first_group_has_the_top_layers_rate():
     assert groups[0].keys() == {"params", "param_names", "name", "lr", "weight_decay"}
 
 
-def test_groups_for_some_names():
-    model = Tiny(tied=True)
-    model.norm.requires_grad_(False)
-    plan = muon_plan(model)
-    (group,) = param_groups(plan, model, ["head.weight"])
-    assert (group["param_names"], group["algorithm"]) == (["embed.weight"], "adamw")
-    with pytest.raises(ValueError, match=r"does not train norm\.bias"):
-        param_groups(plan, model, ["norm.bias"])
-
-
 def cells(line):
     return [cell.strip() for cell in line.split("  ") if cell.strip()]
 

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import platform
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,9 @@ from tests.released.runs import (
     defaults_of_types,
     public_signatures,
 )
+
+# How a rule used to plug in, by way of classes that were not public.
+NEVER_PUBLIC = {"config_class", "moments", "needs_whole_tensors", "rule"}
 
 pytestmark = pytest.mark.filterwarnings("error:Settings differ", "error:The schedule differs")
 
@@ -84,6 +89,8 @@ def assert_as_released(run, results, kernel, rule, precision):
 def test_every_name_takes_the_arguments_that_it_took(api):
     now = public_signatures()
     for name, released in api["signatures"].items():
+        if name.removeprefix("optimizer.") in NEVER_PUBLIC:
+            continue
         assert [each for each in now[name] if each in released] == released, name
         positional = [each for each in released if each[0].startswith("POSITIONAL")]
         assert now[name][: len(positional)] == positional, name
@@ -187,3 +194,24 @@ def sections(config):
     return [
         (kind, dataclasses.asdict(getattr(config, kind))) for kind in ("optimizer", "scheduler")
     ]
+
+
+PLUG_IN = (
+    "from optim_factory import *; import torch; {}"
+    + """
+optimizer = build_optimizer(torch.nn.Linear(2, 2), {{"optimizer_type": "lion"}})
+print(type(optimizer).__module__)
+"""
+)
+
+
+@pytest.mark.parametrize("by_entry_point", [False, True])
+def test_a_plug_in_keeps_a_name_that_has_since_been_built_in(tmp_path, by_entry_point):
+    shutil.copy(Path(__file__).with_name("lion_plugin.py"), tmp_path)
+    if by_entry_point:
+        (info := tmp_path / "plugin-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text("[optim_factory.optimizers]\nlion = lion_plugin\n")
+    script = PLUG_IN.format("" if by_entry_point else "import lion_plugin")
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=120)
+    assert printed.split() == [b"lion_plugin"]

@@ -3,13 +3,21 @@
 import copy
 import gc
 import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.optim.lr_scheduler import ConstantLR, LRScheduler, SequentialLR
 
-from optim_factory import CosineSchedulerConfig, SchedulerConfig, build_scheduler
+from optim_factory import (
+    AdamWConfig,
+    CosineSchedulerConfig,
+    SchedulerConfig,
+    TrainHyperParams,
+    build_scheduler,
+    load_config,
+)
 from optim_factory.registry import SCHEDULERS
 from tests.config.helpers import close, isolate, run, sgd
 
@@ -171,3 +179,26 @@ def test_under_accelerate_a_metric_counts_once(prepare):
         optimizer.step()
         prepared.step(1.0)
     assert rates(optimizer) == [0.25]
+
+
+def edited(config):
+    config.optimizer.learning_rate = 1e-4
+    return config
+
+
+@pytest.mark.parametrize(
+    ("make", "floor"),
+    [
+        (lambda s: TrainHyperParams(optimizer=AdamWConfig(learning_rate=1e-4), scheduler=s), 0.1),
+        (lambda s: TrainHyperParams(optimizer=AdamWConfig("adamw", 1e-4), scheduler=s), 0.1),
+        (lambda s: TrainHyperParams(optimizer={"learning_rate": 1e-4}, scheduler=s), 0.1),
+        (lambda s: edited(TrainHyperParams(scheduler=s)), 0.1),
+        (lambda s: edited(load_config({"scheduler": s})), 0.1),
+        (lambda s: TrainHyperParams(optimizer=AdamWConfig(eps=0.1), scheduler=s), 1e-5),
+        (lambda s: TrainHyperParams(optimizer=replace(AdamWConfig(), eps=0.1), scheduler=s), 1e-5),
+        (lambda s: load_config({"scheduler": s}), 1e-5),
+    ],
+)
+def test_a_rate_that_is_given_counts_as_set_even_at_its_default(make, floor):
+    config = copy.deepcopy(make({"min_lr": 1e-5, "num_training_steps": 4}))
+    assert build_scheduler(sgd(1.0), config).multiplier(4) == pytest.approx(floor)

@@ -15,16 +15,16 @@ from optim_kernels.cpu import tables
 from optim_kernels.cpu.library import Batch, open_library
 from optim_kernels.cpu.tables import doubles, integers
 from optim_kernels.newton_schulz import Recipe, multiply_adds, runs
-from optim_kernels.operands import Gate, Slot
-from optim_kernels.rules import Adagrad, Adam, MuonJob, Rule, Sgd
+from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Sgd, Update
 
 # Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
 # after each product, and enough for that wait to vanish.
 _SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
-"""Runs a kernel, given which slots the table's rows stand for."""
-Written = Callable[[Slot], Sequence[Tensor]]
+"""Runs a kernel, given which shards the table's rows stand for."""
+Written = Callable[[ParamShard], Sequence[Tensor]]
 
 
 class CpuBackend(Backend):
@@ -54,77 +54,95 @@ class CpuBackend(Backend):
         rest = super().norm(others)
         return torch.where(norm.isnan() | rest.isnan(), torch.nan, torch.hypot(norm, rest))
 
-    def advance(self, steps: Sequence[Tensor], gate: Gate) -> None:
-        if gate.skip:
+    def advance(self, steps: Sequence[Tensor], decision: StepDecision) -> None:
+        if decision.skip:
             return
         table = tables.step_table(steps)
         if table.left:
-            super().advance(steps, gate)
+            super().advance(steps, decision)
         else:
             self._native.advance(len(steps), table.rows)
             increment_version(steps)
 
-    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
-        if gate.skip or not slots:
+    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
+        if decision.skip or not shards:
             return
-        described = _describe(rule, {len(slot.moments) for slot in slots})
+        described = _describe(update, {len(shard.moments) for shard in shards})
         if described is None:
-            super().update(rule, slots, gate)
+            super().update(update, shards, decision)
             return
         operation, fields = described
-        kernel, settings, scale = getattr(self._native, operation), doubles(fields), _scale(gate)
+        kernel, settings, scale = (
+            getattr(self._native, operation),
+            doubles(fields),
+            _scale(decision),
+        )
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
             kernel(torch.get_num_threads(), len(indices), rows, settings, scale)
 
-        if left := self._sweep(operation, slots, tables.outputs, launch):
-            super().update(rule, [slots[i] for i in left], gate)
+        if left := self._sweep(operation, shards, tables.outputs, launch):
+            super().update(update, [shards[i] for i in left], decision)
 
     def muon(
-        self, jobs: Sequence[MuonJob], rows: int, cols: int, recipe: Recipe, gate: Gate
+        self,
+        jobs: Sequence[MatrixJob],
+        rows: int,
+        cols: int,
+        recipe: Recipe,
+        decision: StepDecision,
     ) -> None:
-        if gate.skip or not jobs:
+        if decision.skip or not jobs:
             return
-        size, slots = rows * cols, [job.slot for job in jobs]
-        whole = all(len(slot.moments) == 1 and slot.weight.numel() % size == 0 for slot in slots)
+        size, shards = rows * cols, [job.shard for job in jobs]
+        whole = all(
+            len(shard.moments) == 1 and shard.weight.numel() % size == 0 for shard in shards
+        )
         if not (whole and self.ns_dtype(recipe, rows, cols) == torch.float32):
-            super().muon(jobs, rows, cols, recipe, gate)
+            super().muon(jobs, rows, cols, recipe, decision)
             return
-        table = tables.slot_table(slots)
+        table = tables.shard_table(shards)
         if fused := [jobs[i] for i in table.taken]:
             places = integers(
                 value
                 for index, job in enumerate(fused)
-                for begin in range(0, job.slot.weight.numel(), size)
+                for begin in range(0, job.shard.weight.numel(), size)
                 for value in (index, begin)
             )
-            arrays: list[Any] = [table.rows, _muon_rules(fused, gate), places]
+            arrays: list[Any] = [table.rows, _muon_rules(fused, decision), places]
             batch = Batch(len(places) // 2, rows, cols, None, *map(ctypes.addressof, arrays))
             self._run_batch(batch, recipe)
-            increment_version([tensor for job in fused for tensor in tables.outputs(job.slot)])
+            increment_version([tensor for job in fused for tensor in tables.outputs(job.shard)])
             self._count("muon_direction", len(fused))
             self._count("muon_descend", len(fused))
         if table.left:
-            super().muon([jobs[i] for i in table.left], rows, cols, recipe, gate)
+            super().muon([jobs[i] for i in table.left], rows, cols, recipe, decision)
 
     def muon_direction(
-        self, jobs: Sequence[MuonJob], outs: Sequence[Tensor | None], gate: Gate
+        self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
-        if gate.skip:
+        if decision.skip:
+            return
+        if not all(job.update.fused for job in jobs):
+            super().muon_direction(jobs, outs, decision)
             return
         for sends in (True, False):
             chosen = [i for i, out in enumerate(outs) if (out is not None) == sends]
             some, targets = [jobs[i] for i in chosen], [outs[i] for i in chosen]
-            if left := self._muon_pass("muon_direction", some, targets, gate, _moments):
-                super().muon_direction([some[i] for i in left], [targets[i] for i in left], gate)
+            if left := self._muon_pass("muon_direction", some, targets, decision, _moments):
+                super().muon_direction(
+                    [some[i] for i in left], [targets[i] for i in left], decision
+                )
 
-    def muon_descend(self, jobs: Sequence[MuonJob], updates: Sequence[Tensor], gate: Gate) -> None:
-        if gate.skip:
+    def muon_descend(
+        self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
+    ) -> None:
+        if decision.skip:
             return
         # This pass reads neither gradient nor momentum, so theirs need not be usable.
-        bare = [job._replace(slot=_weight_only(job.slot)) for job in jobs]
-        if left := self._muon_pass("muon_descend", bare, updates, gate, _weights):
-            super().muon_descend([jobs[i] for i in left], [updates[i] for i in left], gate)
+        bare = [job._replace(shard=_weight_only(job.shard)) for job in jobs]
+        if left := self._muon_pass("muon_descend", bare, updates, decision, _weights):
+            super().muon_descend([jobs[i] for i in left], [updates[i] for i in left], decision)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
@@ -133,17 +151,6 @@ class CpuBackend(Backend):
         self._run_batch(Batch(count, rows, cols, batch.data_ptr()), recipe)
         increment_version(batch)
         return batch
-
-    def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
-        if not (_multiplies(a, b) and a.shape[1] == a.shape[2]):
-            return super().product(a, b, beta)
-        out = self._multiply("product", a, b, 1.0, beta)
-        return out if b.is_contiguous() else torch.empty_like(b).copy_(out)
-
-    def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-        if _multiplies(a, b) and a.shape == b.mT.shape and (not beta or a.shape == b.shape):
-            return self._multiply("symmetric", a, b, alpha, beta)
-        return super().symmetric(a, b, alpha, beta)
 
     def _count(self, operation: str, count: int) -> None:
         if count:
@@ -157,47 +164,47 @@ class CpuBackend(Backend):
         return total, [tensors[i] for i in left]
 
     def _sweep(
-        self, operation: str, slots: Sequence[Slot], written: Written, launch: Launch
+        self, operation: str, shards: Sequence[ParamShard], written: Written, launch: Launch
     ) -> list[int]:
-        """Launch an elementwise kernel on the slots that it takes; return the others' indices."""
-        rows, taken, odd = tables.slot_table(slots)
+        """Launch an elementwise kernel on the shards that it takes; return the others' indices."""
+        rows, taken, odd = tables.shard_table(shards)
         launch(taken, rows)
-        done, left = [slots[index] for index in taken], []
+        done, left = [shards[index] for index in taken], []
         for index in odd:
-            with tables.staged(slots[index], written(slots[index])) as slot:
-                rows, taken, _ = tables.slot_table([slot])
+            with tables.staged(shards[index], written(shards[index])) as shard:
+                rows, taken, _ = tables.shard_table([shard])
                 if taken:
                     launch([index], rows)
-                    done.append(slots[index])
+                    done.append(shards[index])
                 else:
                     left.append(index)
         # So that autograd notices a weight that changed under a live graph.
-        increment_version([tensor for slot in done for tensor in written(slot)])
+        increment_version([tensor for shard in done for tensor in written(shard)])
         self._count(operation, len(done))
         return left
 
     def _muon_pass(
         self,
         operation: str,
-        jobs: Sequence[MuonJob],
+        jobs: Sequence[MatrixJob],
         others: Sequence[Tensor | None],
-        gate: Gate,
+        decision: StepDecision,
         written: Written,
     ) -> Sequence[int]:
         """Newton-Schulz's input or output travels in the place of a second moment."""
-        if {len(job.slot.moments) for job in jobs} != {1}:
+        if {len(job.shard.moments) for job in jobs} != {1}:
             return range(len(jobs))
         kernel = getattr(self._native, operation)
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
-            rules = _muon_rules([jobs[i] for i in indices], gate)
+            rules = _muon_rules([jobs[i] for i in indices], decision)
             kernel(torch.get_num_threads(), len(indices), rows, rules)
 
-        slots = [
-            job.slot if other is None else job.slot._replace(moments=(*job.slot.moments, other))
+        shards = [
+            job.shard if other is None else job.shard._replace(moments=(*job.shard.moments, other))
             for job, other in zip(jobs, others, strict=True)
         ]
-        return self._sweep(operation, slots, written, launch)
+        return self._sweep(operation, shards, written, launch)
 
     def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
         cut = runs(recipe, batch.rows, batch.cols, torch.float32)
@@ -214,17 +221,6 @@ class CpuBackend(Backend):
         batch.scratch = scratch.data_ptr()
         self._native.orthogonalize(threads, batch, workers, alone)
         self._count("orthogonalize", batch.count)
-
-    def _multiply(self, operation: str, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
-        sizes = torch.get_num_threads(), *a.shape[1:], b.shape[2]
-        terms = alpha, beta, operation == "symmetric"
-        scratch = self._scratch(self._native.product(*sizes, None, None, None, *terms, None))
-        out = a.new_empty(len(a), a.shape[1], b.shape[2])
-        for matrices in zip(a.contiguous(), b.contiguous(), out, strict=True):
-            addresses = map(Tensor.data_ptr, matrices)
-            self._native.product(*sizes, *addresses, *terms, scratch.data_ptr())
-        self._count(operation, len(a))
-        return out
 
     def _scratch(self, floats: int) -> Tensor:
         """Kept between steps up to twice `batch_bytes`: fresh pages cost as much as a pass."""
@@ -251,40 +247,39 @@ def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]
     return workers, count if rest > speedup else count - rest
 
 
-def _describe(rule: Rule, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:
-    """The kernel and its settings, given the slots' moment counts. A subclass has no kernel."""
-    if type(rule) is Adam and moments == {2 if rule.ema_decay is None else 3}:
-        return "adam", (*rule[:-1], rule.ema_decay or 0)
-    if type(rule) is Sgd and moments in ({0}, {1}):
-        return "sgd", rule
-    if type(rule) is Adagrad and moments == {1}:
-        return "adagrad", rule
+def _describe(update: Update, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:
+    """The kernel and the fields of its struct in csrc/updates.c, given the moment counts."""
+    fused, lr, average = update.fused, update.lr, update.ema_decay
+    if isinstance(fused, Adam) and moments == {2 if average is None else 3}:
+        return "adam", (lr, *fused, update.weight_decay, update.cautious, average or 0)
+    if isinstance(fused, Sgd) and moments in ({0}, {1}):
+        return "sgd", (lr, *fused)
+    if isinstance(fused, Adagrad) and moments == {1}:
+        return "adagrad", (lr, *fused)
     return None
 
 
-def _scale(gate: Gate) -> float:
-    return 1.0 if gate.scale is None else float(gate.scale)
+def _scale(decision: StepDecision) -> float:
+    return 1.0 if decision.scale is None else float(decision.scale)
 
 
-def _muon_rules(jobs: Sequence[MuonJob], gate: Gate) -> ctypes.Array[ctypes.c_double]:
-    scale = _scale(gate)
-    return doubles([value for job in jobs for value in (*job.rule, job.scale, scale)])
+def _muon_rules(jobs: Sequence[MatrixJob], decision: StepDecision) -> ctypes.Array[ctypes.c_double]:
+    """`Muon` of csrc/updates.h, for each job."""
+    grad_scale = _scale(decision)
+    fields: list[float | Tensor] = []
+    for _, update, scale in jobs:
+        momentum = update.fused or Muon(0, False)  # Any rule may use the pass that descends.
+        fields += update.lr, *momentum, update.weight_decay, update.cautious, scale, grad_scale
+    return doubles(fields)
 
 
-def _weight_only(slot: Slot) -> Slot:
-    return slot._replace(grad=slot.weight, moments=(slot.weight,))
+def _weight_only(shard: ParamShard) -> ParamShard:
+    return shard._replace(grad=shard.weight, moments=(shard.weight,))
 
 
-def _weights(slot: Slot) -> Sequence[Tensor]:
-    return (slot.weight,) if slot.master is None else (slot.weight, slot.master)
+def _weights(shard: ParamShard) -> Sequence[Tensor]:
+    return (shard.weight,) if shard.master is None else (shard.weight, shard.master)
 
 
-def _moments(slot: Slot) -> Sequence[Tensor]:
-    return slot.moments
-
-
-def _multiplies(a: Tensor, b: Tensor) -> bool:
-    """Each may be a transposed view."""
-    if not (a.ndim == b.ndim == 3 and len(a) == len(b) and a.shape[2] == b.shape[1]):
-        return False
-    return all(tables.is_float32(x) or tables.is_float32(x.mT) for x in (a, b))
+def _moments(shard: ParamShard) -> Sequence[Tensor]:
+    return shard.moments

@@ -8,8 +8,7 @@ from ctypes import c_bool, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from optim_kernels._compat import TORCH_EXTENSION
 from optim_kernels.selection import BackendUnavailable
 
 INSTRUCTION_SETS = ("avx512", "avx2", "plain")
@@ -23,7 +22,7 @@ class Batch(ctypes.Structure):
         ("rows", c_int64),
         ("cols", c_int64),
         ("data", c_void_p),
-        ("slots", c_void_p),
+        ("shards", c_void_p),
         ("rules", c_void_p),
         ("places", c_void_p),
         ("step_count", c_int64),
@@ -48,7 +47,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "muon_descend": (None, *_TABLE, c_void_p),
     "scratch_floats": (c_int64, c_int64, c_int64),
     "orthogonalize": (None, c_int, ctypes.POINTER(Batch), c_int64, c_int64),
-    "product": (c_int64, c_int, *[c_int64] * 3, *[c_void_p] * 3, *[c_double] * 2, c_bool, c_void_p),
 }
 
 
@@ -91,7 +89,7 @@ def _path(instruction_set: str) -> Path:
 def _torch_openmp() -> c_void_p:
     """A look-up through torch's own extension finds the very runtime that torch is linked to."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p)
+        return ctypes.cast(ctypes.CDLL(TORCH_EXTENSION).GOMP_parallel, c_void_p)
     except (OSError, AttributeError) as error:
         raise BackendUnavailable(
             "The native CPU kernels run on torch's OpenMP threads, and this torch has none. "

@@ -20,11 +20,11 @@ from optim_kernels.cpu.columns import (
     is_plain,
     read,
 )
-from optim_kernels.operands import Slot, memory_order
+from optim_kernels.operands import ParamShard, memory_order, outruns_storage
 
 _FLOATS = {FLOAT32, BFLOAT16, FLOAT16}
 _MASTERS = {BFLOAT16: INT16, FLOAT16: FLOAT32}
-_SLOT_FIELDS = 16
+_SHARD_FIELDS = 16
 
 
 class Table(NamedTuple):
@@ -62,18 +62,18 @@ def gradient_table(tensors: Sequence[Tensor]) -> Table:
     return _table(fields, column.misfits(column.sizes, _FLOATS), width=3)
 
 
-def slot_table(slots: Sequence[Slot]) -> Table:
-    """`Slot` of csrc/slot.h, for those that are row-major. All have equally many moments."""
-    count = len(slots)
+def shard_table(shards: Sequence[ParamShard]) -> Table:
+    """`ParamShard` of csrc/shard.h, for those that are row-major. All have equally many moments."""
+    count = len(shards)
     tensors: list[Tensor] = []
-    for weight, grad, step, moments, _, _ in slots:  # Slot by slot, as they lie in memory.
+    for weight, grad, step, moments, _, _ in shards:  # Shard by shard, as they lie in memory.
         tensors += (step, weight, grad, *moments)
-    steps, weights, *others = read(tensors).deal(3 + len(slots[0].moments))
+    steps, weights, *others = read(tensors).deal(3 + len(shards[0].moments))
     left = steps.misfits(_repeat(1, count), {INT64})
     stochastic, keys, offsets, masters = (_repeat(0, count) for _ in range(4))
-    for i, noise in ((i, slot.noise) for i, slot in enumerate(slots) if slot.noise):
+    for i, noise in ((i, shard.noise) for i, shard in enumerate(shards) if shard.noise):
         stochastic[i], keys[i], offsets[i] = 1, noise.key & 0xFFFFFFFF, noise.offset & 0xFFFFFFFF
-    if held := {i: slot.master for i, slot in enumerate(slots) if slot.master is not None}:
+    if held := {i: shard.master for i, shard in enumerate(shards) if shard.master is not None}:
         for i, address, size, code in zip(held, *read(list(held.values())), strict=True):
             masters[i] = address
             if size != weights.sizes[i] or code != _MASTERS.get(weights.formats[i]):
@@ -82,23 +82,25 @@ def slot_table(slots: Sequence[Slot]) -> Table:
     for column in (weights, *others):
         fields += column.addresses, column.formats
         left += column.misfits(weights.sizes, _FLOATS)
-    for slot in (slots[i] for i in set(left)):
-        if len(shapes := {tuple(tensor.shape) for tensor in (slot.grad, *outputs(slot))}) > 1:
+    for shard in (shards[i] for i in set(left)):
+        if len(shapes := {tuple(tensor.shape) for tensor in (shard.grad, *outputs(shard))}) > 1:
             raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
-    return _table(fields, left, _SLOT_FIELDS)
+        if any(map(outruns_storage, outputs(shard))):
+            raise RuntimeError("The storage of the optimizer's state was freed. Restore it first.")
+    return _table(fields, left, _SHARD_FIELDS)
 
 
 @contextmanager
-def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
-    """The slot in row-major form, so that every layout gets the same kernel and the same bits.
+def staged(shard: ParamShard, written: Sequence[Tensor]) -> Iterator[ParamShard]:
+    """The shard in row-major form, so that every layout gets the same kernel and the same bits.
 
     Tensors that share the weight's order of dimensions are viewed, and the others are copied.
     """
-    weight = slot.weight
-    if not all(map(is_plain, (slot.grad, *outputs(slot)))):
-        yield slot
+    weight = shard.weight
+    if not all(map(is_plain, (shard.grad, *outputs(shard)))):
+        yield shard
         return
-    order = range(weight.ndim) if slot.noise else memory_order(weight)  # Noise goes by index.
+    order = range(weight.ndim) if shard.noise else memory_order(weight)  # Noise goes by index.
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ def staged(slot: Slot, written: Sequence[Tensor]) -> Iterator[Slot]:
             copies[id(tensor)] = view, view.resolve_neg().contiguous()
         return copies[id(tensor)][1]
 
-    yield slot.view(conform)
+    yield shard.view(conform)
     for view, copy in (copies[id(tensor)] for tensor in written if id(tensor) in copies):
         view.copy_(copy)
 
@@ -121,10 +123,10 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(memory_order(tensor)).resolve_neg().contiguous()
 
 
-def outputs(slot: Slot) -> tuple[Tensor, ...]:
-    if slot.master is None:
-        return (slot.weight, *slot.moments)
-    return (slot.weight, *slot.moments, slot.master)
+def outputs(shard: ParamShard) -> tuple[Tensor, ...]:
+    if shard.master is None:
+        return (shard.weight, *shard.moments)
+    return (shard.weight, *shard.moments, shard.master)
 
 
 def _table(fields: Sequence[array[int]], left: Iterable[int], width: int) -> Table:

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from optim_kernels import _compat
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe, normalize_
-from optim_kernels.operands import Gate, Slot, chunks
-from optim_kernels.precision import Work
-from optim_kernels.rules import Adam, Rule
+from optim_kernels.operands import ParamShard, StepDecision, chunks
+from optim_kernels.precision import Fp32View
 from optim_kernels.torch_ops import launch_fused_adam
+from optim_kernels.updates import Adam, Update
 
 _CUBE_SIDE = 16  # The matrix unit multiplies 16 × 16 blocks of float16.
 _MIN_PADDED_SIDE = 32  # Padding a thinner matrix would hide that it needs a restart at every step.
@@ -34,24 +35,20 @@ class NpuBackend(Backend):
         self.ran["norm", self.name] += len(tensors)
         # The foreach operator would first copy all 16-bit tensors to float32, at once.
         wide = [tensor for tensor in tensors if tensor.dtype == torch.float32]
-        norms = [*torch._foreach_norm(wide)] if wide else []
+        norms = [*_compat.foreach_norm(wide)] if wide else []
         norms += [_norm(tensor) for tensor in tensors if tensor.dtype != torch.float32]
         return _norm(torch.cat([norm.view(1) for norm in norms]))  # Its results may be vectors.
 
-    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
-        if not (
-            isinstance(rule, Adam)
-            and rule.decoupled
-            and rule.ema_decay is None
-            and not isinstance(rule.lr, Tensor)
-        ):
-            super().update(rule, slots, gate)
+    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
+        adam, has_options = update.fused, update.cautious or update.ema_decay is not None
+        if not isinstance(adam, Adam) or adam.l2 or has_options or isinstance(update.lr, Tensor):
+            super().update(update, shards, decision)
             return
-        fused = [slot for slot in slots if _suits_adamw(slot)]
-        for chunk in chunks(fused, lambda slot: 4 * slot.weight.numel(), self.batch_bytes // 4):
+        fused = [shard for shard in shards if _suits_adamw(shard)]
+        for chunk in chunks(fused, lambda shard: 4 * shard.weight.numel(), self.batch_bytes // 4):
             self.ran["adam", self.name] += len(chunk)
-            _adamw(rule, chunk, gate)
-        super().update(rule, [slot for slot in slots if not _suits_adamw(slot)], gate)
+            _adamw(adam, update, chunk, decision)
+        super().update(update, [shard for shard in shards if not _suits_adamw(shard)], decision)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         """Pad once to whole blocks, so that no product has to. Zero rows and columns stay zero."""
@@ -83,31 +80,38 @@ def _norm(tensor: Tensor) -> Tensor:
     return norm
 
 
-def _suits_adamw(slot: Slot) -> bool:
-    return 1 <= slot.weight.ndim <= _MAX_DIMS
+def _suits_adamw(shard: ParamShard) -> bool:
+    return 1 <= shard.weight.ndim <= _MAX_DIMS
 
 
-def _adamw(rule: Adam, slots: Sequence[Slot], gate: Gate) -> None:
-    in_place = [slot for slot in slots if _needs_no_widening(slot)]
-    works = [Work(slot, gate) for slot in slots if not _needs_no_widening(slot)]
-    changed = [tensor for slot in in_place for tensor in (slot.weight, *slot.moments)]
+def _adamw(
+    adam: Adam, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+) -> None:
+    in_place = [shard for shard in shards if _needs_no_widening(shard)]
+    views = [Fp32View(shard, decision) for shard in shards if not _needs_no_widening(shard)]
+    changed = [tensor for shard in in_place for tensor in (shard.weight, *shard.moments)]
     # The operator cannot be told to skip, so a skipped step is undone.
-    before = [] if gate.skip is None else [tensor.clone() for tensor in changed]
+    before = [] if decision.skip is None else [tensor.clone() for tensor in changed]
     operands = [
-        (s.weight, s.grad if gate.scale is None else s.grad * gate.scale, *s.moments, s.step)
+        (
+            s.weight,
+            s.grad if decision.scale is None else s.grad * decision.scale,
+            *s.moments,
+            s.step,
+        )
         for s in in_place
-    ] + [(work.weight, work.grad(), *work.moments, work.step) for work in works]
-    launch_fused_adam(rule, operands)
-    if gate.skip is not None:
+    ] + [(p.weight, p.grad, *p.moments, p.step) for p in views]
+    launch_fused_adam(adam, update, operands)
+    if decision.skip is not None:
         for tensor, old in zip(changed, before, strict=True):
-            torch.where(gate.skip, old, tensor, out=tensor)
-    for work in works:
-        work.store()
-    torch.autograd.graph.increment_version([slot.weight for slot in slots])
+            torch.where(decision.skip, old, tensor, out=tensor)
+    for p in views:
+        p.store()
+    torch.autograd.graph.increment_version([shard.weight for shard in shards])
 
 
-def _needs_no_widening(slot: Slot) -> bool:
+def _needs_no_widening(shard: ParamShard) -> bool:
     """The operator wants one dtype throughout. In float16 a scaled gradient could vanish."""
-    dtype = slot.weight.dtype
-    plain = slot.master is None and slot.noise is None and dtype != torch.float16
-    return plain and all(tensor.dtype == dtype for tensor in (slot.grad, *slot.moments))
+    dtype = shard.weight.dtype
+    plain = shard.master is None and shard.noise is None and dtype != torch.float16
+    return plain and all(tensor.dtype == dtype for tensor in (shard.grad, *shard.moments))

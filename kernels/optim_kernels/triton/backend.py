@@ -12,10 +12,10 @@ from torch import Tensor
 
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe
-from optim_kernels.operands import PLAIN_TYPES, Gate, Slot, memory_order
-from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Rule, Scalar, Sgd
+from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
 from optim_kernels.triton import elementwise, symmetric
 from optim_kernels.triton.table import WARPS, Row, Table, tables
+from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Scalar, Sgd, Update
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -45,63 +45,72 @@ class TritonBackend(Backend):
             squares += map(self._sum_squares, tables(rows, self.device))
         return torch.cat(squares).sum().sqrt()
 
-    def update(self, rule: Rule, slots: Sequence[Slot], gate: Gate) -> None:
-        if not isinstance(rule, Adam | Sgd | Adagrad):
-            super().update(rule, slots, gate)
+    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
+        if not isinstance(update.fused, Adam | Sgd | Adagrad):
+            super().update(update, shards, decision)
             return
         rows, others = [], []
-        for slot in slots:
-            if self._takes(slot):
-                operands = slot.weight, slot.master, slot.grad, *slot.moments
-                rows.append(Row(operands, slot.step, slot.noise))
+        for shard in shards:
+            if self._takes(shard):
+                operands = shard.weight, shard.master, shard.grad, *shard.moments
+                rows.append(Row(operands, shard.step, shard.noise))
             else:
-                others.append(slot)
+                others.append(shard)
         if rows:
-            kernel, settings = _kernel_for(rule)
-            self.ran[type(rule).__name__.lower(), self.name] += len(rows)
-            self._run(kernel, rows, *self._gate(gate), *self._rate(rule.lr), *map(float, settings))
+            kernel, settings = _kernel_for(update.fused, update)
+            self.ran[update.name, self.name] += len(rows)
+            self._run(
+                kernel,
+                rows,
+                *self._decision(decision),
+                *self._rate(update.lr),
+                *map(float, settings),
+            )
             _mark_changed(rows)
-        super().update(rule, others, gate)
+        super().update(update, others, decision)
 
     def muon_direction(
-        self, jobs: Sequence[MuonJob], outs: Sequence[Tensor | None], gate: Gate
+        self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
-        # The slot alone picks the kernel, for replicas agree on it but not on who has an `out`.
+        # The shard alone picks the kernel, for replicas agree on it but not on who has an `out`.
         groups: dict[tuple[float, float], list[Row]] = defaultdict(list)
         staged = []
         for job, out in zip(jobs, outs, strict=True):
-            slot = job.slot
-            if not self._takes(slot):
-                super().muon_direction([job], [out], gate)
+            shard, fused = job.shard, job.update.fused
+            if not (isinstance(fused, Muon) and self._takes(shard)):
+                super().muon_direction([job], [out], decision)
                 continue
             target = out
-            if out is not None and not (out.dtype == torch.float32 and _lines_up(out, slot.grad)):
-                target = torch.empty_like(slot.grad, dtype=torch.float32)
+            if out is not None and not (out.dtype == torch.float32 and _lines_up(out, shard.grad)):
+                target = torch.empty_like(shard.grad, dtype=torch.float32)
                 staged.append((out, target))
-            row = Row((slot.grad, slot.moments[0], target), slot.step, slot.noise)
-            groups[float(job.rule.momentum), float(job.rule.nesterov)].append(row)
+            row = Row((shard.grad, shard.moments[0], target), shard.step, shard.noise)
+            groups[float(fused.momentum), float(fused.nesterov)].append(row)
         for settings, rows in groups.items():
             self.ran["muon_direction", self.name] += len(rows)
-            self._run(elementwise.muon_direction, rows, *self._gate(gate), *settings)
+            self._run(elementwise.muon_direction, rows, *self._decision(decision), *settings)
         for out, target in staged:
             out.copy_(target)
 
-    def muon_descend(self, jobs: Sequence[MuonJob], updates: Sequence[Tensor], gate: Gate) -> None:
-        groups: dict[tuple[Muon, float], list[Row]] = defaultdict(list)
+    def muon_descend(
+        self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
+    ) -> None:
+        groups: dict[tuple[Scalar, float, bool, float], list[Row]] = defaultdict(list)
         for job, update in zip(jobs, updates, strict=True):
-            slot = job.slot
-            if not self._takes(slot):
-                super().muon_descend([job], [update], gate)
+            shard = job.shard
+            if not self._takes(shard):
+                super().muon_descend([job], [update], decision)
                 continue
-            if not _is_float_like(update, slot.weight):
-                update = torch.empty_like(slot.weight, dtype=torch.float32).copy_(update)
-            row = Row((slot.weight, slot.master, update), slot.step, slot.noise)
-            groups[job.rule, job.scale].append(row)
-        skip, _ = self._gate(gate)
-        for (rule, scale), rows in groups.items():
+            if not _is_float_like(update, shard.weight):
+                update = torch.empty_like(shard.weight, dtype=torch.float32).copy_(update)
+            row = Row((shard.weight, shard.master, update), shard.step, shard.noise)
+            groups[job.update.lr, job.update.weight_decay, job.update.cautious, job.scale].append(
+                row
+            )
+        skip, _ = self._decision(decision)
+        for (lr, *settings), rows in groups.items():
             self.ran["muon_descend", self.name] += len(rows)
-            settings = *self._rate(rule.lr), float(rule.weight_decay), float(scale)
-            self._run(elementwise.muon_descend, rows, skip, *settings)
+            self._run(elementwise.muon_descend, rows, skip, *self._rate(lr), *map(float, settings))
             _mark_changed(rows)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
@@ -125,22 +134,22 @@ class TritonBackend(Backend):
         squares = self._sum_squares(table).view(len(batch), 1, -1).sum(-1, keepdim=True)
         return squares.rsqrt_().clamp_max_(torch.finfo(torch.float32).max).float()
 
-    def _takes(self, slot: Slot) -> bool:
-        """Whether bare addresses are enough to update this slot."""
-        weight, step = slot.weight, slot.step
+    def _takes(self, shard: ParamShard) -> bool:
+        """Whether bare addresses are enough to update this shard."""
+        weight, step = shard.weight, shard.step
         return (
             _is_plain_float(weight)
             and weight.device == step.device == self.device
             and step.dtype == torch.int64
             # Random bits follow the row-major order, so memory must too.
-            and (weight.is_contiguous() or (slot.noise is None and _is_dense(weight)))
-            and all(_is_float_like(t, weight) for t in (slot.grad, *slot.moments))
-            and (slot.master is None or _lines_up(slot.master, weight))
+            and (weight.is_contiguous() or (shard.noise is None and _is_dense(weight)))
+            and all(_is_float_like(t, weight) for t in (shard.grad, *shard.moments))
+            and (shard.master is None or _lines_up(shard.master, weight))
         )
 
-    def _gate(self, gate: Gate) -> tuple[Tensor, Tensor]:
-        skip = self._never if gate.skip is None else gate.skip.to(self._never)
-        return skip, self._one if gate.scale is None else gate.scale.to(self._one)
+    def _decision(self, decision: StepDecision) -> tuple[Tensor, Tensor]:
+        skip = self._never if decision.skip is None else decision.skip.to(self._never)
+        return skip, self._one if decision.scale is None else decision.scale.to(self._one)
 
     def _rate(self, lr: Scalar) -> tuple[float, Tensor]:
         if isinstance(lr, Tensor) and lr.device == self.device:
@@ -163,15 +172,15 @@ class TritonBackend(Backend):
             kernel[(table.programs,)](table.cells, table.rows, *arguments, table.aligned, **options)
 
 
-def _kernel_for(rule: Adam | Sgd | Adagrad) -> tuple[Any, tuple[float, ...]]:
-    if isinstance(rule, Sgd):
-        return elementwise.sgd, (rule.momentum, rule.nesterov, rule.weight_decay)
-    if isinstance(rule, Adagrad):
-        return elementwise.adagrad, (rule.eps, rule.weight_decay)
-    logs = (math.log(beta) if beta else -math.inf for beta in (rule.beta1, rule.beta2))
-    moments = 1 - rule.beta1, rule.beta2, 1 - rule.beta2
-    decays = (0, rule.weight_decay) if rule.decoupled else (rule.weight_decay, 0)
-    return elementwise.adam, (*logs, *moments, rule.eps, *decays, 1 - (rule.ema_decay or 0))
+def _kernel_for(fused: Adam | Sgd | Adagrad, update: Update) -> tuple[Any, tuple[float, ...]]:
+    if isinstance(fused, Sgd):
+        return elementwise.sgd, fused
+    if isinstance(fused, Adagrad):
+        return elementwise.adagrad, fused
+    logs = (math.log(beta) if beta else -math.inf for beta in (fused.beta1, fused.beta2))
+    moments = 1 - fused.beta1, fused.beta2, 1 - fused.beta2
+    decays = fused.l2, update.weight_decay, update.cautious
+    return elementwise.adam, (*logs, *moments, fused.eps, *decays, 1 - (update.ema_decay or 0))
 
 
 def _is_plain_float(tensor: Tensor) -> bool:

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""The multi-tensor kernels. Each update is the formula of its rule in `optim_kernels.rules`.
+"""The multi-tensor kernels. `optim_kernels.updates` describes their settings.
 
 An update's operands are the weight, its master, the gradient and then the moments. `skip`, `scale`
 and `lr_factor` point to scalars on the device, and the rate is `lr` times `lr_factor`. Divisions
@@ -47,8 +47,9 @@ def adam(
     beta2,
     rest2,
     eps,
-    coupled_decay,
-    decoupled_decay,
+    l2,
+    decay,
+    cautious,
     ema_rest,
     ALIGNED: tl.constexpr,
 ):
@@ -68,11 +69,11 @@ def adam(
         at = tile(offset, stop)
         g, m, v = load(grad, at), load(first, at), load(second, at)
         w = load_weight(weight, master, at)
-        g = _decayed(g * factor, w, coupled_decay)
+        g = _decayed(g * factor, w, l2)
         m += rest1 * (g - m)
         v = beta2 * v + rest2 * g * g
         update = tl.div_rn(m, tl.sqrt_rn(v) * root_factor + eps)
-        new = w * (1 - rate * decoupled_decay) - step_size * update
+        new = _shrunk(w, update, 1 - rate * decay, cautious) - step_size * update
         store(first, at, m, seeds[1])
         store(second, at, v, seeds[2])
         store_weight(weight, master, at, new, seeds[0])
@@ -82,7 +83,7 @@ def adam(
 
 
 @_kernel
-def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, decay, ALIGNED: tl.constexpr):
+def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, l2, ALIGNED: tl.constexpr):
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
@@ -93,14 +94,14 @@ def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, decay, ALIG
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         g, w = load(grad, at), load_weight(weight, master, at)
-        g = _decayed(g * factor, w, decay)
+        g = _decayed(g * factor, w, l2)
         if buffer[1] != ABSENT:
             g = _accumulate(buffer, at, g, momentum, nesterov, seeds[1])
         store_weight(weight, master, at, w - rate * g, seeds[0])
 
 
 @_kernel
-def adagrad(table, rows, skip, scale, lr, lr_factor, eps, decay, ALIGNED: tl.constexpr):
+def adagrad(table, rows, skip, scale, lr, lr_factor, eps, l2, ALIGNED: tl.constexpr):
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
@@ -111,7 +112,7 @@ def adagrad(table, rows, skip, scale, lr, lr_factor, eps, decay, ALIGNED: tl.con
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         g, total, w = load(grad, at), load(squares, at), load_weight(weight, master, at)
-        g = _decayed(g * factor, w, decay)
+        g = _decayed(g * factor, w, l2)
         total += g * g
         store(squares, at, total, seeds[1])
         update = tl.div_rn(g, tl.sqrt_rn(total) + eps)
@@ -135,7 +136,9 @@ def muon_direction(table, rows, skip, scale, momentum, nesterov, ALIGNED: tl.con
 
 
 @_kernel
-def muon_descend(table, rows, skip, lr, lr_factor, decay, update_scale, ALIGNED: tl.constexpr):
+def muon_descend(
+    table, rows, skip, lr, lr_factor, decay, cautious, update_scale, ALIGNED: tl.constexpr
+):
     """The orthogonal update stands in the gradient's place."""
     if tl.load(skip):
         return
@@ -145,7 +148,7 @@ def muon_descend(table, rows, skip, lr, lr_factor, decay, update_scale, ALIGNED:
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         o, w = load(update, at), load_weight(weight, master, at)
-        new = w * (1 - rate * decay) - rate * update_scale * o
+        new = _shrunk(w, o, 1 - rate * decay, cautious) - rate * update_scale * o
         store_weight(weight, master, at, new, weight_seed)
 
 
@@ -155,10 +158,16 @@ def _parameter(row, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _decayed(g, w, decay):
-    if decay != 0:
-        g += decay * w
+def _decayed(g, w, l2):
+    if l2 != 0:
+        g += l2 * w
     return g
+
+
+@triton.jit
+def _shrunk(w, update, shrink, cautious):
+    """Decoupled decay. Cautious decay leaves the weights that the update moves away from zero."""
+    return tl.where((cautious == 0) | (update * w >= 0), w * shrink, w)
 
 
 @triton.jit

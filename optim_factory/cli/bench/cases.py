@@ -25,7 +25,7 @@ class Work(NamedTuple):
 class Contender(NamedTuple):
     name: str
     build: Callable[[], Work]
-    """Called several times. A peer that raises here, or in its first run, is skipped."""
+    """Called several times. A baseline that raises here, or in its first run, is skipped."""
     role: Role = "peer"
     estimate: float = 0.0
     """Seconds for one call, where that may be too long to find out by trying."""

@@ -39,7 +39,7 @@ class BenchSettings(Settings):
     rounds: int = setting(7, "How many turns each contender takes.", ge=1)
     warmup: int = setting(2, "Untimed calls before the first turn.", ge=1)
     seconds: float = setting(20.0, "A contender takes no more turns after this long.", gt=0)
-    peers: list[str] = setting([".*"], "Regexes of the peers to run.", regex=True)
+    peers: list[str] = setting([".*"], "Regexes of the baselines to run.", regex=True)
     memory: bool = setting(True, "Measure peak memory too.")
     out: str = setting("out/bench", "The folder for the JSON, the plot and the traces.")
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)

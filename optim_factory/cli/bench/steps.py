@@ -1,4 +1,4 @@
-"""A whole optimizer step on a model: ours, its peers', and the floor under Muon."""
+"""A whole optimizer step on a model: ours, its baselines', and the floor under Muon."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from optim_factory.cli.bench import probes
+from optim_factory.cli.bench.baselines import Baseline, baselines_of, matrices
 from optim_factory.cli.bench.cases import Case, Contender, Work
-from optim_factory.cli.bench.peers import Peer, matrices, peers_of
 from optim_factory.cli.bench.settings import BenchSettings
-from optim_factory.config import MuonKeys, load_for_optimizer
+from optim_factory.config import MatrixKeys, load_for_optimizer
+from optim_factory.engine.matrix_step import recipe_of
+from optim_factory.engine.options import Options
 from optim_factory.factory import build_optimizer, explain
-from optim_factory.optimizers.muon import recipe
-from optim_factory.optimizers.options import Options
 from optim_factory.plan import param_groups
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe, multiply_adds
@@ -30,7 +30,7 @@ def step_case(
     settings: BenchSettings,
     *,
     suite: str | None = None,
-    extra_peers: Iterable[Peer] = (),
+    extra_baselines: Iterable[Baseline] = (),
 ) -> Case:
     """Everyone steps the same weights from the same random gradients, so the model is used up."""
     hyperparams, device = load_for_optimizer(cfg), settings.torch_device
@@ -51,9 +51,9 @@ def step_case(
         optimizer = build_optimizer(model, hyperparams)
         return Work(optimizer.step, reset, [optimizer])
 
-    def rival(peer: Peer) -> Contender:
+    def rival(baseline: Baseline) -> Contender:
         def build() -> Work:
-            optimizers = peer.build(groups, config)
+            optimizers = baseline.build(groups, config)
 
             def run() -> None:
                 if limit:
@@ -63,14 +63,16 @@ def step_case(
 
             return Work(run, reset, optimizers)
 
-        return Contender(peer.name, build, estimate=plain_seconds(shapes, peer.ns_dtype, device))
+        return Contender(
+            baseline.name, build, estimate=plain_seconds(shapes, baseline.ns_dtype, device)
+        )
 
     reset()
     shapes = [(len(m) if m.ndim == 3 else 1, m.shape[-2], m.shape[-1]) for m in matrices(groups)]
     contenders = [Contender("optim-factory", ours, "ours")]
-    contenders += map(rival, [*peers_of(config), *extra_peers])
-    if isinstance(config, MuonKeys):
-        contenders.append(floor(shapes, recipe(vars(config), config.ns_dtype), device))
+    contenders += map(rival, [*baselines_of(config), *extra_baselines])
+    if isinstance(config, MatrixKeys):
+        contenders.append(floor(shapes, recipe_of(config), device))
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 

@@ -15,8 +15,8 @@ from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
 from optim_factory.config.provenance import blame_origins, place_of, warn
 from optim_factory.config.tree import Deferred, Document
-from optim_factory.config.values import build, coerce, field_types, folded, is_none, join, under
-from optim_factory.errors import ConfigError, listed
+from optim_factory.config.values import build, coerce, field_types, is_none, join, under
+from optim_factory.errors import ConfigError, folded, listed
 
 DIALECTS: dict[str, type[Dialect]] = {
     "mindspeed_mm": MindSpeedMM,

@@ -2,7 +2,7 @@ import pytest
 
 from optim_factory import AdamWConfig, MuonConfig, explain, load_config
 from tests.config.helpers import close, rates_of, refusal, wave, write
-from tests.optimizers.support import net
+from tests.engine.support import net
 
 L, START, LOW, T, W, D = 1e-6, 1e-7, 3e-7, 50, 5, 40
 FORMULAS = {

@@ -19,6 +19,7 @@ clamp_min clamp_min_ clone copy_ div.Tensor div_.Tensor empty.memory_format empt
 eq.Tensor expm1 fill_.Scalar gt.Scalar isnan lerp_.Scalar lerp_.Tensor linalg_vector_norm maximum
 mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub.Scalar sqrt sqrt_
 stack sub.Tensor sub_.Tensor sum sum.dim_IntList tril_ where.self where.self_out zero_
+ge.Scalar lerp.Scalar lerp.Tensor mean.dim ones_like pow_.Scalar reciprocal rsqrt_ sign_
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.

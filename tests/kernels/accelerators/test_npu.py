@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from optim_factory import build_optimizer
-from optim_factory.distributed.layouts import local
+from optim_factory._compat import local
 from optim_kernels import BackendUnavailable, orthogonalize, self_check
 from optim_kernels.selection import select
+from tests.engine import support
 from tests.kernels.accelerators import ascend, targets
 from tests.kernels.accelerators.checks import bits, no_host_sync
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import KEYS, Run
-from tests.optimizers import support
 
 
 @on("stand_in")
@@ -131,7 +131,7 @@ def train_on_a_rank(device, rank, store, rule, sharded, broken):
             run.step()
         torch.npu.calls.clear()
         for factor in (math.inf, 1.0):
-            _ = run.optimizer.grad_norm  # A step with peers waits for the outcome of the last.
+            _ = run.optimizer.grad_norm  # A step among ranks waits for the outcome of the last.
             run.step(factor)
         called = {name.partition(".")[0] for name, _ in torch.npu.calls}
         weights = {name: local(w).detach().cpu() for name, w in run.model.named_parameters()}

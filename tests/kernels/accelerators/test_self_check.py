@@ -9,12 +9,12 @@ import torch
 
 from optim_kernels import BackendUnavailable, selection, self_check
 from optim_kernels.backend import Backend
-from optim_kernels.operands import Gate
+from optim_kernels.operands import StepDecision
+from tests.engine import support
 from tests.kernels.accelerators import ascend
 from tests.kernels.accelerators.checks import backend_name
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import Run
-from tests.optimizers import support
 
 CPU = torch.device("cpu")
 
@@ -29,8 +29,8 @@ def faulty(method, change):
 
 
 def without(**fields):
-    return lambda update, rule, slots, gate: update(
-        rule, [slot._replace(**fields) for slot in slots], gate
+    return lambda update, rule, shards, decision: update(
+        rule, [shard._replace(**fields) for shard in shards], decision
     )
 
 
@@ -43,11 +43,15 @@ def one_corner_off(symmetric, a, b, **keys):
 FAULTS = {
     "a tail left out": ("the norm", "norm", lambda norm, tensors: norm([t[:-1] for t in tensors])),
     "NaN hidden": ("the norm", "norm", lambda norm, ts: norm([t.nan_to_num(0, 0, 0) for t in ts])),
-    "no clip": ("AdamW", "update", lambda f, rule, slots, g: f(rule, slots, Gate(None, g.skip))),
+    "no clip": (
+        "AdamW",
+        "update",
+        lambda f, rule, shards, g: f(rule, shards, StepDecision(None, g.skip)),
+    ),
     "no skip": (
         "a skipped step",
         "update",
-        lambda f, rule, slots, g: f(rule, slots, Gate(g.scale)),
+        lambda f, rule, shards, g: f(rule, shards, StepDecision(g.scale)),
     ),
     "no master": ("AdamW.*master", "update", without(master=None)),
     "no noise": ("AdamW.*stochastic", "update", without(noise=None)),

@@ -7,10 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optim_factory import build_optimizer, build_scheduler
+from tests.engine import support
+from tests.engine.test_own_rules import assert_halving_runs
 from tests.kernels.accelerators import ascend
 from tests.kernels.accelerators.checks import backend_name, bits, no_host_sync
 from tests.kernels.accelerators.targets import everywhere, on
-from tests.optimizers import support
 
 RULES = [rule for rule in support.RULES if rule not in ("dmuon", "jitlamb")]
 # Moves that 16 bits can show, and a clip that halves these gradients.
@@ -48,7 +49,7 @@ class Run:
     def assert_follows_the_oracle(self, weights=None):
         for name, param in (weights or dict(self.model.named_parameters())).items():
             exact, narrow = self.oracle.weights[name], param.itemsize == 2
-            share = 2e-2 if narrow or self.oracle.plan.params[name].algorithm == "muon" else 1e-5
+            share = 2e-2 if narrow or self.oracle.plan.params[name].matrix else 1e-5
             allowed = share * (exact - self.start[name]).norm()
             allowed += torch.finfo(param.dtype).eps * exact.norm()
             error = (param.detach().cpu() - exact).norm()
@@ -72,7 +73,8 @@ def assert_trains(run, rule):
     ran, name = run.optimizer.kernels, backend_name(run.device)
     fused = {"adamw": ["adam"], "muon": ["adam", "orthogonalize"]}.get(rule, [])
     if name == "triton":
-        fused = ran.keys() - {"lamb", "symmetric", "product"}
+        unfused = set() if rule in support.FUSED else {rule, "muon_direction"}
+        fused = ran.keys() - {"symmetric", "product"} - unfused
     assert all(ran[operation].keys() == {name} for operation in ("norm", *fused)), ran
 
 
@@ -213,3 +215,19 @@ def test_parameters_on_the_cpu_and_on_the_device_share_one_norm(device):
         run.oracle.step(run.twin)
         optimizer.step()
     run.assert_follows_the_oracle()
+
+
+@everywhere
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+def test_cautious_decay(device, rule):
+    run = Run(device, rule, cautious_weight_decay=True)
+    for _ in range(2):
+        run.step()
+    run.assert_follows_the_oracle()
+    if backend_name(device) == "triton":
+        assert all(run.optimizer.kernels[name].keys() == {"triton"} for name in ("norm", "adam"))
+
+
+@everywhere
+def test_a_subclass_of_a_fused_rule_runs_its_own_formula(device):
+    assert_halving_runs(device)

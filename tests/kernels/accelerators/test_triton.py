@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_factory import build_optimizer
 from optim_kernels import self_check
-from optim_kernels.operands import Gate, Slot
-from optim_kernels.rules import Sgd
+from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.selection import select
 from tests.kernels.accelerators import compiler
 from tests.kernels.accelerators.targets import on
-from tests.kernels.accelerators.test_updates import RULES, make_slot, update
+from tests.kernels.accelerators.test_updates import RULES, make_shard, update
+from tests.kernels.updates import sgd
 
 # The product's instruction, and the shared memory that one program may have.
 GPUS = {
@@ -111,9 +111,9 @@ def at_least_the_last_program(device):
 def test_elementwise_offsets_hold_past_2_to_the_31(device):
     backend, (weight, grad) = select(device, "triton"), (huge(device, 2**31 + 12) for _ in "wg")
     weight[-12:], grad[-12:] = 3.0, torch.arange(12.0)
-    slot = Slot(weight, grad, torch.tensor(1, device=device), ())
+    shard = ParamShard(weight, grad, torch.tensor(1, device=device), ())
     with at_least_the_last_program(device):
-        backend.update(Sgd(0.5, 0.0, False, 0.0), [slot], Gate())
+        backend.update(sgd(0.5, 0.0, False, 0.0), [shard], StepDecision())
     assert weight[-12:].tolist() == [3 - index / 2 for index in range(12)]
 
 
@@ -145,7 +145,7 @@ def test_the_vendor_gets_the_products_that_the_kernel_would_lose(device):
 def test_tensors_without_a_plain_address_go_to_the_portable_kernels(device):
     from torch.testing._internal.two_tensor import TwoTensor
 
-    backend, plain = select(device, "triton"), make_slot(device, "adamw", 8)
+    backend, plain = select(device, "triton"), make_shard(device, "adamw", 8)
     wrapped = plain.view(lambda tensor: TwoTensor(tensor.clone(), tensor.clone()))
     double = plain.view(torch.Tensor.double)
     backend.adam_style = "loop"
@@ -171,11 +171,11 @@ def test_the_launching_code_reads_no_tensor(device):
 
     backend = select(device, "triton")
     for name, (rule, _, _) in RULES.items():
-        slot = make_slot(device, name, 8)
+        shard = make_shard(device, name, 8)
         with NoReads():
-            update(backend, rule, [slot])
-            backend.norm([slot.grad])
-        assert slot.weight._version == 1, "autograd must learn that the weight has changed"
+            update(backend, rule, [shard])
+            backend.norm([shard.grad])
+        assert shard.weight._version == 1, "autograd must learn that the weight has changed"
 
 
 @on("interpreter")

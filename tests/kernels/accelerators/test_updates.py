@@ -7,45 +7,60 @@ import pytest
 import torch
 
 from optim_kernels.backend import Backend
-from optim_kernels.operands import Gate, Noise, Slot
+from optim_kernels.operands import Noise, ParamShard, StepDecision
 from optim_kernels.precision import join_master, split_master
-from optim_kernels.rules import Adagrad, Adam, Muon, MuonJob, Sgd
 from optim_kernels.selection import select
+from optim_kernels.updates import MatrixJob, Muon
 from tests import oracles
 from tests.kernels.accelerators.checks import backend_name, bits, no_host_sync
 from tests.kernels.accelerators.targets import everywhere, on
+from tests.kernels.updates import adagrad, adam, muon, sgd
 
 STEP, SCALE, MARGIN = 4, 0.37, 16
 ADAM = {"lr": 0.2, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}
 
 
-def muon_around_a_given_update(w, g, state):
+def muon_around_a_given_update(w, g, state, lr=0.2, weight_decay=0.3):
     """The update is the gradient before its scale, and the direction is kept with the state."""
     state["b"] = 0.9 * state["b"] + g
     state["direction"] = g + 0.9 * state["b"]
-    return w * (1 - 0.2 * 0.3) - 0.2 * 1.5 * g / SCALE
+    return w * (1 - lr * weight_decay) - lr * 1.5 * g / SCALE
 
 
 # The rule, its oracle, and the oracle's names for its moments.
 RULES = {
-    "adamw": (Adam(0.2, 0.8, 0.95, 1e-3, 0.3), functools.partial(oracles.adamw, **ADAM), "mv"),
-    "adam": (Adam(0.2, 0.8, 0.95, 1e-3, 0.3, False), functools.partial(oracles.adam, **ADAM), "mv"),
+    "adamw": (adam(0.2, 0.8, 0.95, 1e-3, 0.3), functools.partial(oracles.adamw, **ADAM), "mv"),
+    "adam": (
+        adam(0.2, 0.8, 0.95, 1e-3, 0.3, "adam"),
+        functools.partial(oracles.adam, **ADAM),
+        "mv",
+    ),
     "ema_adamw": (
-        Adam(0.2, 0.8, 0.95, 1e-3, 0.3, ema_decay=0.9),
+        adam(0.2, 0.8, 0.95, 1e-3, 0.3, "ema_adamw", ema_decay=0.9),
         functools.partial(oracles.ema_adamw, ema_decay=0.9, **ADAM),
         ("m", "v", "ema"),
     ),
+    "cautious adamw": (
+        adam(0.2, 0.8, 0.95, 1e-3, 0.3, cautious=True),
+        functools.partial(oracles.cautious(oracles.adamw), **ADAM),
+        "mv",
+    ),
+    "cautious muon": (
+        muon(0.2, 0.9, True, 0.3, cautious=True),
+        functools.partial(oracles.cautious(muon_around_a_given_update), lr=0.2, weight_decay=0.3),
+        "b",
+    ),
     "sgd": (
-        Sgd(0.2, 0.9, True, 0.3),
+        sgd(0.2, 0.9, True, 0.3),
         functools.partial(oracles.sgd, lr=0.2, momentum=0.9, nesterov=True, weight_decay=0.3),
         "b",
     ),
     "adagrad": (
-        Adagrad(0.2, 1e-3, 0.3),
+        adagrad(0.2, 1e-3, 0.3),
         functools.partial(oracles.adagrad, lr=0.2, eps=1e-3, weight_decay=0.3),
         ("sum",),
     ),
-    "muon": (Muon(0.2, 0.9, True, 0.3), muon_around_a_given_update, "b"),
+    "muon": (muon(0.2, 0.9, True, 0.3), muon_around_a_given_update, "b"),
 }
 PRECISIONS = [
     "float32 native",
@@ -57,7 +72,7 @@ PRECISIONS = [
 ]
 
 
-def make_slot(device, name, shape, precision="float32 native", step=STEP):
+def make_shard(device, name, shape, precision="float32 native", step=STEP):
     dtype, precision = getattr(torch, precision.split()[0]), precision.split()[1]
     sample = functools.partial(torch.randn, shape, generator=torch.Generator().manual_seed(0))
     weight, master = split_master(sample(), dtype) if precision == "master" else (sample(), None)
@@ -67,46 +82,50 @@ def make_slot(device, name, shape, precision="float32 native", step=STEP):
     ]
     noise = Noise(2**32 - 5, 2**40 + 3) if precision == "stochastic" else None
     counter = torch.tensor(step).to(device)
-    slot = Slot(weight.to(dtype), sample().to(dtype), counter, tuple(moments), master, noise)
-    return slot.view(lambda tensor: tensor.to(device))
+    shard = ParamShard(weight.to(dtype), sample().to(dtype), counter, tuple(moments), master, noise)
+    return shard.view(lambda tensor: tensor.to(device))
 
 
-def tensors_of(slot):
-    return [t for t in (slot.weight, slot.grad, *slot.moments, slot.master) if t is not None]
+def tensors_of(shard):
+    return [t for t in (shard.weight, shard.grad, *shard.moments, shard.master) if t is not None]
 
 
-def wide_weight(slot):
-    weight = slot.weight.cpu()
-    return weight if slot.master is None else join_master(weight, slot.master.cpu())
+def wide_weight(shard):
+    weight = shard.weight.cpu()
+    return weight if shard.master is None else join_master(weight, shard.master.cpu())
 
 
-def update(backend, rule, slots, scale=SCALE, skip=False):
+def update(backend, rule, shards, scale=SCALE, skip=False):
     """Returns Muon's directions."""
-    gate = Gate(torch.tensor(scale).to(backend.device), torch.tensor(skip).to(backend.device))
+    decision = StepDecision(
+        torch.tensor(scale).to(backend.device), torch.tensor(skip).to(backend.device)
+    )
     with no_host_sync(backend.device):
-        if not isinstance(rule, Muon):
-            backend.update(rule, slots, gate)
-            return [None] * len(slots)
-        jobs = [MuonJob(slot, rule, 1.5) for slot in slots]
-        directions = [slot.grad.new_empty(slot.grad.shape, dtype=torch.float32) for slot in slots]
-        backend.muon_direction(jobs, directions, gate)
-        backend.muon_descend(jobs, [slot.grad for slot in slots], gate)
+        if not isinstance(rule.fused, Muon):
+            backend.update(rule, shards, decision)
+            return [None] * len(shards)
+        jobs = [MatrixJob(shard, rule, 1.5) for shard in shards]
+        directions = [
+            shard.grad.new_empty(shard.grad.shape, dtype=torch.float32) for shard in shards
+        ]
+        backend.muon_direction(jobs, directions, decision)
+        backend.muon_descend(jobs, [shard.grad for shard in shards], decision)
         return directions
 
 
-def assert_follows_the_oracle(backend, name, slots, rule=None):
+def assert_follows_the_oracle(backend, name, shards, rule=None):
     _, oracle, moments = RULES[name]
     expected = []
-    for slot in slots:
-        state = {key: m.cpu().double() for key, m in zip(moments, slot.moments, strict=True)}
-        state["k"] = int(slot.step.cpu()) - 1
-        grad = slot.grad.cpu().double() * SCALE
-        expected.append((oracle(wide_weight(slot).double(), grad, state), state))
-    grads = bits(slot.grad for slot in slots)
-    directions = update(backend, rule or RULES[name][0], slots)
-    assert bits(slot.grad for slot in slots) == grads
-    for slot, direction, (weight, state) in zip(slots, directions, expected, strict=True):
-        results = [wide_weight(slot), *slot.moments, direction]
+    for shard in shards:
+        state = {key: m.cpu().double() for key, m in zip(moments, shard.moments, strict=True)}
+        state["k"] = int(shard.step.cpu()) - 1
+        grad = shard.grad.cpu().double() * SCALE
+        expected.append((oracle(wide_weight(shard).double(), grad, state), state))
+    grads = bits(shard.grad for shard in shards)
+    directions = update(backend, rule or RULES[name][0], shards)
+    assert bits(shard.grad for shard in shards) == grads
+    for shard, direction, (weight, state) in zip(shards, directions, expected, strict=True):
+        results = [wide_weight(shard), *shard.moments, direction]
         for actual, exact in zip(results, [weight, *map(state.get, moments)], strict=False):
             # One rounding of the result, and for torch-npu's operator one of the scaled gradient.
             rounding = torch.finfo(actual.dtype).eps
@@ -123,19 +142,21 @@ def test_each_rule_follows_float64_on_ragged_sizes_and_writes_nothing_else(devic
     backend = select(device, backend_name(device))
     # Start and length: aligned and not, within one tile and past it.
     cuts = [(MARGIN, 1), (MARGIN, 1028), (MARGIN + 1, 12), (MARGIN, 1027)]
-    wholes = [make_slot(device, name, start + size + MARGIN, precision) for start, size in cuts]
+    wholes = [make_shard(device, name, start + size + MARGIN, precision) for start, size in cuts]
 
     def margins():
         pairs = zip(wholes, cuts, strict=True)
-        around = [(t[:start], t[-MARGIN:]) for slot, (start, _) in pairs for t in tensors_of(slot)]
+        around = [
+            (t[:start], t[-MARGIN:]) for shard, (start, _) in pairs for t in tensors_of(shard)
+        ]
         return [bits(sides) for sides in around]
 
     before = margins()
-    slots = [
-        slot.view(lambda tensor, start=start: tensor[start:-MARGIN])
-        for slot, (start, _) in zip(wholes, cuts, strict=True)
+    shards = [
+        shard.view(lambda tensor, start=start: tensor[start:-MARGIN])
+        for shard, (start, _) in zip(wholes, cuts, strict=True)
     ]
-    assert_follows_the_oracle(backend, name, slots)
+    assert_follows_the_oracle(backend, name, shards)
     assert margins() == before
     fused = backend.name == "triton" or name == "adamw"
     assert {kernel for _, kernel in backend.ran} == {backend.name if fused else "portable"}
@@ -144,16 +165,19 @@ def test_each_rule_follows_float64_on_ragged_sizes_and_writes_nothing_else(devic
 @everywhere
 def test_one_launch_serves_long_and_short_tensors_at_their_own_steps(device):
     sizes_and_steps = [(8, 1), (16384, 2), (4, 10**7), (16388, 3), (12, 2**33)]
-    slots = [make_slot(device, "adamw", size, step=step) for size, step in sizes_and_steps]
-    assert_follows_the_oracle(select(device, backend_name(device)), "adamw", slots)
+    shards = [make_shard(device, "adamw", size, step=step) for size, step in sizes_and_steps]
+    assert_follows_the_oracle(select(device, backend_name(device)), "adamw", shards)
 
 
 @everywhere
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_any_strides_and_a_rate_on_the_device(device, name):
-    backend, make = select(device, backend_name(device)), functools.partial(make_slot, device, name)
+    backend, make = (
+        select(device, backend_name(device)),
+        functools.partial(make_shard, device, name),
+    )
     mixed = make((6, 6))
-    slots = [
+    shards = [
         make((4, 3, 2, 5)).view(lambda tensor: tensor.permute(0, 3, 1, 2)),
         make((5, 8)).view(lambda tensor: tensor[:, ::2]),
         make((6, 4), "bfloat16 stochastic").view(torch.t),
@@ -161,7 +185,7 @@ def test_any_strides_and_a_rate_on_the_device(device, name):
         mixed.view(torch.clone)._replace(grad=mixed.grad[0].expand(6, 6)),
         make(()),
     ]
-    assert_follows_the_oracle(backend, name, slots)
+    assert_follows_the_oracle(backend, name, shards)
     rule = RULES[name][0]._replace(lr=torch.tensor(0.2).to(device))
     assert_follows_the_oracle(backend, name, [make(10)], rule)
 
@@ -169,12 +193,12 @@ def test_any_strides_and_a_rate_on_the_device(device, name):
 @everywhere
 @pytest.mark.parametrize("name", RULES)
 def test_a_skipped_step_changes_no_bit(device, name):
-    slots = [make_slot(device, name, 20, precision, step=1) for precision in PRECISIONS]
-    for slot in slots:
-        slot.grad.fill_(math.inf)
-    before = [bits(tensors_of(slot)) for slot in slots]
-    update(select(device, backend_name(device)), RULES[name][0], slots, math.nan, skip=True)
-    assert [bits(tensors_of(slot)) for slot in slots] == before
+    shards = [make_shard(device, name, 20, precision, step=1) for precision in PRECISIONS]
+    for shard in shards:
+        shard.grad.fill_(math.inf)
+    before = [bits(tensors_of(shard)) for shard in shards]
+    update(select(device, backend_name(device)), RULES[name][0], shards, math.nan, skip=True)
+    assert [bits(tensors_of(shard)) for shard in shards] == before
 
 
 @on("interpreter", "hardware")
@@ -184,11 +208,11 @@ def test_the_roundings_are_those_of_the_portable_kernel_bit_for_bit(device, prec
     special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 65504.0, 3e38, 6e-8])
     results = []
     for backend in (select(device, backend_name(device)), Backend(torch.device("cpu"))):
-        slot = make_slot(backend.device, "sgd", 1000, precision)
-        slot.weight[:8].copy_(special.to(slot.weight))
-        slot.grad[8:16].copy_(special.to(slot.grad))
-        update(backend, Sgd(0.5, 0.5, False, 0.0), [slot], scale=2.0**-3)
-        results.append([t.cpu() for t in (slot.weight, wide_weight(slot), *slot.moments)])
+        shard = make_shard(backend.device, "sgd", 1000, precision)
+        shard.weight[:8].copy_(special.to(shard.weight))
+        shard.grad[8:16].copy_(special.to(shard.grad))
+        update(backend, sgd(0.5, 0.5, False, 0.0), [shard], scale=2.0**-3)
+        results.append([t.cpu() for t in (shard.weight, wide_weight(shard), *shard.moments)])
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 

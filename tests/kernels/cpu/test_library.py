@@ -14,7 +14,7 @@ import torch
 from optim_kernels import BackendUnavailable, orthogonalize, selection
 from optim_kernels.cpu import instruction_sets, library
 from tests import oracles
-from tests.kernels.cpu.slots import random
+from tests.kernels.cpu.shards import random
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]

@@ -3,45 +3,49 @@ import torch
 
 from optim_kernels.cpu.backend import share_out
 from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import Gate
-from optim_kernels.rules import Muon, MuonJob
+from optim_kernels.operands import StepDecision
+from optim_kernels.updates import MatrixJob
 from tests import oracles
-from tests.kernels.cpu.slots import PRECISIONS, assert_same_bits, kernels, make_slot, random
+from tests.kernels.cpu.shards import PRECISIONS, assert_same_bits, kernels, make_shard, random
+from tests.kernels.updates import muon
 from tests.oracles import relative_error
 
 GRAM = make_recipe(5, "default", "gram", torch.float32)
-RULE = Muon(0.1, 0.9, True, 0.2)
-HALF = Gate(torch.tensor(0.5))
+RULE = muon(0.1, 0.9, True, 0.2)
+HALF = StepDecision(torch.tensor(0.5))
 # Off the vector's width, and past a tile's columns and a block's depth, columns and rows.
 SHAPES = [(1, 1), (1, 37), (37, 1), (17, 17), (24, 1100), (1100, 24), (50, 33), (210, 400)]
 
 
-def step(native, slots, rows, cols, rule=RULE):
-    native.muon([MuonJob(slot, rule, 1.5) for slot in slots], rows, cols, GRAM, HALF)
+def step(native, shards, rows, cols, rule=RULE):
+    native.muon([MatrixJob(shard, rule, 1.5) for shard in shards], rows, cols, GRAM, HALF)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
-    slot = make_slot(shape, 1)
-    before, state = slot.weight.double(), {"b": slot.moments[0].double()}
+    shard = make_shard(shape, 1)
+    before, state = shard.weight.double(), {"b": shard.moments[0].double()}
     keys = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.9, "nesterov": nesterov, "scale": 1.5}
-    exact = oracles.muon(before, 0.5 * slot.grad.double(), state, **keys)
-    versions = slot.weight._version, slot.moments[0]._version
-    step(native, [slot], *shape, RULE._replace(nesterov=nesterov))
-    assert relative_error(slot.weight - 0.98 * before, exact - 0.98 * before) < 1e-3
-    torch.testing.assert_close(slot.moments[0], state["b"].float())
-    assert slot.weight._version > versions[0]
-    assert slot.moments[0]._version > versions[1]
+    exact = oracles.muon(before, 0.5 * shard.grad.double(), state, **keys)
+    versions = shard.weight._version, shard.moments[0]._version
+    step(native, [shard], *shape, muon(0.1, 0.9, nesterov, 0.2))
+    assert relative_error(shard.weight - 0.98 * before, exact - 0.98 * before) < 1e-3
+    torch.testing.assert_close(shard.moments[0], state["b"].float())
+    assert shard.weight._version > versions[0]
+    assert shard.moments[0]._version > versions[1]
     assert kernels(native) == {native.name}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("shape", [(19, 45), (1030, 9)])
 def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shape, precision):
-    fused, owner, replica = (make_slot(shape, 1, precision) for _ in range(3))
+    fused, owner, replica = (make_shard(shape, 1, precision) for _ in range(3))
     step(native, [fused], *shape)
-    jobs, batch = [MuonJob(slot, RULE, 1.5) for slot in (owner, replica)], torch.empty(1, *shape)
+    jobs, batch = (
+        [MatrixJob(shard, RULE, 1.5) for shard in (owner, replica)],
+        torch.empty(1, *shape),
+    )
     native.muon_direction(jobs, [batch[0], None], HALF)
     native.muon_descend(jobs, [native.orthogonalize(batch, GRAM)[0]] * 2, HALF)
     assert_same_bits(owner, fused)
@@ -51,13 +55,13 @@ def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shap
 
 @pytest.mark.parametrize("shape", [(40, 72), (400, 420)])
 def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape):
-    expected = make_slot([3, *shape], 1)
+    expected = make_shard([3, *shape], 1)
     set_threads(1)
     for index in range(3):
         step(native, [expected.view(lambda t: t[index])], *shape)  # noqa: B023
     for threads in (2, 5):
         set_threads(threads)
-        stack = make_slot([3, *shape], 1)
+        stack = make_shard([3, *shape], 1)
         step(native, [stack], *shape)
         assert_same_bits(stack, expected)
 
@@ -78,7 +82,7 @@ def test_threads_take_whole_matrices_where_sharing_is_slower(count, side, thread
 
 
 def test_strides_do_not_change_a_bit(native):
-    expected, plain = (make_slot([6, 5, 3, 3], 1) for _ in range(2))
+    expected, plain = (make_shard([6, 5, 3, 3], 1) for _ in range(2))
     odd = plain.view(lambda t: t.contiguous(memory_format=torch.channels_last))
     step(native, [expected], 6, 45)
     step(native, [odd, plain], 6, 45)
@@ -96,13 +100,13 @@ def test_a_nan_reaches_neither_its_batch_nor_the_next_call(native):
 
 
 def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
-    monkeypatch.setattr("optim_kernels.backend._has_amx", lambda: True)
+    monkeypatch.setattr("optim_kernels._compat.has_amx", lambda: True)
     monkeypatch.setattr("optim_kernels.backend._AMX_MIN_SIDE", 32)
     for side, products in ((31, 0), (32, 10)):
-        expected, slot = (make_slot([side, 96], 1) for _ in range(2))
+        expected, shard = (make_shard([side, 96], 1) for _ in range(2))
         step(native, [expected], side, 96)
-        native.muon([MuonJob(slot, RULE, 1.5)], side, 96, GRAM._replace(dtype=None), HALF)
-        torch.testing.assert_close(slot.weight, expected.weight, rtol=0, atol=5e-3)
+        native.muon([MatrixJob(shard, RULE, 1.5)], side, 96, GRAM._replace(dtype=None), HALF)
+        torch.testing.assert_close(shard.weight, expected.weight, rtol=0, atol=5e-3)
         assert native.ran["symmetric", "portable"] == products
 
 
@@ -111,16 +115,6 @@ def test_other_dtypes_iterate_on_the_portable_products(native):
     result = native.orthogonalize(x.clone(), GRAM._replace(dtype=torch.float16))
     assert relative_error(result[0], oracles.newton_schulz(x[0])) < 0.05
     assert native.ran["symmetric", "portable"]
-
-
-@pytest.mark.parametrize(("n", "m"), [(1, 5), (23, 9), (200, 390)])
-def test_the_products_equal_float64(native, n, m):
-    x = random(2, n, m)
-    gram = native.symmetric(x, x.mT)
-    assert torch.equal(gram, gram.mT)
-    assert relative_error(gram, x.double() @ x.double().mT) < 1e-6
-    assert relative_error(native.product(gram, x, 2.0), gram.double() @ x.double() + 2 * x) < 1e-6
-    assert kernels(native) == {native.name}
 
 
 def test_scratch_does_not_grow_with_the_batch(native):

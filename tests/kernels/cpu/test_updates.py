@@ -4,86 +4,97 @@ import pytest
 import torch
 
 from optim_kernels.backend import Backend
-from optim_kernels.operands import Gate, Slot
-from optim_kernels.rules import Adagrad, Adam, Sgd
+from optim_kernels.operands import ParamShard, StepDecision
 from tests import oracles
-from tests.kernels.cpu.slots import (
+from tests.kernels.cpu.shards import (
     PRECISIONS,
     assert_same_bits,
     kernels,
-    make_slot,
+    make_shard,
     random,
     tensors,
 )
+from tests.kernels.updates import adagrad, adam, sgd
 
 PORTABLE = Backend(torch.device("cpu"), "loop")
 ADAM = {"lr": 0.01, "betas": (0.9, 0.98), "eps": 1e-3, "weight_decay": 0.1}
-ADAMW = Adam(0.01, 0.9, 0.98, 1e-3, 0.1)
+ADAMW = adam(0.01, 0.9, 0.98, 1e-3, 0.1)
 SGD = {"lr": 0.01, "momentum": 0.0, "nesterov": False, "weight_decay": 0.1}
 RULES = {  # The rule, its number of moments, and its oracle with the same settings.
     "adamw": (ADAMW, 2, oracles.adamw, ADAM),
-    "adam": (ADAMW._replace(decoupled=False), 2, oracles.adam, ADAM),
-    "ema": (ADAMW._replace(ema_decay=0.25), 3, oracles.ema_adamw, {**ADAM, "ema_decay": 0.25}),
-    "sgd": (Sgd(**SGD), 0, oracles.sgd, SGD),
-    "momentum": (Sgd(0.01, 0.9, False, 0.1), 1, oracles.sgd, {**SGD, "momentum": 0.9}),
+    "adam": (adam(0.01, 0.9, 0.98, 1e-3, 0.1, "adam"), 2, oracles.adam, ADAM),
+    "ema": (
+        adam(0.01, 0.9, 0.98, 1e-3, 0.1, "ema_adamw", ema_decay=0.25),
+        3,
+        oracles.ema_adamw,
+        {**ADAM, "ema_decay": 0.25},
+    ),
+    "cautious": (
+        adam(0.01, 0.9, 0.98, 1e-3, 0.1, cautious=True),
+        2,
+        oracles.cautious(oracles.adamw),
+        ADAM,
+    ),
+    "sgd": (sgd(**SGD), 0, oracles.sgd, SGD),
+    "momentum": (sgd(0.01, 0.9, False, 0.1), 1, oracles.sgd, {**SGD, "momentum": 0.9}),
     "nesterov": (
-        Sgd(0.01, 0.9, True, 0.1),
+        sgd(0.01, 0.9, True, 0.1),
         1,
         oracles.sgd,
         {**SGD, "momentum": 0.9, "nesterov": True},
     ),
     "adagrad": (
-        Adagrad(0.01, 1e-3, 0.1),
+        adagrad(0.01, 1e-3, 0.1),
         1,
         oracles.adagrad,
         {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1},
     ),
 }
 SIZES = [1, 3, 8, 15, 16, 17, 100, 65536 + 19]  # Around a vector, and past a thread's chunk.
-HALF = Gate(torch.tensor(0.5))
+HALF = StepDecision(torch.tensor(0.5))
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_equals_its_oracle_with_the_clip_folded_in(native, name):
     rule, moments, oracle, settings = RULES[name]
-    slots = [make_slot([size], moments, seed=size) for size in SIZES]
-    for slot in slots:
-        torch._foreach_zero_([slot.step, *slot.moments])
-    exact, state = torch.cat([slot.weight for slot in slots]).double(), {}
-    grad = torch.cat([slot.grad for slot in slots])
+    shards = [make_shard([size], moments, seed=size) for size in SIZES]
+    for shard in shards:
+        torch._foreach_zero_([shard.step, *shard.moments])
+    exact, state = torch.cat([shard.weight for shard in shards]).double(), {}
+    grad = torch.cat([shard.grad for shard in shards])
     for _ in range(4):
-        native.advance([slot.step for slot in slots], HALF)
-        native.update(rule, slots, HALF)
+        native.advance([shard.step for shard in shards], HALF)
+        native.update(rule, shards, HALF)
         exact = oracle(exact, 0.5 * grad.double(), state, **settings)
-    torch.testing.assert_close(torch.cat([slot.weight for slot in slots]), exact.float())
+    torch.testing.assert_close(torch.cat([shard.weight for shard in shards]), exact.float())
     if name == "ema":
-        torch.testing.assert_close(torch.cat([s.moments[2] for s in slots]), state["ema"].float())
-    assert torch.equal(torch.cat([slot.grad for slot in slots]), grad)
+        torch.testing.assert_close(torch.cat([s.moments[2] for s in shards]), state["ema"].float())
+    assert torch.equal(torch.cat([shard.grad for shard in shards]), grad)
     assert kernels(native) == {native.name}
 
 
 # With these settings every product is exact, so only the bit rules could differ.
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_weights_and_momentum_follow_the_bit_rules(native, precision):
-    slot = make_slot([4099], 1, precision)
+    shard = make_shard([4099], 1, precision)
     edges = [0.0, -0.0, math.inf, -math.inf, math.nan, 65504.0, 3.38e38, 6e-8, 2e-5, 1e-39]
-    slot.weight[: len(edges) ** 2] = torch.tensor(edges).repeat(len(edges))
-    slot.grad[: len(edges) ** 2] = torch.tensor(edges).repeat_interleave(len(edges))
-    expected = slot.view(torch.clone)
+    shard.weight[: len(edges) ** 2] = torch.tensor(edges).repeat(len(edges))
+    shard.grad[: len(edges) ** 2] = torch.tensor(edges).repeat_interleave(len(edges))
+    expected = shard.view(torch.clone)
     for _ in range(3):
-        native.update(Sgd(0.25, 0.5, True, 0.0), [slot], Gate())
-        PORTABLE.update(Sgd(0.25, 0.5, True, 0.0), [expected], Gate())
-        slot.step.add_(1)
-    assert_same_bits(slot, expected)
+        native.update(sgd(0.25, 0.5, True, 0.0), [shard], StepDecision())
+        PORTABLE.update(sgd(0.25, 0.5, True, 0.0), [expected], StepDecision())
+        shard.step.add_(1)
+    assert_same_bits(shard, expected)
     assert kernels(native) == {native.name}
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "stochastic"])
 def test_the_second_moment_follows_the_bit_rules(native, precision):
-    slot, expected = (make_slot([4099], 2, precision) for _ in range(2))
-    native.update(Adam(0.1, 0.5, 0.5, 1e-8, 0.0), [slot], Gate())
-    PORTABLE.update(Adam(0.1, 0.5, 0.5, 1e-8, 0.0), [expected], Gate())
-    assert torch.equal(slot.moments[1], expected.moments[1])
+    shard, expected = (make_shard([4099], 2, precision) for _ in range(2))
+    native.update(adam(0.1, 0.5, 0.5, 1e-8, 0.0), [shard], StepDecision())
+    PORTABLE.update(adam(0.1, 0.5, 0.5, 1e-8, 0.0), [expected], StepDecision())
+    assert torch.equal(shard.moments[1], expected.moments[1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -91,7 +102,9 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(native, dtype):
     weight = torch.arange(-32768, 32768).short().view(dtype)
     grad = weight.float().roll(1) / 2  # Lands on ties, in the subnormal range too.
     expected = (weight.float() - grad).to(dtype)
-    native.update(Sgd(1.0, 0.0, False, 0.0), [Slot(weight, grad, torch.tensor(1), ())], Gate())
+    native.update(
+        sgd(1.0, 0.0, False, 0.0), [ParamShard(weight, grad, torch.tensor(1), ())], StepDecision()
+    )
     torch.testing.assert_close(weight, expected, rtol=0, atol=0, equal_nan=True)
     assert kernels(native) == {native.name}
 
@@ -100,11 +113,11 @@ def test_every_16_bit_value_is_read_and_rounded_like_torch(native, dtype):
 @pytest.mark.parametrize("name", ["ema", "adagrad"])
 def test_each_precision_is_near_the_portable_kernel(native, name, precision):
     rule, moments, *_ = RULES[name]
-    slot, expected = (make_slot([1003], moments, precision) for _ in range(2))
-    native.update(rule, [slot], HALF)
+    shard, expected = (make_shard([1003], moments, precision) for _ in range(2))
+    native.update(rule, [shard], HALF)
     PORTABLE.update(rule, [expected], HALF)
     for a, b in zip(
-        (slot.weight, *slot.moments), (expected.weight, *expected.moments), strict=True
+        (shard.weight, *shard.moments), (expected.weight, *expected.moments), strict=True
     ):
         torch.testing.assert_close(a, b)
 
@@ -121,69 +134,75 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides_do_not_change_a_bit(native, layout, precision):
     def fresh():
-        return make_slot([5, 3, 2, 7], 2, precision)
+        return make_shard([5, 3, 2, 7], 2, precision)
 
     expected, odd = fresh(), LAYOUTS[layout]
     native.update(ADAMW, [expected], HALF)
     a, b, c = fresh(), fresh(), fresh()
-    slots = [
+    shards = [
         fresh().view(odd),
         fresh(),
         a._replace(weight=odd(a.weight)),
         b._replace(grad=odd(b.grad)),
         c._replace(moments=(c.moments[0], odd(c.moments[1]))),
     ]
-    native.update(ADAMW, slots, HALF)
-    for slot in slots:
-        assert_same_bits(slot, expected)
+    native.update(ADAMW, shards, HALF)
+    for shard in shards:
+        assert_same_bits(shard, expected)
     assert native.ran == {("adam", native.name): 6}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_nothing_beside_a_view_is_written(native, precision):
     for size in (1, 7, 33):
-        whole = make_slot([size + 40], 3, precision)
+        whole = make_shard([size + 40], 3, precision)
         before = whole.view(torch.clone)
-        native.update(RULES["ema"][0], [whole.view(lambda t: t[20:-20])], Gate())
+        native.update(RULES["ema"][0], [whole.view(lambda t: t[20:-20])], StepDecision())
         for side in (slice(20), slice(-20, None)):
-            assert_same_bits(*(slot.view(lambda t: t[side]) for slot in (whole, before)))  # noqa: B023
+            assert_same_bits(*(shard.view(lambda t: t[side]) for shard in (whole, before)))  # noqa: B023
         assert not torch.equal(whole.moments[2], before.moments[2])
 
 
 @pytest.mark.parametrize("precision", ["float32", "stochastic"])
 def test_neither_threads_nor_cuts_change_a_bit(native, set_threads, precision):
-    expected, slot = (make_slot([200_003], 2, precision) for _ in range(2))
+    expected, shard = (make_shard([200_003], 2, precision) for _ in range(2))
     set_threads(1)
     native.update(ADAMW, [expected], HALF)
     set_threads(3)
-    cuts = [slot.view(lambda t: t[:1001]), slot.view(lambda t: t[1001:], 1001)]
+    cuts = [shard.view(lambda t: t[:1001]), shard.view(lambda t: t[1001:], 1001)]
     native.update(ADAMW, cuts, HALF)
-    assert_same_bits(slot, expected)
+    assert_same_bits(shard, expected)
 
 
 def test_thousands_of_tensors_are_each_stepped_once(native):
     weights, step = torch.zeros(2500, 3), torch.tensor(1)
-    native.update(Sgd(1, 0, False, 0), [Slot(w, torch.ones(3), step, ()) for w in weights], Gate())
+    native.update(
+        sgd(1, 0, False, 0),
+        [ParamShard(w, torch.ones(3), step, ()) for w in weights],
+        StepDecision(),
+    )
     assert weights.eq(-1).all()
 
 
 def test_a_skip_changes_nothing(native):
-    slot, before = (make_slot([50], 2) for _ in range(2))
-    native.advance([slot.step], Gate(skip=torch.tensor(True)))
-    native.update(ADAMW, [slot], Gate(skip=torch.tensor(True)))
-    assert_same_bits(slot, before)
-    assert slot.step == before.step
+    shard, before = (make_shard([50], 2) for _ in range(2))
+    native.advance([shard.step], StepDecision(skip=torch.tensor(True)))
+    native.update(ADAMW, [shard], StepDecision(skip=torch.tensor(True)))
+    assert_same_bits(shard, before)
+    assert shard.step == before.step
 
 
 def test_writes_bump_the_version_counters(native):
-    slot = make_slot([4], 2, "bfloat16 master")
+    shard = make_shard([4], 2, "bfloat16 master")
     with torch.enable_grad():
-        loss = slot.weight.requires_grad_().square().sum()
-    before = [t._version for t in (slot.step, *tensors(slot))]
-    native.advance([slot.step], Gate())
-    native.update(ADAMW, [slot], Gate())
-    bumped = [t._version > old for t, old in zip((slot.step, *tensors(slot)), before, strict=True)]
-    assert bumped == [t is not slot.grad for t in (slot.step, *tensors(slot))]
+        loss = shard.weight.requires_grad_().square().sum()
+    before = [t._version for t in (shard.step, *tensors(shard))]
+    native.advance([shard.step], StepDecision())
+    native.update(ADAMW, [shard], StepDecision())
+    bumped = [
+        t._version > old for t, old in zip((shard.step, *tensors(shard)), before, strict=True)
+    ]
+    assert bumped == [t is not shard.grad for t in (shard.step, *tensors(shard))]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -194,21 +213,11 @@ class Wrapped(torch.Tensor):
 
 @pytest.mark.parametrize("convert", [torch.Tensor.double, lambda t: t.as_subclass(Wrapped)])
 def test_other_dtypes_and_subclasses_go_to_the_portable_kernel(native, convert):
-    expected = make_slot([9], 1)
-    slot = expected.view(torch.clone).view(convert)
-    native.update(RULES["adagrad"][0], [slot, expected], HALF)
-    torch.testing.assert_close(torch.Tensor(slot.weight.float()), expected.weight)
+    expected = make_shard([9], 1)
+    shard = expected.view(torch.clone).view(convert)
+    native.update(RULES["adagrad"][0], [shard, expected], HALF)
+    torch.testing.assert_close(torch.Tensor(shard.weight.float()), expected.weight)
     assert native.ran == {("adagrad", "portable"): 1, ("adagrad", native.name): 1}
-
-
-def test_a_subclassed_rule_keeps_its_own_formula(native):
-    class Halve(Sgd):
-        def apply(self, work):
-            work.weight.mul_(0.5)
-
-    slot = make_slot([9], 0)
-    native.update(Halve(**SGD), [slot], Gate())
-    assert torch.equal(slot.weight, make_slot([9], 0).weight / 2)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +230,9 @@ def test_a_subclassed_rule_keeps_its_own_formula(native):
 )
 def test_sizes_that_disagree_never_reach_native_code(native, damage):
     with pytest.raises(ValueError, match="differ in shape"):
-        native.update(ADAMW, [make_slot([100], 2, "bfloat16 master")._replace(**damage)], Gate())
+        native.update(
+            ADAMW, [make_shard([100], 2, "bfloat16 master")._replace(**damage)], StepDecision()
+        )
     assert not native.ran
 
 

@@ -78,13 +78,13 @@ static float normalizer(Panels x, double norm) {
     return 1;
 }
 
-// Mirrors `Batch` in library.py. The matrices are in `data`, or else in `slots` under `rules`.
+// Mirrors `Batch` in library.py. The matrices are in `data`, or else in `shards` under `rules`.
 typedef struct {
     int64_t count, rows, cols;
     float *data;
-    const Slot *slots;
+    const ParamShard *shards;
     const Muon *rules;
-    const int64_t (*places)[2];  // Each matrix's slot, and its first element there.
+    const int64_t (*places)[2];  // Each matrix's shard, and its first element there.
     int64_t step_count;
     const Step *steps;
     float *scratch;
@@ -96,7 +96,7 @@ static void orthogonalize_one(int threads, const Batch *batch, int64_t index, Wo
         matrix.data = batch->data;
         matrix.begin = index * batch->rows * batch->cols;
     } else {
-        matrix.slot = batch->slots + batch->places[index][0];
+        matrix.shard = batch->shards + batch->places[index][0];
         matrix.rule = batch->rules + batch->places[index][0];
         matrix.begin = batch->places[index][1];
     }
@@ -137,24 +137,4 @@ EXPORT void orthogonalize(int threads, const Batch *batch, int64_t workers, int6
     if (alone) parallel_for(threads, workers, work_alone, &(Queue){batch, alone, &next});
     for (int64_t index = alone; index < batch->count; index++)
         orthogonalize_one(threads, batch, index, lay_out(batch->scratch, batch->rows, batch->cols));
-}
-
-// One product of row-major matrices, n×k by k×m, for callers that bring their own iteration.
-// Adds beta·a if it is symmetric, else beta·b. Returns the scratch it needs; runs if given it.
-EXPORT int64_t product(int threads, int64_t n, int64_t k, int64_t m, float *a, float *b, float *out,
-                       double alpha, double beta, bool is_symmetric, float *scratch) {
-    int64_t floats = 0;
-    Product p = {.alpha = alpha, .beta = beta, .symmetric = is_symmetric};
-    p.a = take_panels(scratch, &floats, n, k);
-    p.b = take_panels(scratch, &floats, k, m);
-    p.out = take_panels(scratch, &floats, n, m);
-    Panels spare = take_panels(scratch, &floats, max(n, m), k);
-    if (beta) p.addend = is_symmetric ? p.a : p.b;
-    if (scratch) {
-        pack(threads, (Matrix){n, k, .data = a}, p.a, spare);
-        pack(threads, (Matrix){k, m, .data = b}, p.b, spare);
-        multiply(threads, p);
-        unpack(threads, p.out, (Matrix){n, m, .data = out});
-    }
-    return floats;
 }

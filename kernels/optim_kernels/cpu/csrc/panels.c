@@ -35,10 +35,10 @@ static void exchange_with_matrix(const Matrix *m, Tile tile, bool packing) {
     int64_t size = tile.rows * tile.cols, run = tile.cols == m->cols ? size : tile.cols;
     int64_t at = m->begin + tile.top * m->cols + tile.left;
     for (float *part = tile.data; part < tile.data + size; part += run, at += m->cols) {
-        if (m->slot && packing)
-            muon_direction_range(m->slot, m->rule, at, run, (Array){part, FLOAT32});
-        else if (m->slot)
-            muon_descend_range(m->slot, m->rule, at, run, (Array){part, FLOAT32});
+        if (m->shard && packing)
+            muon_direction_range(m->shard, m->rule, at, run, (Array){part, FLOAT32});
+        else if (m->shard)
+            muon_descend_range(m->shard, m->rule, at, run, (Array){part, FLOAT32});
         else if (packing)
             memcpy(part, m->data + at, run * sizeof(float));
         else

@@ -27,14 +27,14 @@ INLINE float *vector_at(Panels p, int64_t row, int64_t col) {
     return p.data + col / LANES * p.stride + row * LANES;
 }
 
-// A row-major matrix outside the panels: plain floats, or part of a slot under Muon. Reading the
-// slot advances its momentum and yields the direction; writing to it updates the weight.
+// A row-major matrix outside the panels: plain floats, or part of a shard under Muon. Reading the
+// shard advances its momentum and yields the direction; writing to it updates the weight.
 typedef struct {
     int64_t rows, cols;
     bool transposed;  // Whether the panels hold its transpose.
-    int64_t begin;    // Its first element in `data` or `slot`.
+    int64_t begin;    // Its first element in `data` or `shard`.
     float *data;
-    const Slot *slot;
+    const ParamShard *shard;
     const Muon *rule;
 } Matrix;
 

@@ -1,18 +1,18 @@
 // The passes over one range of one array, which Newton-Schulz runs tile by tile.
 #pragma once
 
-#include "slot.h"
+#include "shard.h"
 
 // A row of the table that backend.py builds: the rule's fields, then what the job and step add.
 typedef struct {
-    double lr, momentum, nesterov, weight_decay, scale, grad_scale;
+    double lr, momentum, nesterov, weight_decay, cautious, scale, grad_scale;
 } Muon;
 
 // In float64, where the squares of finite floats neither overflow nor vanish.
 double sum_squares(Array array, int64_t count);
 
 // `out` and `update` hold `count` elements. Without `out.data` only the momentum advances.
-void muon_direction_range(const Slot *slot, const Muon *rule, int64_t begin, int64_t count,
+void muon_direction_range(const ParamShard *shard, const Muon *rule, int64_t begin, int64_t count,
                           Array out);
-void muon_descend_range(const Slot *slot, const Muon *rule, int64_t begin, int64_t count,
+void muon_descend_range(const ParamShard *shard, const Muon *rule, int64_t begin, int64_t count,
                         Array update);

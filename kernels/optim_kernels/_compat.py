@@ -1,0 +1,25 @@
+"""The private names of torch that the kernels use. tests/test_compat.py fails when one moves."""
+
+from __future__ import annotations
+
+import torch
+
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_addcmul_ = torch._foreach_addcmul_
+foreach_div = torch._foreach_div
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_sqrt_ = torch._foreach_sqrt_
+foreach_sub_ = torch._foreach_sub_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+
+TORCH_EXTENSION = torch._C.__file__
+"""The shared library that links torch to its OpenMP runtime."""
+
+
+def has_amx() -> bool:
+    """Whether the CPU has matrix units, and the system lets this process use them."""
+    return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())

@@ -1,0 +1,127 @@
+// One parameter's arrays, and how an update reads and writes them under each precision.
+#pragma once
+
+#include "formats.h"
+
+// A row of the table that tables.py builds. Its arrays are dense and in one order.
+typedef struct {
+    int64_t size;
+    const int64_t *step;
+    int64_t stochastic, noise_key, noise_offset;
+    void *master;  // NULL, a bfloat16 weight's int16 remainder, or a float16 weight's float32 copy.
+    Array weight, grad;
+    Array moments[3];  // Those that the rule lacks are NULL.
+} ParamShard;
+
+// The vector of a shard that an update is at.
+typedef struct {
+    ParamShard shard;
+    uint32_t noise[4];  // Where the streams of the weight and the moments start.
+    float grad_scale;
+    int64_t at;
+    int count;
+} Cursor;
+
+// All of the hash but its last step, which leaves the high half as it is.
+INLINE Words mix_high(Words x) {
+    x = (x ^ x >> 16) * 0x7FEB352D;
+    return (x ^ x >> 15) * 0x846CA68B;
+}
+
+INLINE Words mix(Words x) { return mix_high(x) ^ mix_high(x) >> 16; }
+
+INLINE Cursor cursor_on(const ParamShard *shard, float grad_scale) {
+    Cursor c = {.shard = *shard, .grad_scale = grad_scale};
+    Words streams = mix((Words){LANE_INDICES} + (uint32_t)(4 * *shard->step));
+    streams = mix(streams + (uint32_t)shard->noise_key) + (uint32_t)shard->noise_offset;
+    UNROLL for (int i = 0; i < 4; i++) c.noise[i] = streams[i];
+    return c;
+}
+
+INLINE void write_stream(const Cursor *c, Array array, int stream, Floats x) {
+    if (c->shard.stochastic && array.format == BFLOAT16) {
+        Words indices = (Words){LANE_INDICES} + (c->noise[stream] + (uint32_t)c->at);
+        store_shorts(array.data, c->at, to_bfloat16(x, mix_high(indices) >> 16), c->count);
+    } else {
+        write_array(array, c->at, x, c->count);
+    }
+}
+
+INLINE Floats read_grad(const Cursor *c) {
+    return read_array(c->shard.grad, c->at, c->count) * c->grad_scale;
+}
+
+INLINE Floats read_moment(const Cursor *c, int index) {
+    return read_array(c->shard.moments[index], c->at, c->count);
+}
+
+INLINE void write_moment(const Cursor *c, int index, Floats x) {
+    write_stream(c, c->shard.moments[index], 1 + index, x);
+}
+
+// A weight that was edited since the last step wins over its master.
+INLINE Floats read_weight(const Cursor *c) {
+    Floats weight = read_array(c->shard.weight, c->at, c->count);
+    if (!c->shard.master) return weight;
+    if (c->shard.weight.format == FLOAT16) {
+        Floats master = load_floats(c->shard.master, c->at, c->count);
+        Ints current = from_float16(to_float16(master)) == weight;
+        return (Floats)choose(current, (Words)master, (Words)weight);
+    }
+    Ints remainder = (Ints)(widen(load_shorts(c->shard.master, c->at, c->count)) << 16) >> 16;
+    Floats joined = (Floats)((Words)weight + (Words)remainder);
+    return (Floats)choose(joined != joined, (Words)weight, (Words)joined);
+}
+
+INLINE void write_weight(const Cursor *c, Floats x) {
+    if (!c->shard.master) {
+        write_stream(c, c->shard.weight, 0, x);
+    } else if (c->shard.weight.format == FLOAT16) {
+        write_array(c->shard.weight, c->at, x, c->count);
+        store((float *)c->shard.master + c->at, x, c->count);
+    } else {
+        store_shorts(c->shard.weight.data, c->at, to_bfloat16(x, (Words){0} + 0x8000), c->count);
+        store_shorts(c->shard.master, c->at, narrow((Words)x & (Words)(x == x) & 0xFFFF), c->count);
+    }
+}
+
+typedef void Formula(const Cursor *c, const void *constants);
+
+// A precision that has a loop of its own.
+typedef struct {
+    int64_t weight, moments;
+    bool master, stochastic;
+} Precision;
+
+// Runs the whole vectors, if the shard is of that precision. Writing back what has just been checked
+// lets the compiler drop every other case from the loop.
+INLINE void sweep_if(Cursor *at, int64_t end, Formula *formula, const void *constants,
+                     Precision p) {
+    Cursor c = *at;
+    ParamShard *s = &c.shard;
+    if (s->weight.format != p.weight || s->grad.format != p.weight) return;
+    if (!s->master == p.master || !s->stochastic == p.stochastic) return;
+    UNROLL for (int i = 0; i < 2; i++) {
+        if (s->moments[i].data && s->moments[i].format != p.moments) return;
+        s->moments[i].format = p.moments;
+    }
+    if (s->moments[2].data && s->moments[2].format != FLOAT32) return;
+    s->weight.format = s->grad.format = p.weight, s->moments[2].format = FLOAT32;
+    s->master = p.master ? s->master : NULL, s->stochastic = p.stochastic;
+    for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
+    at->at = c.at;
+}
+
+// Applies an inline formula to the elements from `begin` to `end`.
+INLINE void sweep(const ParamShard *shard, float grad_scale, int64_t begin, int64_t end, Formula *formula,
+                  const void *constants) {
+    Cursor c = cursor_on(shard, grad_scale);
+    c.at = begin;
+    sweep_if(&c, end, formula, constants, (Precision){FLOAT32, FLOAT32});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16, .stochastic = true});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, FLOAT32, .master = true});
+    sweep_if(&c, end, formula, constants, (Precision){FLOAT16, FLOAT32, .master = true});
+    for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
+    if ((c.count = end - c.at) > 0) formula(&c, constants);
+}

@@ -1,0 +1,120 @@
+"""What a back end is asked to do: a rule's direction, and the step along it.
+
+A rate is a float, or a scalar tensor on the weights' device that no kernel reads on the host.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_kernels.operands import ParamShard
+from optim_kernels.precision import Fp32View
+
+Scalar = float | Tensor
+
+
+# The settings of the fused kernels. `l2` times the weight is added to the gradient.
+
+
+class Adam(NamedTuple):
+    """Moments: m and v. The kernels also cover both kinds of decoupled decay, and the average."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    l2: float = 0.0
+
+
+class Sgd(NamedTuple):
+    """Moments: the buffer, or none."""
+
+    momentum: float
+    nesterov: bool
+    l2: float
+
+
+class Adagrad(NamedTuple):
+    """Moments: the sum of squares."""
+
+    eps: float
+    l2: float
+
+
+class Muon(NamedTuple):
+    """Moments: the buffer."""
+
+    momentum: float
+    nesterov: bool
+
+
+Fused = Adam | Sgd | Adagrad | Muon
+
+
+class Update(NamedTuple):
+    """One group's step: w ← w(1 − lr·weight_decay) − lr·u."""
+
+    name: str
+    """What `Backend.ran` counts it as."""
+    direction: Callable[[Fp32View], Tensor]
+    """Advances the moments and returns u."""
+    lr: Scalar
+    weight_decay: float = 0.0
+    cautious: bool = False
+    """An element decays only where u·w ≥ 0."""
+    ema_decay: float | None = None
+    """If set, the last moment is a float32 average of the weights."""
+    fused: Fused | None = None
+    """If set, a back end may run this kernel in place of `direction`."""
+
+    def apply(self, p: Fp32View) -> None:
+        with self.averaging([p]):
+            self.descend(p, self.direction(p))
+
+    def descend(self, p: Fp32View, direction: Tensor, scale: float = 1.0) -> None:
+        w, shrink, rate = p.weight, 1 - self.lr * self.weight_decay, self.lr * scale
+        if self.weight_decay and self.cautious:
+            torch.where(direction * w >= 0, w * shrink, w, out=w)
+        elif self.weight_decay:
+            w.mul_(shrink)
+        if isinstance(rate, Tensor):
+            w.addcmul_(direction.to(w.dtype), rate, value=-1)
+        else:
+            w.sub_(direction, alpha=rate)
+
+    @contextmanager
+    def averaging(self, views: Sequence[Fp32View]) -> Iterator[None]:
+        """Around update k: s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k))."""
+        if self.ema_decay is None:
+            yield
+            return
+        for p in views:  # s starts from the weights as they are now, not as at the build.
+            if isinstance(p.step, Tensor) or p.step == 1:
+                p.moments[-1].add_(p.weight * (p.step == 1))
+        yield
+        for p in views:
+            p.moments[-1].lerp_(p.weight, _at_least(9 / (10 + p.step), 1 - self.ema_decay))
+
+
+class MatrixJob(NamedTuple):
+    """A shard of a matrix, with the factor on its transformed direction."""
+
+    shard: ParamShard
+    update: Update
+    scale: float
+
+
+def debias(beta: float, step: Scalar) -> Scalar:
+    """1 − β^step, without the cancellation that float32 would suffer."""
+    if isinstance(step, Tensor) and beta > 0:
+        return -torch.expm1(step * math.log(beta))
+    return 1 - beta**step
+
+
+def _at_least(value: Scalar, floor: float) -> Scalar:
+    return value.clamp_min(floor) if isinstance(value, Tensor) else max(value, floor)

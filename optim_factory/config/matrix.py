@@ -1,0 +1,90 @@
+"""The keys that every matrix rule takes."""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, dataclass
+from typing import ClassVar
+
+from optim_factory.config.optimizer import OptimizerConfig
+from optim_factory.config.settings import Settings, at_most_one, setting
+from optim_factory.errors import ConfigError
+from optim_factory.registry import OPTIMIZERS
+from optim_kernels import coefficients
+
+
+@dataclass
+class SplitConfig(Settings):
+    """A fused weight, such as QKV, that Muon treats as separate matrices."""
+
+    match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
+    sizes: list[int] | None = setting(None, "The output size of each matrix.", gt=0)
+    parts: int | None = setting(None, "The number of equal matrices.", gt=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_most_one(self, "sizes", "parts")
+        if not (self.sizes or self.parts):
+            raise ConfigError("says nothing about where to cut", fix="Give `sizes` or `parts`.")
+
+
+@dataclass
+class MatrixKeys(OptimizerConfig):
+    """Momentum, Newton-Schulz, the update's size, and which parameters are matrices."""
+
+    build_keys: ClassVar[tuple[str, ...]] = (
+        "ns_dtype",
+        "ns_kernel",
+        "muon_include",
+        "muon_exclude",
+        "splits",
+    )
+
+    momentum: float = setting(0.95, "The decay rate of the momentum buffer.", ge=0, lt=1)
+    nesterov: bool = setting(True, "Orthogonalize the look-ahead rather than the buffer.")
+    ns_steps: int = setting(5, "Newton-Schulz iterations.", ge=1, le=100)
+    ns_backend: str = setting(
+        "gram", "Iterate on the Gram matrix, or on the matrix itself.", choices=("gram", "direct")
+    )
+    ns_coefficients: str | list[tuple[float, float, float]] = setting(
+        "default", "`default` (`polar_express`), `jordan` (`wallx_muon`), or a list of triples."
+    )
+    ns_dtype: str = setting(
+        "auto",
+        "The dtype of the iteration.",
+        choices=("auto", "float32", "bfloat16", "float16", "float64"),
+    )
+    ns_kernel: str = setting(
+        "auto",
+        "The back end of the iteration.",
+        choices=("auto", "portable", "cpu", "triton", "npu"),
+    )
+    update_scale: str = setting(
+        "match_adamw",
+        "Size the update like AdamW's, or by the root of outputs over inputs.",
+        choices=("match_adamw", "original"),
+    )
+    matched_adamw_rms: float = setting(0.2, "The update's RMS under `match_adamw`.", gt=0)
+    muon_include: list[str] = setting([], "Regexes of names to send to Muon.", regex=True)
+    muon_exclude: list[str] = setting([], "Regexes of names to send to AdamW.", regex=True)
+    splits: list[SplitConfig] = setting([], "Fused weights to treat as separate matrices.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.ns_coefficients, str):
+            self._respell("ns_coefficients", self.ns_coefficients.lower())
+        try:
+            coefficients.resolve(self.ns_coefficients, self.ns_steps)
+        except ValueError as error:
+            problem = str(error).rstrip(".")
+            raise ConfigError(problem, key="ns_coefficients", value=self.ns_coefficients) from None
+
+    def algorithms(self) -> tuple[str, str]:
+        rule = OPTIMIZERS.rule(self.optimizer_type)
+        return (rule.name, rule.fallback) if hasattr(rule, "fallback") else ("muon", "adamw")
+
+    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+        """A subclass may give either half its own: `muon_lr`, `adamw_weight_decay` and so on."""
+        half = "muon" if algorithm == self.algorithms()[0] else "adamw"
+        lr, decay = super().rate_and_decay(algorithm, has_groups)
+        own_lr, own_decay = (getattr(self, f"{half}_{key}", None) for key in ("lr", "weight_decay"))
+        return lr if own_lr is None else own_lr, decay if own_decay is None else own_decay

@@ -1,0 +1,1 @@
+"""The one optimizer class: parameters, state, clipping, matrix work and checkpoints."""

@@ -1,0 +1,158 @@
+"""Our format: torch's two keys, with all that is ours in one JSON string in each group.
+
+DCP keeps nothing but `state` and `param_groups`, and raises on a key that a checkpoint lacks. So
+the keys of both are frozen, and whatever a later release adds goes into the string.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from optim_factory._compat import local
+from optim_factory.distributed.layouts import like
+from optim_factory.distributed.wrapping import is_flattened
+from optim_factory.engine.groups import GroupRules
+from optim_factory.engine.options import Options
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.rule import Rule
+from optim_factory.engine.state import State, TensorSpec
+from optim_factory.engine.table import Group
+from optim_factory.errors import CheckpointError
+
+VERSION = 2
+"""The newest format that this release reads."""
+RECORD = "optim_factory"
+LIVE_RECORD = json.dumps({"format": 1})
+"""A live group holds the key too, since DCP's flat form restores only the keys that it finds."""
+
+NOT_SETTINGS = ("params", "param_names", "name", RECORD)
+
+
+class Live(NamedTuple):
+    """The optimizer that writes or reads."""
+
+    rules: GroupRules
+    options: Options
+    skipped_steps: int
+    groups: Sequence[Group]
+    params: Sequence[ParamInfo]
+    specs: Callable[[ParamInfo, Rule], Mapping[str, TensorSpec]]
+    model: nn.Module | None
+    views: Mapping[str, str]
+
+    @property
+    def algorithm(self) -> str:
+        return self.rules.main.name
+
+    def added(self) -> dict[str, Any]:
+        """The values of the rule's `added_keys`."""
+        rule = self.rules.main
+        return {key: plain(getattr(rule.config, key)) for key in rule.added_keys}
+
+
+class SavedParam(NamedTuple):
+    settings: Group
+    state: State | None
+    """Empty for a parameter that had none; None where it is missing."""
+    shape: tuple[int, ...] | None = None
+    view: str | None = None
+
+
+class Saved(NamedTuple):
+    """A checkpoint, by parameter name."""
+
+    algorithm: str
+    params: dict[str, SavedParam]
+    options: dict[str, Any]
+    skipped_steps: int = 0
+    foreign: bool = False
+
+
+def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
+    """Turn what torch packed into our format."""
+    infos = iter(live.params)
+    groups = []
+    for group in packed["param_groups"]:
+        own = [next(infos) for _ in group["params"]]
+        group = {key: plain(value) for key, value in group.items()}
+        record = {
+            # A release that knows only format 1 would go on with ordinary decay.
+            "format": 2 if live.options.cautious_weight_decay else 1,
+            "algorithm": live.algorithm,
+            "options": live.options.saved() | live.added(),
+            "skipped_steps": live.skipped_steps,
+            # DCP drops the group's own key where the scheduler is built after the load.
+            "initial_lr": group.get("initial_lr"),
+            "shapes": [None if is_flattened(m.param) else m.shape for m in own],
+            "views": [live.views.get(info.name) for info in own],
+            "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
+        }
+        groups.append({**group, RECORD: json.dumps(record)})
+    state = {
+        key: {name: _as_bytes(t) if name == "remainder" else t for name, t in tensors.items()}
+        for key, tensors in packed["state"].items()
+        if tensors
+    }
+    return {"state": state, "param_groups": groups}
+
+
+def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
+    """`names` are those of each saved group's parameters."""
+    params = {}
+    for group, group_names in zip(checkpoint["param_groups"], names, strict=True):
+        record = json.loads(group[RECORD])
+        if record["format"] > VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format {record['format']}, and this release reads up to "
+                f"format {VERSION}. Upgrade optim-factory."
+            )
+        settings = settings_of(group)
+        if record["initial_lr"] is not None:
+            settings.setdefault("initial_lr", record["initial_lr"])
+        # DCP lists `params` in the live order, and leaves all else in the saved one.
+        described = zip(record["shapes"], record["views"], record["has_state"], strict=True)
+        by_key = any(isinstance(key, str) for key in group["params"])
+        order = group.get("param_names", group_names) if by_key else group_names
+        details = dict(zip(order, described, strict=False))
+        for key, name in zip(group["params"], group_names, strict=True):
+            shape, view, has_state = details.get(name, (None, None, True))
+            state = checkpoint["state"].get(key) if has_state else {}
+            if state and "remainder" in state:
+                state = {**state, "remainder": _from_bytes(state["remainder"])}
+            params[name] = SavedParam(settings, state, None if shape is None else (*shape,), view)
+    options = dict(record["options"])
+    if options["precision"] not in ("master", "stochastic"):
+        options["precision"] = "native"  # As the release that saved "Master" ran it.
+    return Saved(record["algorithm"], params, options, record["skipped_steps"])
+
+
+def settings_of(group: Group) -> Group:
+    return {key: plain(value) for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def plain(value: Any) -> Any:
+    """A copy that `weights_only=True` loads, whatever the user put into a group."""
+    if getattr(value, "ndim", None) == 0:  # A scalar of torch or NumPy.
+        return value.item()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value
+
+
+def _as_bytes(remainder: Tensor) -> Tensor:
+    """int16 as a last dimension of two bytes: gloo and NCCL cannot gather int16."""
+    return like(local(remainder).unsqueeze(-1).view(torch.uint8), remainder, (*remainder.shape, 2))
+
+
+def _from_bytes(pairs: Tensor) -> Tensor:
+    if pairs.dtype != torch.uint8:
+        return pairs  # The check of dtypes reports it.
+    part = local(pairs).clone(memory_format=torch.contiguous_format).view(torch.int16)
+    return like(part.squeeze(-1), pairs, pairs.shape[:-1])

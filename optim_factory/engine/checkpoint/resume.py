@@ -1,0 +1,223 @@
+"""Decides what a checkpoint would change, or refuses it. Nothing here changes the optimizer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from optim_factory._compat import local
+from optim_factory.config.provenance import warn
+from optim_factory.config.settings import default_of
+from optim_factory.distributed.layouts import is_dtensor
+from optim_factory.engine.checkpoint import format, torch_adam
+from optim_factory.engine.checkpoint.format import RECORD, Live, Saved, SavedParam
+from optim_factory.engine.checkpoint.names import REGROUPED, live_names
+from optim_factory.engine.options import Options
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.rule import Rule
+from optim_factory.engine.state import State, is_own_shard
+from optim_factory.engine.table import Group
+from optim_factory.errors import CheckpointError, changed_settings, listed
+
+_SHOWN = 12
+
+
+class Resumed(NamedTuple):
+    state: dict[str, State]
+    """By name. These are still the checkpoint's own tensors."""
+    groups: list[Group]
+    options: Options
+    added: dict[str, Any]
+    """New values for the rule's `added_keys`."""
+    skipped_steps: int
+    step: int
+    """The most updates that any parameter has had."""
+
+
+def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
+    saved = _read(checkpoint, live)
+    _refuse(list(_other_run(saved, live)))
+    saved = _with_defaults(saved, live)
+    by_group: list[list[Group]] = [[] for _ in live.groups]
+    for info in live.params:
+        settings = saved.params[info.name].settings
+        if settings not in by_group[info.group]:
+            by_group[info.group].append(settings)
+    groups = [_settings(index, found, live) for index, found in enumerate(by_group)]
+    rules = list(map(live.rules.of, groups))
+    _refuse(
+        [
+            f"{info.name}: {problem}"
+            for info in live.params
+            for problem in _misfits(saved, info, rules[info.group], live)
+        ]
+    )
+    options, added = live.options, {}
+    if options.resume_settings == "checkpoint" and not saved.foreign:
+        options = dataclasses.replace(
+            options, **{key: saved.options[key] for key in options.saved()}
+        )
+        added = {key: saved.options[key] for key in live.added()}
+    _report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
+    state = {name: p.state for name, p in saved.params.items() if p.state is not None}
+    steps = [tensors["step"] for tensors in state.values() if "step" in tensors]
+    step = max((int(local(count)) for count in steps if not count.is_meta), default=0)
+    return Resumed(state, groups, options, added, saved.skipped_steps, step)
+
+
+def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
+    try:
+        if not (groups := checkpoint["param_groups"]):
+            raise KeyError("param_groups")
+        if all(RECORD in group for group in groups):
+            return format.read(checkpoint, live_names(groups, live))
+        if any(RECORD in group for group in groups):
+            raise CheckpointError(REGROUPED)
+        if torch_adam.is_torch_adam(checkpoint):
+            return torch_adam.read(checkpoint, live_names(groups, live), live)
+    except CheckpointError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The checkpoint is missing a part or is damaged ({error!r}). "
+            "Pass all that optimizer.state_dict() returned."
+        ) from error
+    raise CheckpointError(
+        f"The checkpoint's groups lack the key {RECORD!r}, and are not those of torch.optim.AdamW "
+        "either. Load it into the optimizer that wrote it."
+    )
+
+
+def _with_defaults(saved: Saved, live: Live) -> Saved:
+    """A setting that is newer than the checkpoint has its default there."""
+    defaults = {f.name: default_of(f) for f in dataclasses.fields(live.rules.main.config)}
+    for param in saved.params.values():
+        for key in live.rules.keys:
+            param.settings.setdefault(key, defaults[key])
+    if saved.foreign:
+        return saved
+    added = {key: defaults[key] for key in live.added()}
+    return saved._replace(options=Options().saved() | added | saved.options)
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        lines = listed([f"\n  {problem}" for problem in problems], _SHOWN)
+        raise CheckpointError(
+            f"The checkpoint does not fit, and nothing was loaded:{lines}\n"
+            "Build the optimizer from the model and the config that wrote it."
+        )
+
+
+def _other_run(saved: Saved, live: Live) -> Iterator[str]:
+    if saved.algorithm != live.algorithm:
+        yield f"its algorithm is {saved.algorithm}, not {live.algorithm}"
+    if (precision := saved.options.get("precision")) not in (None, live.options.precision):
+        yield f"its precision is {precision}, not {live.options.precision}"
+    ours = {info.name: live.groups[info.group].get("algorithm") for info in live.params}
+    if missing := [name for name in ours if name not in saved.params]:
+        yield f"it lacks {listed(missing)}"
+    if extra := [name for name in saved.params if name not in ours]:
+        yield f"it has {listed(extra)}, which this optimizer lacks"
+    if any("lr" not in param.settings for param in saved.params.values()):
+        yield "its groups lack lr"
+    for name, algorithm in ours.items():
+        was = saved.params[name].settings.get("algorithm") if name in saved.params else None
+        if was and algorithm and was != algorithm:
+            yield f"{name}: its algorithm is {was}, not {algorithm}"
+
+
+def _misfits(saved: Saved, info: ParamInfo, rule: Rule, live: Live) -> Iterator[str]:
+    param: SavedParam = saved.params[info.name]
+    if param.shape not in (None, info.shape):
+        yield f"its shape is {param.shape}, not {info.shape}"
+        return
+    state = param.state or {}
+    # DCP leaves out what has been frozen since the build.
+    if param.state == {} or (param.state is None and not info.param.requires_grad):
+        return
+    specs, wrote = (
+        live.specs(info, rule),
+        live.rules.of({**live.groups[info.group], **param.settings}),
+    )
+    written = specs.keys() & live.specs(info, wrote).keys()
+    needed = {"step", *(written - {"remainder", "master"} if saved.foreign else written)}
+    if missing := sorted(needed - state.keys()):
+        yield f"its state lacks {', '.join(missing)}"
+    for name in sorted(({"step"} | specs.keys()) & state.keys()):
+        tensor, spec = state[name], specs.get(name)
+        shape = spec.shape if spec else ()
+        if not isinstance(tensor, torch.Tensor) or (tensor.is_meta and not info.param.is_meta):
+            yield f"its {name} is not a tensor with data"
+        elif tensor.shape != shape:
+            yield f"its {name} has the shape {tuple(tensor.shape)}, not {shape}"
+        elif spec and tensor.dtype != spec.dtype and not saved.foreign:
+            yield f"its {name} is {tensor.dtype}, not {spec.dtype}"
+        elif spec and is_dtensor(tensor) and not is_own_shard(tensor, info.param, spec):
+            yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
+
+
+def _settings(index: int, found: list[Group], live: Live) -> Group:
+    """The settings that live group `index` goes on with; `found` are those its parameters had."""
+    ours = format.settings_of(live.groups[index])
+    if not found:
+        return ours
+    theirs = found[0]
+    if live.options.resume_settings == "config":
+        if not theirs.get("initial_lr"):
+            return ours
+        # The new rate, at the point that the schedule had reached.
+        lr = theirs["lr"] * (_base_lr(ours) / theirs["initial_lr"])
+        return {**ours, "lr": lr, "initial_lr": _base_lr(ours)}
+    if len(found) > 1:
+        raise CheckpointError(
+            f"The parameters of {_label(index, live)} had different settings in the checkpoint, "
+            "and nothing was loaded. Restore the old groups, or set `resume_settings: config`."
+        )
+    scheduled = {"initial_lr": _base_lr(theirs)} if "initial_lr" in ours else {}
+    return {**ours, **theirs, **scheduled}
+
+
+def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[str]:
+    shared = _comparable(live.options.effective() | live.added())
+    for key, how in changed_settings(_comparable(saved.options), shared).items():
+        yield f"{key}: {how}"
+    for index, found in enumerate(by_group):
+        ours = _comparable(format.settings_of(live.groups[index]))
+        for theirs in map(_comparable, found):
+            for key, how in changed_settings(theirs, ours).items():
+                yield f"{key} of {_label(index, live)}: {how}"
+    views = {name: param.view for name, param in saved.params.items() if param.view}
+    for name, how in changed_settings(views, live.views).items():
+        yield f"{name}: {how} (this always follows the config)"
+
+
+def _report(edits: list[str], options: Options) -> None:
+    if edits:
+        outcome = (
+            "The config's settings hold, with the checkpoint's moments."
+            if options.resume_settings == "config"
+            else "The checkpoint's settings hold. To take the new ones and keep the moments, set "
+            "`resume_settings: config`."
+        )
+        lines = listed([f"\n  {edit}" for edit in edits], _SHOWN)
+        warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
+
+
+def _comparable(settings: Group) -> Group:
+    """A schedule moves `lr` by design, so what counts is the rate that it starts from."""
+    rest = {key: (*v,) if isinstance(v, list) else v for key, v in settings.items()}
+    rest.pop("initial_lr", None)
+    return {**rest, "lr": _base_lr(settings)}
+
+
+def _base_lr(settings: Group) -> Any:
+    return settings.get("initial_lr", settings.get("lr"))
+
+
+def _label(index: int, live: Live) -> str:
+    name = live.groups[index].get("name")
+    return f"group {index} ({name})" if name else f"group {index}"

@@ -1,0 +1,43 @@
+"""What must be equal on every rank for a step to mean the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from optim_factory.engine.options import Options
+from optim_factory.engine.table import Group, ParamTable
+
+Fingerprint = dict[str, object]
+
+
+def rank_fingerprint(
+    table: ParamTable, groups: Sequence[Group], options: Options, resumed_at: int
+) -> Fingerprint:
+    """This rank's settings, as far as the host can read them without waiting for a device."""
+    facts = table.describe_gradients() | options.effective()
+    facts |= {"the parameters": table.digest, "the step that was resumed from": resumed_at}
+    for index, group in enumerate(groups):
+        for key, value in group.items():
+            if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+                value = value.item()
+            if key != "param_names" and _is_plain(value):
+                facts[f"group {index} {key}"] = value
+    return facts
+
+
+def rates_on_device(groups: Sequence[Group], like: Tensor) -> Tensor:
+    """Sum of the lrs held on the device, which the fingerprint leaves out."""
+    rates = [g["lr"] for g in groups if isinstance(g.get("lr"), Tensor) and not g["lr"].is_cpu]
+    total = torch.zeros_like(like)
+    for rate in rates:
+        total += rate.to(like).reshape(())
+    return total
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)

@@ -1,0 +1,146 @@
+"""Parameter groups: their settings, and new ones that are planned and named like the rest."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from optim_factory.config import OptimizerConfig
+from optim_factory.config.values import field_types
+from optim_factory.engine.rule import MatrixRule, Rule
+from optim_factory.engine.table import Group
+from optim_factory.errors import ConfigError
+from optim_factory.registry import OPTIMIZERS
+
+Planner = Callable[[Sequence[Tensor]], list[Group]]
+"""The planned groups for those of these parameters that the model trains."""
+
+
+class GroupRules:
+    """A rule with its config, and from those the rule of each group."""
+
+    def __init__(self, rule: type[Rule], config: OptimizerConfig) -> None:
+        self.main = rule(config)
+        self.fallback = _fallback(rule)
+        keys_from = OPTIMIZERS.nearest_class(type(config)) or type(config)
+        left_out = {*field_types(OptimizerConfig), *config.build_keys, *rule.added_keys}
+        self.keys = [key for key in field_types(keys_from) if key not in left_out]
+        """Those that stand in every group, beside `lr`."""
+
+    def defaults(self) -> Group:
+        config = self.main.config
+        return {"lr": config.learning_rate, **{key: getattr(config, key) for key in self.keys}}
+
+    def of(self, group: Group) -> Rule:
+        config = copy.copy(self.main.config)
+        for key in self.keys:
+            object.__setattr__(config, key, group[key])
+        if self.fallback and group["algorithm"] != self.main.name:
+            return self.fallback(config)
+        return type(self.main)(config)
+
+    def checked(self, group: Group) -> Group:
+        """The group, with its settings as a config file would give them."""
+        config = self.main.config
+        if shared := group.keys() & {"cautious_weight_decay", *self.main.added_keys}:
+            fix = "Set it in the config, or as an argument of the optimizer."
+            raise ConfigError("holds for the whole optimizer", fix=fix, key=min(shared))
+        given = {key: group[key] for key in self.keys if key in group}
+        rate = float(group.get("lr", config.learning_rate))
+        if 0 <= rate < 2**64 and all(_is_same(getattr(config, key), given[key]) for key in given):
+            return group
+        config = dataclasses.replace(config, learning_rate=rate, **given)
+        return {**group, **{key: getattr(config, key) for key in given}}
+
+    def routed(self, groups: Iterable[Group]) -> Iterator[Group]:
+        """Under a matrix rule, a group that names no algorithm is split into matrices and rest."""
+        if self.fallback is None:
+            yield from groups
+            return
+        algorithms = self.main.name, self.fallback.name
+        for group in groups:
+            if "algorithm" in group or not group["params"]:
+                if (name := group.get("algorithm", algorithms[0])) not in algorithms:
+                    raise ValueError(f"A group's algorithm is in {algorithms}, not {name!r}.")
+                yield {**group, "algorithm": name}
+                continue
+            for name, takes_matrices in zip(algorithms, (True, False), strict=True):
+                chosen = [(param.ndim > 1) == takes_matrices for param in group["params"]]
+                lists = {"params", "param_names"} & group.keys()
+                if any(chosen):
+                    half = {key: list(itertools.compress(group[key], chosen)) for key in lists}
+                    yield {**group, **half, "algorithm": name}
+
+    def refuse_vectors(self, group: Group) -> None:
+        if self.fallback is None or group["algorithm"] != self.main.name:
+            return
+        if any(param.ndim < 2 for param in group["params"]):
+            raise ValueError(
+                f"A {self.main.name} group holds a vector or a scalar, or a matrix that was "
+                f"flattened. Give vectors to a group whose algorithm is {self.fallback.name!r}."
+            )
+
+
+def complete_groups(
+    given: Group, existing: Sequence[Group], planner: Planner | None
+) -> list[Group]:
+    if not isinstance(given, dict):
+        raise TypeError(f"A parameter group is a dict with the key 'params', not {type(given)}.")
+    if isinstance(given["params"], set):
+        raise TypeError("A set has another order in each run. Pass the parameters in a list.")
+    items = [given["params"]] if isinstance(given["params"], Tensor) else list(given["params"])
+    params = [item[1] if isinstance(item, tuple) else item for item in items]
+    if not all(isinstance(param, Tensor) for param in params):
+        raise TypeError("'params' holds tensors, or (name, tensor) pairs.")
+    names = {id(item[1]): item[0] for item in items if isinstance(item, tuple)}
+    names.update(zip(map(id, params), given.get("param_names", ()), strict=False))
+    settings = {key: value for key, value in given.items() if key not in ("params", "param_names")}
+
+    groups = [{**group, **settings} for group in planner(params)] if planner else []
+    planned = {id(param) for group in groups for param in group["params"]}
+    rest = [param for param in params if id(param) not in planned]
+    if groups and not rest:
+        return groups
+    group = {**({"name": "base"} if planner else {}), **settings, "params": rest}
+    # torch wants names on every group or on none.
+    if "param_names" in existing[0] if existing else names:
+        spare = _spare_names(existing)
+        group["param_names"] = [names.get(id(param)) or next(spare) for param in rest]
+    return [*groups, group]
+
+
+def write_settings(groups: Sequence[Group], settings: Sequence[Group]) -> None:
+    """A tensor lr is written in place, and stays shared only between groups of one rate."""
+    written: dict[int, float] = {}
+    for group, new in zip(groups, settings, strict=True):
+        rate = group["lr"]
+        group.update(new)
+        if isinstance(rate, Tensor):
+            is_taken = written.setdefault(id(rate), new["lr"]) != new["lr"]
+            group["lr"] = (rate.clone() if is_taken else rate).fill_(new["lr"])
+
+
+def _fallback(rule: type[Rule]) -> type[Rule] | None:
+    if not issubclass(rule, MatrixRule):
+        return None
+    fallback: type[Rule] | None = OPTIMIZERS.rule(rule.fallback)
+    if fallback is None or issubclass(fallback, MatrixRule):
+        raise TypeError(
+            f"The fallback of {rule.__name__} must name an elementwise rule that is registered "
+            f"with register_rule, such as 'adamw', not {rule.fallback!r}."
+        )
+    return fallback
+
+
+def _is_same(checked: Any, given: Any) -> bool:
+    return type(checked) is type(given) and bool(checked == given)
+
+
+def _spare_names(groups: Sequence[Group]) -> Iterator[str]:
+    taken = set().union(*(group["param_names"] for group in groups))
+    yield from (name for n in itertools.count(len(taken)) if (name := f"#{n}") not in taken)

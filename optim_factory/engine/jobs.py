@@ -1,0 +1,83 @@
+"""What one step needs to know of a group, and of each parameter in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory.engine.options import Options
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.rule import Axes, ParamView, Rule, fused_kernel
+from optim_factory.engine.state import declared_state
+from optim_factory.engine.table import Group
+from optim_kernels.operands import ParamShard
+from optim_kernels.precision import Fp32View
+from optim_kernels.updates import Scalar, Update
+
+Job = tuple[ParamInfo, ParamShard]
+
+
+class StateNames(NamedTuple):
+    moments: tuple[str, ...]
+    """The tensors that are shaped like the parameter, in the order that kernels take them."""
+    reduced: dict[str, Axes]
+    """The others, with the axes that each keeps."""
+
+
+class Stepper:
+    """A group's rule and settings at this step, on one device."""
+
+    def __init__(
+        self, rule: Rule, index: int, group: Group, device: torch.device, options: Options
+    ) -> None:
+        self.rule, self.index, self.device = rule, index, device
+        self.state_names = functools.cache(functools.partial(_state_names, rule))
+        fused, lr = fused_kernel(rule), _rate(group, device)
+        self.update = Update(
+            type(fused).__name__.lower() if fused else rule.name,
+            functools.partial(_direction, rule, self.state_names, lr, None),
+            lr,
+            group.get("weight_decay", 0.0) if rule.decoupled_decay else 0.0,
+            options.cautious_weight_decay,
+            rule._average_decay(),
+            fused,
+        )
+
+    def update_for(self, shape: tuple[int, ...]) -> Update:
+        """`update`, for a rule that may ask for the whole parameter's shape. Fused ones do not."""
+        if self.update.fused:
+            return self.update
+        arguments = self.rule, self.state_names, self.update.lr, shape
+        return self.update._replace(direction=functools.partial(_direction, *arguments))
+
+
+def _state_names(rule: Rule, shape: tuple[int, ...]) -> StateNames:
+    specs = declared_state(rule, shape)
+    return StateNames(
+        tuple(name for name, spec in specs.items() if spec.axes is None),
+        {name: spec.axes for name, spec in specs.items() if spec.axes is not None},
+    )
+
+
+def _direction(
+    rule: Rule,
+    state_names: Callable[[tuple[int, ...]], StateNames],
+    lr: Scalar,
+    shape: tuple[int, ...] | None,
+    view: Fp32View,
+) -> Tensor:
+    shape = tuple(view.grad.shape) if shape is None else shape
+    state = dict(zip(state_names(shape).moments, view.moments, strict=True))
+    return rule.direction(ParamView(view, state, shape, lr, {}))
+
+
+def _rate(group: Group, device: torch.device) -> Scalar:
+    """A group's lr: a float wherever reading it is free."""
+    lr = group["lr"]
+    if isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type):
+        return lr.to(device, torch.float32).reshape(())
+    return float(lr)

@@ -1,0 +1,168 @@
+"""Steps the rules that have no fused kernel: their passes, their sums, then their direction.
+
+A rule cannot tell the shards of a parameter from the pieces into which a large shard is cut here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory._compat import local
+from optim_factory.distributed import boxes
+from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.engine.jobs import Job, Stepper
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.rule import ParamView
+from optim_factory.engine.state import State, reduced_dims
+from optim_factory.engine.table import ParamTable
+from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.precision import Fp32View
+
+_ONE_THREAD = 1 << 15  # torch shares a longer sum between threads, so its bits would vary.
+
+
+class Reduced(NamedTuple):
+    """This rank's part of a tensor that has size 1 along `dims` of the parameter."""
+
+    tensor: Tensor
+    dims: tuple[int, ...]
+
+    def rows(self, rows: slice | None) -> Tensor:
+        return self.tensor if rows is None or 0 in self.dims else self.tensor[rows]
+
+
+def run(
+    jobs: Mapping[Stepper, Sequence[Job]],
+    state: Mapping[Tensor, State],
+    table: ParamTable,
+    decisions: Mapping[torch.device, StepDecision],
+) -> None:
+    steps: list[_ParamStep] = []
+    for stepper, own in jobs.items():
+        backend, decision = table.backend(stepper.device), decisions[stepper.device]
+        backend.ran.update({(stepper.update.name, "portable"): len(own)} if own else {})
+        steps += (
+            _ParamStep(info, shard, stepper, state[info.param], decision, backend.piece_elements)
+            for info, shard in (_with_absent(own, stepper, state, table) if table.ranks else own)
+        )
+    for index in range(max((len(step.passes) for step in steps), default=0)):
+        sums = [(step, step.run_pass(index)) for step in steps if index < len(step.passes)]
+        if table.ranks:
+            _add_up_over_ranks([(step.info, each) for step, each in sums], table.ranks)
+        for step, each in sums:
+            step.sums |= each
+    for step in steps:
+        step.descend()
+
+
+class _ParamStep:
+    def __init__(
+        self,
+        info: ParamInfo,
+        shard: ParamShard,
+        stepper: Stepper,
+        state: State,
+        decision: StepDecision,
+        limit: int,
+    ) -> None:
+        self.info, self._stepper, self._decision = info, stepper, decision
+        self.passes = stepper.rule.passes()
+        self.sums: dict[str, Reduced] = {}
+        self._is_absent = shard.step is not local(state["step"])
+        self._pieces = [(slice(0), shard)] if self._is_absent else list(shard.pieces(limit))
+        self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
+        self._names, reduced = stepper.state_names(info.shape)
+        self._reduced = {
+            name: Reduced(local(state[name]), reduced_dims(axes, len(info.shape)))
+            for name, axes in reduced.items()
+        }
+
+    def run_pass(self, index: int) -> dict[str, Reduced]:
+        """This rank's share of the sums that the pass asks for."""
+        sums: dict[str, Reduced] = {}
+        for rows, view, p in self._parts():
+            self.passes[index](p)
+            view.store_moments()
+            for name, (terms, axes) in p._terms.items():
+                dims = reduced_dims(axes, len(self.info.shape))
+                part = _sum(terms.expand(view.shape), dims)
+                if rows is None:
+                    sums[name] = Reduced(part, dims)
+                    continue
+                if name not in sums:
+                    held = boxes.extents(boxes.collapsed(self.info.box, dims))
+                    sums[name] = Reduced(part.new_zeros(held), dims)
+                sums[name].rows(rows).add_(part)
+        return sums
+
+    def descend(self) -> None:
+        update = self._stepper.update
+        for _, view, p in () if self._is_absent else self._parts():
+            with update.averaging([view]):
+                update.descend(view, self._stepper.rule.direction(p))
+            view.store()
+            if p._terms:
+                raise RuntimeError(f"{update.name} calls add_up in direction. Move it to passes.")
+
+    def _parts(self) -> Iterator[tuple[slice | None, Fp32View, ParamView]]:
+        """State that spans the rows is advanced by each piece, and kept from the last."""
+        for count, (rows, piece) in enumerate(self._pieces, 1):
+            view = Fp32View(piece, self._decision)
+            state = dict(zip(self._names, view.moments, strict=True))
+            state |= {name: each.rows(rows).clone() for name, each in self._reduced.items()}
+            sums = {name: each.rows(rows).to(self._dtype) for name, each in self.sums.items()}
+            yield rows, view, ParamView(view, state, self.info.shape, self._stepper.update.lr, sums)
+            for name, each in () if self._is_absent else self._reduced.items():
+                if count == len(self._pieces) or 0 not in each.dims:
+                    self._decision.write(each.rows(rows), state[name])
+
+
+def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """In float64 where the device has it, so that how a parameter is cut changes next to no bit."""
+    if terms.ndim - 1 in dims and terms.ndim > 1 and terms.shape[-1] <= _ONE_THREAD:
+        terms = terms.sum(-1, keepdim=True)
+    dtype = torch.float64 if terms.device.type in ("cpu", "cuda") else terms.dtype
+    if len(dims) == terms.ndim:
+        return terms.sum(dtype=dtype)
+    return terms.sum(dims, keepdim=True, dtype=dtype) if dims else terms.to(dtype, copy=True)
+
+
+def _with_absent(
+    jobs: Sequence[Job], stepper: Stepper, state: Mapping[Tensor, State], table: ParamTable
+) -> Iterator[Job]:
+    """Adds zero rows of each sharded parameter that has no gradient.
+
+    The all-reduces then keep their sizes even where ranks disagree on that, as is reported later.
+    """
+    shards = {info.name: shard for info, shard in jobs}
+    for info in (table.params[place] for place in table.by_group[stepper.index, stepper.device]):
+        held = state[info.param]
+        if info.name in shards:
+            yield info, shards[info.name]
+        elif info.layout and info.layout.cut_dims and "step" in held and stepper.rule.passes():
+            nothing = local(info.param)[:0]
+            moments = tuple(local(held[name])[:0] for name in stepper.state_names(info.shape)[0])
+            yield info, ParamShard(nothing, nothing, torch.ones_like(held["step"]), moments)
+
+
+def _add_up_over_ranks(
+    sums: Sequence[tuple[ParamInfo, Mapping[str, Reduced]]], ranks: RankGroup
+) -> None:
+    """Completes, in one all-reduce, the sums that run across a cut. One replica contributes."""
+    wholes, parts = [], []
+    for info, named in sums:
+        for part, dims in named.values():
+            if info.layout is None or info.layout.cut_dims.isdisjoint(dims):
+                continue
+            box = boxes.collapsed(boxes.whole(info.shape), dims)
+            held = boxes.slices(boxes.collapsed(info.box, dims), box)
+            wholes.append(whole := part.new_zeros(boxes.extents(box)))
+            if info.layout.grid.position[ranks.rank][0] == 0:
+                whole[held] = part
+            parts.append((part, held))
+    for total, (part, held) in zip(ranks.totals(wholes) if wholes else (), parts, strict=True):
+        part.copy_(total[held].view(part.shape))

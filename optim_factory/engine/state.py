@@ -1,0 +1,177 @@
+"""A parameter's state: which tensors it has, in which dtype, and how they are laid out."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory._compat import local
+from optim_factory.distributed import boxes
+from optim_factory.distributed.layouts import is_dtensor, like, placements_of
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.rule import Axes, MatrixRule, Rule, StateSpec
+from optim_factory.errors import ConfigError
+from optim_factory.plan import MatrixView
+from optim_kernels.operands import Noise
+
+State = dict[str, Tensor]
+
+AVERAGE = "ema"
+_MASTERS = ("remainder", "master")
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class TensorSpec(NamedTuple):
+    """A `StateSpec`, worked out for one parameter."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    reduced: tuple[int, ...] | None = None
+    """The dimensions of size 1. None where the tensor is shaped like the parameter."""
+
+
+def declared_state(rule: Rule, shape: tuple[int, ...]) -> Mapping[str, StateSpec]:
+    """The rule's own state, then the average that the engine keeps for it."""
+    specs = rule.state(shape)
+    if taken := specs.keys() & {"step", AVERAGE, *_MASTERS}:
+        raise ValueError(f"The engine keeps the state {min(taken)!r}. Rename {rule.name}'s.")
+    if rule._average_decay() is None:
+        return specs
+    return {**specs, AVERAGE: StateSpec(dtype=torch.float32)}  # In 16 bits it would never move.
+
+
+def tensor_specs(
+    rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView, precision: str
+) -> dict[str, TensorSpec]:
+    """All the state of a parameter but its `step`. Only a matrix rule goes by the `view`."""
+    wide = torch.promote_types(dtype, torch.float32)
+    mastered = precision == "master" and dtype in _NARROW
+    specs = {}
+    for name, spec in declared_state(rule, shape).items():
+        stored = wide if mastered or spec.axes is not None else dtype
+        stored = torch.promote_types(stored, spec.dtype or stored)
+        if spec.axes is None:
+            specs[name] = TensorSpec(stored, shape)
+            continue
+        reduced = reduced_dims(
+            spec.axes, len(shape), view if isinstance(rule, MatrixRule) else None
+        )
+        if view.splits and view.out_dim in reduced:
+            problem = f"the matrices of a split weight cannot each have {rule.name}'s {name!r}"
+            raise ConfigError(problem, fix="Remove the splits.", key="optimizer.splits")
+        kept = boxes.extents(boxes.collapsed(boxes.whole(shape), reduced))
+        specs[name] = TensorSpec(stored, kept, reduced)
+    if mastered and dtype == torch.bfloat16:
+        specs["remainder"] = TensorSpec(torch.int16, shape)
+    elif mastered:
+        specs["master"] = TensorSpec(wide, shape)
+    return specs
+
+
+def reduced_dims(axes: Axes | None, ndim: int, view: MatrixView | None = None) -> tuple[int, ...]:
+    """The dimensions of a parameter that are not among `axes`. A stack's own are always kept."""
+    if axes is None:
+        return tuple(range(ndim))
+    first = max(0, ndim - 2) if view is None else int(view.stacked)
+    out = first if view is None else view.out_dim
+    return tuple(dim for dim in range(first, ndim) if ("out" if dim == out else "in") not in axes)
+
+
+def is_frozen(param: Tensor) -> bool:
+    return not param.requires_grad and param.grad is None
+
+
+def check_dtype(name: str, param: Tensor, precision: str) -> None:
+    if is_frozen(param):
+        return
+    if param.dtype not in (*_NARROW, torch.float32, torch.float64) or param.layout != torch.strided:
+        raise TypeError(
+            f"Parameter {name!r} is {param.layout} {param.dtype}, and only dense real ones of 16 "
+            "bits or more can be stepped. Freeze it, or store it as one (see torch.view_as_real)."
+        )
+    if precision == "stochastic" and param.dtype == torch.float16:
+        problem, fix = f"it rounds to bfloat16, and {name!r} is float16", "Use `master`."
+        raise ConfigError(problem, fix=fix, key="optimizer.precision", value=precision)
+
+
+def noise(info: ParamInfo, seed: int) -> Noise:
+    """By name and global position, so that it depends on neither the rank nor the grouping."""
+    key = zlib.crc32(f"{seed}:{info.name}".encode())
+    return Noise(key, boxes.first_index(info.box, boxes.whole(info.shape)))
+
+
+def fits(state: State, info: ParamInfo, specs: Mapping[str, TensorSpec]) -> bool:
+    """Whether a state is complete, and laid out for the parameter as it is now."""
+    return (
+        "step" in state
+        and all(name in specs for name in _MASTERS if name in state)
+        and (state["step"].device, state["step"].dtype) == (info.device, torch.int64)
+        and all(
+            name in state
+            and (state[name].dtype, state[name].shape) == (spec.dtype, spec.shape)
+            and local(state[name]).device == info.device
+            and placements_of(state[name]) == placements_of(info.param, spec.reduced or ())
+            for name, spec in specs.items()
+        )
+    )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def make_state(info: ParamInfo, specs: Mapping[str, TensorSpec], source: State) -> State:
+    """New tensors laid out like the parameter: copies of what `source` has, zeros for the rest.
+
+    Entries that are not ours, such as a Lookahead wrapper's, are copied as they are.
+    """
+    state = {"step": torch.zeros((), dtype=torch.int64, device=info.device)}
+    state |= {name: _zeros(info, spec) for name, spec in specs.items()}
+    for name, value in source.items():
+        if name in state:
+            part = _own_part(torch.as_tensor(value).detach(), info, specs.get(name))
+            local(state[name]).copy_(part)
+        elif name not in _MASTERS:
+            is_tensor = isinstance(value, Tensor)
+            state[name] = value.to(info.device, copy=True) if is_tensor else copy.deepcopy(value)
+    return state
+
+
+def _zeros(info: ParamInfo, spec: TensorSpec) -> Tensor:
+    if spec.reduced is None:
+        return like(torch.zeros_like(local(info.param), dtype=spec.dtype), info.param)
+    held = boxes.extents(boxes.collapsed(info.box, spec.reduced))
+    part = torch.zeros(held, dtype=spec.dtype, device=info.device)
+    return like(part, info.param, spec.shape, spec.reduced)
+
+
+def _own_part(source: Tensor, info: ParamInfo, spec: TensorSpec | None) -> Tensor:
+    if spec is None:
+        return local(source)
+    if not is_dtensor(source):
+        held = boxes.collapsed(info.box, spec.reduced or ())
+        is_cut = is_dtensor(info.param)
+        return source[boxes.slices(held, boxes.whole(spec.shape))] if is_cut else source
+    if source.device_mesh.size() > 1 and not is_own_shard(source, info.param, spec):
+        raise ValueError(
+            f"Parameter {info.name!r} was resharded during training. Build a new optimizer, and "
+            "move the state over with torch.distributed.checkpoint."
+        )
+    return local(source)
+
+
+def is_own_shard(tensor: Tensor, param: Tensor, spec: TensorSpec) -> bool:
+    """Whether a DTensor of state holds this rank's part. A pickled one remembers whose it was."""
+    if not (is_dtensor(tensor) and is_dtensor(param)):
+        return False
+    if tensor.placements != placements_of(param, spec.reduced or ()):
+        return False
+    if not torch.equal(tensor.device_mesh.mesh, param.device_mesh.mesh):
+        return False
+    ours, theirs = (each.device_mesh.get_coordinate() or () for each in (param, tensor))
+    return all(
+        p.is_replicate() or i == j for p, i, j in zip(tensor.placements, ours, theirs, strict=False)
+    )

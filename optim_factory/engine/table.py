@@ -1,0 +1,141 @@
+"""An optimizer's parameters as they are now: their names, layouts and back ends."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_factory._compat import local
+from optim_factory.distributed import boxes
+from optim_factory.distributed.gradients import Placer
+from optim_factory.distributed.layouts import is_dtensor
+from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.distributed.wrapping import WHAT_WORKS, Wrapping
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.storage import WeightMemory
+from optim_kernels.backend import Backend
+
+Group = dict[str, Any]
+
+_TRAITS = attrgetter("__class__", "dtype", "device", "shape")
+
+
+class ParamTable:
+    """Made without communication, and made again whenever it no longer `matches` the groups.
+
+    `select` must not refer to the optimizer, or the two would outlive `del` in a cycle.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        wrapping: Wrapping,
+        select: Callable[[torch.device], Backend],
+        previous: ParamTable | None,
+    ) -> None:
+        named = list(_named(groups, previous))
+        params = {name: param for name, param, _ in named}
+        if len(params) < len(named):
+            raise ValueError("Two parameters have one name. Give each its own in `param_names`.")
+        self._tensors = list(params.values())
+        self._sizes = [len(group["params"]) for group in groups]
+        self._traits = list(map(_TRAITS, self._tensors))
+        group, layouts = wrapping.locate(params)
+        self.params = []
+        for name, param, index in named:
+            layout, shape = layouts.get(name), tuple(param.shape)
+            box = layout.box(group.rank()) if layout and group else boxes.whole(shape)
+            device = local(param).device
+            self.params.append(ParamInfo(name, param, index, device, shape, layout, box))
+        self.by_replication: dict[tuple[torch.device, int], list[int]] = defaultdict(list)
+        """(device, replicas) → the indices of the parameters of which this rank holds something."""
+        self.by_group: dict[tuple[int, torch.device], list[int]] = defaultdict(list)
+        """(group, device) → the indices of its parameters."""
+        for index, info in enumerate(self.params):
+            self.by_group[info.group, info.device].append(index)
+            if local(info.param).numel():
+                self.by_replication[info.device, info.replicas].append(index)
+        self.has_dtensors = any(map(is_dtensor, self._tensors))
+        self.devices = list(dict.fromkeys(info.device for info in self.params))
+        self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
+        """Where the step is decided: on the CPU if any parameter is, as that waits anyway."""
+        self.ranks = RankGroup(group, self.home) if group else None
+        self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
+        self._select, self._wrapping = select, wrapping
+        self._placer = Placer(self._tensors)
+        self.memory = WeightMemory(self.params)
+        self.digest = digest(self.describe()) if group else 0
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        """False once a parameter is added, swapped, moved, cast or reshaped."""
+        # Lazily, because thousands of live tuples would set off the garbage collector.
+        params = itertools.chain.from_iterable(group["params"] for group in groups)
+        return (
+            self._sizes == [len(group["params"]) for group in groups]
+            and all(map(is_, params, self._tensors))
+            and all(map(tuple.__eq__, self._traits, map(_TRAITS, self._tensors)))
+        )
+
+    def backend(self, device: torch.device) -> Backend:
+        if device not in self.backends:
+            self.backends[device] = self._select(device)
+        return self.backends[device]
+
+    def gradients(self) -> list[Tensor | None]:
+        """Each parameter's gradient, placed like the parameter."""
+        if self.ranks:
+            self._wrapping.refuse_join()
+        grads = [param.grad for param in self._tensors]
+        if self.has_dtensors:
+            self._placer.place(grads)
+        return grads
+
+    def describe(self) -> dict[str, object]:
+        """What every rank must see alike."""
+        shared = [(info, info.layout) for info in self.params if info.layout]
+        layouts = {layout for _, layout in shared}
+        digests = {layout: digest((layout.grid.ranks, layout.boxes)) for layout in layouts}
+        facts: dict[str, object] = {
+            f"parameter {p.name}": (p.shape, p.param.dtype, f"group {p.group}", digests[layout])
+            for p, layout in shared
+        }
+        return {**facts, "the order of the parameters": digest(list(facts))}
+
+    def describe_gradients(self) -> dict[str, object]:
+        missing = [p.name for p in self.params if p.layout and p.param.grad is None]
+        return {"which parameters have no gradient": missing}
+
+
+def digest(facts: object) -> int:
+    """A hash that is the same in every process, and exact in float32."""
+    return zlib.crc32(repr(facts).encode()) & 0xFFFFFF
+
+
+def _named(
+    groups: Sequence[Group], previous: ParamTable | None
+) -> Iterator[tuple[str, Tensor, int]]:
+    """A parameter keeps its name; one that was swapped in takes that of its place."""
+    known = {id(info.param): info.name for info in previous.params} if previous else {}
+    taken, position = set(known.values()), 0
+    for index, group in enumerate(groups):
+        params, given = group["params"], group.get("param_names")
+        if len(params) == 1 < len(given or ()) and id(params[0]) not in known:
+            raise ValueError(f"Group {index} was flattened, as DeepSpeed ZeRO does. {WHAT_WORKS}")
+        aligned = given is not None and len(given) == len(params)
+        names = []
+        for place, param in enumerate(params):
+            while not aligned and given is not None and f"#{position}" in taken:
+                position += 1
+            fresh = given[place] if given and aligned else f"#{position}"
+            names.append(known.get(id(param), fresh) if given is not None else fresh)
+            position += 1
+            yield names[-1], param, index
+        if given is not None:
+            group["param_names"] = names

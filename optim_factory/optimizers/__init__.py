@@ -1,1 +1,0 @@
-"""One step pipeline, and one small file for each update rule."""

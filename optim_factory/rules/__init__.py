@@ -1,0 +1,1 @@
+"""One file for each rule: its keys, its state and its formula. Importing one registers it."""

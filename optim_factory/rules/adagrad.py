@@ -1,0 +1,47 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from optim_factory import (
+    OptimizerConfig,
+    ParamView,
+    Rule,
+    StateSpec,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+from optim_kernels import updates
+
+
+@register_optimizer_config("adagrad")
+@dataclass
+class AdagradConfig(OptimizerConfig):
+    """Adagrad; equal to `torch.optim.Adagrad`."""
+
+    optimizer_type: str = setting("adagrad", "The registered update rule.")
+    eps: float = setting(1e-10, "Added to the root of the sum of squares.", ge=0)
+    weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
+
+
+@register_rule("adagrad")
+class Adagrad(Rule):
+    """g ← g + wd·w; s ← s + g²; u = g/(√s + eps)."""
+
+    config: AdagradConfig
+    decoupled_decay = False
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
+        return {"sum": StateSpec()}
+
+    def direction(self, p: ParamView) -> Tensor:
+        decay = self.config.weight_decay
+        g = p.grad.add(p.weight, alpha=decay) if decay else p.grad
+        return g / p.state["sum"].addcmul_(g, g).sqrt().add_(self.config.eps)
+
+    def _fused(self) -> updates.Adagrad:
+        return updates.Adagrad(self.config.eps, self.config.weight_decay)

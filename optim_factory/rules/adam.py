@@ -1,0 +1,39 @@
+"""Adam (Kingma and Ba, arXiv 1412.6980), whose decay is an L2 term in the gradient."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from optim_factory import (
+    ParamView,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+from optim_factory.rules.adamw import AdamW, AdamWConfig
+from optim_kernels import updates
+
+
+@register_optimizer_config("adam")
+@dataclass
+class AdamConfig(AdamWConfig):
+    """Adam with coupled L2 decay; equal to `torch.optim.Adam`."""
+
+    optimizer_type: str = setting("adam", "The registered update rule.")
+    betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the moments.", ge=0, lt=1)
+    weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
+
+
+@register_rule("adam")
+class Adam(AdamW):
+    """AdamW's direction for g + wd·w."""
+
+    decoupled_decay = False
+
+    def direction(self, p: ParamView) -> Tensor:
+        return self.follow(p.grad.add(p.weight, alpha=self.config.weight_decay), p)
+
+    def _fused(self) -> updates.Adam:
+        return super()._fused()._replace(l2=self.config.weight_decay)

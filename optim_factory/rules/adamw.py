@@ -1,0 +1,66 @@
+"""AdamW (Loshchilov and Hutter, arXiv 1711.05101)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optim_factory import (
+    OptimizerConfig,
+    ParamView,
+    Rule,
+    StateSpec,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+from optim_kernels import updates
+from optim_kernels.backend import Backend
+from optim_kernels.updates import debias
+
+
+@register_optimizer_config("adamw", "fused_adamw", "fused_torch_adamw")
+@dataclass
+class AdamWConfig(OptimizerConfig):
+    """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
+
+    build_keys = ("fused", "foreach")
+
+    betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
+    weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", ge=0)
+    fused: bool = setting(True, "Update in one pass over memory where a kernel exists.")
+    foreach: bool | None = setting(None, "Batch tensors per operation. True overrules `fused`.")
+
+
+@register_rule("adamw", "fused_adamw", "fused_torch_adamw")
+class AdamW(Rule):
+    """m ← β₁m + (1−β₁)g; v ← β₂v + (1−β₂)g²; u = m̂/(√v̂ + eps), with m̂ and v̂ debiased."""
+
+    config: AdamWConfig
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
+        return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
+
+    def direction(self, p: ParamView) -> Tensor:
+        return self.follow(p.grad, p)
+
+    def follow(self, g: Tensor, p: ParamView) -> Tensor:
+        beta1, beta2 = self.config.betas
+        m = p.state["exp_avg"].lerp_(g, 1 - beta1)
+        v = p.state["exp_avg_sq"].mul_(beta2).addcmul_(g, g, value=1 - beta2)
+        root = (v / debias(beta2, p.step)).sqrt_().add_(self.config.eps)
+        return m / root.mul_(debias(beta1, p.step))
+
+    def _fused(self) -> updates.Adam:
+        beta1, beta2 = map(float, self.config.betas)
+        return updates.Adam(beta1, beta2, self.config.eps)
+
+    def _backend(self, device: torch.device) -> Backend:
+        fused, foreach = self.config.fused, self.config.foreach
+        if fused and not foreach:
+            return super()._backend(device)
+        foreach = device.type != "cpu" if foreach is None else foreach
+        return Backend(device, "foreach" if foreach else "loop")

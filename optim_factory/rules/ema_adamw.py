@@ -1,0 +1,35 @@
+"""AdamW that keeps a running average of the weights, in the same pass over memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from optim_factory import (
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+from optim_factory.rules.adamw import AdamW, AdamWConfig
+from optim_kernels import updates
+
+
+@register_optimizer_config("ema_adamw", "fused_ema_adamw")
+@dataclass
+class EmaAdamWConfig(AdamWConfig):
+    """AdamW, plus a running average of the weights to evaluate and export."""
+
+    optimizer_type: str = setting("ema_adamw", "The registered update rule.")
+    ema_decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
+
+
+@register_rule("ema_adamw", "fused_ema_adamw")
+class EmaAdamW(AdamW):
+    """After update k, s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k)); s starts as w."""
+
+    config: EmaAdamWConfig
+
+    def _average_decay(self) -> float:
+        return self.config.ema_decay
+
+    def _fused(self) -> updates.Adam:
+        return super()._fused()

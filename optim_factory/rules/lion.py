@@ -1,0 +1,45 @@
+"""Lion (Chen et al., arXiv 2302.06675)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from optim_factory import (
+    OptimizerConfig,
+    ParamView,
+    Rule,
+    StateSpec,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+
+
+@register_optimizer_config("lion")
+@dataclass
+class LionConfig(OptimizerConfig):
+    """Steps along the sign of the momentum. It wants 3 to 10 times less rate than AdamW."""
+
+    optimizer_type: str = setting("lion", "The registered update rule.")
+    betas: tuple[float, float] = setting(
+        (0.9, 0.99), "The momentum's share in the direction, and its decay rate.", ge=0, lt=1
+    )
+    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+
+
+@register_rule("lion")
+class Lion(Rule):
+    """u = sign(β₁m + (1−β₁)g); m ← β₂m + (1−β₂)g."""
+
+    config: LionConfig
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
+        return {"exp_avg": StateSpec()}
+
+    def direction(self, p: ParamView) -> Tensor:
+        m, (beta1, beta2) = p.state["exp_avg"], self.config.betas
+        u = m.lerp(p.grad, 1 - beta1).sign_()
+        m.lerp_(p.grad, 1 - beta2)
+        return u

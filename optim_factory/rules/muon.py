@@ -1,0 +1,54 @@
+"""Muon (Jordan et al., 2024) for hidden matrices, with AdamW for the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optim_factory import (
+    MatrixRule,
+    ParamView,
+    StateSpec,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+from optim_factory.config import MatrixKeys
+from optim_kernels import updates
+
+
+@register_optimizer_config("muon")
+@dataclass
+class MuonConfig(MatrixKeys):
+    """Muon for hidden matrices and AdamW for the rest, with one rate and one decay for both."""
+
+    build_keys = (*MatrixKeys.build_keys, "adamw_lr", "adamw_weight_decay")
+
+    optimizer_type: str = setting("muon", "The registered update rule.")
+    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+    betas: tuple[float, float] = setting((0.9, 0.95), "AdamW's moment decay rates.", ge=0, lt=1)
+    eps: float = setting(1e-8, "Added to the root of AdamW's second moment.", ge=0)
+    adamw_lr: float | None = setting(None, "AdamW's rate. Omitted: `learning_rate`.", ge=0)
+    adamw_weight_decay: float | None = setting(
+        None, "AdamW's decay. Omitted: `weight_decay`.", ge=0
+    )
+
+
+@register_rule("muon")
+class Muon(MatrixRule):
+    """B ← μB + g; O = NS(g + μB with Nesterov, else B); w ← w(1 − lr·wd) − lr·s·O."""
+
+    config: MuonConfig
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
+        return {"momentum_buffer": StateSpec()}
+
+    def direction(self, p: ParamView) -> Tensor:
+        buffer, momentum = p.state["momentum_buffer"], self.config.momentum
+        torch.add(p.grad, buffer, alpha=momentum, out=buffer)
+        return p.grad.add(buffer, alpha=momentum) if self.config.nesterov else buffer
+
+    def _fused(self) -> updates.Muon:
+        return updates.Muon(self.config.momentum, self.config.nesterov)

@@ -1,0 +1,55 @@
+"""NorMuon (Li et al., arXiv 2510.05491): Muon, with each output's update normalized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optim_factory import (
+    MatrixRule,
+    MuonConfig,
+    ParamView,
+    StateSpec,
+    register_optimizer_config,
+    register_rule,
+    setting,
+)
+
+
+@register_optimizer_config("normuon")
+@dataclass
+class NorMuonConfig(MuonConfig):
+    """Muon, with a running second moment for each output that evens out their updates."""
+
+    optimizer_type: str = setting("normuon", "The registered update rule.")
+    normuon_beta2: float = setting(0.95, "The decay rate of that second moment.", ge=0, lt=1)
+
+
+@register_rule("normuon")
+class NorMuon(MatrixRule):
+    """O is Muon's; v ← β₂v + (1−β₂)·mean(O²) by output; P = O/(√v + 1e-8); u = P·‖O‖/‖P‖."""
+
+    config: NorMuonConfig
+
+    def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
+        return {"momentum_buffer": StateSpec(), "output_var": StateSpec(("out",))}
+
+    def direction(self, p: ParamView) -> Tensor:
+        momentum = self.config.momentum
+        buffer = p.state["momentum_buffer"].mul_(momentum).add_(p.grad)
+        return p.grad.add(buffer, alpha=momentum) if self.config.nesterov else buffer
+
+    def transform(
+        self, x: Tensor, state: Mapping[str, Tensor], orthogonalize: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        o = orthogonalize(x)
+        squares = o.square().mean(-1, keepdim=True)
+        gains = 1 / (
+            state["output_var"].lerp_(squares, 1 - self.config.normuon_beta2).sqrt() + 1e-8
+        )
+        # ‖O‖² and ‖P‖², from the rows' mean squares.
+        before, after = (each.sum(-2, keepdim=True) for each in (squares, squares * gains**2))
+        return o.mul_(gains * (before / after.clamp_min(torch.finfo(o.dtype).tiny)).sqrt())

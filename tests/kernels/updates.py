@@ -1,0 +1,33 @@
+"""The built-in rules as the engine hands them to a back end."""
+
+import torch
+
+from optim_factory import load_config
+from optim_factory.engine.jobs import Stepper
+from optim_factory.engine.options import Options
+from optim_factory.registry import OPTIMIZERS
+
+
+def update_of(name, lr, weight_decay, cautious=False, **keys):
+    config = load_config({"optimizer_type": name, "weight_decay": weight_decay, **keys}).optimizer
+    group, options = (
+        {"lr": lr, "weight_decay": weight_decay},
+        Options(cautious_weight_decay=cautious),
+    )
+    return Stepper(OPTIMIZERS.rule(name)(config), 0, group, torch.device("cpu"), options).update
+
+
+def adam(lr, beta1, beta2, eps, weight_decay, name="adamw", **keys):
+    return update_of(name, lr, weight_decay, betas=(beta1, beta2), eps=eps, **keys)
+
+
+def sgd(lr, momentum, nesterov, weight_decay):
+    return update_of("sgd", lr, weight_decay, momentum=momentum, nesterov=nesterov)
+
+
+def adagrad(lr, eps, weight_decay):
+    return update_of("adagrad", lr, weight_decay, eps=eps)
+
+
+def muon(lr, momentum, nesterov, weight_decay, **keys):
+    return update_of("muon", lr, weight_decay, momentum=momentum, nesterov=nesterov, **keys)

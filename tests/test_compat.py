@@ -1,0 +1,130 @@
+"""Private names of torch, OmegaConf and transformers: where they are used, and that they hold."""
+
+import ast
+import inspect
+
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
+from torch.nn.parallel import DistributedDataParallel
+
+from optim_factory import _compat
+from optim_kernels import _compat as kernels_compat
+from tests.distributed import world, zoo
+from tests.test_layout import SOURCES
+
+OF_PYTHON = {"_asdict", "_fields", "_getframe", "_replace"}
+
+
+def nodes(paths):
+    for path in paths:
+        yield from ((path, node) for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
+def test_no_other_module_uses_a_private_name_that_it_did_not_define():
+    sources = [path for path in SOURCES if path.name != "_compat.py"]
+    ours, used = {"_compat", "_moved", *OF_PYTHON}, set()
+    for path, node in nodes(sources):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            ours.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours.add(node.attr)
+        elif isinstance(node, ast.Attribute):
+            used.add((node.attr, path.name))
+        elif isinstance(node, ast.ImportFrom):
+            names = [*node.module.split("."), *(alias.name for alias in node.names)]
+            used.update((name, path.name) for name in names)
+    private = {(name, file) for name, file in used if name[0] == "_" and name[:2] != "__"}
+    assert {(name, file) for name, file in private if name not in ours} == set()
+
+
+def test_modules():
+    layer = nn.Linear(2, 2, bias=False)
+    assert _compat.own_parameters(layer) == {"weight": layer.weight, "bias": None}
+    assert isinstance(nn.ConvTranspose3d(1, 1, 1), _compat.ConvNd)
+    for wrapped in (torch.compile(layer), checkpoint_wrapper(layer)):
+        ((key, inner),) = _compat.own_modules(wrapped).items()
+        assert key in _compat.WRAPPED_MODULE_KEYS
+        assert inner is layer
+
+
+def wrappers():
+    assert "cpu" in _compat.device_types(dist.group.WORLD)
+    weight = zoo.fsdp2_over_tp(zoo.zoo()).up.weight
+    assert {type(each).__name__ for each in weight.placements} == set(_compat.SHARD_PLACEMENTS)
+    assert torch.equal(_compat.local(weight), weight.to_local())
+    _pre_dp_module_transform(model := zoo.tensor_parallel(zoo.zoo()))
+    assert [_compat.is_hidden_dtensor(m.weight) for m in (model.up, model.head)] == [True, False]
+    for use_orig_params in (False, True):
+        keys = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        model = FullyShardedDataParallel(nn.Linear(4, 4), **keys)
+        assert all(map(_compat.is_fsdp1_parameter, model.parameters()))
+        assert _compat.own_modules(model).keys() <= _compat.WRAPPED_MODULE_KEYS
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    assert not _compat.joins_silently(ddp)
+    Join([ddp])
+    assert _compat.joins_silently(ddp)
+
+
+def test_wrappers():
+    world.run(4, wrappers)
+
+
+def test_optimizers():
+    depths, calls = [], []
+
+    class Nested(_compat.UnscalesInStep, torch.optim.SGD):
+        def step(self, closure=None):
+            calls.append(hasattr(self, "found_inf"))
+            return super().step(closure)
+
+    weight = nn.Parameter(torch.ones(1))
+    torch.optim.SGD([weight])  # From now on torch runs hooks in the base class too.
+    optimizer, scaler = Nested([weight], fused=True), torch.amp.GradScaler("cpu")
+    hook = lambda *_: depths.append(_compat.step_depth(optimizer))  # noqa: E731
+    vars(optimizer).update(_compat.hook_attributes(step_pre=hook, load_state_dict_post=print))
+    scaler.scale(weight * torch.inf).backward()
+    assert _compat.scaler_overflows(scaler, optimizer) == (False, [])
+    scaler.unscale_(optimizer)
+    assert _compat.scaler_overflows(scaler, optimizer) == (True, [1])
+    scaler.step(optimizer)
+    assert (depths, calls) == ([1, 2], [True])
+    assert list(map(list, _compat.load_hooks(optimizer))) == [[], [print]]
+    assert _compat.disable_dynamo(lambda x: -x)(-1) == 1
+
+
+def test_schedulers():
+    from accelerate.scheduler import AcceleratedScheduler
+
+    scheduler = object.__new__(_compat.SchedulerBase)
+    scheduler.set_last_lr([0.5])
+    assert scheduler.get_last_lr() == [0.5]
+    assert "_step_count <= self.scheduler.total_steps" in inspect.getsource(AcceleratedScheduler)
+
+
+def test_transformers():
+    from transformers import GPT2Config, GPT2Model, Trainer
+
+    config = GPT2Config(n_embd=4, n_head=1, n_layer=1)
+    assert type(_compat.model_from_config(GPT2Model, config)) is GPT2Model
+    source = inspect.getsource(Trainer)
+    assert "self._get_grad_norm(" in source
+    assert "if self._created_lr_scheduler" in source
+
+
+def test_omegaconf():
+    node = OmegaConf.create({"inner": {}})
+    assert [_compat.is_root(each) for each in (node, node.inner)] == [True, False]
+
+
+def test_the_kernels_names():
+    """The operators are looked up on import, and the kernels' tests run them."""
+    assert isinstance(kernels_compat.has_amx(), bool)
+    assert "torch" in kernels_compat.TORCH_EXTENSION
