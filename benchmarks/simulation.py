@@ -98,8 +98,8 @@ def bucket_seconds(round, shifts, itemsize, rates):
         row = grid.position[task.owner][0]
         for shift in shifts:
             holders = grid.ranks[(row + shift) % grid.replicas]
-            for shard, part in task.parts.items():
-                if (holder := holders[shard]) != task.owner:
+            for part in task.parts:
+                if (holder := holders[part.shard]) != task.owner:
                     near = holder // rates.node_size == task.owner // rates.node_size
                     links["owner", task.owner, near] += part.numel
                     links["holder", holder, near] += part.numel
@@ -109,7 +109,7 @@ def bucket_seconds(round, shifts, itemsize, rates):
 
 
 def muon_seconds(exchange, size, rates):
-    """Plays `Orthogonalizer.step`: a bucket starts once every rank and the wire are ready."""
+    """Plays `MatrixStep.run`: a bucket starts once every rank and the wire are ready."""
     clocks, wire = [0.0] * size, 0.0
 
     def compute(tasks, not_before=0.0):

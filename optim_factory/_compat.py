@@ -6,17 +6,19 @@ import nothing from here, so their operators are listed in `optim_kernels._compa
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -61,6 +63,55 @@ def is_fsdp1_parameter(param: Tensor) -> bool:
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
+class Fsdp1Slice(NamedTuple):
+    """Where a parameter lies in a flat one, of which each rank holds `shard_size` elements."""
+
+    param: Tensor
+    shape: tuple[int, ...]
+    offset: int
+    shard_size: int
+
+
+def fsdp1_slices(model: nn.Module) -> Iterator[Fsdp1Slice]:
+    """The original parameters that FSDP1 keeps under `use_orig_params`."""
+    for module in model.modules():
+        flat = getattr(vars(module).get("_handle"), "flat_param", None)
+        if flat is None or flat._params is None:
+            continue
+        sizes, is_padding = flat._numels_with_padding, flat._is_padding_mask
+        starts = itertools.accumulate(sizes, initial=0)
+        offsets = (start for start, pads in zip(starts, is_padding, strict=False) if not pads)
+        for param, shape, offset in zip(flat._params, flat._shapes, offsets, strict=True):
+            yield Fsdp1Slice(param, tuple(shape), offset, flat._sharded_size.numel())
+
+
+def wrap_shard(part: Tensor, mesh: Any, placements: Sequence[Any], whole: Tensor) -> Tensor:
+    """`DTensor.from_local`, but the part stays on its device, as under FSDP2's CPU offload."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
+    return DTensor(part, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+class StoragelessTensor(Tensor):
+    """The base of a tensor that has a shape, a dtype and a device, and answers every operator."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor, device: torch.device, *_: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+
+
+TO_COPY = torch.ops.aten._to_copy.default
+map_tensors = _pytree.tree_map_only
+
+
+def reduced_by_ddp(ddp: nn.parallel.DistributedDataParallel) -> int:
+    """How many parameters DDP averages: those that required gradients when it wrapped them."""
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
 def is_hidden_dtensor(param: Tensor) -> bool:
     """Whether DDP has replaced a DTensor by its local part."""
     return hasattr(param, "_st_info")
@@ -80,6 +131,12 @@ def scaler_overflows(scaler: Any, optimizer: Optimizer) -> tuple[bool, list[Tens
     """Whether a GradScaler has unscaled this optimizer's gradients, and what it found by device."""
     record = scaler._per_optimizer_states[id(optimizer)]
     return record["stage"].name != "READY", list(record["found_inf_per_device"].values())
+
+
+def report_overflow(scaler: Any, optimizer: Optimizer, overflow: Tensor) -> None:
+    """Has a GradScaler's next `update()` back off where `overflow` is true."""
+    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    found[overflow.device] = found.get(overflow.device, 0) + overflow.float().reshape(1)
 
 
 class UnscalesInStep:
@@ -106,12 +163,41 @@ _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 
 def step_depth(optimizer: Optimizer) -> int:
     """How many calls of this optimizer's `step` are under way: 2 inside `super().step()`."""
-    frame: FrameType | None = sys._getframe()
-    depth = 0
+    hooked = (frame for frame in _frames() if frame.f_code is _HOOKED_STEP)
+    return sum(frame.f_locals.get("self") is optimizer for frame in hooked)
+
+
+def calling_scaler() -> Any:
+    """The GradScaler whose `step` has called ours, or None. It tells only what it found itself."""
+    return _caller(torch.amp.GradScaler, "step")
+
+
+def calling_zero_group() -> dist.ProcessGroup | None:
+    """The group of the ZeroRedundancyOptimizer that is building its local optimizer, if one is."""
+    module = sys.modules.get("torch.distributed.optim")
+    zero = module and _caller(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
+    return zero.process_group if zero else None
+
+
+def _caller(cls: type, method: str) -> Any:
+    owners = (f.f_locals.get("self") for f in _frames() if f.f_code.co_name == method)
+    return next((owner for owner in owners if isinstance(owner, cls)), None)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        depth += frame.f_code is _HOOKED_STEP and frame.f_locals.get("self") is optimizer
+        yield frame
         frame = frame.f_back
-    return depth
+
+
+def without_hooks(step: Callable[..., Any]) -> Any:
+    """Keeps torch from running an optimizer's step hooks around this `step` method."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+run_step_hooks = Optimizer.profile_hook_step(lambda optimizer: None)
 
 
 class SchedulerBase(torch.optim.lr_scheduler.LRScheduler):

@@ -12,23 +12,7 @@ from typing import Any
 
 from optim_factory.engine import clip_watch, foreign, guard, model_watch, options, replanning
 from optim_factory.engine.building import optimizer_class
-from optim_factory.engine.groups import GroupRules
-from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.registry import OPTIMIZERS
-
-
-def _old_optimizer(name: str) -> type:
-    """Stands for the old class while it loads, then turns into today's."""
-    rule, config_class = OPTIMIZERS.rule(name), OPTIMIZERS.classes[name]
-
-    def set_state(optimizer: Any, state: dict[str, Any]) -> None:
-        keys = {key: state.pop(f"_{key}") for key in config_class.build_keys if f"_{key}" in state}
-        keys |= {key: value for key, value in state["defaults"].items() if key != "lr"}
-        config = config_class(learning_rate=float(state["defaults"]["lr"]), **keys)
-        optimizer.__class__ = optimizer_class(rule)
-        optimizer.__setstate__({"_views": {}, **state, "_rules": GroupRules(rule, config)})
-
-    return type(rule.__name__, (RuleOptimizer,), {"__setstate__": set_state})
 
 
 class _OldStepHooks(foreign.StepHooks):
@@ -55,7 +39,7 @@ def add_old_names(public: dict[str, Any]) -> None:
     _alias("factory", {"_Replanner": replanning.Replanner})
     _alias("optimizers", {})
     for name in ("adagrad", "adam", "adamw", "ema_adamw", "lamb", "muon", "sgd"):
-        old = _old_optimizer(name)
+        old = optimizer_class(OPTIMIZERS.rule(name))
         _alias(f"optimizers.{name}", {**configs, old.__name__: old})
     _alias("optimizers.clip_watch", {"ClipWatch": clip_watch.ClipWatch})
     _alias("optimizers.foreign", {"StepHooks": _OldStepHooks})

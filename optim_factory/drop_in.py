@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from optim_factory._compat import calling_zero_group
+from optim_factory.distributed.wrapping import Wrapping, check_group
 from optim_factory.engine.building import OPTIMIZER_CLASSES
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import OptionKeys, Options
+from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules import adamw, muon
 from optim_kernels.coefficients import Coefficients
 
@@ -28,9 +32,13 @@ class AdamW(RuleOptimizer):
         weight_decay: Each update shrinks a weight by lr times this.
         fused: Update in one pass over memory where a kernel exists.
         foreach: Batch tensors per operation. True overrules `fused`.
+        norm_group: Ranks that hold different parameters, and share one norm and one skip. Under
+            `ZeroRedundancyOptimizer` it is that optimizer's group by default.
         options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `precision`, `resume_settings`,
             `cautious_weight_decay` and `seed`, which mean what the config keys mean.
     """
+
+    _rule = adamw.AdamW
 
     def __init__(
         self,
@@ -42,17 +50,19 @@ class AdamW(RuleOptimizer):
         *,
         fused: bool = True,
         foreach: bool | None = None,
+        norm_group: dist.ProcessGroup | None = None,
         **options: Unpack[OptionKeys],
     ) -> None:
-        config = adamw.AdamWConfig(
+        config = OPTIMIZERS.classes[self._rule.name](  # `adam`'s class derives from this one.
             learning_rate=float(lr),
-            betas=tuple(betas),  # type: ignore[arg-type]
+            betas=tuple(betas),
             eps=eps,
             weight_decay=weight_decay,
             fused=bool(fused),
             foreach=None if foreach is None else bool(foreach),
         )
-        super().__init__(params, adamw.AdamW, config, Options(**options), lr)
+        super().__init__(params, self._rule, config, Options(**options), lr)
+        self._wrapping = _sharing_the_norm(norm_group)
 
 
 class Muon(RuleOptimizer):
@@ -76,8 +86,11 @@ class Muon(RuleOptimizer):
         ns_kernel: The name of a back end, or "auto".
         update_scale: "match_adamw" or "original".
         matched_adamw_rms: The update's RMS under "match_adamw".
+        norm_group: As for `AdamW`.
         options: Those of `AdamW`.
     """
+
+    _rule = muon.Muon
 
     def __init__(
         self,
@@ -96,6 +109,7 @@ class Muon(RuleOptimizer):
         ns_kernel: str = "auto",
         update_scale: str = "match_adamw",
         matched_adamw_rms: float = 0.2,
+        norm_group: dist.ProcessGroup | None = None,
         **options: Unpack[OptionKeys],
     ) -> None:
         config = muon.MuonConfig(
@@ -114,6 +128,12 @@ class Muon(RuleOptimizer):
             matched_adamw_rms=matched_adamw_rms,
         )
         super().__init__(params, muon.Muon, config, Options(**options), lr)
+        self._wrapping = _sharing_the_norm(norm_group)
+
+
+def _sharing_the_norm(group: dist.ProcessGroup | None) -> Wrapping:
+    check_group("norm_group", group)
+    return Wrapping(norm_group=group or calling_zero_group())
 
 
 OPTIMIZER_CLASSES.update({adamw.AdamW: AdamW, muon.Muon: Muon})

@@ -16,19 +16,21 @@ from optim_factory._compat import device_types, local
 from optim_factory.config import (
     MatrixKeys,
     OptimizerConfig,
-    TrainHyperParams,
     blame,
     load_for_optimizer,
 )
 from optim_factory.distributed.owners import Matrices, plan_exchange
-from optim_factory.distributed.wrapping import Wrapping, reshard
+from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
 from optim_factory.engine.foreign import StepHooks, refuse_engine_options
 from optim_factory.engine.matrix_step import recipe_of
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.options import Options, redeclares
+from optim_factory.engine.options import Options
 from optim_factory.engine.replanning import Replanner
+from optim_factory.errors import ConfigError
 from optim_factory.plan import Plan
+from optim_factory.plan.checks import lacks_blocks
+from optim_factory.plan.planner import find_local
 from optim_factory.registry import OPTIMIZERS
 from optim_kernels.backend import Backend
 
@@ -53,7 +55,11 @@ def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | No
 
 
 def build_optimizer(
-    model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | None = None
+    model: nn.Module,
+    cfg: Any,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    norm_group: dist.ProcessGroup | None = None,
 ) -> Optimizer:
     """An optimizer that clips and skips inside `step()`. Call it once the model is final.
 
@@ -61,6 +67,8 @@ def build_optimizer(
         model: The model, wrapped as it will train.
         cfg: Anything that `load_config` takes, or the optimizer section alone.
         process_group: The ranks that step together, where no wrapper or DTensor names them.
+        norm_group: Ranks that hold different parameters, such as pipeline stages. They share one
+            gradient norm and one skip.
 
     Raises:
         ConfigError: The config is invalid, or does not fit the model.
@@ -68,7 +76,10 @@ def build_optimizer(
     hyperparams = load_for_optimizer(cfg)
     with blame(hyperparams):
         config = copy.deepcopy(hyperparams.optimizer)
-        builder, options = OPTIMIZERS.builder(config.optimizer_type), options_of(hyperparams)
+        builder, options = (
+            OPTIMIZERS.builder(config.optimizer_type),
+            Options.of(config, hyperparams.seed),
+        )
         if isinstance(model, nn.Module):
             reshard(model)
         plan = planning.make_plan(model, config)
@@ -77,7 +88,11 @@ def build_optimizer(
             raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
         optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
 
-        wrapping, watch = _wrapping(model, config, process_group), ModelWatch(model, plan.params)
+        wrapping, watch = (
+            _wrapping(model, config, process_group, norm_group),
+            ModelWatch(model, plan.params),
+        )
+        _refuse_partial_depths(model, config, norm_group)
         if isinstance(optimizer, RuleOptimizer):
             optimizer._attach(options, wrapping, watch, Replanner(model, config))
         else:
@@ -99,19 +114,34 @@ def freeze(model: nn.Module, cfg: Any) -> None:
         planning.freeze(planning.make_plan(model, hyperparams.optimizer), model)
 
 
-def options_of(hyperparams: TrainHyperParams) -> Options:
-    config = hyperparams.optimizer
-    options = Options.of(config, hyperparams.seed)
-    # A program's own builder reads a key that its own config class declares.
-    if not OPTIMIZERS.rule(config.optimizer_type) and redeclares(config, "cautious_weight_decay"):
-        return dataclasses.replace(options, cautious_weight_decay=False)
-    return options
-
-
 def _wrapping(
-    model: nn.Module, config: OptimizerConfig, group: dist.ProcessGroup | None
+    model: nn.Module,
+    config: OptimizerConfig,
+    group: dist.ProcessGroup | None,
+    norm_group: dist.ProcessGroup | None = None,
 ) -> Wrapping:
-    return Wrapping.of(model, group, assume_replicas=config.assumes_replicas)
+    check_group("norm_group", norm_group)
+    wrapping = Wrapping.of(model, group, config._assumes_replicas and norm_group is None)
+    return dataclasses.replace(
+        wrapping, local_names=find_local(model, config), norm_group=norm_group
+    )
+
+
+def _refuse_partial_depths(
+    model: nn.Module, config: OptimizerConfig, norm_group: dist.ProcessGroup | None
+) -> None:
+    """`layer_decay` counts blocks from the top, and a pipeline stage does not see them all."""
+    if not (config.layer_decay and dist.is_available() and dist.is_initialized()):
+        return
+    if (norm_group and norm_group.size() > 1) or (
+        dist.get_world_size() > 1 and lacks_blocks(model)
+    ):
+        raise ConfigError(
+            "this rank holds only some of the model's blocks, so it cannot count their depths",
+            fix="Give each block its factor in lr_scaling_plan, with fail_on_empty: false.",
+            key="optimizer.layer_decay",
+            value=config.layer_decay,
+        )
 
 
 def _with_rank_loads(plan: Plan, model: nn.Module, config: MatrixKeys, wrapping: Wrapping) -> Plan:
@@ -119,7 +149,7 @@ def _with_rank_loads(plan: Plan, model: nn.Module, config: MatrixKeys, wrapping:
     group, layouts = wrapping.locate({name: tensors[name] for name in plan.params})
     if group is None:
         return plan
-    how, is_muon = recipe_of(config), config.algorithms()[0] == "muon"
+    how, is_muon = recipe_of(config), config._algorithms()[0] == "muon"
     matrices = {
         name: Matrices(plan.params[name].shape, view, how, layouts.get(name), is_muon)
         for each in planning.param_groups(plan, model)  # The order breaks ties between owners.

@@ -95,9 +95,9 @@ class Registry:
         return getattr(self._builders.get(name), "rule", None)
 
     def reserve(self, names: Container[str]) -> None:
-        """Of the names so far, keeps only these for good.
+        """Marks the built-in names that nobody else may register.
 
-        The others were free in an earlier release, so they give way to whoever registers them.
+        The other built-in ones were free in an earlier release, so they give way.
         """
         self._provisional = {name: cls for name, cls in self.classes.items() if name not in names}
 

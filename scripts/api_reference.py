@@ -7,6 +7,7 @@ import optim_factory
 import optim_kernels
 from optim_factory.config.settings import Settings
 from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.integrations import deepspeed
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from optim_factory.schedules import Scheduler
 
@@ -37,6 +38,7 @@ def entries():
     """The level of each heading, its title and what it describes."""
     public = {name: getattr(optim_factory, name) for name in optim_factory.__all__}
     public |= {"integrations.transformers.ConfiguredTrainer": ConfiguredTrainer}
+    public |= {"integrations.deepspeed.initialize": deepspeed.initialize}
     public |= {f"optim_kernels.{n}": getattr(optim_kernels, n) for n in optim_kernels.__all__}
     for name, value in sorted(public.items(), key=lambda item: ("." in item[0], item[0].lower())):
         if is_config(value):
@@ -83,7 +85,7 @@ def page():
         if taken := arguments(value):
             name = title.strip("`").rpartition(".")[2]
             call = f"{name}{inspect.Signature(taken)}"
-            parts.append(f"```py\n{call}\n```")
+            parts.append(f"```text\n{call}\n```")
         parts.append(as_markdown(inspect.getdoc(value)))
     return "\n\n".join(parts) + "\n"
 

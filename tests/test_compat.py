@@ -67,7 +67,14 @@ def wrappers():
         model = FullyShardedDataParallel(nn.Linear(4, 4), **keys)
         assert all(map(_compat.is_fsdp1_parameter, model.parameters()))
         assert _compat.own_modules(model).keys() <= _compat.WRAPPED_MODULE_KEYS
-    ddp = DistributedDataParallel(nn.Linear(2, 2))
+        places = [each[1:] for each in _compat.fsdp1_slices(model)]
+        assert places == ([((4, 4), 0, 5), ((4,), 16, 5)] if use_orig_params else [])
+    part = _compat.wrap_shard(weight.to_local(), weight.device_mesh, weight.placements, weight)
+    assert torch.equal(part.full_tensor(), weight.full_tensor())
+    ddp = DistributedDataParallel(
+        nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False))
+    )
+    assert _compat.reduced_by_ddp(ddp.requires_grad_()) == 2
     assert not _compat.joins_silently(ddp)
     Join([ddp])
     assert _compat.joins_silently(ddp)
@@ -98,6 +105,27 @@ def test_optimizers():
     assert (depths, calls) == ([1, 2], [True])
     assert list(map(list, _compat.load_hooks(optimizer))) == [[], [print]]
     assert _compat.disable_dynamo(lambda x: -x)(-1) == 1
+
+
+def test_callers_and_hooks():
+    calls = []
+
+    class Unhooked(_compat.UnscalesInStep, torch.optim.SGD):
+        @_compat.without_hooks
+        def step(self, closure=None):
+            calls.append(_compat.calling_scaler())
+            _compat.report_overflow(calls[0], self, torch.tensor(True))
+
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = Unhooked([weight]), torch.amp.GradScaler("cpu", init_scale=8)
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    scaler.scale(weight).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (calls, scaler.get_scale()) == ([scaler], 4)
+    _compat.run_step_hooks(optimizer)
+    assert calls == [scaler, "hook"]
+    assert _compat.calling_scaler() is _compat.calling_zero_group() is None
 
 
 def test_schedulers():

@@ -9,8 +9,9 @@ import torch
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.engine import classes
 from optim_factory.engine.foreign import refuse_engine_options
+from optim_factory.engine.groups import GroupRules
+from optim_factory.engine.options import Options
 from optim_factory.engine.stateful import check_cautious_decay
-from optim_factory.factory import options_of
 from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules import build_scheduler
@@ -23,11 +24,11 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Scheduler:
     A config may leave its horizon to the trainer, so the lack of one is no error.
     """
     with blame(cfg):
-        name, options = cfg.optimizer.optimizer_type, options_of(cfg)
+        name, options = cfg.optimizer.optimizer_type, Options.of(cfg.optimizer, cfg.seed)
         if OPTIMIZERS.builder(name) is classes.build:
             refuse_engine_options(cfg.optimizer, options)
         if rule := OPTIMIZERS.rule(name):
-            check_cautious_decay(rule, options)
-        cfg.optimizer.warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
+            check_cautious_decay(GroupRules(rule, cfg.optimizer), options)
+        cfg.optimizer._warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
     stand_in = torch.optim.SGD([torch.zeros(())], cfg.optimizer.learning_rate)
     return build_scheduler(stand_in, cfg, num_training_steps=horizon)

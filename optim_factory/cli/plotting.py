@@ -112,7 +112,7 @@ def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
             rates.starting_values(config, algorithm, group, has_groups=bool(groups))[0],
         )
         for group in (groups if config.train_action_expert_only else [None, *groups])
-        for algorithm in config.algorithms()
+        for algorithm in config._algorithms()
     ]
 
 

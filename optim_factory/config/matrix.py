@@ -31,7 +31,7 @@ class SplitConfig(Settings):
 class MatrixKeys(OptimizerConfig):
     """Momentum, Newton-Schulz, the update's size, and which parameters are matrices."""
 
-    build_keys: ClassVar[tuple[str, ...]] = (
+    _build_keys: ClassVar[tuple[str, ...]] = (
         "ns_dtype",
         "ns_kernel",
         "muon_include",
@@ -78,13 +78,15 @@ class MatrixKeys(OptimizerConfig):
             problem = str(error).rstrip(".")
             raise ConfigError(problem, key="ns_coefficients", value=self.ns_coefficients) from None
 
-    def algorithms(self) -> tuple[str, str]:
+    def _algorithms(self) -> tuple[str, str]:
         rule = OPTIMIZERS.rule(self.optimizer_type)
-        return (rule.name, rule.fallback) if hasattr(rule, "fallback") else ("muon", "adamw")
+        if not hasattr(rule, "fallback"):
+            return "muon", "adamw"
+        return rule.name, getattr(OPTIMIZERS.rule(rule.fallback), "name", rule.fallback)
 
-    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
         """A subclass may give either half its own: `muon_lr`, `adamw_weight_decay` and so on."""
-        half = "muon" if algorithm == self.algorithms()[0] else "adamw"
-        lr, decay = super().rate_and_decay(algorithm, has_groups)
+        half = "muon" if algorithm == self._algorithms()[0] else "adamw"
+        lr, decay = super()._rate_and_decay(algorithm, has_groups)
         own_lr, own_decay = (getattr(self, f"{half}_{key}", None) for key in ("lr", "weight_decay"))
         return lr if own_lr is None else own_lr, decay if own_decay is None else own_decay

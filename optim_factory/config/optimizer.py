@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from optim_factory.config.provenance import warn
 from optim_factory.config.settings import Settings, at_most_one, setting, type_name
@@ -46,9 +48,9 @@ class LRScaleConfig(Settings):
 class OptimizerConfig(Settings):
     """What every optimizer takes: the rate, clipping, groups and precision."""
 
-    build_keys: ClassVar[tuple[str, ...]] = ()
+    _build_keys: ClassVar[tuple[str, ...]] = ()
     """A subclass's keys that only the build reads. They are in no group and in no checkpoint."""
-    assumes_replicas: ClassVar[bool] = False
+    _assumes_replicas: ClassVar[bool] = False
     """Whether plain tensors are taken for replicas over all ranks, where no wrapper says so."""
 
     optimizer_type: str = setting("adamw", "The registered update rule.")
@@ -95,6 +97,9 @@ class OptimizerConfig(Settings):
     cautious_weight_decay: bool = setting(
         False, "Decay an element only where the update also moves it towards zero."
     )
+    local_params: Sequence[str] = setting(
+        (), "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,15 +114,25 @@ class OptimizerConfig(Settings):
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
 
-    def algorithms(self) -> tuple[str, ...]:
+    def _shared_key(self, key: str) -> Any:
+        """The value of a key that is newer than the first release.
+
+        A subclass may have had a key of that name for its own builder. Then ours has its default.
+        """
+        subclasses = (cls for cls in type(self).__mro__ if cls is not OptimizerConfig)
+        redeclared = any(key in inspect.get_annotations(cls) for cls in subclasses)
+        is_theirs = redeclared and not OPTIMIZERS.rule(self.optimizer_type)
+        return getattr(OptimizerConfig if is_theirs else self, key)
+
+    def _algorithms(self) -> tuple[str, ...]:
         """What a plan calls the rule. A matrix rule's fallback comes second."""
         return (self.optimizer_type,)
 
-    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
         """What a parameter gets before groups, scales and no-decay rules."""
         return self.learning_rate, getattr(self, "weight_decay", None)
 
-    def warn_of_idle_keys(self, has_groups: bool) -> None:
+    def _warn_of_idle_keys(self, has_groups: bool) -> None:
         """Warns of settings that the rest of the config leaves without effect."""
         if self.action_lr_keywords and not has_groups:
             warn(

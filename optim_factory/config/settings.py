@@ -6,6 +6,7 @@ import dataclasses
 import math
 import operator
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -81,11 +82,11 @@ class Settings:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         ensure_dataclass(cls)
         config = super().__new__(cls)
-        # A key that the caller names counts as set, even at its default. `dataclasses.replace`
-        # names every key, which says nothing.
+        # A key that the caller names counts as set, even at its default. A copy names every key.
         fields = [field for field in dataclasses.fields(cls) if field.init]
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
-        config._given = frozenset([*positional, *kwargs] if len(kwargs) < len(fields) else ())
+        is_copy = len(kwargs) >= len(fields)
+        config._given = _given_before_replace() if is_copy else frozenset([*positional, *kwargs])
         return config
 
     def __post_init__(self) -> None:
@@ -94,6 +95,14 @@ class Settings:
     def _respell(self, key: str, value: Any) -> None:
         """Replaces a value by its standard spelling, which does not count as setting it."""
         object.__setattr__(self, key, value)
+
+
+def _given_before_replace() -> frozenset[str]:
+    """The keys that were set on the original, if `dataclasses.replace` is making this config."""
+    caller = sys._getframe(2)
+    if caller.f_globals is not vars(dataclasses):
+        return frozenset()
+    return getattr(caller.f_locals[caller.f_code.co_varnames[0]], "_given", frozenset())
 
 
 def check_fields(config: Any) -> None:

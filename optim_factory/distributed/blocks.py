@@ -73,8 +73,8 @@ def cut_blocks(
 
 def _runs(count: int, layout: Layout | None, longest: int) -> Iterator[tuple[int, int]]:
     """Runs that stay within one shard of the stack, short enough for its holders to share."""
-    spans = sorted({box[0] for box in layout.boxes}) if layout else [(0, count)]
-    holders = len(layout.grid.position) // len(spans) if layout else 1
+    spans = sorted({box[0] for held in layout.tiles for box in held}) if layout else [(0, count)]
+    holders = max(1, len(layout.grid.position) // len(spans)) if layout else 1
     for start, stop in spans:
         length = max(1, min(longest, (stop - start) // holders))
         for first in range(start, stop, length):

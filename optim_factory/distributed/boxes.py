@@ -46,3 +46,22 @@ def first_index(part: Box, within: Box) -> int:
     for (start, _), (origin, stop) in zip(part, within, strict=True):
         index = index * (stop - origin) + start - origin
     return index
+
+
+def tiles(start: int, stop: int, shape: tuple[int, ...]) -> list[Box]:
+    """The fewest boxes that make up a range of a tensor's elements in row-major order."""
+    if start >= stop:
+        return []
+    if len(shape) < 2:
+        return [((start, stop),) if shape else ()]
+    width = math.prod(shape[1:])
+    first, last = -(-start // width), stop // width  # The rows that it holds whole.
+
+    def within(row: int, begin: int, end: int) -> list[Box]:
+        inner = tiles(begin - row * width, end - row * width, shape[1:])
+        return [((row, row + 1), *box) for box in inner]
+
+    if first > last:
+        return within(last, start, stop)
+    middle = [((first, last), *whole(shape[1:]))] if first < last else []
+    return within(first - 1, start, first * width) + middle + within(last, last * width, stop)

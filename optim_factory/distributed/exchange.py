@@ -64,20 +64,21 @@ def routes(round: Round, ranks: RankGroup, cap: int) -> tuple[Route, list[Route]
 
     def as_owner(shifts: range) -> Packing:
         transfers = [
-            Transfer(grid.ranks[(my_row + shift) % grid.replicas][shard], task, part)
+            Transfer(grid.ranks[(my_row + shift) % grid.replicas][part.shard], task, part)
             for task in round.tasks
             if task.owner == ranks.rank
             for shift in shifts
-            for shard, part in task.parts.items()
+            for part in task.parts
         ]
         return Packing(transfers, ranks)
 
     def as_holder(shifts: range) -> Packing:
         transfers = [
-            Transfer(task.owner, task, task.parts[my_shard])
+            Transfer(task.owner, task, part)
             for task in round.tasks
-            if my_shard in task.parts
-            and (my_row - grid.position[task.owner][0]) % grid.replicas in shifts
+            if (my_row - grid.position[task.owner][0]) % grid.replicas in shifts
+            for part in task.parts
+            if part.shard == my_shard
         ]
         return Packing(transfers, ranks)
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import SHARD_PLACEMENTS, local
+from optim_factory._compat import SHARD_PLACEMENTS, local, wrap_shard
 from optim_factory.distributed import boxes
 from optim_factory.distributed.boxes import Box
 
@@ -41,11 +41,8 @@ def like(
     """
     if not is_dtensor(template):
         return part
-    from torch.distributed.tensor import DTensor
-
     whole = template if shape is None else torch.empty(shape, device="meta")
-    mesh, placements = template.device_mesh, placements_of(template, reduced)
-    return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return wrap_shard(part, template.device_mesh, placements_of(template, reduced) or (), whole)
 
 
 def placements_of(tensor: Tensor, reduced: Container[int] = ()) -> tuple[Any, ...] | None:
@@ -84,15 +81,37 @@ class Layout:
     boxes: tuple[Box, ...]
     assumed: bool = False
     """Whether we take the rows for replicas without a wrapper or a placement that says so."""
+    flattened: tuple[int, ...] | None = None
+    """The true shape, where the boxes are ranges of the flattened tensor, as in FSDP1 and ZeRO."""
 
     def box(self, rank: int) -> Box:
         return self.boxes[self.grid.position[rank][1]]
+
+    @cached_property
+    def tiles(self) -> tuple[tuple[Box, ...], ...]:
+        """What each column holds, as boxes of the tensor in its true shape."""
+        if (shape := self.flattened) is None:
+            return tuple((box,) for box in self.boxes)
+        return tuple(tuple(boxes.tiles(*box[0], shape)) for box in self.boxes)
 
     @cached_property
     def cut_dims(self) -> frozenset[int]:
         """The dimensions along which the shards differ."""
         spans = enumerate(zip(*self.boxes, strict=True))
         return frozenset(dim for dim, each in spans if len(set(each)) > 1)
+
+
+class FlatShards(NamedTuple):
+    """A tensor of which rank r holds the elements from r·size − offset on, at most `size`."""
+
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+    def range_of(self, rank: int) -> tuple[int, int]:
+        edges = (each * self.size - self.offset for each in (rank, rank + 1))
+        start, stop = (min(max(edge, 0), math.prod(self.shape)) for edge in edges)
+        return start, stop
 
 
 Cut = tuple[int, int] | None
@@ -109,6 +128,14 @@ class Layouts:
 
     def replicated(self, shape: tuple[int, ...], assumed: bool) -> Layout:
         return self.on_mesh(shape, tuple(range(self.size)), (self.size,), (None,), assumed)
+
+    def flat(self, shards: FlatShards) -> Layout:
+        if shards not in self._layouts:
+            table = (tuple(range(self.size)),)
+            ranges = tuple((shards.range_of(rank),) for rank in range(self.size))
+            grid = self._grids.setdefault(table, Grid(table))
+            self._layouts[shards] = Layout(grid, ranges, flattened=shards.shape)
+        return self._layouts[shards]
 
     def on_mesh(
         self,
@@ -167,11 +194,16 @@ def _box(shape: tuple[int, ...], cuts: list[tuple[int, int, int]], shard: tuple[
 
 
 def find_layouts(
-    params: Mapping[str, Tensor], group: dist.ProcessGroup, *, replicated: Container[int]
+    params: Mapping[str, Tensor],
+    group: dist.ProcessGroup,
+    *,
+    replicated: Container[int],
+    flat: Mapping[int, FlatShards],
 ) -> dict[str, Layout]:
     """Each parameter's layout over `group`, in that group's own ranks.
 
-    `replicated` has the ids of the plain tensors that a wrapper keeps equal.
+    `replicated` has the ids of the plain tensors that a wrapper keeps equal, and `flat` those that
+    it has flattened.
     """
     layouts = Layouts(group.size())
     in_group = {rank: i for i, rank in enumerate(dist.get_process_group_ranks(group))}
@@ -179,6 +211,14 @@ def find_layouts(
     found = {}
     for name, param in params.items():
         shape = tuple(param.shape)
+        if id(param) in flat:
+            found[name] = layouts.flat(flat[id(param)])
+            if boxes.extents(found[name].box(group.rank())) != shape:
+                raise RuntimeError(
+                    f"{name!r} is not this rank's flat shard. Use the optimizer outside "
+                    "summon_full_params, and not between a forward pass and its backward pass."
+                )
+            continue
         if not is_dtensor(param):
             found[name] = layouts.replicated(shape, assumed=id(param) not in replicated)
             continue
@@ -196,7 +236,8 @@ def find_layouts(
         except ValueError as error:
             raise ValueError(
                 f"Cannot step {name!r}, placed as {param.placements}: {error}. Use DDP, FSDP2, "
-                "HSDP or tensor parallel, with a `process_group` that holds every mesh."
+                "HSDP or tensor parallel, with a `process_group` that holds every mesh. For "
+                "pipeline stages, pass `norm_group`."
             ) from None
     return found
 

@@ -31,8 +31,9 @@ class Matrices(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What one column of a grid holds of a block."""
+    """A box of a block, and the column of the grid that holds it."""
 
+    shard: int
     box: Box
     numel: int
 
@@ -40,8 +41,7 @@ class Part(NamedTuple):
 @dataclass
 class Task:
     block: Block
-    parts: Mapping[int, Part]
-    """By shard; shards that hold nothing are left out."""
+    parts: Sequence[Part]
     cost: int
     dtype: torch.dtype
     owner: int = -1
@@ -90,14 +90,14 @@ class ExchangePlan:
             grid, inbound, outbound = round.grid, round.inbound.itemsize, round.outbound.itemsize
             for task in round.tasks:
                 row = grid.ranks[grid.position[task.owner][0]]
-                for shard, part in task.parts.items():
+                for shard, _, numel in task.parts:
                     if row[shard] != task.owner:
-                        sent[row[shard]] += part.numel * inbound
-                        received[task.owner] += part.numel * inbound
+                        sent[row[shard]] += numel * inbound
+                        received[task.owner] += numel * inbound
                     for ranks in grid.ranks:
                         if ranks[shard] != task.owner:
-                            sent[task.owner] += part.numel * outbound
-                            received[ranks[shard]] += part.numel * outbound
+                            sent[task.owner] += numel * outbound
+                            received[ranks[shard]] += numel * outbound
         return tuple(RankLoad(matrices[r], work[r], sent[r], received[r]) for r in range(size))
 
 
@@ -123,9 +123,13 @@ def plan_exchange(params: Mapping[str, Matrices], backend: Backend) -> ExchangeP
     return exchange
 
 
-def _parts(layout: Layout, box: Box) -> dict[int, Part]:
-    overlaps = (boxes.overlap(box, held) for held in layout.boxes)
-    return {shard: Part(part, boxes.volume(part)) for shard, part in enumerate(overlaps) if part}
+def _parts(layout: Layout, box: Box) -> list[Part]:
+    return [
+        Part(shard, part, boxes.volume(part))
+        for shard, held in enumerate(layout.tiles)
+        for tile in held
+        if (part := boxes.overlap(box, tile))
+    ]
 
 
 def _assign(
@@ -140,8 +144,9 @@ def _assign(
     ordered = sorted(tasks, key=lambda task: (not stays(task), -task.cost))
     for task in ordered:
         # Experts, and what one shard holds whole, stay among their holders.
-        near = len(task.parts) == 1 or is_expert(task)
-        candidates = [row[shard] for row in grid.ranks for shard in task.parts] if near else load
+        shards = dict.fromkeys(part.shard for part in task.parts)
+        near = len(shards) == 1 or is_expert(task)
+        candidates = [row[shard] for row in grid.ranks for shard in shards] if near else load
         task.owner = min(candidates, key=load.__getitem__)
         load[task.owner] += task.cost
     return [task for task in ordered if stays(task)], [task for task in ordered if not stays(task)]
@@ -153,9 +158,11 @@ def _rounds(tasks: Sequence[Task], grid: Grid, inbound: torch.dtype, cap: int) -
     owned, held = Counter[int](), Counter[int]()
     for task in tasks:
         row, numel = grid.ranks[grid.position[task.owner][0]], task.block.numel
-        adds = [(row[shard], part.numel) for shard, part in task.parts.items()]
+        adds = Counter[int]()
+        for part in task.parts:
+            adds[row[part.shard]] += part.numel
         largest = max(largest, numel)
-        owning, holding = owned[task.owner] + numel, max(held[rank] + n for rank, n in adds)
+        owning, holding = owned[task.owner] + numel, max(held[rank] + n for rank, n in adds.items())
         # Uneven shards of one large block for each owner add up to a little over one block.
         if owning > max(cap, largest) or holding > max(cap, 2 * largest):
             yield round
@@ -163,7 +170,7 @@ def _rounds(tasks: Sequence[Task], grid: Grid, inbound: torch.dtype, cap: int) -
             owned, held = Counter[int](), Counter[int]()
             owning = holding = numel
         owned[task.owner] = owning
-        held.update(dict(adds))
+        held.update(adds)
         round.tasks.append(task)
         round.peak = max(round.peak, owning, holding)
     if round.tasks:

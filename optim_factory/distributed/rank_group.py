@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -65,30 +64,20 @@ class RankGroup:
             if differences:
                 raise RuntimeError(f"The ranks disagree on{listed(differences)}\n{fix}")
 
-    def check_replicas(self, tensors: Mapping[str, tuple[Tensor, Layout]]) -> None:
-        """Raise unless the tensors that we took for replicas are equal."""
-        sums = self.share({name: _checksum(tensor) for name, (tensor, _) in tensors.items()})
-        differing = [
-            name
-            for name, (_, layout) in tensors.items()
-            for column in zip(*layout.grid.ranks, strict=True)
-            if any(_differ(sums[column[0]][name], sums[rank][name]) for rank in column)
-        ]
-        if differing:
-            raise RuntimeError(
-                f"These differ between ranks that were taken for replicas: "
-                f"{listed(dict.fromkeys(differing))}. Wrap the model in DDP, or start from equal "
-                "weights and average the gradients. For a model of its own on each rank, use "
-                "`optimizer_type: muon` and no `process_group`."
-            )
+    def differing(self, tensors: Mapping[str, tuple[Tensor, Layout]]) -> list[str]:
+        """The names of the tensors that are not equal among their replicas."""
+        own = torch.cat([_checksum(tensor).to(self.device) for tensor, _ in tensors.values()])
+        sums = self.gather(own).cpu().view(self.size, -1, 2)
+        differing = []
+        for place, (name, (_, layout)) in enumerate(tensors.items()):
+            copies = sums[:, place][torch.tensor(layout.grid.ranks, device="cpu")]
+            if ((copies - copies[0]).norm(dim=-1) > _REPLICA_TOLERANCE * copies[0, :, 0]).any():
+                differing.append(name)
+        return differing
 
 
-def _checksum(tensor: Tensor) -> tuple[float, float]:
+def _checksum(tensor: Tensor) -> Tensor:
     """The norm, and a projection that also sees signs and order."""
     flat = tensor.detach().flatten().float()
     probe = torch.arange(len(flat), device=flat.device).remainder_(1021).float().sin_()
-    return float(flat.norm()), float(flat @ probe)
-
-
-def _differ(a: tuple[float, float], b: tuple[float, float]) -> bool:
-    return math.dist(a, b) > _REPLICA_TOLERANCE * a[0]
+    return torch.stack([flat.norm(), (flat * probe).sum()])

@@ -13,10 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from optim_factory._compat import is_fsdp1_parameter, is_hidden_dtensor, joins_silently
-from optim_factory.distributed.layouts import Layout, find_layouts, is_dtensor
-
-WHAT_WORKS = "Use DDP, FSDP2 (`fully_shard`), HSDP or tensor parallel, then build the optimizer."
+from optim_factory import _compat
+from optim_factory.distributed.layouts import FlatShards, Layout, find_layouts, is_dtensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,22 +30,32 @@ class Wrapping:
     private: tuple[Tensor, ...] = ()
     """Those that DDP leaves alone: each rank has its own."""
     ddps: tuple[DistributedDataParallel, ...] = ()
+    flat: tuple[tuple[Tensor, FlatShards], ...] = ()
+    """Those of which each rank holds a range of elements."""
+    local_names: frozenset[str] = frozenset()
+    """The names of those that the config says each rank has its own of."""
+    norm_group: dist.ProcessGroup | None = None
+    """Ranks that hold other parameters, and share the norm and the skip."""
 
     @classmethod
     def of(
         cls, model: nn.Module, group: dist.ProcessGroup | None, assume_replicas: bool
     ) -> Wrapping:
-        if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"process_group must be a group that this rank is in, not {group!r}.")
+        check_group("process_group", group)
         ddps = []
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 ddps.append(module)
             elif _is_fsdp(module, "FullyShardedDataParallel"):
-                wrapper: Any = module
-                sharded = wrapper.sharding_strategy.name != "NO_SHARD"
-                return cls(wrapper.process_group if sharded else None, fsdp1=True)
+                return cls._of_fsdp1(module, model)
         return cls._of_ddps(ddps, group) if ddps else cls(group, assume_replicas)
+
+    @classmethod
+    def _of_fsdp1(cls, wrapper: Any, model: nn.Module) -> Wrapping:
+        if wrapper.sharding_strategy.name == "NO_SHARD":
+            return cls(fsdp1=True)
+        flat = tuple((param, FlatShards(*where)) for param, *where in _compat.fsdp1_slices(model))  # type: ignore[arg-type]
+        return cls(wrapper.process_group, fsdp1=True, flat=flat)
 
     @classmethod
     def _of_ddps(
@@ -56,60 +64,80 @@ class Wrapping:
         group = group or ddps[0].process_group
         replicated, private = [], []
         for ddp in ddps:
+            named, ignored = dict(ddp.module.named_parameters()), ddp.parameters_to_ignore
+            private += [param for name, param in named.items() if name in ignored]
+            training = [p for name, p in named.items() if p.requires_grad and name not in ignored]
             ranks = dist.get_process_group_ranks(ddp.process_group)
             covers = set(dist.get_process_group_ranks(group)) <= set(ranks)
-            for name, param in ddp.module.named_parameters():
-                if name in ddp.parameters_to_ignore:
-                    private.append(param)
-                elif covers:
-                    replicated.append(param)
+            # DDP never averages what was frozen when it wrapped the model.
+            if covers and len(training) <= _compat.reduced_by_ddp(ddp):
+                replicated += training
         return cls(group, replicated=tuple(replicated), private=tuple(private), ddps=tuple(ddps))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Wrapping:
-        replicated, private = copy.deepcopy((self.replicated, self.private), memo)
-        return replace(self, replicated=replicated, private=private, ddps=())
+        replicated, private, flat = copy.deepcopy((self.replicated, self.private, self.flat), memo)
+        return replace(self, replicated=replicated, private=private, flat=flat, ddps=())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.group is not None and self.group is not dist.group.WORLD:
+        if self.norm_group is not None or self.group not in (None, dist.group.WORLD):
             raise TypeError("A process group cannot be pickled. Save optimizer.state_dict().")
         assume = self.assume_replicas or self.group is not None
-        return Wrapping, (None, assume, self.fsdp1, self.replicated, self.private)
+        hints = self.replicated, self.private, (), self.flat, self.local_names
+        return Wrapping, (None, assume, self.fsdp1, *hints)
 
     def refuse_join(self) -> None:
-        for ddp in self.ddps:
-            if joins_silently(ddp):
-                raise RuntimeError(
-                    "Under join(), a rank that runs out of data misses steps, and its optimizer "
-                    "state falls behind. Give every rank as many batches, or pass "
-                    "throw_on_early_termination=True."
-                )
+        if any(map(_compat.joins_silently, self.ddps)):
+            raise RuntimeError(
+                "Under join(), a rank that runs out of data misses steps, and its optimizer "
+                "state falls behind. Give every rank as many batches, or pass "
+                "throw_on_early_termination=True."
+            )
 
     def locate(
         self, params: Mapping[str, Tensor]
     ) -> tuple[dist.ProcessGroup | None, dict[str, Layout]]:
         """The group that steps together, and the layouts of the parameters that it shares."""
+        averaged = set(map(id, self.replicated))
         for name, param in params.items():
-            if is_hidden_dtensor(param):
+            if _compat.is_hidden_dtensor(param):
                 raise ValueError(f"DDP has hidden how {name!r} is sharded. Use FSDP2 in its place.")
-            if is_flattened(param) and not self.fsdp1:
-                raise ValueError(f"{name!r} is a slice of a flattened parameter. {WHAT_WORKS}")
-        group = self.group or _spanning_group(params)
+            if hasattr(param, "ds_id") or (_compat.is_fsdp1_parameter(param) and not self.fsdp1):
+                raise flattened(name)
+            if name in self.local_names and (is_dtensor(param) or id(param) in averaged):
+                raise ValueError(
+                    f"local_params names {name!r}, which a wrapper manages. Have the wrapper "
+                    "ignore it: under DDP its gradient is averaged with the other ranks'."
+                )
+        group = self.group or _spanning_group(params, warn=self.norm_group is None)
         if group is None and self.assume_replicas and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
-        if group is None or group.size() == 1:
+        if group is None or (group.size() == 1 and not self.flat):
             return None, {}
-        private = set(map(id, self.private))
+        private, flat = set(map(id, self.private)), {id(param): at for param, at in self.flat}
         shared = {
             name: param
             for name, param in params.items()
-            if is_dtensor(param) or not (is_flattened(param) or id(param) in private)
+            if is_dtensor(param)
+            or id(param) in flat
+            or not (_compat.is_fsdp1_parameter(param) or id(param) in private)
+            if name not in self.local_names
         }
-        return group, find_layouts(shared, group, replicated=set(map(id, self.replicated)))
+        return group, find_layouts(shared, group, replicated=averaged, flat=flat)
 
 
-def is_flattened(param: Tensor) -> bool:
-    """Whether FSDP1 or DeepSpeed's ZeRO-3 has cut this out of a flat buffer."""
-    return is_fsdp1_parameter(param) or hasattr(param, "ds_id")
+def flattened(name: str) -> ValueError:
+    """For a slice of a flat buffer whose place in its parameter we were not told."""
+    return ValueError(
+        f"{name!r} was flattened by a wrapper. Under FSDP1, set use_orig_params=True and give "
+        "build_optimizer the wrapped model. Under DeepSpeed, use "
+        "optim_factory.integrations.deepspeed.initialize or ConfiguredTrainer. DDP, FSDP2, HSDP "
+        "and tensor parallel need neither."
+    )
+
+
+def check_group(argument: str, group: object) -> None:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"{argument} must be a group that this rank is in, not {group!r}.")
 
 
 def reshard(model: nn.Module) -> None:
@@ -124,7 +152,7 @@ def _is_fsdp(module: nn.Module, wrapper: str) -> bool:
     return fsdp is not None and isinstance(module, getattr(fsdp, wrapper))
 
 
-def _spanning_group(params: Mapping[str, Tensor]) -> dist.ProcessGroup | None:
+def _spanning_group(params: Mapping[str, Tensor], warn: bool) -> dist.ProcessGroup | None:
     meshes = {param.device_mesh for param in params.values() if is_dtensor(param)}
     if not meshes:
         return None
@@ -134,12 +162,13 @@ def _spanning_group(params: Mapping[str, Tensor]) -> dist.ProcessGroup | None:
     for mesh in sorted(meshes, key=repr):
         for dim in range(mesh.ndim):
             if mesh.size(dim) == len(ranks):
-                warnings.warn(
-                    f"The parameters span only ranks {sorted(ranks)}, and so does the gradient "
-                    "norm: each pipeline stage would clip and skip by itself. Pass "
-                    "`process_group=` to say which ranks step together.",
-                    stacklevel=2,
-                )
+                if warn:
+                    warnings.warn(
+                        f"The parameters span only ranks {sorted(ranks)}, and so does the gradient "
+                        "norm. If the other ranks are pipeline stages, pass `norm_group=`; if they "
+                        "are replicas, a `process_group=` that holds them too.",
+                        stacklevel=2,
+                    )
                 return mesh.get_group(dim)
     raise ValueError(
         f"The parameters span ranks {sorted(ranks)}, which no one group holds. "

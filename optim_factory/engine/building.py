@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
-
 from optim_factory.config import MatrixKeys, OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule, Rule
+from optim_factory.engine.rule_check import warn_unless_elementwise
 from optim_factory.engine.table import Group
 from optim_factory.registry import register_optimizer
-from optim_kernels.backend import Backend
 
 RuleClass = TypeVar("RuleClass", bound=type[Rule])
 
 OPTIMIZER_CLASSES: dict[type[Rule], type[RuleOptimizer]] = {}
-"""Each rule's, made at its first use. `AdamW` and `Muon` enter themselves."""
+"""The optimizer class of each rule. `AdamW` and `Muon` are listed; the others are generated."""
 
 
 def register_rule(*names: str) -> Callable[[RuleClass], RuleClass]:
@@ -60,7 +56,7 @@ class RuleBuilder:
                 "MatrixRule derives from MuonConfig, and that of any other rule does not."
             )
         if not (issubclass(self.rule, MatrixRule) or self.__module__.startswith("optim_factory.")):
-            _warn_unless_elementwise(self.rule, config)
+            warn_unless_elementwise(self.rule, config)
         optimizer = blank_optimizer(self.rule)
         RuleOptimizer.__init__(
             optimizer, groups, self.rule, config, Options(), config.learning_rate
@@ -73,7 +69,12 @@ def optimizer_class(rule: type[Rule]) -> type[RuleOptimizer]:
     if rule not in OPTIMIZER_CLASSES:
         parent = next((base for base in rule.__bases__ if "name" in vars(base)), None)
         base = optimizer_class(parent) if parent and issubclass(parent, Rule) else RuleOptimizer
-        body = {"__module__": rule.__module__, "__doc__": rule.__doc__, "__reduce__": _reduce}
+        body = {
+            "__module__": rule.__module__,
+            "__doc__": rule.__doc__,
+            "__reduce__": _reduce,
+            "_rule": rule,
+        }
         OPTIMIZER_CLASSES[rule] = type(rule.__name__, (base,), body)
     return OPTIMIZER_CLASSES[rule]
 
@@ -82,29 +83,6 @@ def blank_optimizer(rule: type[Rule]) -> RuleOptimizer:
     return object.__new__(optimizer_class(rule))
 
 
-@torch.inference_mode(False)
-def _warn_unless_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
-    """Steps a small matrix whole and row by row. A stray `norm()` would only show at scale."""
-    cpu, results = torch.device("cpu"), []
-    values = torch.arange(1, 21, dtype=torch.float64, device=cpu).view(4, 5)
-    for piece_elements in (20, 5):
-        weight = nn.Parameter(values.sin())
-        optimizer = RuleOptimizer([weight], rule, config, Options(), 0.1)
-        optimizer._bind().backends[cpu] = backend = Backend(cpu)
-        backend.piece_elements = piece_elements
-        with torch.random.fork_rng(devices=[]):
-            for step in (1, 2):
-                weight.grad = values * (step * values).cos()
-                optimizer.step()
-        results.append(weight.detach())
-    if not torch.allclose(results[0], results[1], equal_nan=True):
-        warn(
-            f"{rule.__name__} steps a matrix differently when it sees it in parts, as it will for "
-            "a large or sharded one. Take sums over a parameter with `add_up`, in `passes`."
-        )
-
-
 def _reduce(optimizer: RuleOptimizer) -> tuple[Any, ...]:
     """No module holds a generated class, so pickle finds it by its rule."""
-    rule = next(rule for rule, cls in OPTIMIZER_CLASSES.items() if cls is type(optimizer))
-    return blank_optimizer, (rule,), optimizer.__getstate__()
+    return blank_optimizer, (optimizer._rule,), optimizer.__getstate__()

@@ -62,7 +62,7 @@ class ClassConfig(OptimizerConfig):
     def optimizer_class(self) -> type[Optimizer]:
         return self.registered_class or _import_class(self.optimizer_type)
 
-    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
         return self.learning_rate, self.args.get("weight_decay", self.weight_decay)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -18,7 +18,9 @@ def rank_fingerprint(
 ) -> Fingerprint:
     """This rank's settings, as far as the host can read them without waiting for a device."""
     facts = table.describe_gradients() | options.effective()
-    facts |= {"the parameters": table.digest, "the step that was resumed from": resumed_at}
+    facts["the parameters"] = table.digest
+    if not table.has_flat:  # A rank may hold none of the parameters that have had the most steps.
+        facts["the step that was resumed from"] = resumed_at
     for index, group in enumerate(groups):
         for key, value in group.items():
             if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:

@@ -56,56 +56,57 @@ class StepHooks:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._table: ParamTable | None = None
+        self._live_groups: list[Group] = []
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._groups_before: list[tuple[Group, Group]] = []
 
     def install(self, optimizer: Optimizer) -> None:
-        optimizer.register_step_pre_hook(self._before)
-        optimizer.register_step_post_hook(self._after)
-        optimizer.register_state_dict_post_hook(self._on_save)
-        optimizer.register_load_state_dict_pre_hook(self._on_load)
+        for kind, hook in self._hooks().items():
+            getattr(optimizer, f"register_{kind}_hook")(hook)
         self._publish(optimizer)
 
+    def _hooks(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "step_pre": self._before,
+            "step_post": self._after,
+            "state_dict_post": self._on_save,
+            "load_state_dict_pre": self._on_load,
+            "load_state_dict_post": self._after_load,
+        }
+
+    def _attributes(self, optimizer: Optimizer, bind: Callable[..., Any]) -> dict[str, Any]:
+        attributes = {"grad_norm": self._guard.norm, "skipped_steps": self._guard.skipped}
+        methods: dict[str, Any] = {"__getstate__": self._get_state}
+        if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+            methods["__setstate__"] = self._set_state
+        return attributes | {name: bind(method, optimizer) for name, method in methods.items()}
+
     def _publish(self, optimizer: Optimizer) -> None:
-        alive = weakref.ref(optimizer)
-        vars(optimizer).update(
-            grad_norm=self._guard.norm,
-            skipped_steps=self._guard.skipped,
-            __getstate__=functools.partial(self._get_state, alive),
-            __setstate__=functools.partial(self._set_state, alive),
-        )
+        vars(optimizer).update(self._attributes(optimizer, _bind_weakly))
 
     def _get_state(self, alive: weakref.ref[Optimizer]) -> dict[str, Any]:
         """torch drops the hooks from a copy, which would then stop clipping in silence."""
         optimizer: Any = alive()
-        hooks = hook_attributes(
-            step_pre=self._before,
-            step_post=self._after,
-            state_dict_post=self._on_save,
-            load_state_dict_pre=self._on_load,
-        )
-        return {
-            **optimizer.__class__.__getstate__(optimizer),
-            **hooks,
-            "grad_norm": self._guard.norm,
-            "skipped_steps": self._guard.skipped,
-            "__getstate__": _Rebound(self._get_state, optimizer),
-            "__setstate__": _Rebound(self._set_state, optimizer),
-        }
+        ours = hook_attributes(**self._hooks()) | self._attributes(optimizer, _Rebound)
+        return {**optimizer.__class__.__getstate__(optimizer), **ours}
 
     def _set_state(self, alive: weakref.ref[Optimizer], state: dict[str, Any]) -> None:
-        """Every `load_state_dict` ends here, also one that runs no hooks, as bitsandbytes' does."""
+        """A `load_state_dict` of its own may run no hooks, as bitsandbytes' does. It ends here."""
         optimizer: Any = alive()
-        saving.keep_views(state.get("param_groups", ()), optimizer.param_groups)
-        type(optimizer).__setstate__(optimizer, state)
+        self._live_groups = optimizer.param_groups
+        optimizer.__class__.__setstate__(optimizer, state)
+        self._after_load(optimizer)
+
+    def _after_load(self, optimizer: Optimizer) -> None:
         self._guard.skipped = saving.skips_in(optimizer.param_groups, self._guard.skipped)
+        saving.restore(optimizer.param_groups, self._live_groups, self._guard.skipped)
         self._publish(optimizer)
 
     def _on_save(self, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         return saving.finish(packed, self._guard.skipped)
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
-        self._guard.skipped = saving.skips_beside(packed)
+        self._guard.skipped, self._live_groups = saving.skips_beside(packed), optimizer.param_groups
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         # Where a subclass calls super().step(), torch runs the hooks a second time.

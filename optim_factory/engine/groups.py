@@ -12,9 +12,10 @@ from torch import Tensor
 
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.values import field_types
+from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.table import Group
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, listed
 from optim_factory.registry import OPTIMIZERS
 
 Planner = Callable[[Sequence[Tensor]], list[Group]]
@@ -26,11 +27,11 @@ class GroupRules:
 
     def __init__(self, rule: type[Rule], config: OptimizerConfig) -> None:
         self.main = rule(config)
-        self.fallback = _fallback(rule)
+        self.fallback = _fallback(rule, config)
         keys_from = OPTIMIZERS.nearest_class(type(config)) or type(config)
-        left_out = {*field_types(OptimizerConfig), *config.build_keys, *rule.added_keys}
+        left_out = {*field_types(OptimizerConfig), *config._build_keys, *rule.added_keys}
         self.keys = [key for key in field_types(keys_from) if key not in left_out]
-        """Those that stand in every group, beside `lr`."""
+        """The keys of the config that are also keys of every parameter group."""
 
     def defaults(self) -> Group:
         config = self.main.config
@@ -44,10 +45,12 @@ class GroupRules:
             return self.fallback(config)
         return type(self.main)(config)
 
-    def checked(self, group: Group) -> Group:
+    def checked(self, group: Group, options: Options) -> Group:
         """The group, with its settings as a config file would give them."""
         config = self.main.config
-        if shared := group.keys() & {"cautious_weight_decay", *self.main.added_keys}:
+        whole = {key: getattr(config, key) for key in self.main.added_keys}
+        whole["cautious_weight_decay"] = options.cautious_weight_decay
+        if shared := [key for key, value in whole.items() if group.get(key, value) != value]:
             fix = "Set it in the config, or as an argument of the optimizer."
             raise ConfigError("holds for the whole optimizer", fix=fix, key=min(shared))
         given = {key: group[key] for key in self.keys if key in group}
@@ -76,14 +79,12 @@ class GroupRules:
                     half = {key: list(itertools.compress(group[key], chosen)) for key in lists}
                     yield {**group, **half, "algorithm": name}
 
-    def refuse_vectors(self, group: Group) -> None:
-        if self.fallback is None or group["algorithm"] != self.main.name:
-            return
-        if any(param.ndim < 2 for param in group["params"]):
-            raise ValueError(
-                f"A {self.main.name} group holds a vector or a scalar, or a matrix that was "
-                f"flattened. Give vectors to a group whose algorithm is {self.fallback.name!r}."
-            )
+    def not_a_matrix(self, name: str) -> ValueError:
+        assert self.fallback
+        return ValueError(
+            f"A {self.main.name} group holds a vector or a scalar, {name!r}. Give it to a group "
+            f"whose algorithm is {self.fallback.name!r}."
+        )
 
 
 def complete_groups(
@@ -125,7 +126,7 @@ def write_settings(groups: Sequence[Group], settings: Sequence[Group]) -> None:
             group["lr"] = (rate.clone() if is_taken else rate).fill_(new["lr"])
 
 
-def _fallback(rule: type[Rule]) -> type[Rule] | None:
+def _fallback(rule: type[Rule], config: OptimizerConfig) -> type[Rule] | None:
     if not issubclass(rule, MatrixRule):
         return None
     fallback: type[Rule] | None = OPTIMIZERS.rule(rule.fallback)
@@ -133,6 +134,14 @@ def _fallback(rule: type[Rule]) -> type[Rule] | None:
         raise TypeError(
             f"The fallback of {rule.__name__} must name an elementwise rule that is registered "
             f"with register_rule, such as 'adamw', not {rule.fallback!r}."
+        )
+    cls = OPTIMIZERS.classes[rule.fallback]
+    if missing := [
+        k for k in field_types(cls) if not hasattr(config, k) and k not in cls._build_keys
+    ]:
+        raise TypeError(
+            f"{rule.fallback}, the fallback of {rule.__name__}, reads {listed(missing)}. "
+            f"Add that to {type(config).__name__}."
         )
     return fallback
 

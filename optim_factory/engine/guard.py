@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optim_factory._compat import local
 from optim_factory.engine.clip_watch import ClipWatch
 from optim_factory.engine.fingerprint import Fingerprint, rank_fingerprint, rates_on_device
 from optim_factory.engine.loss_scaling import LossScale
 from optim_factory.engine.options import Options
+from optim_factory.engine.replicas import ReplicaWatch
 from optim_factory.engine.table import Group, ParamTable, digest
 from optim_kernels.operands import StepDecision
 
@@ -42,7 +42,8 @@ class Guard:
         )
         self._mismatch: Fingerprint | None = None
         self._accepted = True
-        self._checked: set[str] = set()
+        self._replicas = ReplicaWatch()
+        self._stages_agree = False
         self._clip_watch = ClipWatch()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +77,8 @@ class Guard:
         self._raise_mismatch(table)
         self._clip_watch.limit = options.max_grad_norm
         measured = options.max_grad_norm > 0 or options.skip_nonfinite
-        if not (measured or table.ranks or loss.overflows is not None or loss.scale is not None):
+        is_shared = table.ranks is not None or table.stages is not None
+        if not (measured or is_shared or loss.overflows is not None or loss.scale is not None):
             self.norm = None
             return StepDecision()
 
@@ -87,6 +89,11 @@ class Guard:
         fingerprint: Fingerprint = {}
         if table.ranks:
             norm, skip, ranks_differ, fingerprint = self._gather(table, groups, options, norm, skip)
+
+        if table.stages:
+            norm, skip = self._gather_stages(table, options, norm, skip)
+        if is_shared and loss.overflows is not None:
+            loss.report(skip)
 
         scale = None if loss.scale is None else loss.scale.to(norm).reshape(()).reciprocal()
         if scale is not None:
@@ -103,7 +110,7 @@ class Guard:
             self._check_replicas(table, grads)
         if table.home.type != "cpu":
             # The portable kernels copy their tensors if a skip is possible, so pass None if not.
-            may_skip = options.skip_nonfinite or table.ranks or loss.overflows is not None
+            may_skip = options.skip_nonfinite or is_shared or loss.overflows is not None
             return StepDecision(
                 None if scale is None else scale.float(), skip if may_skip else None
             )
@@ -135,22 +142,22 @@ class Guard:
             fingerprint,
         )
 
+    def _gather_stages(
+        self, table: ParamTable, options: Options, norm: Tensor, skip: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One all-gather among the ranks that hold other parameters."""
+        assert table.stages
+        if not self._stages_agree:
+            facts = {key: getattr(options, key) for key in ("max_grad_norm", "skip_nonfinite")}
+            table.stages.agree(facts, "Give every rank of the norm_group the same values.")
+            self._stages_agree = True
+        rows = table.stages.gather(torch.stack([norm * table.ranks_in_stage**-0.5, skip.to(norm)]))
+        return _combine(rows[:, 0]), (rows[:, 1] > 0).any()
+
     def _check_replicas(self, table: ParamTable, grads: Sequence[Tensor | None]) -> None:
-        """Checksums each parameter that no wrapper keeps equal, at its first real update."""
-        new = [
-            (info, info.layout, grad)
-            for info, grad in zip(table.params, grads, strict=True)
-            if info.layout and info.layout.assumed and grad is not None
-            if info.name not in self._checked
-        ]
-        if new and table.ranks and self.settled()._accepted:
-            tensors = {
-                f"the {kind} of {info.name}": (tensor, layout)
-                for info, layout, grad in new
-                for kind, tensor in (("weights", local(info.param)), ("gradients", grad))
-            }
-            table.ranks.check_replicas(tensors)
-            self._checked.update(info.name for info, _, _ in new)
+        if (new := self._replicas.unchecked(table, grads)) and self.settled()._accepted:
+            self._replicas.check_first(table, grads, new)
+        self._replicas.check_now_and_then(table)
 
     def _raise_mismatch(self, table: ParamTable) -> None:
         # Ranks must learn of a mismatch at the same step, so they wait for the last step's outcome.

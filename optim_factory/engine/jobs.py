@@ -72,7 +72,9 @@ def _direction(
 ) -> Tensor:
     shape = tuple(view.grad.shape) if shape is None else shape
     state = dict(zip(state_names(shape).moments, view.moments, strict=True))
-    return rule.direction(ParamView(view, state, shape, lr, {}))
+    direction = rule.direction(p := ParamView(view, state, shape, lr, {}))
+    p._keep_assignments()
+    return direction
 
 
 def _rate(group: Group, device: torch.device) -> Scalar:

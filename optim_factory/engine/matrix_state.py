@@ -26,7 +26,7 @@ class SmallTensor(NamedTuple):
     name: str
     dims: tuple[int, ...]
     travels: bool
-    """Whether any part of it is needed on another rank than the only one that holds it."""
+    """False only where each part is held by one rank, which also owns its matrices."""
 
     @property
     def held(self) -> Box:
@@ -64,7 +64,7 @@ class MatrixState:
         self._share(self._before)
 
     @contextmanager
-    def batched(self, blocks: Sequence[Block]) -> Iterator[dict[str, Tensor]]:
+    def batched(self, blocks: Sequence[Block], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
         """By name, the state of these matrices: (count, out or 1, in or 1), to change in place."""
         parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for block in blocks:
@@ -76,7 +76,7 @@ class MatrixState:
                     for side in (self._before, self._after)
                 )
                 shape = block.count, before.shape[block.stacked], -1
-                parts.setdefault(each.name, []).append((before.reshape(shape), after))
+                parts.setdefault(each.name, []).append((before.reshape(shape).to(dtype), after))
         batches = {name: torch.cat([before for before, _ in each]) for name, each in parts.items()}
         yield batches
         for name, pairs in parts.items():

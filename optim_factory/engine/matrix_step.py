@@ -16,8 +16,10 @@ from torch.profiler import record_function
 from optim_factory.config import MatrixKeys
 from optim_factory.distributed import boxes
 from optim_factory.distributed.blocks import Block
+from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.exchange import Bucket, Route, routes
 from optim_factory.distributed.owners import Matrices, Round, plan_exchange
+from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.engine.jobs import Job, Stepper
 from optim_factory.engine.matrix_state import MatrixState, SmallTensor
 from optim_factory.engine.param import ParamInfo
@@ -40,12 +42,20 @@ class MatrixParam(NamedTuple):
 
 
 class _Request(NamedTuple):
-    """A parameter that has a gradient. The buckets keep their size without the others."""
+    """A parameter that has a gradient. One without keeps its place in the buckets, unused."""
 
     shard: ParamShard
     update: Update
     rule: MatrixRule
     recipe: Recipe
+
+
+class _Tile(NamedTuple):
+    """A box of a parameter that this rank holds."""
+
+    box: Box
+    start: int | None
+    """Where it starts in a flat shard. None where it is all of an ordinary one."""
 
 
 class _Batch(NamedTuple):
@@ -55,7 +65,7 @@ class _Batch(NamedTuple):
     cols: int
     recipe: Recipe
     rule: MatrixRule | None = None
-    """None for Muon itself, which needs to know no more."""
+    """None for Muon itself, whose batches may mix groups and orientations."""
     inputs_first: bool = False
 
 
@@ -71,7 +81,7 @@ class MatrixStep:
         self, params: Sequence[MatrixParam], table: ParamTable, device: torch.device
     ) -> None:
         self._backend, self._device, self._ranks = table.backend(device), device, table.ranks
-        self._held = {p.info.name: p.info.box for p in params}
+        self._held = {p.info.name: _tiles(p.info, table.ranks) for p in params}
         matrices = {
             info.name: Matrices(
                 info.shape, view, recipe_of(rule.config), info.layout, bool(fused_kernel(rule))
@@ -139,7 +149,7 @@ class _Work(NamedTuple):
 
     backend: Backend
     requests: Mapping[str, _Request]
-    held: Mapping[str, boxes.Box]
+    held: Mapping[str, Sequence[_Tile]]
     small: MatrixState
     decision: StepDecision
     aliased: frozenset[str]
@@ -148,8 +158,9 @@ class _Work(NamedTuple):
     def step_in_place(self, blocks: Iterable[Block]) -> None:
         """The whole update of blocks that lie on this rank alone."""
         for batch, alike in self._batches(blocks):
-            for run in in_turn(alike, lambda block: block.name in self.aliased):
-                jobs, (rows, cols, recipe, rule, _) = list(map(self._job, run)), batch
+            for run in in_turn(alike, self.aliased, lambda block: block.name):
+                jobs = [self._job(block, block.box) for block in run]
+                rows, cols, recipe, rule, _ = batch
                 if rule is None:
                     self.backend.muon(jobs, rows, cols, recipe, self.decision)
                     continue
@@ -160,15 +171,20 @@ class _Work(NamedTuple):
     @record_function("optim_factory.gather")
     def gather(self, bucket: Bucket, round: Round) -> Bucket:
         """Advance the state of all that this rank holds, and send the owners their parts."""
-        outs = {t.task.block: t.task.block.as_matrices(out) for t, out in bucket.outgoing()}
-        blocks = [
-            block
+        outs = {
+            (t.task.block, t.part.box): t.task.block.as_matrices(out)
+            for t, out in bucket.outgoing()
+        }
+        parts = [
+            (block, part)
             for block in (task.block for task in round.tasks)
-            if block.name in self.requests and boxes.overlap(block.box, self.held[block.name])
+            if block.name in self.requests
+            for tile in self.held[block.name]
+            if (part := boxes.overlap(block.box, tile.box))
         ]
-        if blocks:
-            jobs = list(map(self._job, blocks))
-            self.backend.muon_direction(jobs, list(map(outs.get, blocks)), self.decision)
+        if parts:
+            jobs = [self._job(*each) for each in parts]
+            self.backend.muon_direction(jobs, list(map(outs.get, parts)), self.decision)
         return bucket.start()
 
     @record_function("optim_factory.muon")
@@ -196,11 +212,11 @@ class _Work(NamedTuple):
 
     @record_function("optim_factory.descend")
     def descend(self, bucket: Bucket) -> None:
-        parts = ((transfer.task.block, update) for transfer, update in bucket.incoming())
-        arrived = [(block, update) for block, update in parts if block.name in self.requests]
-        for run in in_turn(arrived, lambda pair: pair[0].name in self.aliased) if arrived else ():
-            jobs = [self._job(block) for block, _ in run]
-            updates = [block.as_matrices(update) for block, update in run]
+        arrived = [(t.task.block, t.part.box, update) for t, update in bucket.incoming()]
+        arrived = [each for each in arrived if each[0].name in self.requests]
+        for run in in_turn(arrived, self.aliased, lambda each: each[0].name):
+            jobs = [self._job(block, part) for block, part, _ in run]
+            updates = [block.as_matrices(update) for block, _, update in run]
             self.backend.muon_descend(jobs, updates, self.decision)
 
     def _transformed(self, batch: _Batch, blocks: Sequence[Block], x: Tensor) -> Tensor:
@@ -212,7 +228,7 @@ class _Work(NamedTuple):
             return self.backend.orthogonalize(copy, batch.recipe).to(x.dtype)
 
         given = x.mT if batch.inputs_first else x
-        with self.small.batched(blocks) as state:
+        with self.small.batched(blocks, x.dtype) as state:
             result = batch.rule.transform(given, state, orthogonalize)
         if result.shape != given.shape:
             raise ValueError(
@@ -231,10 +247,16 @@ class _Work(NamedTuple):
             for chunk in chunks(same, lambda block: 4 * block.numel, self.backend.batch_bytes):
                 yield batch, chunk
 
-    def _job(self, block: Block) -> MatrixJob:
-        """This rank's part of a block."""
-        (shard, update, rule, _), held = self.requests[block.name], self.held[block.name]
-        if block.box != held and (part := boxes.overlap(block.box, held)):
+    def _job(self, block: Block, part: Box) -> MatrixJob:
+        """The job for a box of a block, which lies in one of this rank's tiles."""
+        (shard, update, rule, _), tiles = self.requests[block.name], self.held[block.name]
+        held, start = (
+            tiles[0] if len(tiles) == 1 else next(t for t in tiles if boxes.overlap(part, t.box))
+        )
+        if start is not None:
+            flat, extents = slice(start, start + boxes.volume(held)), boxes.extents(held)
+            shard = shard.view(lambda tensor: tensor[flat].view(extents), start)
+        if part != held:
             take = operator.itemgetter(boxes.slices(part, held))
             shard = shard.view(take, boxes.first_index(part, held))
         if block.swapped:
@@ -248,6 +270,14 @@ def _scale(config: MatrixKeys, block: Block) -> float:
         return config.matched_adamw_rms * math.sqrt(max(block.rows, block.cols))
     ratio = block.cols / block.rows if block.inputs_first else block.rows / block.cols
     return math.sqrt(max(1.0, ratio))
+
+
+def _tiles(info: ParamInfo, ranks: RankGroup | None) -> list[_Tile]:
+    if not (info.is_flat and info.layout and ranks):
+        return [_Tile(info.box, None)]
+    whole, ((first, _),) = boxes.whole(info.shape), info.box
+    held = info.layout.tiles[ranks.rank]
+    return [_Tile(box, boxes.first_index(box, whole) - first) for box in held]
 
 
 def _is_cut(info: ParamInfo, dims: tuple[int, ...]) -> bool:

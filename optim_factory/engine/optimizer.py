@@ -18,7 +18,7 @@ from optim_factory._compat import UnscalesInStep, disable_dynamo, local
 from optim_factory.engine import portable_step
 from optim_factory.engine.averaging import AveragedWeights
 from optim_factory.engine.jobs import Job, Stepper
-from optim_factory.engine.loss_scaling import read_loss_scale
+from optim_factory.engine.loss_scaling import LossScale, read_loss_scale
 from optim_factory.engine.matrix_step import MatrixParam, MatrixStep, recipe_of
 from optim_factory.engine.rule import MatrixRule
 from optim_factory.engine.stateful import StatefulOptimizer
@@ -90,23 +90,25 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._averaged.refuse_step()
-        loss_scale = read_loss_scale(self, **scaler)
-        with torch.no_grad():
-            table = self._bind()
-            if table.ranks and not self._ranks_agree:
-                self._check_ranks_agree(table)
-            grads = self._gradients(table)
-            aliased = table.memory.aliased()
-            with record_function("optim_factory.norm"):
-                decision = self._guard.decide(
-                    table, grads, self.param_groups, self._options, loss_scale
-                )
-            if decision is not None:
-                with record_function("optim_factory.update"):
-                    decisions = {device: _moved(decision, device) for device in table.devices}
-                    self._update(table, self._jobs(table, grads), decisions, aliased)
+        self._step(read_loss_scale(self, **scaler))
         return loss
+
+    @torch.no_grad()
+    def _step(self, loss_scale: LossScale = LossScale()) -> None:  # noqa: B008
+        self._averaged.refuse_step()
+        table = self._bind()
+        if table.ranks and not self._ranks_agree:
+            self._check_ranks_agree(table)
+        grads = self._gradients(table)
+        aliased = table.memory.aliased()
+        with record_function("optim_factory.norm"):
+            decision = self._guard.decide(
+                table, grads, self.param_groups, self._options, loss_scale
+            )
+        if decision is not None:
+            with record_function("optim_factory.update"):
+                decisions = {device: _moved(decision, device) for device in table.devices}
+                self._update(table, self._jobs(table, grads), decisions, aliased)
 
     def _gradients(self, table: ParamTable) -> list[Tensor | None]:
         grads = table.gradients()
@@ -174,12 +176,14 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
                 portable[stepper] = own
             else:
                 backend, decision = table.backend(stepper.device), decisions[stepper.device]
-                for run in in_turn(own, lambda job: job[0].name in aliased) if aliased else [own]:
+                for run in in_turn(own, aliased, lambda job: job[0].name):
                     if shards := [shard for _, shard in run if shard.weight.numel()]:
                         backend.update(stepper.update, shards, decision)
         state = vars(self)["state"]
         portable_step.run(portable, state, table, decisions)
-        for device, decision in decisions.items() if self._rules.fallback else ():
+        if self._rules.fallback is None:
+            return
+        for device, decision in decisions.items():
             with torch.autocast(device.type, enabled=False):
                 self._matrix_step(table, device).run(matrices, state, decision, aliased)
 

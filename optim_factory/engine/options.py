@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from typing import TypedDict
 
 from optim_factory.config import OptimizerConfig
@@ -52,10 +51,4 @@ class Options:
     def of(cls, config: OptimizerConfig, seed: int) -> Options:
         limit = config.max_grad_norm if config.enable_grad_clip else 0.0
         shared = config.skip_nonfinite, config.precision, config.resume_settings
-        return cls(limit, *shared, seed, config.cautious_weight_decay)
-
-
-def redeclares(config: OptimizerConfig, key: str) -> bool:
-    """Whether a subclass declares a shared key itself, as it may have before the key was shared."""
-    subclasses = (cls for cls in type(config).__mro__ if cls is not OptimizerConfig)
-    return any(key in inspect.get_annotations(cls) for cls in subclasses)
+        return cls(limit, *shared, seed, config._shared_key("cautious_weight_decay"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,26 @@ class ParamInfo(NamedTuple):
     group: int
     device: torch.device
     shape: tuple[int, ...]
+    """The whole parameter's."""
     layout: Layout | None
     """None where no other rank holds any of it."""
     box: Box
-    """The part that this rank holds."""
+    """The part that this rank holds: for a flat one, a range of its elements."""
 
     @property
     def replicas(self) -> int:
         return self.layout.grid.replicas if self.layout else 1
+
+    @property
+    def is_flat(self) -> bool:
+        return self.layout is not None and self.layout.flattened is not None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that `box` is a part of."""
+        return (math.prod(self.shape),) if self.is_flat else self.shape
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether it is flat and this rank holds none of it. FSDP1 then gives it no gradient."""
+        return self.is_flat and not self.param.numel()

@@ -5,8 +5,9 @@ A rule cannot tell the shards of a parameter from the pieces into which a large 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,11 +17,13 @@ from optim_factory.distributed import boxes
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.engine.jobs import Job, Stepper
 from optim_factory.engine.param import ParamInfo
-from optim_factory.engine.rule import ParamView
+from optim_factory.engine.rule import Axes, ParamView
 from optim_factory.engine.state import State, reduced_dims
 from optim_factory.engine.table import ParamTable
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
+
+T = TypeVar("T")
 
 _ONE_THREAD = 1 << 15  # torch shares a longer sum between threads, so its bits would vary.
 
@@ -84,41 +87,55 @@ class _ParamStep:
     def run_pass(self, index: int) -> dict[str, Reduced]:
         """This rank's share of the sums that the pass asks for."""
         sums: dict[str, Reduced] = {}
-        for rows, view, p in self._parts():
-            self.passes[index](p)
+        for rows, piece in self._pieces:
+            view = Fp32View(piece, self._decision)
+            add = functools.partial(self._add, sums, rows, view.shape)
+            self._call(self.passes[index], rows, view, add)
             view.store_moments()
-            for name, (terms, axes) in p._terms.items():
-                dims = reduced_dims(axes, len(self.info.shape))
-                part = _sum(terms.expand(view.shape), dims)
-                if rows is None:
-                    sums[name] = Reduced(part, dims)
-                    continue
-                if name not in sums:
-                    held = boxes.extents(boxes.collapsed(self.info.box, dims))
-                    sums[name] = Reduced(part.new_zeros(held), dims)
-                sums[name].rows(rows).add_(part)
         return sums
 
     def descend(self) -> None:
+        if self._is_absent:
+            return
         update = self._stepper.update
-        for _, view, p in () if self._is_absent else self._parts():
-            with update.averaging([view]):
-                update.descend(view, self._stepper.rule.direction(p))
+        for rows, piece in self._pieces:
+            with update.averaging([view := Fp32View(piece, self._decision)]):
+                update.descend(view, self._call(self._stepper.rule.direction, rows, view, None))
             view.store()
-            if p._terms:
-                raise RuntimeError(f"{update.name} calls add_up in direction. Move it to passes.")
 
-    def _parts(self) -> Iterator[tuple[slice | None, Fp32View, ParamView]]:
-        """State that spans the rows is advanced by each piece, and kept from the last."""
-        for count, (rows, piece) in enumerate(self._pieces, 1):
-            view = Fp32View(piece, self._decision)
-            state = dict(zip(self._names, view.moments, strict=True))
-            state |= {name: each.rows(rows).clone() for name, each in self._reduced.items()}
-            sums = {name: each.rows(rows).to(self._dtype) for name, each in self.sums.items()}
-            yield rows, view, ParamView(view, state, self.info.shape, self._stepper.update.lr, sums)
-            for name, each in () if self._is_absent else self._reduced.items():
-                if count == len(self._pieces) or 0 not in each.dims:
-                    self._decision.write(each.rows(rows), state[name])
+    def _call(
+        self, formula: Callable[[ParamView], T], rows: slice | None, view: Fp32View, add: Any
+    ) -> T:
+        state = dict(zip(self._names, view.moments, strict=True))
+        state |= {name: each.rows(rows).clone() for name, each in self._reduced.items()}
+        sums = {name: each.rows(rows).to(self._dtype) for name, each in self.sums.items()}
+        p = ParamView(view, state, self.info.shape, self._stepper.update.lr, sums, add)
+        result = formula(p)
+        p._keep_assignments()
+        # State that all pieces share must advance once, so only the last piece's copy is stored.
+        is_last = rows is self._pieces[-1][0]
+        for name, each in self._reduced.items():
+            if not self._is_absent and (is_last or 0 not in each.dims):
+                self._decision.write(each.rows(rows), state[name])
+        return result
+
+    def _add(
+        self,
+        sums: dict[str, Reduced],
+        rows: slice | None,
+        shape: torch.Size,
+        name: str,
+        terms: Tensor,
+        axes: Axes | None,
+    ) -> None:
+        if axes is not None and self.info.is_flat:
+            raise RuntimeError(f"FSDP1's and ZeRO's flat shards have no axes {axes}. Use FSDP2.")
+        dims = reduced_dims(axes, len(self.info.box))
+        part = _sum(terms.expand(shape), dims)
+        if name not in sums:
+            held = boxes.extents(boxes.collapsed(self.info.box, dims))
+            sums[name] = Reduced(part.new_zeros(() if axes is None else held), dims)
+        sums[name].rows(rows).add_(part)
 
 
 def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -136,7 +153,8 @@ def _with_absent(
 ) -> Iterator[Job]:
     """Adds zero rows of each sharded parameter that has no gradient.
 
-    The all-reduces then keep their sizes even where ranks disagree on that, as is reported later.
+    If ranks disagree on which gradients exist, their all-reduces still match, and they live to
+    report it.
     """
     shards = {info.name: shard for info, shard in jobs}
     for info in (table.params[place] for place in table.by_group[stepper.index, stepper.device]):
@@ -158,11 +176,12 @@ def _add_up_over_ranks(
         for part, dims in named.values():
             if info.layout is None or info.layout.cut_dims.isdisjoint(dims):
                 continue
-            box = boxes.collapsed(boxes.whole(info.shape), dims)
+            box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
             held = boxes.slices(boxes.collapsed(info.box, dims), box)
             wholes.append(whole := part.new_zeros(boxes.extents(box)))
             if info.layout.grid.position[ranks.rank][0] == 0:
                 whole[held] = part
             parts.append((part, held))
-    for total, (part, held) in zip(ranks.totals(wholes) if wholes else (), parts, strict=True):
-        part.copy_(total[held].view(part.shape))
+    if wholes:
+        for total, (part, held) in zip(ranks.totals(wholes), parts, strict=True):
+            part.copy_(total[held].view(part.shape))

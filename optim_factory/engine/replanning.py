@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from optim_factory.plan.apply import group_alike
 
 class _Known(NamedTuple):
     param: weakref.ref[Tensor]
+    path: str
     place: int
     plan: ParamPlan
 
@@ -43,13 +45,21 @@ class Replanner:
         training = [param for param in params if param.requires_grad]
         if not all(map(self._knows, training)):
             self._plan(self.model, training)
-        known = {self._known[id(p)].place: p for p in training if self._knows(p)}
+        known = {self._known[id(p)].place: p for p in training if self._is_listed(p)}
         plans = [self._known[id(known[place])].plan for place in sorted(known)]
         tensors = {self._known[id(param)].plan.name: param for param in known.values()}
-        return group_alike(plans, tensors, len(self.config.algorithms()) > 1)
+        return group_alike(plans, tensors, len(self.config._algorithms()) > 1)
+
+    def _is_listed(self, param: Tensor) -> bool:
+        return id(param) in self._known and self._known[id(param)].param() is param
 
     def _knows(self, param: Tensor) -> bool:
-        return id(param) in self._known and self._known[id(param)].param() is param
+        if not self._is_listed(param):
+            return False
+        try:  # Modules may have been renumbered since.
+            return attrgetter(self._known[id(param)].path)(self.model) is param
+        except AttributeError:
+            return False
 
     def _plan(self, model: nn.Module, wanted: Sequence[Tensor]) -> None:
         reshard(model)
@@ -60,7 +70,10 @@ class Replanner:
         except ConfigError:  # The config need not fit the parameters that stay frozen.
             plan = make_plan(model, self.config, strict=False)
         tensors = named_parameters(model)
+        paths = {id(param): path for path, param in model.named_parameters()}
         self._known = {
-            id(tensors[name]): _Known(weakref.ref(tensors[name]), place, planned)
+            id(tensors[name]): _Known(
+                weakref.ref(tensors[name]), paths.get(id(tensors[name]), name), place, planned
+            )
             for place, (name, planned) in enumerate(plan.params.items())
         }

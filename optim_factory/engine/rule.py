@@ -53,13 +53,13 @@ class ParamView:
     CPU. On an accelerator they may be scalar tensors, so that nothing waits for the device.
 
     Attributes:
-        state: The tensors that the rule declared. Change them in place.
+        state: The tensors that the rule declared. Change them in place, or assign to them.
         shape: The whole parameter's shape.
         lr: The group's rate at this step.
         sums: What the earlier passes of this step added up.
     """
 
-    __slots__ = ("_terms", "_view", "lr", "shape", "state", "sums")
+    __slots__ = ("_add", "_tensors", "_view", "lr", "shape", "state", "sums")
 
     def __init__(
         self,
@@ -68,9 +68,18 @@ class ParamView:
         shape: tuple[int, ...],
         lr: float | Tensor,
         sums: Mapping[str, Tensor],
+        add: Callable[[str, Tensor, Axes | None], None] | None = None,
     ) -> None:
-        self._view, self.state, self.shape, self.lr, self.sums = view, state, shape, lr, sums
-        self._terms: dict[str, tuple[Tensor, Axes | None]] = {}
+        self._view, self._tensors, self._add = view, state, add
+        self.state, self.shape, self.lr, self.sums = dict(state), shape, lr, sums
+
+    def _keep_assignments(self) -> None:
+        """For a rule that has written `p.state[name] = ...`."""
+        for name, value in self.state.items():
+            if name not in self._tensors:
+                raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
+            if value is not self._tensors[name]:
+                self._tensors[name].copy_(value)
 
     @property
     def grad(self) -> Tensor:
@@ -96,7 +105,9 @@ class ParamView:
             axes: None for a scalar. Otherwise the axes that the sum keeps, as in `StateSpec`.
         """
         check_axes(axes)
-        self._terms[name] = terms, axes
+        if self._add is None:
+            raise RuntimeError("`direction` comes too late to call add_up. Move it to passes.")
+        self._add(name, terms, axes)
 
 
 class Rule:
@@ -107,7 +118,8 @@ class Rule:
     as a norm, goes through `passes`.
 
     Attributes:
-        config: The rule's config, with the values of the group that is being stepped.
+        config: The rule's config, with the values of the group that is being stepped. The
+            group's rate is `p.lr`.
         decoupled_decay: Set it to False in a rule that applies `weight_decay` by itself.
         added_keys: Keys that were added after the rule's first release. An older checkpoint loads
             with their defaults, through DCP too. They hold for the whole optimizer.

@@ -13,11 +13,12 @@ from torch import Tensor
 from optim_factory._compat import local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.layouts import is_dtensor, like, placements_of
+from optim_factory.engine.blank import backing, is_blank
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, MatrixRule, Rule, StateSpec
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
-from optim_kernels.operands import Noise
+from optim_kernels.operands import PLAIN_TYPES, Noise
 
 State = dict[str, Tensor]
 
@@ -73,6 +74,20 @@ def tensor_specs(
     return specs
 
 
+def flat_specs(
+    specs: Mapping[str, TensorSpec], rule: Rule, shape: tuple[int, ...]
+) -> dict[str, TensorSpec]:
+    """The same state, for a range of the flattened parameter."""
+    if any(spec.reduced is not None for spec in specs.values()):
+        raise ConfigError(
+            f"{rule.name} keeps state by row or by column, and FSDP1 and DeepSpeed ZeRO can only "
+            "save state that is shaped like the parameter",
+            fix="Use FSDP2 (fully_shard) or DDP, or another rule.",
+            key="optimizer.optimizer_type",
+        )
+    return {name: spec._replace(shape=shape) for name, spec in specs.items()}
+
+
 def reduced_dims(axes: Axes | None, ndim: int, view: MatrixView | None = None) -> tuple[int, ...]:
     """The dimensions of a parameter that are not among `axes`. A stack's own are always kept."""
     if axes is None:
@@ -102,7 +117,7 @@ def check_dtype(name: str, param: Tensor, precision: str) -> None:
 def noise(info: ParamInfo, seed: int) -> Noise:
     """By name and global position, so that it depends on neither the rank nor the grouping."""
     key = zlib.crc32(f"{seed}:{info.name}".encode())
-    return Noise(key, boxes.first_index(info.box, boxes.whole(info.shape)))
+    return Noise(key, boxes.first_index(info.box, boxes.whole(info.stored_shape)))
 
 
 def fits(state: State, info: ParamInfo, specs: Mapping[str, TensorSpec]) -> bool:
@@ -123,14 +138,21 @@ def fits(state: State, info: ParamInfo, specs: Mapping[str, TensorSpec]) -> bool
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def make_state(info: ParamInfo, specs: Mapping[str, TensorSpec], source: State) -> State:
-    """New tensors laid out like the parameter: copies of what `source` has, zeros for the rest.
+def make_state(
+    info: ParamInfo, specs: Mapping[str, TensorSpec], source: State, kept: State | None = None
+) -> State:
+    """Tensors laid out like the parameter: those `kept`, copies of what `source` has, else zeros.
 
     Entries that are not ours, such as a Lookahead wrapper's, are copied as they are.
     """
-    state = {"step": torch.zeros((), dtype=torch.int64, device=info.device)}
-    state |= {name: _zeros(info, spec) for name, spec in specs.items()}
+    kept = kept or {}
+    state = {
+        name: kept[name] if name in kept else zeros(info, specs.get(name))
+        for name in ("step", *specs)
+    }
     for name, value in source.items():
+        if name in kept or is_blank(value):
+            continue
         if name in state:
             part = _own_part(torch.as_tensor(value).detach(), info, specs.get(name))
             local(state[name]).copy_(part)
@@ -140,11 +162,33 @@ def make_state(info: ParamInfo, specs: Mapping[str, TensorSpec], source: State) 
     return state
 
 
-def _zeros(info: ParamInfo, spec: TensorSpec) -> Tensor:
+def already_loaded(state: State, source: State) -> State:
+    """The tensors that a checkpoint has not copied: DCP loads into those that it was given."""
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if isinstance(tensor, Tensor) and isinstance(source.get(name), Tensor)
+        if _is_same_memory(local(tensor), backing(local(source[name])))
+    }
+
+
+def _is_same_memory(a: Tensor, b: Tensor) -> bool:
+    if a is b or not PLAIN_TYPES.issuperset((type(a), type(b))):
+        return a is b
+    facts = ((t.data_ptr(), t.device, t.dtype, t.shape, t.stride()) for t in (a, b))
+    return len(set(facts)) == 1
+
+
+def zeros(info: ParamInfo, spec: TensorSpec | None, device: torch.device | None = None) -> Tensor:
+    """One tensor of state. Without a spec it is the step count."""
+    device = device or info.device
+    if spec is None:
+        return torch.zeros((), dtype=torch.int64, device=device)
     if spec.reduced is None:
-        return like(torch.zeros_like(local(info.param), dtype=spec.dtype), info.param)
+        part = torch.zeros_like(local(info.param), dtype=spec.dtype, device=device)
+        return like(part, info.param)
     held = boxes.extents(boxes.collapsed(info.box, spec.reduced))
-    part = torch.zeros(held, dtype=spec.dtype, device=info.device)
+    part = torch.zeros(held, dtype=spec.dtype, device=device)
     return like(part, info.param, spec.shape, spec.reduced)
 
 

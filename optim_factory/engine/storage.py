@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -43,7 +43,7 @@ class WeightMemory:
         self._freed: list[ParamInfo] = []
 
     def aliased(self) -> frozenset[str]:
-        """The names of the second kind. The search runs again only once a weight has moved."""
+        """The names of those that share memory. They are sought anew once a weight has moved."""
         weights = self._tensors if self._are_local else list(map(local, self._tensors))
         if (addresses := list(map(Tensor.data_ptr, weights))) != self._addresses:
             self._freed = list(itertools.compress(self._params, map(outruns_storage, weights)))
@@ -55,9 +55,14 @@ class WeightMemory:
         return self._aliased
 
 
-def in_turn(items: list[T], is_aliased: Callable[[T], bool]) -> Iterator[list[T]]:
-    """Consecutive runs with at most one aliased item each."""
-    starts = [index for index, item in enumerate(items) if is_aliased(item)][1:]
+def in_turn(
+    items: list[T], aliased: Collection[str], name: Callable[[T], str]
+) -> Iterator[list[T]]:
+    """Consecutive runs with at most one aliased parameter each. No items give no run."""
+    if not (aliased and items):
+        yield from filter(None, [items])
+        return
+    starts = [index for index, item in enumerate(items) if name(item) in aliased][1:]
     for start, stop in zip([0, *starts], [*starts, len(items)], strict=True):
         yield items[start:stop]
 

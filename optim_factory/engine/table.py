@@ -10,6 +10,7 @@ from operator import attrgetter, is_
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory._compat import local
@@ -17,7 +18,7 @@ from optim_factory.distributed import boxes
 from optim_factory.distributed.gradients import Placer
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.rank_group import RankGroup
-from optim_factory.distributed.wrapping import WHAT_WORKS, Wrapping
+from optim_factory.distributed.wrapping import Wrapping, flattened
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.storage import WeightMemory
 from optim_kernels.backend import Backend
@@ -45,6 +46,8 @@ class ParamTable:
         if len(params) < len(named):
             raise ValueError("Two parameters have one name. Give each its own in `param_names`.")
         self._tensors = list(params.values())
+        if len(set(map(id, self._tensors))) < len(named):
+            raise ValueError("A parameter is in the optimizer twice. Pass it once.")
         self._sizes = [len(group["params"]) for group in groups]
         self._traits = list(map(_TRAITS, self._tensors))
         group, layouts = wrapping.locate(params)
@@ -52,6 +55,7 @@ class ParamTable:
         for name, param, index in named:
             layout, shape = layouts.get(name), tuple(param.shape)
             box = layout.box(group.rank()) if layout and group else boxes.whole(shape)
+            shape = shape if layout is None or layout.flattened is None else layout.flattened
             device = local(param).device
             self.params.append(ParamInfo(name, param, index, device, shape, layout, box))
         self.by_replication: dict[tuple[torch.device, int], list[int]] = defaultdict(list)
@@ -63,10 +67,18 @@ class ParamTable:
             if local(info.param).numel():
                 self.by_replication[info.device, info.replicas].append(index)
         self.has_dtensors = any(map(is_dtensor, self._tensors))
+        self.has_flat = any(info.is_flat for info in self.params)
         self.devices = list(dict.fromkeys(info.device for info in self.params))
         self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
         """Where the step is decided: on the CPU if any parameter is, as that waits anyway."""
         self.ranks = RankGroup(group, self.home) if group else None
+        self.stages = RankGroup(wrapping.norm_group, self.home) if wrapping.norm_group else None
+        self.ranks_in_stage = _shared_ranks(group, wrapping.norm_group)
+        """How many ranks of `stages` step together with this one, and so know the same norm."""
+        self.assumed_replicas = [
+            i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
+        ]
+        self._elsewhere = [index for index, info in enumerate(self.params) if info.is_elsewhere]
         self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
         self._select, self._wrapping = select, wrapping
         self._placer = Placer(self._tensors)
@@ -93,6 +105,9 @@ class ParamTable:
         if self.ranks:
             self._wrapping.refuse_join()
         grads = [param.grad for param in self._tensors]
+        for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
+            param = self._tensors[index]
+            grads[index] = param.detach() if param.requires_grad else None
         if self.has_dtensors:
             self._placer.place(grads)
         return grads
@@ -109,8 +124,16 @@ class ParamTable:
         return {**facts, "the order of the parameters": digest(list(facts))}
 
     def describe_gradients(self) -> dict[str, object]:
-        missing = [p.name for p in self.params if p.layout and p.param.grad is None]
+        missing = [
+            p.name for p in self.params if p.layout and p.param.grad is None and not p.is_flat
+        ]
         return {"which parameters have no gradient": missing}
+
+
+def _shared_ranks(a: dist.ProcessGroup | None, b: dist.ProcessGroup | None) -> int:
+    if a is None or b is None:
+        return 1
+    return len(set(dist.get_process_group_ranks(a)) & set(dist.get_process_group_ranks(b)))
 
 
 def digest(facts: object) -> int:
@@ -127,7 +150,7 @@ def _named(
     for index, group in enumerate(groups):
         params, given = group["params"], group.get("param_names")
         if len(params) == 1 < len(given or ()) and id(params[0]) not in known:
-            raise ValueError(f"Group {index} was flattened, as DeepSpeed ZeRO does. {WHAT_WORKS}")
+            raise flattened(f"group {index}")
         aligned = given is not None and len(given) == len(params)
         names = []
         for place, param in enumerate(params):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -16,11 +17,13 @@ from optim_factory.config import TrainHyperParams, load_config
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import origins_of, warn
 from optim_factory.factory import build_optimizer
+from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
+from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.schedules import build_scheduler
 from optim_factory.schedules.scheduler import innermost
 
 try:
-    from transformers import Trainer
+    from transformers import Trainer, TrainerCallback
 except ImportError as error:
     raise ImportError("ConfiguredTrainer needs: pip install transformers accelerate") from error
 
@@ -57,20 +60,31 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
             raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
         self.args = copy.copy(self.args)  # Its clipping will be turned off.
+        self._partitioned: PartitionedOptimizer | None = None
+        if self.is_deepspeed_enabled:
+            check_settings(self._deepspeed_settings(), "optim_config")
+            self.add_callback(_BindToDeepSpeed(self))
+
+    def _deepspeed_settings(self) -> Any:
+        return self.accelerator.state.deepspeed_plugin.deepspeed_config
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.optimizer is None:
             if conflicts := list(_conflicts(self.optim_config, self.args)):
                 warn("\n  ".join(["TrainingArguments and optim_config disagree:", *conflicts]))
             self.args.max_grad_norm = 0.0  # The optimizer clips.
-            # DDP wraps the model after this call, so only the group can tell of the replicas.
-            is_ddp = self.accelerator.distributed_type.value.startswith("MULTI_")
-            self.optimizer = build_optimizer(
-                self.model if model is None else model,
-                self.optim_config,
-                process_group=dist.group.WORLD if is_ddp else None,
-            )
+            self.optimizer = self._build_optimizer(self.model if model is None else model)
         return cast(Optimizer, self.optimizer)
+
+    def _build_optimizer(self, model: nn.Module) -> Optimizer:
+        if self.is_deepspeed_enabled:
+            optimizer = build_for(self._deepspeed_settings(), model, self.optim_config)
+            self._partitioned = optimizer if isinstance(optimizer, PartitionedOptimizer) else None
+            return optimizer
+        # DDP wraps the model after this call, so only the group can tell of the replicas.
+        is_ddp = self.accelerator.distributed_type.value.startswith("MULTI_")
+        group = dist.group.WORLD if is_ddp else None
+        return build_optimizer(model, self.optim_config, process_group=group)
 
     def create_scheduler(
         self, num_training_steps: int, optimizer: Optimizer | None = None
@@ -83,7 +97,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                     f"{num_training_steps}. Set max_steps, or leave out num_training_steps."
                 )
             self.lr_scheduler = build_scheduler(
-                optimizer or self.optimizer,
+                self._partitioned or optimizer or self.optimizer,
                 self.optim_config,
                 num_training_steps=num_training_steps,
             )
@@ -91,10 +105,21 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         return cast(LRScheduler, self.lr_scheduler)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        optimizer = innermost(self.optimizer)
+        optimizer = self._partitioned or innermost(self.optimizer)
         if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             logs["grad_norm"] = norm
         super().log(logs, *args, **kwargs)
+
+
+class _BindToDeepSpeed(TrainerCallback):
+    """DeepSpeed's engine exists only once training begins."""
+
+    def __init__(self, trainer: ConfiguredTrainer) -> None:
+        self._trainer = weakref.proxy(trainer)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._trainer._partitioned:
+            self._trainer._partitioned.bind(self._trainer.model_wrapped)
 
 
 def _conflicts(config: TrainHyperParams, args: object) -> Iterator[str]:

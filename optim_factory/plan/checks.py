@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from optim_factory._compat import is_fsdp1_parameter
-from optim_factory.config import MatrixKeys, OptimizerConfig
+from optim_factory._compat import is_fsdp1_parameter, own_modules
+from optim_factory.config import OptimizerConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.tree import Param, Tree
 
@@ -26,23 +27,16 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             fix="Set requires_grad on the parameters to train, and register them in the model.",
             key="optimizer",
         )
-    fsdp1 = any(is_fsdp1_parameter(param.tensor) for param in trainable)
-    if isinstance(config, MatrixKeys) and (
-        fsdp1 or any(hasattr(p.tensor, "ds_id") for p in trainable)
-    ):
+    needs_shapes = "optimizer_type" if len(config._algorithms()) > 1 else "no_decay_1d"
+    shapeless = (
+        p for p in trainable if is_fsdp1_parameter(p.tensor) and id(p.tensor) not in tree.flattened
+    )
+    if getattr(config, needs_shapes) and any(shapeless):
         raise ConfigError(
-            f"Muon needs matrices, but {'FSDP1' if fsdp1 else 'DeepSpeed ZeRO-3'} has flattened "
-            "the parameters",
-            fix="Use DDP, FSDP2 (fully_shard), HSDP or tensor parallel, or optimizer_type: adamw.",
-            key="optimizer.optimizer_type",
-            value=config.optimizer_type,
-        )
-    if fsdp1 and config.no_decay_1d:
-        raise ConfigError(
-            "FSDP1 has flattened the matrices, so every parameter looks like a vector",
-            fix="Use FSDP2 (fully_shard), or no_decay_params with use_orig_params=True.",
-            key="optimizer.no_decay_1d",
-            value=True,
+            "FSDP1 has flattened the parameters, so that each looks like a vector",
+            fix="Set use_orig_params=True and pass the wrapped model, or use FSDP2 (fully_shard).",
+            key=f"optimizer.{needs_shapes}",
+            value=getattr(config, needs_shapes),
         )
 
 
@@ -59,3 +53,15 @@ def check_can_freeze(params: list[Param]) -> None:
                 key="optimizer.train_action_expert_only",
                 value=True,
             )
+
+
+def lacks_blocks(model: nn.Module) -> bool:
+    """Whether numbered blocks were taken out, as is done to make a pipeline stage."""
+    for module in model.modules():
+        children = own_modules(module)
+        if isinstance(module, nn.ModuleList) and None in children.values():
+            return True
+        is_numbered = children and all(map(str.isdecimal, children))
+        if is_numbered and not isinstance(module, nn.Sequential) and "0" not in children:
+            return True
+    return False

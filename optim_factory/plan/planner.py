@@ -9,7 +9,7 @@ from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
 from optim_factory.plan.checks import check_can_freeze, check_model
 from optim_factory.plan.depth import Depths
-from optim_factory.plan.matching import Candidates
+from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.no_decay import find_no_decay
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.roles import Structure
@@ -35,10 +35,11 @@ def make_plan(
         pool = _only_grouped(tree, pool, grouped)
     scales = rates.assign_scales(config, pool)
     no_decay = find_no_decay(config, tree, pool)
+    local = _local_params(config, pool)
     routes, depths = _read_structure(config, tree, pool)
     if strict:
-        config.warn_of_idle_keys(has_groups=bool(groups))
-    algorithms = config.algorithms()
+        config._warn_of_idle_keys(has_groups=bool(groups))
+    algorithms = config._algorithms()
 
     def plan_one(param: Param) -> ParamPlan:
         algorithm, matrix, reasons, guesses = algorithms[0], None, [], []
@@ -62,6 +63,8 @@ def make_plan(
         if param in no_decay:
             decay = 0.0
             reasons.append(no_decay[param])
+        if param in local:
+            reasons.append("local_params")
         reasons += [f"guess: {guess}" for guess in dict.fromkeys(guesses) if guess]
         return ParamPlan(
             name=param.name,
@@ -98,11 +101,29 @@ def _only_grouped(tree: Tree, pool: Candidates, grouped: dict[Param, LRGroupConf
     return _candidates(tree, [param for param in pool.trainable if param in grouped], pool.strict)
 
 
+def find_local(model: nn.Module, config: OptimizerConfig) -> frozenset[str]:
+    """The names of the parameters that `local_params` matches, frozen ones too."""
+    if not config._shared_key("local_params"):
+        return frozenset()
+    tree = Tree(model)
+    pool = Candidates(tree.params, [], strict=False)
+    return frozenset(param.name for param in _local_params(config, pool))
+
+
+def _local_params(config: OptimizerConfig, pool: Candidates) -> set[Param]:
+    found = set()
+    for index, pattern in enumerate(config._shared_key("local_params")):
+        found.update(matches := by_regex(pool.trainable, pattern))
+        if pool.strict and not matches and not by_regex(pool.frozen, pattern):
+            raise pool.dead_regex(f"optimizer.local_params[{index}]", pattern)
+    return found
+
+
 def _read_structure(
     config: OptimizerConfig, tree: Tree, pool: Candidates
 ) -> tuple[dict[Param, Route], Depths | None]:
     """Routes under a matrix rule, and depths under `layer_decay`: nothing else needs it."""
-    if len(config.algorithms()) == 1 and not config.layer_decay:
+    if len(config._algorithms()) == 1 and not config.layer_decay:
         return {}, None
     structure = Structure(tree)
     routes = route(config, structure, pool) if isinstance(config, MatrixKeys) else {}

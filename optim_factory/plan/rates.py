@@ -100,7 +100,7 @@ def starting_values(
     config: OptimizerConfig, algorithm: str, group: LRGroupConfig | None, *, has_groups: bool
 ) -> tuple[float, float | None]:
     """The rate and the decay before scales and no-decay rules."""
-    lr, decay = config.rate_and_decay(algorithm, has_groups)
+    lr, decay = config._rate_and_decay(algorithm, has_groups)
     return (_given(group.lr, lr), _given(group.weight_decay, decay)) if group else (lr, decay)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from optim_factory._compat import WRAPPED_MODULE_KEYS, own_modules, own_parameters
+from optim_factory._compat import WRAPPED_MODULE_KEYS, fsdp1_slices, own_modules, own_parameters
 
 # FSDP2, replicate and parametrize swap a module's class for a subclass with one of these prefixes.
 _GENERATED = ("FSDP", "DDP", "Replicate", "Parametrized")
@@ -83,6 +83,8 @@ class Tree:
                 f"Expected the model itself, a torch.nn.Module, but got {type(model).__name__}: "
                 "rules need the parameters' names and modules."
             )
+        self.flattened = {id(each.param): each.shape for each in fsdp1_slices(model)}
+        """The true shapes of the parameters that FSDP1 has flattened, by id."""
         self._count = 0
         self._by_id: dict[int, Param] = {}
         self.root = self._visit(model, "", None)
@@ -113,7 +115,9 @@ class Tree:
     def _add(self, tensor: nn.Parameter, node: Node, attribute: str) -> None:
         param = self._by_id.get(id(tensor))
         if param is None:
-            param = self._by_id[id(tensor)] = Param(tensor, _shape(tensor))
+            param = self._by_id[id(tensor)] = Param(
+                tensor, self.flattened.get(id(tensor), _shape(tensor))
+            )
         param.names.append(_join(node.name, attribute))
         param.sites.append((node, attribute))
         node.params[attribute] = param

@@ -26,7 +26,7 @@ class AdafactorConfig(OptimizerConfig):
     """Keeps a matrix's second moment by row and by column; equal to `torch.optim.Adafactor`."""
 
     optimizer_type: str = setting("adafactor", "The registered update rule.")
-    beta2_decay: float = setting(-0.8, "Update t gives its squares the weight t to this.", le=0)
+    beta2_decay: float = setting(-0.8, "β₂ at update t is 1 − t^beta2_decay.", le=0)
     eps: tuple[float | None, float] = setting(
         (None, 1e-3),
         "The floors of the second moment's root (null: float32's epsilon) and of the weight's RMS.",

@@ -19,7 +19,7 @@ from optim_factory.rules.muon import Muon, MuonConfig
 class DMuonConfig(MatrixKeys):
     """The same rule as `muon` with wall-x's keys: a rate and a decay for each half."""
 
-    assumes_replicas = True
+    _assumes_replicas = True
 
     optimizer_type: str = setting("dmuon", "The registered update rule.")
     muon_lr: float = setting(0.02, "Muon's rate, where there are no lr groups.", ge=0)
@@ -31,12 +31,12 @@ class DMuonConfig(MatrixKeys):
     adamw_weight_decay: float = setting(0.01, "AdamW's decay.", ge=0)
     adamw_eps: float = setting(1e-8, "Added to the root of AdamW's second moment.", ge=0)
 
-    def rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
-        lr, decay = super().rate_and_decay(algorithm, has_groups)
+    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
+        lr, decay = super()._rate_and_decay(algorithm, has_groups)
         return self.learning_rate if has_groups else lr, decay
 
-    def warn_of_idle_keys(self, has_groups: bool) -> None:
-        super().warn_of_idle_keys(has_groups)
+    def _warn_of_idle_keys(self, has_groups: bool) -> None:
+        super()._warn_of_idle_keys(has_groups)
         idle = [
             f"optimizer.{field.name} = {getattr(self, field.name)}"
             for field in fields(self)

@@ -24,7 +24,7 @@ from optim_kernels import updates
 class MuonConfig(MatrixKeys):
     """Muon for hidden matrices and AdamW for the rest, with one rate and one decay for both."""
 
-    build_keys = (*MatrixKeys.build_keys, "adamw_lr", "adamw_weight_decay")
+    _build_keys = (*MatrixKeys._build_keys, "adamw_lr", "adamw_weight_decay")
 
     optimizer_type: str = setting("muon", "The registered update rule.")
     weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)

@@ -72,6 +72,7 @@ OPTIMIZER_CASES = {
     "precision": case("master"),
     "resume_settings": case("config"),
     "cautious_weight_decay": case(True),
+    "local_params": case(["absent"]),  # tests/stacks shows what it does among ranks.
     "beta2_decay": case(-0.1),
     "d": case(100.0),
     "adafactor eps": case([0.1, 1.0]),
@@ -238,6 +239,9 @@ def test_every_optimizer_key(name, monkeypatch):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, without)
             assert len(outcome(key, given))
+        elif key == "local_params":
+            with pytest.raises(ConfigError, match="absent"):
+                outcome(key, given)
         elif key == "cautious_weight_decay" and name not in DECOUPLED:
             with pytest.raises(ConfigError, match="decoupled"):
                 outcome(key, given)

@@ -205,8 +205,8 @@ def fsdp1_steps(wrap, use_orig_params=True):
     if wrap:
         cpu = torch.device("cpu")
         model = FullyShardedDataParallel(model, device_id=cpu, use_orig_params=use_orig_params)
-        for rule in ("muon", "dmuon", "lamb"):
-            with pytest.raises(ValueError, match=r"flattened.*DDP, FSDP2"):
+        for rule in () if use_orig_params else ("muon", "dmuon", "lamb"):
+            with pytest.raises(ValueError, match=r"flattened.*use_orig_params=True"):
                 build_optimizer(model, config(rule))
     optimizer = build_optimizer(model, config("adamw", max_grad_norm=0.1))
     for _ in range(2):
@@ -217,7 +217,7 @@ def fsdp1_steps(wrap, use_orig_params=True):
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
-def test_fsdp1_is_refused_where_whole_tensors_matter_and_clips_adamw_as_one(use_orig_params):
+def test_fsdp1_needs_original_parameters_for_whole_tensors_and_clips_adamw_as_one(use_orig_params):
     for outcome in world.run(2, fsdp1_steps, True, use_orig_params):
         torch.testing.assert_close(outcome, fsdp1_steps(False), rtol=1e-5, atol=1e-5)
 

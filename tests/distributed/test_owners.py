@@ -3,8 +3,12 @@
 import math
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks import simulation
+from optim_factory.distributed.boxes import tiles
 
 
 @pytest.mark.parametrize(("size", "shards"), [(8, 8), (24, 1), (1024, 128)])
@@ -43,3 +47,13 @@ def test_the_simulated_time_is_the_arithmetic_where_the_links_are_free():
     exchange = simulation.plan(simulation.Model(8, [(100, 400)], embeddings=0), 4, 4)
     one_restart = 3 * 100**2 * 400 + 7 * 100**3
     assert simulation.muon_seconds(exchange, 4, rates) == 2 * (2 * one_restart)
+
+
+@given(st.lists(st.integers(1, 4), max_size=4), st.data())
+def test_a_range_of_elements_is_tiled_by_few_boxes_in_order(shape, data):
+    numbers = torch.arange(math.prod(shape)).view(shape)
+    start, stop = sorted(data.draw(st.integers(0, numbers.numel())) for _ in range(2))
+    found = tiles(start, stop, tuple(shape))
+    parts = [numbers[tuple(slice(*span) for span in box)].flatten().tolist() for box in found]
+    assert [number for part in parts for number in part] == list(range(start, stop))
+    assert len(found) <= max(2 * len(shape) - 1, 1)

@@ -40,7 +40,10 @@ def launch(size, function, *args):
 
 def run(size, function, *args):
     """Each rank's result. An error on any rank is raised here."""
-    outcomes = launch(size, function, *args)
+    return results(launch(size, function, *args))
+
+
+def results(outcomes):
     traces = [outcome.trace for outcome in outcomes if isinstance(outcome, Exception)]
     assert not traces, min(traces, key=lambda trace: "by peer" in trace)  # The cause, not its echo.
     return outcomes
@@ -57,6 +60,6 @@ def _main(rank, size, folder, environment, function, args):
         dist.barrier()
     except BaseException as error:  # pytest's failures are not Exceptions.
         outcome = error if isinstance(error, Exception) else AssertionError(str(error))
-        outcome.trace = traceback.format_exc(-6)
+        outcome.trace = traceback.format_exc(-12)
     torch.save(outcome, folder / str(rank))
     os._exit(0)

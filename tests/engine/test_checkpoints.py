@@ -295,3 +295,15 @@ def test_cautious_decay_is_off_in_an_older_checkpoint_and_makes_one_that_older_r
         record = json.loads(optimizer.state_dict()["param_groups"][0]["optim_factory"])
         assert record["format"] == version
         assert record["options"]["cautious_weight_decay"] == (whose == "config")
+
+
+def test_a_checkpoint_whose_precision_was_misspelled_and_so_native_loads_into_master():
+    saved = trained("adamw", torch.bfloat16)[1].state_dict()
+    for group in saved["param_groups"]:
+        group["optim_factory"] = group["optim_factory"].replace("native", "Master")
+    model, optimizer = build("adamw", torch.bfloat16, precision="master")
+    with pytest.warns(UserWarning, match="precision"):
+        optimizer.load_state_dict(saved)
+    assert_same_bits(
+        optimizer.state[model.embed.weight]["exp_avg"], saved["state"][0]["exp_avg"].float()
+    )

@@ -89,6 +89,9 @@ def test_it_equals_the_class_itself_with_clipping_groups_an_overflow_and_a_resum
 def test_the_count_of_skips_survives_dcp(tmp_path, flat):
     source, target = by_name("torch.optim.RMSprop"), by_name("torch.optim.RMSprop")
     train(*source, [0])
+    plain = source[1].state_dict()  # As the class itself would have saved it.
+    del plain["param_groups"][0]["optim_factory"]
+    source[1].load_state_dict(plain)
     train(*source, range(2), scale=math.nan)
     through_dcp(tmp_path, source, target, flat)
     train(*target, [0], scale=math.nan)

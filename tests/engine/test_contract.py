@@ -197,6 +197,11 @@ def test_any_strides_and_empty_and_scalar_parameters(rule):
     assert (storage[:, 1::2] == 1).all()
 
 
+def test_float64_weights(rule):
+    model = net(torch.float64)
+    run_beside_oracle(model, config(rule))
+
+
 def test_mixed_dtypes_each_follow_the_float32_run(rule):
     model, twin = net(), net()
     model.up.bfloat16(), model.down.half(), model.norm.double()

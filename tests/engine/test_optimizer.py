@@ -314,3 +314,16 @@ def test_direct_use_reads_a_choice_as_a_file_would():
 
 def test_only_a_rule_with_an_average_has_ema_weights():
     assert not hasattr(build("adamw")[1], "ema_weights")
+
+
+def test_the_class_of_a_built_optimizer_builds_the_same_rule():
+    assert type(build("adam")[1])(net().parameters()).algorithm == "adam"
+
+
+def test_a_parameter_that_was_appended_by_hand_and_then_added_is_refused():
+    model = net()
+    optimizer = AdamW([model.norm.weight])
+    optimizer.param_groups[0]["params"].append(model.norm.bias)
+    optimizer.add_param_group({"params": [model.norm.bias]})
+    with pytest.raises(ValueError, match="twice"):
+        train(model, optimizer, [0])

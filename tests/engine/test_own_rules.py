@@ -186,10 +186,37 @@ def test_an_added_key_is_saved_but_in_no_group():
         own(net()).add_param_group({"params": [nn.Parameter(torch.ones(1))], "gain": 2.0})
 
 
-def test_a_formula_that_is_not_elementwise_is_pointed_out():
-    class Normalized(Rule):
+def test_state_may_be_assigned_and_terms_may_be_reused():
+    class Assigning(Rule):
+        def state(self, shape):
+            return {"total": StateSpec()}
+
+        def passes(self):
+            return [self.measure]
+
+        def measure(self, p):
+            p.add_up("l1", terms := p.grad.abs())
+            p.add_up("l2", terms.square_())
+
         def direction(self, p):
-            return p.grad / p.grad.norm()
+            p.state["total"] = p.state["total"] + p.sums["l2"] - p.sums["l1"]
+            return p.state["total"]
+
+    register(Assigning)
+    model = nn.ParameterList([torch.zeros(2)])
+    optimizer, model[0].grad = own(model), torch.tensor([3.0, -4.0])
+    optimizer.step(), optimizer.step()
+    assert model[0].tolist() == [-3 * (25 - 7)] * 2
+
+
+@pytest.mark.parametrize(("dims", "passes"), [((0, 1), []), (0, []), (1, []), (0, [id])])
+def test_a_formula_that_is_not_elementwise_is_pointed_out(dims, passes):
+    class Normalized(Rule):
+        def passes(self):
+            return passes
+
+        def direction(self, p):
+            return p.grad / p.grad.norm(dim=dims, keepdim=True)
 
     register(Normalized)
     with pytest.warns(UserWarning, match="in parts.*add_up"):
@@ -208,6 +235,7 @@ def rule_with(**members):
         (rule_with(), MuonConfig, "does not go with"),
         (Centered, OptimizerConfig, "does not go with"),
         (type("Lost", (Centered,), {"fallback": "muon"}), MuonConfig, "elementwise rule"),
+        (type("Needy", (Centered,), {"fallback": "lamb"}), MuonConfig, "reads bias_correction"),
         (type("Twice", (Centered,), {"passes": lambda self: []}), MuonConfig, "drop `passes`"),
         (type("Cut", (Centered,), {"transform": lambda _, x, *r: x[:, :1]}), MuonConfig, "shape"),
         (rule_with(state=lambda *_: {"step": StateSpec()}), OptimizerConfig, "engine keeps"),

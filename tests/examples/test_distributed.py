@@ -24,7 +24,10 @@ def torchrun(size, *args):
 
 def train(size, wrapper, until, out):
     flags = "--wrapper", wrapper, "--until", until, "--out", out
-    printed = torchrun(size, "examples/distributed.py", *flags)
+    return parse(torchrun(size, "examples/distributed.py", *flags))
+
+
+def parse(printed):
     start, loss, norm = re.search(r"(?s)at step (\d+).*loss (\S+), .*norm (\S+)", printed).groups()
     return int(start), (float(loss), float(norm))
 
@@ -36,3 +39,12 @@ def test_it_resumes_on_another_world_size_and_wrapper(tmp_path):
     assert start == 3
     assert resumed == pytest.approx(uninterrupted, rel=1e-3)
     assert resumed[0] < first_loss
+
+
+@pytest.mark.stacks
+def test_zero3_resumes_and_equals_ddp(tmp_path):
+    for until in (3, 6):
+        printed = torchrun(2, "examples/zero3.py", "--until", until, "--out", tmp_path / "zero")
+    start, outcome = parse(printed)
+    assert start == 3
+    assert outcome == pytest.approx(train(2, "ddp", 6, tmp_path / "ddp")[1], rel=1e-3)

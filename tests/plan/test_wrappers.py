@@ -85,22 +85,20 @@ def test_shared_modules_and_references_to_a_parent_count_once():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("use_orig_params", [False, True])
-def test_fsdp1_is_refused_where_shapes_matter(use_orig_params):
-    model = fsdp1(Tiny(), use_orig_params=use_orig_params)
-    with pytest.raises(ConfigError, match=r"FSDP1 has flattened.*DDP, FSDP2.*HSDP or tensor par"):
+def test_fsdp1_needs_the_original_parameters_where_shapes_matter():
+    assert muon_plan(fsdp1(Tiny(), use_orig_params=True)) == muon_plan(Tiny())
+    model = fsdp1(Tiny(), use_orig_params=False)
+    with pytest.raises(ConfigError, match=r"FSDP1 has flattened.*use_orig_params=True"):
         muon_plan(model)
     with pytest.raises(ConfigError, match="no_decay_1d = True: FSDP1"):
         adamw_plan(model, no_decay_1d=True)
-    assert len(adamw_plan(model).params) == (14 if use_orig_params else 1)
+    assert len(adamw_plan(model).params) == 1
 
 
-def test_tensors_marked_as_zero3_are_refused_under_muon_and_keep_their_shapes():
+def test_tensors_marked_as_zero3_keep_their_shapes():
     model = nn.Linear(4, 4)
     for index, param in enumerate(model.parameters()):
         param.ds_id, param.ds_shape, param.data = index, param.shape, torch.empty(0)
-    with pytest.raises(ConfigError, match="DeepSpeed ZeRO-3 has flattened"):
-        muon_plan(model)
     assert [p.weight_decay for p in adamw_plan(model, no_decay_1d=True).params.values()] == [0.1, 0]
 
 

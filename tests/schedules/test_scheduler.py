@@ -196,6 +196,12 @@ def edited(config):
         (lambda s: edited(load_config({"scheduler": s})), 0.1),
         (lambda s: TrainHyperParams(optimizer=AdamWConfig(eps=0.1), scheduler=s), 1e-5),
         (lambda s: TrainHyperParams(optimizer=replace(AdamWConfig(), eps=0.1), scheduler=s), 1e-5),
+        (
+            lambda s: TrainHyperParams(
+                optimizer=replace(AdamWConfig(learning_rate=1e-4), eps=0.1), scheduler=s
+            ),
+            0.1,
+        ),
         (lambda s: load_config({"scheduler": s}), 1e-5),
     ],
 )

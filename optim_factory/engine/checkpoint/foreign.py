@@ -47,8 +47,10 @@ def finish(packed: dict[str, Any], skipped: int) -> dict[str, Any]:
     return packed
 
 
-def keep_views(loaded: Sequence[Group], live: Sequence[Group]) -> None:
-    """How a parameter is read as matrices always follows the config."""
+def restore(loaded: Sequence[Group], live: Sequence[Group], skipped: int) -> None:
+    """torch replaces the groups by the saved ones, which may lack what we keep in them."""
     for new, old in zip(loaded, live, strict=False):
-        if "matrices" in old and "matrices" in new:
+        if "matrices" in old:
             new["matrices"] = old["matrices"]
+        if RECORD in old:
+            new.update(record(skipped))

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from optim_factory._compat import local
+from optim_factory._compat import is_fsdp1_parameter, local
 from optim_factory.distributed.layouts import like
-from optim_factory.distributed.wrapping import is_flattened
+from optim_factory.engine.blank import BlankTensor, backing, is_blank
 from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
@@ -30,7 +30,7 @@ RECORD = "optim_factory"
 LIVE_RECORD = json.dumps({"format": 1})
 """A live group holds the key too, since DCP's flat form restores only the keys that it finds."""
 
-NOT_SETTINGS = ("params", "param_names", "name", RECORD)
+NOT_SETTINGS = ("norm_group", "params", "param_names", "name", RECORD)
 
 
 class Live(NamedTuple):
@@ -44,6 +44,7 @@ class Live(NamedTuple):
     specs: Callable[[ParamInfo, Rule], Mapping[str, TensorSpec]]
     model: nn.Module | None
     views: Mapping[str, str]
+    fsdp1: bool
 
     @property
     def algorithm(self) -> str:
@@ -71,15 +72,25 @@ class Saved(NamedTuple):
     options: dict[str, Any]
     skipped_steps: int = 0
     foreign: bool = False
+    uniform: bool = False
+    """Whether its state may have other dtypes than the optimizer's, and tensors to spare."""
 
 
 def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
     """Turn what torch packed into our format."""
     infos = iter(live.params)
-    groups = []
+    groups, state = [], {}
+    # FSDP1 gathers state only where all parameters have the same tensors, all of one dtype.
+    shaped = [
+        {n: t for n, t in each.items() if getattr(t, "ndim", 0)}
+        for each in packed["state"].values()
+    ]
+    dtypes = {tensor.dtype for each in shaped for tensor in each.values()}
+    names = sorted({name for each in shaped for name in each})
+    uniform = live.fsdp1 and (len(dtypes) > 1 or any(len(each) < len(names) for each in shaped))
     for group in packed["param_groups"]:
         own = [next(infos) for _ in group["params"]]
-        group = {key: plain(value) for key, value in group.items()}
+        group = {key: plain(value) for key, value in group.items() if key != "norm_group"}
         record = {
             # A release that knows only format 1 would go on with ordinary decay.
             "format": 2 if live.options.cautious_weight_decay else 1,
@@ -88,17 +99,29 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             "skipped_steps": live.skipped_steps,
             # DCP drops the group's own key where the scheduler is built after the load.
             "initial_lr": group.get("initial_lr"),
-            "shapes": [None if is_flattened(m.param) else m.shape for m in own],
+            "shapes": [
+                None if is_fsdp1_parameter(p.param) and not p.is_flat else p.shape for p in own
+            ],
             "views": [live.views.get(info.name) for info in own],
             "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
         }
+        record |= {"uniform": True} if uniform else {}
         groups.append({**group, RECORD: json.dumps(record)})
-    state = {
-        key: {name: _as_bytes(t) if name == "remainder" else t for name, t in tensors.items()}
-        for key, tensors in packed["state"].items()
-        if tensors
-    }
+        for key, info in zip(group["params"], own, strict=True):
+            if (tensors := packed["state"].get(key)) and not info.is_elsewhere:
+                state[key] = _uniform(tensors, names, info.param) if uniform else _stored(tensors)
     return {"state": state, "param_groups": groups}
+
+
+def _stored(state: State) -> State:
+    return {name: _as_bytes(t) if name == "remainder" else t for name, t in state.items()}
+
+
+def _uniform(state: State, names: Sequence[str], param: Tensor) -> State:
+    """With each of `names` in float32 at least, and zeros for those that the parameter lacks."""
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    zeros = param.new_zeros((), dtype=dtype).expand(param.shape)
+    return {**state, **{name: state.get(name, zeros).to(dtype) for name in names}}
 
 
 def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
@@ -126,9 +149,11 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
             params[name] = SavedParam(settings, state, None if shape is None else (*shape,), view)
     options = dict(record["options"])
-    if options["precision"] not in ("master", "stochastic"):
-        options["precision"] = "native"  # As the release that saved "Master" ran it.
-    return Saved(record["algorithm"], params, options, record["skipped_steps"])
+    is_loose = "uniform" in record
+    # The first release took a spelling such as "Master" from `AdamW`, and ran it as native.
+    if options["precision"] not in ("native", "master", "stochastic"):
+        options["precision"], is_loose = None, True
+    return Saved(record["algorithm"], params, options, record["skipped_steps"], uniform=is_loose)
 
 
 def settings_of(group: Group) -> Group:
@@ -148,11 +173,27 @@ def plain(value: Any) -> Any:
 
 def _as_bytes(remainder: Tensor) -> Tensor:
     """int16 as a last dimension of two bytes: gloo and NCCL cannot gather int16."""
-    return like(local(remainder).unsqueeze(-1).view(torch.uint8), remainder, (*remainder.shape, 2))
+    part = _reinterpreted(local(remainder), lambda t: t.unsqueeze(-1).view(torch.uint8))
+    return like(part, remainder, (*remainder.shape, 2))
 
 
 def _from_bytes(pairs: Tensor) -> Tensor:
     if pairs.dtype != torch.uint8:
         return pairs  # The check of dtypes reports it.
-    part = local(pairs).clone(memory_format=torch.contiguous_format).view(torch.int16)
-    return like(part.squeeze(-1), pairs, pairs.shape[:-1])
+
+    def joined(part: Tensor) -> Tensor:
+        is_viewable = part.stride(-1) == 1 and not any(
+            n % 2 for n in (part.storage_offset(), *part.stride()[:-1])
+        )
+        part = part if is_viewable else part.clone(memory_format=torch.contiguous_format)
+        return part.view(torch.int16).squeeze(-1)
+
+    return like(_reinterpreted(local(pairs), joined), pairs, pairs.shape[:-1])
+
+
+def _reinterpreted(part: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+    return (
+        part.viewed(view)
+        if isinstance(part, BlankTensor) and is_blank(part)
+        else view(backing(part))
+    )

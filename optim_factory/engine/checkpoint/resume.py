@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from optim_factory._compat import local
 from optim_factory.config.provenance import warn
 from optim_factory.config.settings import default_of
 from optim_factory.distributed.layouts import is_dtensor
+from optim_factory.engine.blank import is_blank
 from optim_factory.engine.checkpoint import format, torch_adam
 from optim_factory.engine.checkpoint.format import RECORD, Live, Saved, SavedParam
 from optim_factory.engine.checkpoint.names import REGROUPED, live_names
@@ -58,14 +59,25 @@ def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
     options, added = live.options, {}
     if options.resume_settings == "checkpoint" and not saved.foreign:
         options = dataclasses.replace(
-            options, **{key: saved.options[key] for key in options.saved()}
+            options,
+            **{key: value for key in options.saved() if (value := saved.options[key]) is not None},
         )
         added = {key: saved.options[key] for key in live.added()}
-    _report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
-    state = {name: p.state for name, p in saved.params.items() if p.state is not None}
+    report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
+    state = {
+        info.name: _own(held, live.specs(info, rules[info.group])) if saved.uniform else held
+        for info in live.params
+        if (held := saved.params[info.name].state) is not None and not info.is_elsewhere
+    }
     steps = [tensors["step"] for tensors in state.values() if "step" in tensors]
-    step = max((int(local(count)) for count in steps if not count.is_meta), default=0)
+    step = max(
+        (int(local(count)) for count in steps if not (count.is_meta or is_blank(count))), default=0
+    )
     return Resumed(state, groups, options, added, saved.skipped_steps, step)
+
+
+def _own(state: State, names: Container[str]) -> State:
+    return {name: tensor for name, tensor in state.items() if name == "step" or name in names}
 
 
 def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
@@ -136,25 +148,34 @@ def _misfits(saved: Saved, info: ParamInfo, rule: Rule, live: Live) -> Iterator[
         yield f"its shape is {param.shape}, not {info.shape}"
         return
     state = param.state or {}
-    # DCP leaves out what has been frozen since the build.
-    if param.state == {} or (param.state is None and not info.param.requires_grad):
+    # DCP leaves out what has been frozen since the build, and FSDP1 what other ranks hold.
+    if (
+        info.is_elsewhere
+        or param.state == {}
+        or (param.state is None and not info.param.requires_grad)
+    ):
         return
     specs, wrote = (
         live.specs(info, rule),
         live.rules.of({**live.groups[info.group], **param.settings}),
     )
     written = specs.keys() & live.specs(info, wrote).keys()
-    needed = {"step", *(written - {"remainder", "master"} if saved.foreign else written)}
+    needed = {
+        "step",
+        *(written - {"remainder", "master"} if not saved.options.get("precision") else written),
+    }
     if missing := sorted(needed - state.keys()):
         yield f"its state lacks {', '.join(missing)}"
     for name in sorted(({"step"} | specs.keys()) & state.keys()):
         tensor, spec = state[name], specs.get(name)
         shape = spec.shape if spec else ()
-        if not isinstance(tensor, torch.Tensor) or (tensor.is_meta and not info.param.is_meta):
+        if not isinstance(tensor, torch.Tensor) or (
+            tensor.is_meta and not info.param.is_meta and not is_blank(tensor)
+        ):
             yield f"its {name} is not a tensor with data"
         elif tensor.shape != shape:
             yield f"its {name} has the shape {tuple(tensor.shape)}, not {shape}"
-        elif spec and tensor.dtype != spec.dtype and not saved.foreign:
+        elif spec and tensor.dtype != spec.dtype and not (saved.foreign or saved.uniform):
             yield f"its {name} is {tensor.dtype}, not {spec.dtype}"
         elif spec and is_dtensor(tensor) and not is_own_shard(tensor, info.param, spec):
             yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
@@ -165,29 +186,33 @@ def _settings(index: int, found: list[Group], live: Live) -> Group:
     ours = format.settings_of(live.groups[index])
     if not found:
         return ours
-    theirs = found[0]
-    if live.options.resume_settings == "config":
-        if not theirs.get("initial_lr"):
-            return ours
-        # The new rate, at the point that the schedule had reached.
-        lr = theirs["lr"] * (_base_lr(ours) / theirs["initial_lr"])
-        return {**ours, "lr": lr, "initial_lr": _base_lr(ours)}
-    if len(found) > 1:
+    if len(found) > 1 and live.options.resume_settings == "checkpoint":
         raise CheckpointError(
             f"The parameters of {_label(index, live)} had different settings in the checkpoint, "
             "and nothing was loaded. Restore the old groups, or set `resume_settings: config`."
         )
-    scheduled = {"initial_lr": _base_lr(theirs)} if "initial_lr" in ours else {}
-    return {**ours, **theirs, **scheduled}
+    return continued(ours, found[0], live.options)
+
+
+def continued(ours: Group, theirs: Group, options: Options) -> Group:
+    """A live group's settings, after a load of the saved ones."""
+    if options.resume_settings == "checkpoint":
+        scheduled = {"initial_lr": _base_lr(theirs)} if "initial_lr" in ours else {}
+        return {**ours, **theirs, **scheduled}
+    if not theirs.get("initial_lr"):
+        return ours
+    # The new rate, at the point that the schedule had reached.
+    lr = theirs["lr"] * (_base_lr(ours) / theirs["initial_lr"])
+    return {**ours, "lr": lr, "initial_lr": _base_lr(ours)}
 
 
 def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[str]:
-    shared = _comparable(live.options.effective() | live.added())
-    for key, how in changed_settings(_comparable(saved.options), shared).items():
+    shared = comparable(live.options.effective() | live.added())
+    for key, how in changed_settings(comparable(saved.options), shared).items():
         yield f"{key}: {how}"
     for index, found in enumerate(by_group):
-        ours = _comparable(format.settings_of(live.groups[index]))
-        for theirs in map(_comparable, found):
+        ours = comparable(format.settings_of(live.groups[index]))
+        for theirs in map(comparable, found):
             for key, how in changed_settings(theirs, ours).items():
                 yield f"{key} of {_label(index, live)}: {how}"
     views = {name: param.view for name, param in saved.params.items() if param.view}
@@ -195,7 +220,7 @@ def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[st
         yield f"{name}: {how} (this always follows the config)"
 
 
-def _report(edits: list[str], options: Options) -> None:
+def report(edits: list[str], options: Options) -> None:
     if edits:
         outcome = (
             "The config's settings hold, with the checkpoint's moments."
@@ -207,7 +232,7 @@ def _report(edits: list[str], options: Options) -> None:
         warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
 
 
-def _comparable(settings: Group) -> Group:
+def comparable(settings: Group) -> Group:
     """A schedule moves `lr` by design, so what counts is the rate that it starts from."""
     rest = {key: (*v,) if isinstance(v, list) else v for key, v in settings.items()}
     rest.pop("initial_lr", None)

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from optim_factory import build_optimizer
@@ -159,6 +160,47 @@ def test_two_ranks_exchange_what_hccl_takes_and_stay_equal(tmp_path, rule, shard
     for _, kernels, called in (first, second):
         assert ("npu" in kernels) == (broken is None)
         assert {"allgather_", "alltoall_base_" if rule == "muon" else "allreduce_"} <= called
+
+
+def train_offloaded(device, rank, store, rule):
+    """FSDP2 with its CPU offload: the mesh is the accelerator's, and the shards are on the host."""
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("cpu:gloo,npu:gloo", store, timeout, world_size=2, rank=rank)
+    try:
+        mesh, twin = DeviceMesh.from_group(dist.group.WORLD, "npu"), support.net()
+        config = support.config(rule, max_grad_norm=1.0)
+        model = support.net().to("meta")
+        fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(False)).to_empty(device="cpu")
+        for param, whole in zip(model.parameters(), twin.parameters(), strict=True):
+            local(param).data.copy_(whole.chunk(2)[rank])
+        oracle, optimizer = support.Oracle(twin, config), build_optimizer(model, config)
+        for step in range(3):
+            support.set_gradients(twin, step, math.inf if step == 1 else 1.0)
+            for param, whole in zip(model.parameters(), twin.parameters(), strict=True):
+                param.grad = torch.zeros_like(param)
+                local(param.grad).copy_(whole.grad.chunk(2)[rank])
+            oracle.step(twin)
+            optimizer.step()
+            saved, optimizer = optimizer, build_optimizer(model, config)
+            optimizer.load_state_dict(saved.state_dict())
+        for name, param in model.named_parameters():
+            expected = oracle.weights[name].chunk(2)[rank].float()
+            torch.testing.assert_close(local(param), expected, rtol=0, atol=5e-5)
+        held = {local(t).device.type for state in saved.state.values() for t in state.values()}
+        return held, support.kernels_of(saved)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+def test_offloaded_shards_step_on_the_cpu_kernels(tmp_path, rule):
+    shared = {"store": (tmp_path / "store").as_uri(), "rule": rule}
+    ranks = ({"rank": rank, **shared} for rank in range(2))
+    for held, kernels in targets.run("stand_in", train_offloaded, *ranks):
+        assert held == {"cpu"}
+        assert any(kernel.startswith("cpu/") for kernel in kernels)
+        assert "npu" not in kernels
 
 
 @on("hardware")

@@ -1,0 +1,65 @@
+"""Runs a config's rule and schedule inside DeepSpeed, under ZeRO 0 to 3."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from optim_factory.config import load_for_optimizer
+from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
+from optim_factory.integrations.deepspeed.settings import build_for, check_settings
+from optim_factory.schedules import build_scheduler
+
+__all__ = ["initialize"]
+
+
+def initialize(
+    model: nn.Module,
+    cfg: Any,
+    *,
+    config: dict[str, Any] | str | os.PathLike[str],
+    num_training_steps: int | None = None,
+    **kwargs: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize`, with the groups, the rule, the clip and the schedule of `cfg`.
+
+    It returns what that returns: the engine, its optimizer, a data loader and the scheduler.
+
+    Args:
+        model: The model, which may have been made under `deepspeed.zero.Init`.
+        cfg: Anything that `load_config` takes.
+        config: DeepSpeed's own settings or their JSON file, with no `optimizer` or `scheduler`.
+        num_training_steps: The horizon, where `cfg` has none.
+        kwargs: Passed on to `deepspeed.initialize`.
+
+    Raises:
+        ConfigError: The two configs conflict, or the rule cannot work under these settings.
+    """
+    try:
+        import deepspeed  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    except ImportError as error:
+        raise ImportError("This needs DeepSpeed: pip install deepspeed") from error
+    if taken := kwargs.keys() & {"optimizer", "lr_scheduler", "model_parameters"}:
+        raise TypeError(f"`cfg` builds the optimizer and the scheduler. Leave out {min(taken)}.")
+    settings = (
+        copy.deepcopy(config) if isinstance(config, dict) else json.loads(Path(config).read_bytes())
+    )
+    check_settings(settings, "cfg")
+    hyperparams = load_for_optimizer(cfg)
+
+    if kwargs.get("dist_init_required") is not False:
+        deepspeed.init_distributed(distributed_port=kwargs.get("distributed_port", 29500))
+    mpu = kwargs.get("mpu")
+    optimizer = build_for(settings, model, hyperparams, mpu and mpu.get_data_parallel_group())
+    scheduler = build_scheduler(optimizer, hyperparams, num_training_steps=num_training_steps)
+    parts = deepspeed.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=settings, **kwargs
+    )
+    if isinstance(optimizer, PartitionedOptimizer):
+        optimizer.bind(parts[0])
+    return parts  # type: ignore[no-any-return]

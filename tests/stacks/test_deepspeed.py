@@ -1,0 +1,197 @@
+"""DeepSpeed itself, on two CPU ranks. One job runs a stage's cases, since the import is slow."""
+
+import functools
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from optim_factory import CheckpointError, ConfigError
+from optim_factory.integrations.deepspeed import initialize
+from tests.distributed import world
+from tests.engine.support import FUSED, RULES
+from tests.stacks import task
+from tests.stacks.task import HALFWAY, STEPS, zero
+
+pytestmark = pytest.mark.stacks
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+BF16 = {"bf16": {"enabled": True}}
+
+
+SETTINGS = {
+    **{f"zero{stage}": zero(stage) for stage in range(4)},
+    **{f"zero{stage} offloaded": zero(stage, **OFFLOAD) for stage in (1, 2, 3)},
+}
+NARROW = {
+    **{f"zero{stage} fp16": zero(stage) | FP16 for stage in (0, 2, 3)},
+    **{f"zero{stage} bf16": zero(stage) | BF16 for stage in (0, 2, 3)},
+    "zero1 bf16, summed in fp32": zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
+}
+CASES = [
+    *(
+        (name, rule)
+        for name in SETTINGS
+        for rule in (RULES if name == "zero0" else task.FLAT_RULES)
+    ),
+    *((name, rule) for name in NARROW for rule in ("sgd", "muon")),
+]
+
+
+def start(settings, rule, net=None, **keys):
+    batches = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
+    return initialize(net or task.model(), task.config(rule, **keys), config=settings | batches)[0]
+
+
+def train(engine, steps):
+    for step in steps:
+        for half in (0, 1):
+            batch = {key: value.chunk(2)[half] for key, value in task.own_batch(step).items()}
+            engine.backward(engine(**batch)["loss"])
+            engine.step()
+
+
+def whole_and_resumed(settings, rule, folder):
+    whole, resumed = start(settings, rule), start(settings, rule)
+    train(whole, range(HALFWAY))
+    whole.save_checkpoint(folder)
+    resumed.load_checkpoint(folder)
+    for engine in (whole, resumed):
+        train(engine, range(HALFWAY, STEPS))
+    ours = whole.basic_optimizer
+    assert ours.skipped_steps == 1
+    task.assert_same_bits(
+        task.gathered_from_zero(resumed.module), task.gathered_from_zero(whole.module)
+    )
+    return task.gathered_from_zero(whole.module), ours.kernels
+
+
+def each_case(stage, folder):
+    task.import_deepspeed()
+    return {
+        (name, rule): whole_and_resumed((SETTINGS | NARROW)[name], rule, folder / name / rule)
+        for name, rule in CASES
+        if name.startswith(stage)
+    }
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zero")
+    return functools.cache(lambda stage: world.launch(2, each_case, stage, folder))
+
+
+@pytest.mark.parametrize(("name", "rule"), CASES)
+def test_it_equals_one_process_and_resumes(job, name, rule):
+    outcomes = [each[name, rule] for each in world.results(job(name[:5]))]
+    expected = task.one_process(rule, holds_schedule=name != "zero0")
+    for final, kernels in outcomes:
+        assert rule not in FUSED or "portable" not in str(kernels)
+        task.assert_close(final, expected, 1e-4 if name in SETTINGS else 0.04)
+    counts = [sum(kernels.get("orthogonalize", {}).values()) for _, kernels in outcomes]
+    assert sum(counts) == ("muon" in rule) * task.MATRIX_UPDATES
+
+
+def made_in_shards(deepspeed):
+    whole = task.model().state_dict()
+    with deepspeed.zero.Init(
+        config_dict_or_path=zero(3) | {"train_batch_size": 2}, dtype=torch.float32
+    ):
+        net = task.Model()
+    with deepspeed.zero.GatheredParameters(list(net.parameters()), modifier_rank=0):
+        net.load_state_dict(whole)
+    engine = start(zero(3), "muon", net)
+    train(engine, range(STEPS))
+    task.assert_close(task.gathered_from_zero(net), task.one_process("muon", True))
+
+
+def with_its_own_clip(_):
+    with pytest.warns(
+        UserWarning, match=r"gradient_clipping = 0.1. The config's limit, 0.9, holds"
+    ):
+        engine = start(zero(2) | {"gradient_clipping": 0.1}, "sgd")
+    train(engine, range(STEPS))
+    task.assert_close(task.gathered_from_zero(engine.module), task.one_process("sgd", True))
+
+
+def the_average_is_readable(deepspeed):
+    engine, alone = start(zero(3), "ema_adamw"), task.model()
+    optimizer, scheduler = task.build(alone, "ema_adamw")
+    train(engine, range(STEPS))
+    task.train(alone, optimizer, scheduler, range(STEPS), task.batch, holds_schedule=True)
+    (key,) = optimizer.state[alone.head.weight].keys() - {"step", "exp_avg", "exp_avg_sq"}
+    average = deepspeed.utils.safe_get_full_optimizer_state(engine.module.head.weight, key)
+    torch.testing.assert_close(average, optimizer.state[alone.head.weight][key])
+
+
+def what_cannot_work_is_refused(_):
+    for section in ("optimizer", "scheduler"):
+        with pytest.raises(ConfigError, match=f"DeepSpeed's config.*cfg sets the {section} too"):
+            start(zero(2) | {section: {"type": "AdamW"}}, "muon")
+    for rule in task.FACTORED:
+        with pytest.raises(ConfigError, match=f"(?s){rule}.*FSDP2"):
+            start(zero(1), rule)
+    with pytest.raises(ConfigError, match="only with DeepSpeed's own Adam"):
+        start(zero(3, offload_optimizer={"device": "nvme"}), "adamw")
+
+
+def another_optimizers_checkpoint_is_refused(_):
+    folder = [tempfile.mkdtemp()]
+    dist.broadcast_object_list(folder)
+    train(engine := start(zero(2), "adamw"), [0])
+    engine.save_checkpoint(*folder)
+    with pytest.raises(CheckpointError, match="written by another optimizer"):
+        start(zero(2), "lion").load_checkpoint(*folder)
+
+
+def moved_internals_are_refused(deepspeed):
+    real = deepspeed.initialize
+
+    def changed(change, **keys):
+        parts = real(**keys)
+        change(parts[1])
+        return parts
+
+    for stage, change in [
+        (2, lambda zero: delattr(zero, "bit16_groups_flat")),
+        (2, lambda zero: zero.single_partition_of_fp32_groups[0].data.neg_()),
+        (3, lambda zero: zero.fp16_groups[0].reverse()),
+    ]:
+        with (
+            mock.patch.object(deepspeed, "initialize", functools.partial(changed, change)),
+            pytest.raises(RuntimeError, match=r"does not lay out its partitions.*muon cannot"),
+        ):
+            start(zero(stage), "muon")
+
+
+def an_ordinary_optimizer_is_refused(deepspeed):
+    settings = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
+    for stage in (1, 2, 3):
+        net = task.model()
+        config = zero(stage) | settings | {"zero_allow_untested_optimizer": True}
+        optimizer, _ = task.build(net, "muon")
+        with pytest.raises((RuntimeError, ValueError), match=r"deepspeed\.initialize"):
+            train(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0], [0])
+
+
+def check(scenario):
+    scenario(task.import_deepspeed())
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        made_in_shards,
+        with_its_own_clip,
+        the_average_is_readable,
+        what_cannot_work_is_refused,
+        another_optimizers_checkpoint_is_refused,
+        moved_internals_are_refused,
+        an_ordinary_optimizer_is_refused,
+    ],
+)
+def test_scenario(scenario):
+    world.run(2, check, scenario)

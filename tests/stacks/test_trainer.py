@@ -1,0 +1,63 @@
+"""`ConfiguredTrainer` on two ranks, under FSDP and DeepSpeed."""
+
+import copy
+
+import pytest
+import torch.distributed as dist
+
+from optim_factory import ConfigError
+from tests.distributed import world, zoo
+from tests.stacks import task, test_fsdp1, trainers
+
+pytestmark = pytest.mark.stacks
+
+AUTO = dict.fromkeys(
+    ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+)
+STACKS = {
+    "fsdp2 sharded": trainers.fsdp(2),
+    "fsdp2 full": trainers.fsdp(2, "FULL_STATE_DICT"),
+    "fsdp1 sharded": trainers.fsdp(1),
+    "fsdp1 full": trainers.fsdp(1, "FULL_STATE_DICT"),
+    **{f"zero{stage}": {"deepspeed": task.zero(stage) | AUTO} for stage in range(4)},
+}
+
+
+def train(stack, rule, folder, checkpoint=None):
+    with trainers.as_on_an_accelerator():
+        if stack.startswith("zero"):
+            task.import_deepspeed()
+        trainer = trainers.trainer(rule, folder, **copy.deepcopy(STACKS[stack]))
+        trainer.train(resume_from_checkpoint=checkpoint)
+        dist.barrier()
+        assert trainer.state.log_history[-2]["grad_norm"] > 0
+        if stack.startswith("zero"):
+            assert trainer.model_wrapped.zero_optimization_stage() == int(stack[-1])
+            return task.gathered_from_zero(trainer.model)
+        if stack.startswith("fsdp1"):
+            return test_fsdp1.weights(trainer.model_wrapped)
+        return zoo.weights(trainer.model)
+
+
+def whole_and_resumed(stack, folder):
+    for rule in ("sgd", "adamw", "muon"):
+        whole = train(stack, rule, folder / rule)
+        task.assert_close(whole, task.one_process(rule, stack in ("zero1", "zero2", "zero3")))
+        halfway = str(folder / rule / f"checkpoint-{task.HALFWAY}")
+        task.assert_same_bits(train(stack, rule, folder / "resumed", halfway), whole)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_it_equals_one_process_and_resumes(stack, tmp_path):
+    world.run(2, whole_and_resumed, stack, tmp_path)
+
+
+def with_two_optimizers(folder):
+    task.import_deepspeed()
+    settings = task.zero(2) | AUTO | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
+    with pytest.raises(ConfigError, match=r"DeepSpeed's config.*optim_config sets the optimizer"):
+        trainers.trainer("muon", folder, deepspeed=settings)
+
+
+def test_an_optimizer_in_deepspeeds_config_is_refused(tmp_path):
+    world.run(2, with_two_optimizers, tmp_path)
