@@ -32,7 +32,7 @@ class Placer:
                 continue
             pairs = list(zip(param.placements, grad.placements, strict=True))
             dims = tuple(dim for dim, (wanted, found) in enumerate(pairs) if wanted != found)
-            if all(pairs[d][0].is_replicate() and pairs[d][1].is_partial("sum") for d in dims):
+            if all(pairs[d][0].is_replicate() and _is_unsummed(pairs[d][1]) for d in dims):
                 wide = torch.promote_types(param.dtype, torch.float32)
                 self._partial[index], unsummed[index] = (param.device_mesh, dims, wide), local(grad)
             else:
@@ -50,3 +50,8 @@ class Placer:
             for index, part, summed in zip(indices, parts, sums, strict=True):
                 if index in unsummed:
                     grads[index] = like(summed.view(part.shape).to(part.dtype), self._params[index])
+
+
+def _is_unsummed(placement: Any) -> bool:
+    # torch 2.6's `is_partial` takes no argument.
+    return bool(placement.is_partial() and placement.reduce_op == "sum")

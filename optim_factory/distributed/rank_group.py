@@ -13,6 +13,7 @@ from torch import Tensor
 from optim_factory._compat import device_types
 from optim_factory.distributed.layouts import Layout
 from optim_factory.errors import listed
+from optim_kernels.devices import made_current
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class RankGroup:
     def share(self, value: T) -> list[T]:
         """Each rank's object. This waits for the device, so a routine step never calls it."""
         shared: list[Any] = [None] * self.size
-        with torch.accelerator.device_index(self.device.index):  # NCCL takes the current one.
+        with made_current(self.device):  # NCCL takes the current one.
             dist.all_gather_object(shared, value, group=self.group)
         return shared
 
