@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks import shapes
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import probes
+from optim_kernels.devices import default_device
 
 
 @dataclass
@@ -55,7 +56,7 @@ def contender(wrap, blocks, device):
 def main(overrides):
     settings = OmegaConf.merge(OmegaConf.structured(Settings), OmegaConf.from_dotlist(overrides))
     torch.set_num_threads(1)
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = default_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(dist.get_node_local_rank())
     dist.init_process_group(dist.get_default_backend_for_device(device))

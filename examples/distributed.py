@@ -86,8 +86,9 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("out/distributed"), help="for checkpoints")
     args = parser.parse_args()
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type != "cpu":
+    device = torch.device("cpu")
+    if torch.accelerator.is_available():
+        device = torch.accelerator.current_accelerator()
         torch.accelerator.set_device_index(dist.get_node_local_rank())
     dist.init_process_group(dist.get_default_backend_for_device(device))
     try:

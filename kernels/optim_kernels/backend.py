@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels import _compat, torch_ops
+from optim_kernels.devices import cuda_allows_tf32
 from optim_kernels.newton_schulz import Recipe, newton_schulz, normalize_
 from optim_kernels.operands import ParamShard, StepDecision, chunks
 from optim_kernels.precision import Fp32View
@@ -148,7 +149,7 @@ class Backend:
 
     def _narrows_float32(self) -> bool:
         """Whether the user lets float32 products round their inputs to about 10 bits."""
-        return self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return self.device.type == "cuda" and cuda_allows_tf32()
 
     def ns_dtype(self, recipe: Recipe, rows: int, cols: int) -> torch.dtype:
         """The recipe's dtype, or else the fastest one that is accurate enough."""

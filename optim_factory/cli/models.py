@@ -70,6 +70,8 @@ def _from_transformers(name: str) -> Callable[[], object]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise CommandError(f"Cannot read a model's config from {name}: {cause}. {_FORMS}") from None
+    if isinstance(dtype := getattr(config, "dtype", None), str):
+        config.torch_dtype = dtype  # An older transformers reads it only by this name.
     classes = (getattr(transformers, each, None) for each in config.architectures or ())
     cls = next(filter(None, classes), None)
 

@@ -140,7 +140,8 @@ def _muon_baselines() -> Iterator[Baseline]:
         return [cls([group], ns_steps=config.ns_steps), *_adamw_half(groups)]
 
     yield Baseline("plain fp32 loop", plain, torch.float32)
-    yield Baseline("torch.optim.Muon", torchs, torch.bfloat16)
+    if hasattr(torch.optim, "Muon"):  # From torch 2.9.
+        yield Baseline("torch.optim.Muon", torchs, torch.bfloat16)
     if _installed("heavyball"):
         yield Baseline("HeavyBall Muon", heavyballs, torch.bfloat16)
     if _installed("pytorch_optimizer"):

@@ -17,6 +17,7 @@ from optim_factory.cli.bench import probes
 from optim_factory.cli.bench.cases import Case, Contender, Work
 from optim_factory.cli.bench.report import Report, Result
 from optim_factory.cli.bench.settings import BenchSettings
+from optim_kernels.devices import made_current
 
 _TURN_SECONDS = 0.05  # A quicker call is repeated, and its turn counts as the median.
 
@@ -43,9 +44,8 @@ def measure(cases: Iterable[Case], settings: BenchSettings) -> Report:
 def _on_device(settings: BenchSettings) -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(settings.threads or threads)
-    index = None if settings.torch_device.type == "cpu" else settings.torch_device.index
     try:
-        with torch.accelerator.device_index(index):
+        with made_current(settings.torch_device):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -16,6 +16,7 @@ from yaml import YAMLError
 from optim_factory.config.settings import Settings, setting
 from optim_factory.config.values import build
 from optim_factory.errors import ConfigError
+from optim_kernels.devices import default_device
 
 
 @dataclass
@@ -46,8 +47,7 @@ class BenchSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        kinds = [accelerator.type, "cpu"] if accelerator else ["cpu"]
+        kinds = list(dict.fromkeys([default_device().type, "cpu"]))
         if self.device == "auto":
             self.device = kinds[0]
         if not re.fullmatch(rf"({'|'.join(kinds)})(:\d+)?", self.device):
