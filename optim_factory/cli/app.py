@@ -14,7 +14,7 @@ from rich.console import Console, RenderableType
 from typer import Argument, Option
 
 from optim_factory import factory
-from optim_factory.cli import listing, memory, plotting
+from optim_factory.cli import launching, listing, memory, plotting
 from optim_factory.cli.bench import BenchSettings, load_settings, measure, step_case
 from optim_factory.cli.checking import rehearse
 from optim_factory.cli.models import load_model
@@ -31,6 +31,8 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+llamafactory = typer.Typer(no_args_is_help=True, help="Run LLaMA-Factory with our optimizer.")
+app.add_typer(llamafactory, name="llamafactory")
 
 _MODEL_HELP = "`module:callable`, `file.py:callable`, or a Hugging Face name or folder."
 _BENCH_KEYS = ", ".join(field.name for field in dataclasses.fields(BenchSettings))
@@ -188,13 +190,34 @@ def schema() -> None:
         _print_json(json_schema())
 
 
+@llamafactory.command("train", no_args_is_help=True)
+def train_llamafactory(
+    file: Annotated[str, Argument(help="LLaMA-Factory's own YAML or JSON file.", metavar="FILE")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(
+            help="Our files, merged on top, and overrides: ours such as `optimizer.momentum=0.9`, "
+            "and LLaMA-Factory's such as `output_dir=out`.",
+            metavar="CONFIG",
+        ),
+    ] = None,
+) -> None:
+    """Train as `llamafactory-cli train` does, with our optimizer and schedule."""
+    files, overrides = _files_and_overrides(sources or [])
+    launching.train_llamafactory([file, *files], overrides)
+
+
 def _load(sources: list[str] | None, dialect: str) -> TrainHyperParams:
     words = sources or []
     first_flag = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     words, flags = words[:first_flag], words[first_flag:]
-    overrides = [word for word in words if re.match(r"[^/\\=]*=", word) and not Path(word).exists()]
-    files = [word for word in words if word not in overrides]
+    files, overrides = _files_and_overrides(words)
     return load_config(*files, *([flags] if flags else []), overrides=overrides, dialect=dialect)
+
+
+def _files_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    overrides = [word for word in words if re.match(r"[^/\\=]*=", word) and not Path(word).exists()]
+    return [word for word in words if word not in overrides], overrides
 
 
 def _print(renderable: RenderableType) -> None:

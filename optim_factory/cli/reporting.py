@@ -22,7 +22,9 @@ _USERS_ERRORS = (CommandError, ConfigError, OSError, UnicodeError, torch.OutOfMe
 
 
 @contextlib.contextmanager
-def reported(*, strict: bool = False) -> Iterator[None]:
+def reported(
+    *, strict: bool = False, errors: tuple[type[Exception], ...] = _USERS_ERRORS
+) -> Iterator[None]:
     """Prints each warning and error as a message. Under `strict`, a warning fails the command."""
     shown: set[str] = set()
 
@@ -38,7 +40,7 @@ def reported(*, strict: bool = False) -> Iterator[None]:
             yield
         except BrokenPipeError:  # The reader has seen enough, and typer leaves quietly.
             raise
-        except _USERS_ERRORS as error:
+        except errors as error:
             _say("error", typer.colors.RED, error)
             raise typer.Exit(1) from None
     if strict and shown:

@@ -34,6 +34,11 @@ from optim_factory.errors import ConfigError, listed
 
 ROOT = "hyperparams"
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
+_SPELLINGS = (
+    ("num_warmup_steps", "warmup_ratio"),
+    ("min_lr", "min_lr_ratio"),
+    ("num_stable_steps", "stable_ratio"),
+)
 
 
 def load_config(
@@ -54,12 +59,29 @@ def load_config(
     """
     with under("dialect"):
         dialect = choose(dialect, ["auto", "native", *dialects.DIALECTS])
+    return _build(_combined(sources, overrides, dialect))
+
+
+def load_on_top(
+    base: TrainHyperParams, *sources: object, overrides: Iterable[str] = ()
+) -> TrainHyperParams:
+    """Native sources over a translated config. A key also replaces its other spelling there."""
+    merged, under_it = _combined([base, *sources], overrides, "native"), origins_of(base)
+    for pair in _SPELLINGS:
+        origins = {key: merged.origins.get((ROOT, "scheduler", key)) for key in pair}
+        kept = [key for key, at in origins.items() if at == under_it.get(("scheduler", key))]
+        if len(kept) == 1:
+            children(lookup(merged.data, (ROOT, "scheduler"))).pop(kept[0], None)
+    return _build(merged)
+
+
+def _combined(sources: Iterable[object], overrides: Iterable[str] | None, dialect: str) -> Document:
     merged = Document({ROOT: {}}, {(): Origin("load_config")})
     for layer in _layers([read_source(source) for source in sources], dialect):
         merged = _merge(merged, layer)
     for override in [overrides] if isinstance(overrides, str) else overrides or ():
         merged = _override(merged, override)
-    return _build(merged)
+    return merged
 
 
 def load_for_optimizer(cfg: object) -> TrainHyperParams:
