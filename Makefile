@@ -1,16 +1,31 @@
-# Each target sets up what it needs in .venv. Pass arguments as ARGS="...".
+# Each target sets up what it needs in .venv or .venv-*. Pass arguments as ARGS="...".
 PYTHON ?= python3
+MICROMAMBA ?= micromamba
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/optim_kernels/cpu/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/optim_kernels/cpu/csrc/*)
+PARALLEL := -n 2 --dist loadfile
+MAIN_TESTS := -m "not gpu and not llamafactory and not packaging and not stacks"
 
-.PHONY: demo test test-packaging lint docs bench gpu-check
+.PHONY: demo test test-stacks test-oldest test-llamafactory test-packaging lint docs bench gpu-check
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not gpu and not packaging" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
+
+# DeepSpeed looks for ninja on the PATH.
+test-stacks: .venv/.stacks
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m stacks $(ARGS)
+
+# These two need micromamba, since PyPI has only CUDA builds of their torch.
+test-oldest: .venv-oldest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
+
+test-llamafactory: .venv-llamafactory/.installed
+	OMP_NUM_THREADS=1 .venv-llamafactory/bin/python -m pytest -m "" \
+		tests/llamafactory tests/cli/test_llamafactory.py tests/test_versions.py $(ARGS)
 
 # Builds the package and installs it into fresh environments, which takes minutes.
 test-packaging: .venv/.dev
@@ -37,6 +52,22 @@ gpu-check:
 	$(INSTALL) "pip>=25.1"
 	touch $@
 
-.venv/.demo .venv/.dev: .venv/.%: $(BUILD_INPUTS) | .venv/.pip
+.venv/.demo .venv/.dev .venv/.stacks: .venv/.%: $(BUILD_INPUTS) constraints.txt | .venv/.pip
 	$(INSTALL) --editable . --group $*
+	touch $@
+
+CONDA_oldest := pytorch-cpu=2.6.0 numpy=1.26
+CONDA_llamafactory := pytorch-cpu=2.7.1 torchaudio torchvision
+GROUP_oldest := test
+GROUP_llamafactory := llamafactory
+
+.venv-oldest/.torch .venv-llamafactory/.torch: .venv-%/.torch:
+	$(MICROMAMBA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge python=3.11 "pip>=25.1" $(CONDA_$*)
+	touch $@
+
+# torch is not constrained here: tests/test_versions.py checks that pip left it alone.
+.venv-%/.installed: $(BUILD_INPUTS) constraints-%.txt .venv-%/.torch
+	$(@D)/bin/python -m pip install --constraint constraints-$*.txt \
+		--editable ".[plot,transformers]" --group $(GROUP_$*)
 	touch $@

@@ -17,6 +17,7 @@ from optim_factory import _compat
 from optim_kernels import _compat as kernels_compat
 from tests.distributed import world, zoo
 from tests.test_layout import SOURCES
+from tests.versions import is_before
 
 OF_PYTHON = {"_asdict", "_fields", "_getframe", "_replace"}
 
@@ -57,7 +58,7 @@ def test_modules():
 
 def wrappers():
     assert "cpu" in _compat.device_types(dist.group.WORLD)
-    weight = zoo.fsdp2_over_tp(zoo.zoo()).up.weight
+    weight = zoo.rows_cut_twice(nn.Linear(4, 4)).weight
     assert {type(each).__name__ for each in weight.placements} == set(_compat.SHARD_PLACEMENTS)
     assert torch.equal(_compat.local(weight), weight.to_local())
     _pre_dp_module_transform(model := zoo.tensor_parallel(zoo.zoo()))
@@ -115,7 +116,8 @@ def test_transformers():
     config = GPT2Config(n_embd=4, n_head=1, n_layer=1)
     assert type(_compat.model_from_config(GPT2Model, config)) is GPT2Model
     source = inspect.getsource(Trainer)
-    assert "self._get_grad_norm(" in source
+    # Without that method, a Trainer that does not clip takes no norm.
+    assert "self._get_grad_norm(" in source or is_before("transformers", "5.6")
     assert "if self._created_lr_scheduler" in source
 
 

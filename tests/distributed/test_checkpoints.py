@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
 from tests.engine.support import assert_same_bits, through_disk
+from tests.versions import is_before
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -178,6 +179,8 @@ def one_rank_fails(folder, how):
 
 @pytest.mark.parametrize(("how", "message"), [("dies", "peer"), ("freezes", "Timed out")])
 def test_a_lost_rank_is_an_error_for_the_others_and_the_checkpoint_resumes(tmp_path, how, message):
+    if how == "freezes" and is_before("torch", "2.8"):
+        pytest.skip("this torch cannot shorten the timeout of all of gloo's collectives")
     first, lost, last = world.launch(3, one_rank_fails, tmp_path, how)
     assert lost is None
     assert isinstance(first, RuntimeError)

@@ -19,6 +19,7 @@ from optim_factory._compat import local
 from tests.distributed import world, zoo
 from tests.engine import test_foreign  # noqa: F401  (registers "users_sgd")
 from tests.engine.support import RULES, assert_same_bits, config, gradient, net
+from tests.versions import GLOO_AVERAGES
 
 MATRICES = 2 + 3 + 1 + 2 + 3 + 5  # up and down, qkv, wide, the convolutions, thin, experts
 
@@ -65,6 +66,21 @@ def test_each_layout_equals_one_process_and_orthogonalizes_each_matrix_once(layo
 def test_rules_with_sums_or_small_state_equal_one_process_in_each_layout(layout, size):
     cases = [{"rule": rule} for rule in ("lion", "adafactor", "normuon")]
     compare(size, layout, [*cases, {"rule": "normuon", "cautious_weight_decay": True}])
+
+
+def even_outcome(is_cut):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 12))
+    if is_cut:
+        zoo.rows_cut_twice(model[0])
+    optimizer = build_optimizer(model, config("muon", muon_include=["0.weight"]))
+    zoo.train(model, optimizer, range(3))
+    return zoo.weights(model), optimizer.grad_norm, None
+
+
+def test_even_rows_that_are_cut_twice_equal_one_process():
+    """Before torch 2.8, the zoo's uneven rows cannot be."""
+    assert_equal_to_one_process(world.run(4, even_outcome, True), even_outcome(False))
 
 
 def all_reduces(rule):
@@ -127,6 +143,8 @@ def backward_steps(layout, rule):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "hsdp", "tp", "fsdp2 over tp"])
 def test_training_through_the_wrapper_equals_one_process(layout):
+    if "sdp" in layout and not GLOO_AVERAGES:
+        pytest.skip("FSDP2 averages gradients, which this torch's gloo cannot")
     ranks = world.run(4, backward_steps, layout, "muon")
     assert_equal_to_one_process(ranks, backward_steps(None, "muon"))
 

@@ -12,6 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from optim_factory import build_optimizer
 from optim_factory.plan import named_parameters
 from tests.engine.support import Net, config, gradient
+from tests.versions import is_before, let_fsdp2_run_on_a_cpu
+
+let_fsdp2_run_on_a_cpu()
+_CUT_LOCALLY = {} if is_before("torch", "2.7") else {"src_data_rank": None}
 
 
 class Zoo(Net):
@@ -59,7 +63,18 @@ def tensor_parallel(model, mesh=None):
 
 def fsdp2_over_tp(model):
     mesh = square()
+    if is_before("torch", "2.8"):  # It takes only sizes that divide evenly.
+        styles = {"wide": RowwiseParallel()}
+        return fsdp2(parallelize_module(model, mesh["inner"], styles), mesh["outer"])
     return fsdp2(tensor_parallel(model, mesh["inner"]), mesh["outer"])
+
+
+def rows_cut_twice(layer):
+    """FSDP2 over tensor parallel, on a layer whose rows divide by four."""
+    mesh = square()
+    return fully_shard(
+        parallelize_module(layer, mesh["inner"], ColwiseParallel()), mesh=mesh["outer"]
+    )
 
 
 def experts(model, mesh=None, placements=None):
@@ -73,6 +88,12 @@ def mixed(model):
     """Experts on one mesh, FSDP2 on another, HSDP, and plain tensors."""
     fully_shard(model.qkv, mesh=square())
     experts(model, square(), (Replicate(), Shard(0)))
+    if is_before("torch", "2.7"):  # It has no `ignored_params`, so hide them.
+        hidden = model.experts.weight, model.wide.weight
+        model.experts.weight = model.wide.weight = None
+        fsdp2(model)
+        model.experts.weight, model.wide.weight = hidden
+        return model
     return fsdp2(model, ignored_params={model.experts["weight"], model.wide.weight})
 
 
@@ -102,7 +123,7 @@ def set_gradients(model, step, without=()):
     for name, param in named_parameters(model).items():
         grad = gradient(name, param.shape, step).to(param.dtype)
         if isinstance(param, DTensor):
-            grad = distribute_tensor(grad, param.device_mesh, param.placements, src_data_rank=None)
+            grad = distribute_tensor(grad, param.device_mesh, param.placements, **_CUT_LOCALLY)
         param.grad = None if name in without else grad
 
 

@@ -23,6 +23,7 @@ from tests.engine.support import (
     weights,
 )
 from tests.released import runs as released
+from tests.versions import needs
 
 COSINE = {"scheduler_type": "cosine", "num_training_steps": 10}
 FORMAT_1 = Path(__file__).with_name("format_1.pt")
@@ -207,7 +208,11 @@ def test_a_run_switches_from_torchs_adamw_midway(given, keys):
     ("make", "message"),
     [
         (lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True), "amsgrad"),
-        (lambda m: torch.optim.Adam(m.parameters(), weight_decay=0.1), "algorithm is adam,"),
+        pytest.param(
+            lambda m: torch.optim.Adam(m.parameters(), weight_decay=0.1),
+            "algorithm is adam,",
+            marks=needs("torch", "2.7", "a checkpoint that tells Adam from AdamW"),
+        ),
         (lambda m: torch.optim.AdamW(decayed_then_rest(m)), r"sizes \[4, 3\]"),
     ],
 )

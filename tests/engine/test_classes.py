@@ -124,6 +124,8 @@ def test_a_file_spells_its_arguments_and_loads_back(tmp_path):
     ],
 )
 def test_refusals(name, keys, message):
+    if name.startswith("pytorch_optimizer."):
+        find(name)
     error = refusal({"optimizer_type": name, **keys})
     assert re.search(message, str(error)), error
     assert "this" not in sys.modules
@@ -136,6 +138,7 @@ def test_a_missing_package_says_what_to_install(monkeypatch):
 
 
 def test_an_argument_that_only_kwargs_could_take_is_pointed_out():
+    find("pytorch_optimizer.SOAP")
     with pytest.warns(UserWarning, match="args.colour is not among the named arguments of SOAP"):
         load_config({"optimizer_type": "pytorch_optimizer.SOAP", "args": {"colour": 1}})
 

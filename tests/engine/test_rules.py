@@ -148,9 +148,8 @@ def beside(rule, make_theirs, keys, without=(), **tolerance):
 
 
 def test_lion_equals_lion_pytorch():
-    from lion_pytorch import Lion
-
-    beside("lion", lambda model: Lion(model.parameters(), 0.01, weight_decay=0.1), {})
+    lion = pytest.importorskip("lion_pytorch", reason="needs lion-pytorch").Lion
+    beside("lion", lambda model: lion(model.parameters(), 0.01, weight_decay=0.1), {})
 
 
 @pytest.mark.parametrize(
@@ -182,8 +181,7 @@ def test_adafactor_keeps_a_row_and_a_column_in_float32_and_bears_zero_gradients(
 
 
 def test_cautious_decay_equals_heavyballs(monkeypatch):
-    import heavyball
-
+    heavyball = pytest.importorskip("heavyball", reason="needs heavyball")
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
 
     def theirs(model):
@@ -194,6 +192,7 @@ def test_cautious_decay_equals_heavyballs(monkeypatch):
 
 
 def test_normuon_equals_pytorch_optimizers(monkeypatch):
+    pytest.importorskip("pytorch_optimizer", reason="needs pytorch_optimizer")
     from pytorch_optimizer import NorMuon
 
     # Its iteration runs in bfloat16, which is 1e-2 off by itself.

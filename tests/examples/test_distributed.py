@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.versions import GLOO_AVERAGES
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -30,7 +32,8 @@ def train(size, wrapper, until, out):
 
 
 def test_it_resumes_on_another_world_size_and_wrapper(tmp_path):
-    _, (first_loss, _) = train(2, "fsdp2", 3, tmp_path / "run")
+    wrapper = "fsdp2" if GLOO_AVERAGES else "ddp"
+    _, (first_loss, _) = train(2, wrapper, 3, tmp_path / "run")
     start, resumed = train(1, "ddp", 6, tmp_path / "run")
     _, uninterrupted = train(2, "ddp", 6, tmp_path / "whole")
     assert start == 3

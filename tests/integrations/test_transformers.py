@@ -26,6 +26,7 @@ from tests.integrations.support import (
     toy,
     watch,
 )
+from tests.versions import is_before
 
 
 def arguments(cls=TrainingArguments, **changes):
@@ -67,10 +68,14 @@ def test_a_plain_trainers_own_clipping_is_reported_once():
 
 
 def test_it_logs_the_rates_and_norms_that_a_plain_trainer_does():
-    ours, plain = trainer(config(*SGD)), plain_trainer(max_grad_norm=0)
+    # An older Trainer logs a norm only where it clips.
+    limit = 1e9 if is_before("transformers", "5.6") else 0
+    ours, plain = trainer(config(*SGD)), plain_trainer(max_grad_norm=limit)
     ours.train()
     plain.train()
-    assert logged(ours, "learning_rate") == pytest.approx([cosine(t) for t in range(UPDATES)])
+    ahead = is_before("transformers", "4.51")  # It logs the next update's rate.
+    rates = [cosine(t + ahead) for t in range(UPDATES)]
+    assert logged(ours, "learning_rate") == pytest.approx(rates)
     assert logged(ours, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=1e-5)
 
 

@@ -15,6 +15,7 @@ from tests.integrations.support import (
     assert_equals_torch_sgd,
     assert_resumed_exactly,
 )
+from tests.versions import needs
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +26,12 @@ def ranks(tmp_path_factory):
         port = probe.getsockname()[1]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    variables["ACCELERATE_TORCH_DEVICE"] = "cpu"  # An older Trainer cannot load onto its `cpu:0`.
     job = subprocess.run(
         [*torchrun, "-m", "tests.integrations.two_ranks", out],
         cwd=EXAMPLES.parent,
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
         timeout=300,
@@ -65,6 +68,7 @@ def test_an_optimizer_that_was_built_before_ddp_gives_the_same_weights(ranks):
         assert matrices_orthogonalized(runs["at once"]) == 2 * UPDATES
 
 
+@needs("transformers", "5", "FSDP2 in the Trainer")
 def test_the_trainer_under_fsdp2_equals_ddp_and_resumes_exactly(ranks):
     whole, resumed = ranks[0]["fsdp2"]
     assert_same_weights(whole, ranks[0]["transformers"][0], 1e-4)

@@ -15,6 +15,7 @@ from optim_factory import freeze
 from tests.integrations.support import HALFWAY, SGD, Run, config, example, watch
 from tests.integrations.test_accelerate import prepare_at_once
 from tests.integrations.test_lightning import Task, fit
+from tests.versions import is_before
 
 HALF_A_BATCH = "batch_size_per_gpu=4"
 OUT = Path(sys.argv[1])
@@ -60,7 +61,8 @@ for trainer, halfway in HALFWAY.items():
 
 runs["at once"] = watch(prepare_at_once, config(HALF_A_BATCH))
 AcceleratorState._reset_state(reset_partial_state=True)
-runs["fsdp2"] = whole_and_resumed(under_fsdp2, OUT / "fsdp2", HALFWAY["transformers"])
+if not is_before("transformers", "5"):
+    runs["fsdp2"] = whole_and_resumed(under_fsdp2, OUT / "fsdp2", HALFWAY["transformers"])
 head_only = ["optimizer.train_action_expert_only=true", "optimizer.action_lr_keywords=[head]"]
 runs["frozen"] = fit(Frozen, config(*SGD, *head_only), devices=2)
 torch.save(runs, OUT / f"rank{dist.get_rank()}.pt")

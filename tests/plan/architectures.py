@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import transformers
 
 from optim_factory.plan import MatrixView
+from tests.versions import is_before
 
 ROWS, COLUMNS = MatrixView(0), MatrixView(1)
 STACK, TRANSPOSED_STACK = MatrixView(1, stacked=True), MatrixView(2, stacked=True)
@@ -45,6 +47,12 @@ def captions():
     return {"input_ids": tokens()["input_ids"], "pixel_values": pixels, "return_loss": True}
 
 
+def model_class(name):
+    if is_before("transformers", "5") and not hasattr(transformers, name):
+        pytest.skip(f"this transformers has no {name}")
+    return getattr(transformers, name)
+
+
 @dataclass
 class Architecture:
     class_name: str
@@ -59,7 +67,7 @@ class Architecture:
 
     def build(self, **config):
         torch.manual_seed(0)
-        cls = getattr(transformers, self.class_name)
+        cls = model_class(self.class_name)
         return cls(cls.config_class(**self.config, **config)).eval()
 
 

@@ -10,10 +10,12 @@ from peft import LoraConfig, get_peft_model
 from optim_factory import build_optimizer
 from optim_factory.config import SplitConfig
 from optim_factory.plan import MatrixView
-from tests.plan.architectures import ARCHITECTURES, ROWS
+from tests.plan.architectures import ARCHITECTURES, ROWS, model_class
 from tests.plan.toys import adamw_plan, muon_plan, where
+from tests.versions import needs
 
 EACH = pytest.mark.parametrize("name", ARCHITECTURES)
+ADAPTS_PARAMETERS = needs("peft", "0.17", "target_parameters")
 WITH_HEADS = ["gpt2", "llama", "qwen_moe", "bert", "t5", "whisper", "mamba"]
 CASES = [(name, tied) for name in WITH_HEADS for tied in (True, False)]
 CASES += [(name, None) for name in ARCHITECTURES if name not in WITH_HEADS]
@@ -105,11 +107,12 @@ def test_gpt2s_fused_weight_splits_along_its_columns():
     [
         ("llama", ["q_proj", "up_proj"], ["embed_tokens", "lm_head"], {"use_dora": True}),
         ("gpt2", ["c_attn", "c_fc"], [], {"fan_in_fan_out": True, "modules_to_save": ["lm_head"]}),
-        (
+        pytest.param(
             "qwen_moe",
             ["q_proj", "v_proj", "o_proj"],
             [],
             {"target_parameters": ["mlp.gate.weight"]},
+            marks=ADAPTS_PARAMETERS,
         ),
         ("bert_classifier", ["query", "value"], [], {"task_type": "SEQ_CLS"}),
         ("vit", ["projection"], ["classifier"], {}),
@@ -135,6 +138,7 @@ def test_lora_follows_the_layer_that_it_adapts(name, hidden, others, options):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@ADAPTS_PARAMETERS
 def test_lora_on_stacked_experts_is_a_guess():
     lora = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
     plan = muon_plan(get_peft_model(ARCHITECTURES["qwen_moe"].build(), lora))
@@ -155,14 +159,18 @@ def test_a_trainable_copy_of_a_two_layer_head_keeps_its_roles():
 @pytest.mark.parametrize(
     ("class_name", "expected"),
     [
-        ("MixtralForCausalLM", {r"mlp\.gate\.": ("adamw", 32), "down_proj": ("muon", 32)}),
+        ("MixtralForCausalLM", {r"\.gate\.": ("adamw", 32), "down_proj|w2": ("muon", 32)}),
         ("DeepseekV3ForCausalLM", {r"mlp\.gate\.": ("adamw", 58), "kv_b_proj": ("muon", 61)}),
         ("JambaForCausalLM", {"router": ("adamw", 31), "conv1d.weight": ("adamw", 32)}),
         ("ModernBertForMaskedLM", {r"head\.dense\.weight": ("muon", 0)}),
         ("DistilBertForSequenceClassification", {"^pre_c": ("muon", 0), "^class": ("adamw", 0)}),
         ("XLMWithLMHeadModel", {r"ffns\.0": ("muon", 12), r"norm2\.0": ("adamw", 12)}),
         ("FunnelForMaskedLM", {r"blocks\.0\.0.*k_head": ("muon", 14)}),
-        ("SwinForImageClassification", {"bias_table": ("adamw", 12), "projection": ("muon", 13)}),
+        pytest.param(
+            "SwinForImageClassification",
+            {"bias_table": ("adamw", 12), "projection": ("muon", 13)},
+            marks=needs("transformers", "5", "Swin on the meta device"),
+        ),
         ("SiglipModel", {"probe": ("adamw", 0), r"head\.mlp\.fc2": ("muon", 0)}),
         ("RTDetrForObjectDetection", {r"decoder\.(class_e|bbox_embed.0.layers.2)": ("adamw", 0)}),
         ("SpeechT5ForTextToSpeech", {"feat_out": ("adamw", 0), "prob_out": ("adamw", 0)}),
@@ -171,7 +179,7 @@ def test_a_trainable_copy_of_a_two_layer_head_keeps_its_roles():
 )
 def test_the_unusual_parts_of_other_architectures(class_name, expected):
     """At full size. Each regex gives the algorithm and depth of the first name that holds it."""
-    cls = getattr(transformers, class_name)
+    cls = model_class(class_name)
     with torch.device("meta"):
         plan = muon_plan(cls(cls.config_class()), layer_decay=0.9)
     found = {key: next(p for n, p in plan.params.items() if re.search(key, n)) for key in expected}

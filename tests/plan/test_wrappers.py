@@ -15,6 +15,7 @@ from optim_factory.config import LRGroupConfig, LRScaleConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import canonical_name, freeze, named_parameters
 from tests.plan.toys import Block, Tiny, adamw_plan, bag, muon_plan
+from tests.versions import let_fsdp2_run_on_a_cpu
 
 RULES = {
     "layer_decay": 0.5,
@@ -117,6 +118,7 @@ def test_freezing_has_to_come_before_ddp_and_fsdp1(wrap):
 
 
 def test_freezing_after_fsdp2_stops_the_gradients():
+    let_fsdp2_run_on_a_cpu()
     model = fsdp2(Tiny())
     freeze(adamw_plan(model, **ONLY_QKV), model)
     model(torch.arange(4)).sum().backward()

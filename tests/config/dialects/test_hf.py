@@ -5,6 +5,7 @@ import torch
 
 from optim_factory import build_optimizer, build_scheduler, explain, load_config
 from tests.config.helpers import close, evaluate, rates_of, refusal, run, sgd
+from tests.versions import needs
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:.*is not read", "ignore:Both num_training_steps")
@@ -22,7 +23,9 @@ SCHEDULES = [
     ("constant", {}),
     ("constant_with_warmup", {}),
     ("inverse_sqrt", {}),
-    ("inverse_sqrt", {"timescale": 3}),
+    pytest.param(
+        "inverse_sqrt", {"timescale": 3}, marks=needs("transformers", "5", "this argument")
+    ),
     ("warmup_stable_decay", {"num_decay_steps": 9}),
     ("warmup_stable_decay", {"num_decay_steps": 9, "num_stable_steps": 4, "min_lr_ratio": 0.2}),
     (

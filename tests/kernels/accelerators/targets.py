@@ -5,13 +5,16 @@ Its other arguments must pickle.
 """
 
 import functools
-import importlib
+import importlib.util
 import multiprocessing
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch.utils import backend_registration
+
+from optim_kernels.devices import default_device
 
 _TIMEOUT = 240
 _HARDWARE = {"hardware": ("cuda", "npu"), "cuda": ("cuda",)}
@@ -32,6 +35,7 @@ def run(target, function, *arguments):
     """Call a module's function once for each dict of arguments, all at once in a worker each."""
     if target in _HARDWARE:
         return [function(_hardware(_HARDWARE[target]), **each) for each in arguments]
+    _require(target)
     calls = [
         _worker(target, index).submit(_call, target, function.__module__, function.__name__, each)
         for index, each in enumerate(arguments)
@@ -54,9 +58,17 @@ def stop_workers():
         worker.shutdown()
 
 
+def _require(target):
+    if _MARKS[target] == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    can_add_a_device = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+    if target == "stand_in" and not can_add_a_device:
+        pytest.skip("this torch cannot define a device in Python")
+
+
 def _hardware(kinds):
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type not in kinds:
+    accelerator = default_device()
+    if accelerator.type not in kinds:
         pytest.skip(f"needs a device of type {' or '.join(kinds)}")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 

@@ -16,8 +16,9 @@ def test_a_rehearsal_writes_every_part_of_the_report(tmp_path):
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert all(f"## {title} (" in report for title in gpu_check.PARTS)
     assert report.count("| passed |") == 16
-    for baseline in ("torch.optim.Muon", "torch AdamW fused", "GEMM alone", "plain bf16 loop"):
+    for baseline in ("torch AdamW fused", "GEMM alone", "plain bf16 loop"):
         assert f"| {baseline} |" in report
+    assert ("| torch.optim.Muon |" in report) == hasattr(torch.optim, "Muon")
 
 
 def test_a_failing_part_is_reported_and_the_others_still_run(tmp_path, monkeypatch):
