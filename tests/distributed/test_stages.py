@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from optim_factory import AdamW, ConfigError, build_optimizer
 from optim_factory.engine import replicas
 from tests.distributed import world, zoo
-from tests.engine.support import config, through_disk
-from tests.stacks import task
+from tests.engine.support import RULES, config, through_disk
+from tests.versions import needs
 
 OVERFLOW, STEPS, LIMIT = 1, 4, 0.1
 
@@ -106,9 +106,11 @@ def each_rule_in_a_pipeline(rules):
         torch.testing.assert_close(found, {n: expected[n] for n in found}, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    "ranks", [2, pytest.param(4, marks=needs("torch", "2.8", "FSDP2 over gloo"))]
+)
 def test_a_pipeline_equals_one_process(ranks):
-    world.run(ranks, each_rule_in_a_pipeline, [rule for rule in task.RULES if rule != "dmuon"])
+    world.run(ranks, each_rule_in_a_pipeline, RULES)
 
 
 def layer_decay_on_a_stage():

@@ -27,7 +27,7 @@ SETTINGS = {
     **{f"zero{stage} offloaded": zero(stage, **OFFLOAD) for stage in (1, 2, 3)},
 }
 NARROW = {
-    **{f"zero{stage} fp16": zero(stage) | FP16 for stage in (0, 2, 3)},
+    **{f"zero{stage} fp16": zero(stage) | FP16 for stage in (1, 2, 3)},
     **{f"zero{stage} bf16": zero(stage) | BF16 for stage in (0, 2, 3)},
     "zero1 bf16, summed in fp32": zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
 }
@@ -134,6 +134,14 @@ def what_cannot_work_is_refused(_):
     for rule in task.FACTORED:
         with pytest.raises(ConfigError, match=f"(?s){rule}.*FSDP2"):
             start(zero(1), rule)
+    with pytest.raises(ConfigError, match="a loss scale that it never applied"):
+        start(zero(0) | FP16, "adamw")
+    with pytest.raises(ConfigError, match="is no rule"):
+        start(zero(1), "torch.optim.RMSprop")
+    engine = start(zero(1), "muon")
+    engine.has_moe_layers = True
+    with pytest.raises(RuntimeError, match="muon needs whole parameters"):
+        engine.basic_optimizer.bind(engine)
     with pytest.raises(ConfigError, match="only with DeepSpeed's own Adam"):
         start(zero(3, offload_optimizer={"device": "nvme"}), "adamw")
 
@@ -177,21 +185,20 @@ def an_ordinary_optimizer_is_refused(deepspeed):
             train(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0], [0])
 
 
-def check(scenario):
-    scenario(task.import_deepspeed())
-
-
 @pytest.mark.parametrize(
-    "scenario",
+    "scenarios",
     [
-        made_in_shards,
-        with_its_own_clip,
-        the_average_is_readable,
-        what_cannot_work_is_refused,
-        another_optimizers_checkpoint_is_refused,
-        moved_internals_are_refused,
-        an_ordinary_optimizer_is_refused,
+        (made_in_shards, with_its_own_clip, the_average_is_readable),
+        (what_cannot_work_is_refused, another_optimizers_checkpoint_is_refused),
+        (moved_internals_are_refused, an_ordinary_optimizer_is_refused),
     ],
+    ids=["uses", "bad configs", "bad engines"],
 )
-def test_scenario(scenario):
-    world.run(2, check, scenario)
+def test_scenarios(scenarios):
+    world.run(2, check, scenarios)
+
+
+def check(scenarios):
+    deepspeed = task.import_deepspeed()
+    for scenario in scenarios:
+        scenario(deepspeed)

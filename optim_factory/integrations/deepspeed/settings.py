@@ -50,12 +50,19 @@ def build_for(
     if (theirs := settings.get("gradient_clipping", "auto")) not in ("auto", 0, limit):
         warn(f"{_SOURCE} has gradient_clipping = {theirs}. The config's limit, {limit}, holds.")
     stage = int((settings.get("zero_optimization") or {}).get("stage", 0))
-    is_narrow = any(_is_on(settings.get(key)) for key in ("fp16", "bf16", "bfloat16"))
+    if not stage and _is_on(settings.get("fp16")):
+        raise ConfigError(
+            "without ZeRO, DeepSpeed divides the gradients by a loss scale that it never applied",
+            fix="Use ZeRO 1, or bf16.",
+            key="fp16.enabled",
+            source=_SOURCE,
+        )
+    is_narrow = any(_is_on(settings.get(key)) for key in ("bf16", "bfloat16"))
     if not (stage or is_narrow):  # DeepSpeed then steps the model's own parameters, as DDP does.
         if replicas is not None and replicas.size() < dist.get_world_size():
             raise ConfigError(
                 "with `mpu`, the norm would leave out the other model-parallel ranks",
-                fix="Use ZeRO 1, or 16-bit weights.",
+                fix="Use ZeRO 1, or bf16.",
                 source=_SOURCE,
             )
         settings["gradient_clipping"] = 0.0
