@@ -72,13 +72,16 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         if self.optimizer is None:
             if conflicts := list(_conflicts(self.optim_config, self.args)):
                 warn("\n  ".join(["TrainingArguments and optim_config disagree:", *conflicts]))
-            self.args.max_grad_norm = 0.0  # The optimizer clips.
             self.optimizer = self._build_optimizer(self.model if model is None else model)
+            self.args.max_grad_norm = 0.0  # The optimizer clips.
         return cast(Optimizer, self.optimizer)
 
     def _build_optimizer(self, model: nn.Module) -> Optimizer:
         if self.is_deepspeed_enabled:
-            optimizer = build_for(self._deepspeed_settings(), model, self.optim_config)
+            settings = self._deepspeed_settings()
+            if settings.get("gradient_clipping") == self.args.max_grad_norm:
+                del settings["gradient_clipping"]  # The Trainer has put that in place of "auto".
+            optimizer = build_for(settings, model, self.optim_config)
             self._partitioned = optimizer if isinstance(optimizer, PartitionedOptimizer) else None
             return optimizer
         # DDP wraps the model after this call, so only the group can tell of the replicas.

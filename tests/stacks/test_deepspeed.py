@@ -1,14 +1,13 @@
 """DeepSpeed itself, on two CPU ranks. One job runs a stage's cases, since the import is slow."""
 
 import functools
-import tempfile
+import itertools
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from optim_factory import CheckpointError, ConfigError
+from optim_factory import CheckpointError, ConfigError, build_optimizer, build_scheduler
 from optim_factory.integrations.deepspeed import initialize
 from tests.distributed import world
 from tests.engine.support import FUSED, RULES
@@ -17,9 +16,10 @@ from tests.stacks.task import HALFWAY, STEPS, zero
 
 pytestmark = pytest.mark.stacks
 
+BATCHES = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
-BF16 = {"bf16": {"enabled": True}}
+BF16 = {"bf16": {"enabled": True, "check_grad_overflow": False}}  # `skip_nonfinite` overrules it.
 
 
 SETTINGS = {
@@ -42,8 +42,7 @@ CASES = [
 
 
 def start(settings, rule, net=None, **keys):
-    batches = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
-    return initialize(net or task.model(), task.config(rule, **keys), config=settings | batches)[0]
+    return initialize(net or task.model(), task.config(rule, **keys), config=settings | BATCHES)[0]
 
 
 def train(engine, steps):
@@ -95,7 +94,7 @@ def test_it_equals_one_process_and_resumes(job, name, rule):
     assert sum(counts) == ("muon" in rule) * task.MATRIX_UPDATES
 
 
-def made_in_shards(deepspeed):
+def made_in_shards(deepspeed, folder):
     whole = task.model().state_dict()
     with deepspeed.zero.Init(
         config_dict_or_path=zero(3) | {"train_batch_size": 2}, dtype=torch.float32
@@ -108,7 +107,7 @@ def made_in_shards(deepspeed):
     task.assert_close(task.gathered_from_zero(net), task.one_process("muon", True))
 
 
-def with_its_own_clip(_):
+def with_its_own_clip(_, folder):
     with pytest.warns(
         UserWarning, match=r"gradient_clipping = 0.1. The config's limit, 0.9, holds"
     ):
@@ -117,7 +116,7 @@ def with_its_own_clip(_):
     task.assert_close(task.gathered_from_zero(engine.module), task.one_process("sgd", True))
 
 
-def the_average_is_readable(deepspeed):
+def the_average_is_readable(deepspeed, folder):
     engine, alone = start(zero(3), "ema_adamw"), task.model()
     optimizer, scheduler = task.build(alone, "ema_adamw")
     train(engine, range(STEPS))
@@ -127,7 +126,7 @@ def the_average_is_readable(deepspeed):
     torch.testing.assert_close(average, optimizer.state[alone.head.weight][key])
 
 
-def what_cannot_work_is_refused(_):
+def what_cannot_work_is_refused(deepspeed, folder):
     for section in ("optimizer", "scheduler"):
         with pytest.raises(ConfigError, match=f"DeepSpeed's config.*cfg sets the {section} too"):
             start(zero(2) | {section: {"type": "AdamW"}}, "muon")
@@ -136,26 +135,52 @@ def what_cannot_work_is_refused(_):
             start(zero(1), rule)
     with pytest.raises(ConfigError, match="a loss scale that it never applied"):
         start(zero(0) | FP16, "adamw")
+    with pytest.raises(ConfigError, match="before it unscales them"):
+        start(zero(2) | {"torch_autocast": {"enabled": True, "dtype": "float16"}}, "adamw")
+    with pytest.raises(ConfigError, match="a universal checkpoint drops"):
+        start(zero(2) | {"checkpoint": {"load_universal": True}}, "adamw")
+    with pytest.raises(ConfigError, match="MoE layers"):
+        start(zero(2), "adamw", deepspeed.moe.layer.MoE(4, torch.nn.Linear(4, 4), 2, ep_size=2))
     with pytest.raises(ConfigError, match="is no rule"):
         start(zero(1), "torch.optim.RMSprop")
     engine = start(zero(1), "muon")
-    engine.has_moe_layers = True
+    engine.mpu = object()
     with pytest.raises(RuntimeError, match="muon needs whole parameters"):
         engine.basic_optimizer.bind(engine)
     with pytest.raises(ConfigError, match="only with DeepSpeed's own Adam"):
         start(zero(3, offload_optimizer={"device": "nvme"}), "adamw")
 
 
-def another_optimizers_checkpoint_is_refused(_):
-    folder = [tempfile.mkdtemp()]
-    dist.broadcast_object_list(folder)
+def a_resume_follows_resume_settings(_, folder):
+    edited = task.config("sgd", max_grad_norm=0.1)
+    edited["scheduler"]["num_training_steps"] = 60
+    for stage, holds in itertools.product((2, 3), ("checkpoint", "config")):
+        edited["optimizer"]["resume_settings"] = holds
+        train(saved := start(zero(stage), "sgd"), [0, 2])
+        saved.save_checkpoint(folder / str(stage))
+        engine = initialize(task.model(), edited, config=zero(stage) | BATCHES)[0]
+        alone = task.model()
+        parts = task.build(alone, "sgd")
+        task.train(alone, *parts, [0, 2], task.batch)
+        optimizer = build_optimizer(alone, edited)
+        scheduler = build_scheduler(optimizer, edited)
+        with pytest.warns(UserWarning, match="max_grad_norm"):
+            engine.load_checkpoint(folder / str(stage))
+        optimizer.load_state_dict(parts[0].state_dict())
+        scheduler.load_state_dict(parts[1].state_dict())
+        train(engine, [3])
+        task.train(alone, optimizer, scheduler, [3], task.batch)
+        task.assert_close(task.gathered_from_zero(engine.module), alone.state_dict())
+
+
+def another_optimizers_checkpoint_is_refused(_, folder):
     train(engine := start(zero(2), "adamw"), [0])
-    engine.save_checkpoint(*folder)
+    engine.save_checkpoint(folder)
     with pytest.raises(CheckpointError, match="written by another optimizer"):
-        start(zero(2), "lion").load_checkpoint(*folder)
+        start(zero(2), "lion").load_checkpoint(folder)
 
 
-def moved_internals_are_refused(deepspeed):
+def moved_internals_are_refused(deepspeed, folder):
     real = deepspeed.initialize
 
     def changed(change, **keys):
@@ -175,11 +200,10 @@ def moved_internals_are_refused(deepspeed):
             start(zero(stage), "muon")
 
 
-def an_ordinary_optimizer_is_refused(deepspeed):
-    settings = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
+def an_ordinary_optimizer_is_refused(deepspeed, folder):
     for stage in (1, 2, 3):
         net = task.model()
-        config = zero(stage) | settings | {"zero_allow_untested_optimizer": True}
+        config = zero(stage) | BATCHES | {"zero_allow_untested_optimizer": True}
         optimizer, _ = task.build(net, "muon")
         with pytest.raises((RuntimeError, ValueError), match=r"deepspeed\.initialize"):
             train(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0], [0])
@@ -188,17 +212,22 @@ def an_ordinary_optimizer_is_refused(deepspeed):
 @pytest.mark.parametrize(
     "scenarios",
     [
-        (made_in_shards, with_its_own_clip, the_average_is_readable),
+        (
+            made_in_shards,
+            with_its_own_clip,
+            the_average_is_readable,
+            a_resume_follows_resume_settings,
+        ),
         (what_cannot_work_is_refused, another_optimizers_checkpoint_is_refused),
         (moved_internals_are_refused, an_ordinary_optimizer_is_refused),
     ],
     ids=["uses", "bad configs", "bad engines"],
 )
-def test_scenarios(scenarios):
-    world.run(2, check, scenarios)
+def test_scenarios(scenarios, tmp_path):
+    world.run(2, check, scenarios, tmp_path)
 
 
-def check(scenarios):
+def check(scenarios, folder):
     deepspeed = task.import_deepspeed()
     for scenario in scenarios:
-        scenario(deepspeed)
+        scenario(deepspeed, folder)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optim_factory import plan as planning
-from optim_factory._compat import run_step_hooks, without_hooks
+from optim_factory._compat import load_hooks, run_step_hooks, without_hooks
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine import state as states
@@ -64,8 +64,7 @@ class PartitionedOptimizer(Optimizer):
     def __init__(self, template: RuleOptimizer, options: Options) -> None:
         """`template` is an optimizer of the model's own parameters, which never steps."""
         self._rules, self._views, self._options = template._rules, template._views, options
-        record = {"format": 1, "algorithm": template.algorithm, "options": options.saved()}
-        groups = [{**group, RECORD: json.dumps(record)} for group in template.param_groups]
+        groups = [{**group, RECORD: self._record()} for group in template.param_groups]
         self._names = {
             id(p): n for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)
         }
@@ -77,6 +76,10 @@ class PartitionedOptimizer(Optimizer):
         self._tensors_left = self._tensors_in_update = 0
         super().__init__(groups, dict(template.defaults))
         self._all_groups = self.param_groups  # Under ZeRO 1 and 2, `step` sees one at a time.
+
+    def _record(self) -> str:
+        options = self._options.saved()
+        return json.dumps({"format": 1, "algorithm": self._rules.main.name, "options": options})
 
     @classmethod
     def of(
@@ -97,7 +100,10 @@ class PartitionedOptimizer(Optimizer):
                     value=config.optimizer_type,
                 )
             if config._shared_key("local_params"):
-                problem, fix = "DeepSpeed averages every gradient", "Use its MoE layers."
+                problem, fix = (
+                    "DeepSpeed averages every gradient",
+                    "Remove it, or use DDP or FSDP2.",
+                )
                 raise ConfigError(problem, fix=fix, key="optimizer.local_params")
             check_cautious_decay(template._rules, options)
             for group in template.param_groups if is_flat else ():
@@ -112,13 +118,18 @@ class PartitionedOptimizer(Optimizer):
 
     def bind(self, engine: Any) -> None:
         """Learns from the finished engine where the parameters lie."""
+        if getattr(engine, "basic_optimizer", self) is not self:
+            raise RuntimeError(
+                "DeepSpeed's engine was made without this optimizer, as by evaluate() before "
+                "train(). Evaluate with another Trainer, or set eval_on_start."
+            )
         rule, stage = self._rules.main, engine.zero_optimization_stage()
         needs_shapes = isinstance(rule, MatrixRule) or bool(rule.passes())
-        is_split = engine.mpu is not None or engine.has_moe_layers or engine.autotp_size() > 1
+        is_split = engine.mpu is not None or engine.autotp_size() > 1
         if needs_shapes and is_split:
             raise RuntimeError(
-                f"{rule.name} needs whole parameters, which DeepSpeed's model parallelism and MoE "
-                "layers hide. Use an elementwise rule such as adamw, or torch's tensor parallel."
+                f"{rule.name} needs whole parameters, which DeepSpeed's model parallelism "
+                "hides. Use an elementwise rule such as adamw, or torch's tensor parallel."
             )
         try:
             tensors = stepped_tensors(engine)
@@ -138,6 +149,12 @@ class PartitionedOptimizer(Optimizer):
         self._replicas = None if stage or not needs_shapes else engine.data_parallel_group
         self._engine = weakref.ref(engine)
         self._tensors_left = self._tensors_in_update = len(tensors)
+        self._set_clip()
+
+    def _set_clip(self) -> None:
+        """ZeRO 1 and 2 restore the limit of a checkpoint, and ZeRO 3 does not."""
+        if self._engine and (engine := self._engine()):
+            engine.optimizer.clip_grad = self._options.max_grad_norm
 
     @property
     def grad_norm(self) -> float | None:
@@ -250,6 +267,9 @@ class PartitionedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """By position, as DeepSpeed saves; the settings follow `resume_settings`."""
+        pre_hooks, post_hooks = load_hooks(self)
+        for hook in pre_hooks:
+            state_dict = hook(self, dict(state_dict)) or state_dict
         saved, live = state_dict["param_groups"], self.param_groups
         records = [json.loads(group.get(RECORD, "{}")) for group in saved]
         was = [
@@ -263,9 +283,7 @@ class PartitionedOptimizer(Optimizer):
             )
         theirs = Options(**records[0]["options"])
         changes = changed_settings(theirs.effective(), self._options.effective())
-        edits = [
-            f"{key}: {how} (under DeepSpeed the config's holds)" for key, how in changes.items()
-        ]
+        edits = [f"{key}: {how}" for key, how in changes.items()]
         settings = []
         for index, (ours, old) in enumerate(
             zip(map(settings_of, live), map(settings_of, saved), strict=True)
@@ -274,8 +292,10 @@ class PartitionedOptimizer(Optimizer):
             edits += [f"{key} of group {index}: {how}" for key, how in changes.items()]
             settings.append(continued(ours, old, self._options))
         report(edits, self._options)
+        if self._options.resume_settings == "checkpoint":
+            self._options = theirs
         for group, old, new in zip(live, saved, settings, strict=True):
-            group.update(new)
+            group.update(new | {RECORD: self._record()})
             for key, tensor in zip(old["params"], group["params"], strict=True):
                 self.state.pop(tensor, None)
                 self.state[tensor] = {
@@ -283,3 +303,6 @@ class PartitionedOptimizer(Optimizer):
                     for name, value in state_dict["state"].get(key, {}).items()
                 }
         self._inner.clear()
+        self._set_clip()
+        for hook in post_hooks:
+            hook(self)

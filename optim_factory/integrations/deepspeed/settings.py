@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -21,22 +22,40 @@ _SOURCE = "DeepSpeed's config"
 
 
 def check_settings(settings: Settings, ours: str) -> None:
-    """Refuses those under which DeepSpeed would step with an optimizer of its own."""
+    """Refuses those under which DeepSpeed would not step or resume as the config says."""
     for key in ("optimizer", "scheduler"):
         if key in settings:
             fix = f"Remove that section from {_SOURCE}."
             raise ConfigError(f"{ours} sets the {key} too", fix=fix, key=key, source=_SOURCE)
+    for key, problem, fix in _unsupported(settings):
+        raise ConfigError(problem, fix=fix, key=key, source=_SOURCE)
+
+
+def _unsupported(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """The key, the problem and the fix."""
     zero = settings.get("zero_optimization") or {}
-    offloads = {key: zero.get(key) or {} for key in ("offload_optimizer", "offload_param")}
-    unsupported = {f"{key}.device": each.get("device") == "nvme" for key, each in offloads.items()}
-    unsupported["offload_optimizer.ratio"] = offloads["offload_optimizer"].get("ratio", 1) != 1
-    unsupported["offload_optimizer.super_offload"] = offloads["offload_optimizer"].get(
-        "super_offload"
-    )
-    unsupported["zenflow"] = "zenflow" in zero
-    if found := next((key for key, is_set in unsupported.items() if is_set), None):
-        problem, fix = "works only with DeepSpeed's own Adam", "Offload wholly, and to the CPU."
-        raise ConfigError(problem, fix=fix, key=f"zero_optimization.{found}", source=_SOURCE)
+    needs_its_adam = {
+        "offload_optimizer.device": _get(zero, "offload_optimizer.device") == "nvme",
+        "offload_param.device": _get(zero, "offload_param.device") == "nvme",
+        "offload_optimizer.ratio": _get(zero, "offload_optimizer.ratio") not in (None, 1),
+        "offload_optimizer.super_offload": _get(zero, "offload_optimizer.super_offload"),
+        "zenflow": _get(zero, "zenflow") is not None,
+    }
+    for key in filter(needs_its_adam.get, needs_its_adam):
+        problem = "works only with DeepSpeed's own Adam"
+        yield f"zero_optimization.{key}", problem, "Offload wholly, and to the CPU."
+    if _get(settings, "checkpoint.load_universal"):
+        problem = "a universal checkpoint drops the groups' settings, and all state but Adam's"
+        yield "checkpoint.load_universal", problem, "Resume on as many ranks as saved."
+    if _is_on(settings, "fp16") and not _stage(settings):
+        problem = (
+            "without ZeRO, DeepSpeed divides the gradients by a loss scale that it never applied"
+        )
+        yield "fp16.enabled", problem, "Use ZeRO 1, or bf16."
+    is_bfloat16 = str(_get(settings, "torch_autocast.dtype")).endswith(("bf16", "bfloat16"))
+    if _is_on(settings, "torch_autocast") and _stage(settings) and not is_bfloat16:
+        problem = "under ZeRO, DeepSpeed clips float16 autocast's gradients before it unscales them"
+        yield "torch_autocast.dtype", problem, "Set it to bfloat16, or use the fp16 section."
 
 
 def build_for(
@@ -46,19 +65,15 @@ def build_for(
     replicas: dist.ProcessGroup | None = None,
 ) -> Optimizer:
     """The optimizer to hand to DeepSpeed. It edits `settings`, so that one side clips, once."""
-    limit = Options.of(hyperparams.optimizer, hyperparams.seed).max_grad_norm
+    if any(getattr(param, "allreduce", True) is False for param in model.parameters()):
+        problem = "DeepSpeed's MoE layers need parameter groups of its own making"
+        raise ConfigError(problem, fix="Shard the experts as DTensors, under FSDP2.")
+    options = Options.of(hyperparams.optimizer, hyperparams.seed)
+    limit, stage = options.max_grad_norm, _stage(settings)
     if (theirs := settings.get("gradient_clipping", "auto")) not in ("auto", 0, limit):
         warn(f"{_SOURCE} has gradient_clipping = {theirs}. The config's limit, {limit}, holds.")
-    stage = int((settings.get("zero_optimization") or {}).get("stage", 0))
-    if not stage and _is_on(settings.get("fp16")):
-        raise ConfigError(
-            "without ZeRO, DeepSpeed divides the gradients by a loss scale that it never applied",
-            fix="Use ZeRO 1, or bf16.",
-            key="fp16.enabled",
-            source=_SOURCE,
-        )
-    is_narrow = any(_is_on(settings.get(key)) for key in ("bf16", "bfloat16"))
-    if not (stage or is_narrow):  # DeepSpeed then steps the model's own parameters, as DDP does.
+    bf16 = [settings[key] for key in ("bf16", "bfloat16") if _is_on(settings, key)]
+    if not (stage or bf16):  # DeepSpeed then steps the model's own parameters, as DDP does.
         if replicas is not None and replicas.size() < dist.get_world_size():
             raise ConfigError(
                 "with `mpu`, the norm would leave out the other model-parallel ranks",
@@ -68,9 +83,21 @@ def build_for(
         settings["gradient_clipping"] = 0.0
         return build_optimizer(model, hyperparams, process_group=dist.group.WORLD)
     settings["gradient_clipping"] = limit
+    for section in bf16 if options.skip_nonfinite else ():
+        section["check_grad_overflow"] = True
     settings |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     return PartitionedOptimizer.of(model, hyperparams, is_flat=stage > 0)
 
 
-def _is_on(section: Any) -> bool:
-    return isinstance(section, dict) and section.get("enabled") in (True, "true")
+def _get(settings: Any, path: str) -> Any:
+    for key in path.split("."):
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings
+
+
+def _is_on(settings: Settings, section: str) -> bool:
+    return _get(settings, f"{section}.enabled") in (True, "true")
+
+
+def _stage(settings: Settings) -> int:
+    return int(_get(settings, "zero_optimization.stage") or 0)
