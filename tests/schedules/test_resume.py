@@ -16,7 +16,10 @@ from tests.config.helpers import close, run, sgd, wave
 from tests.engine.support import through_disk
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:step.. found no gradient", "ignore:torch.distributed is"
+    "error::UserWarning",
+    "ignore:step.. found no gradient",
+    "ignore:torch.distributed is",
+    "ignore:TypedStorage",
 )
 
 COSINE = {"num_warmup_steps": 2, "num_training_steps": 12, "min_lr": 0.1}
