@@ -76,10 +76,8 @@ def build_optimizer(
     hyperparams = load_for_optimizer(cfg)
     with blame(hyperparams):
         config = copy.deepcopy(hyperparams.optimizer)
-        builder, options = (
-            OPTIMIZERS.builder(config.optimizer_type),
-            Options.of(config, hyperparams.seed),
-        )
+        builder = OPTIMIZERS.builder(config.optimizer_type)
+        options = Options.of(config, hyperparams.seed)
         if isinstance(model, nn.Module):
             reshard(model)
         plan = planning.make_plan(model, config)
@@ -88,10 +86,8 @@ def build_optimizer(
             raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
         optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
 
-        wrapping, watch = (
-            _wrapping(model, config, process_group, norm_group),
-            ModelWatch(model, plan.params),
-        )
+        wrapping = _wrapping(model, config, process_group, norm_group)
+        watch = ModelWatch(model, plan.params)
         _refuse_partial_depths(model, config, norm_group)
         if isinstance(optimizer, RuleOptimizer):
             optimizer._attach(options, wrapping, watch, Replanner(model, config))

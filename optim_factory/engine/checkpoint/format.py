@@ -7,7 +7,7 @@ the keys of both are frozen, and whatever a later release adds goes into the str
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,14 +80,7 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
     """Turn what torch packed into our format."""
     infos = iter(live.params)
     groups, state = [], {}
-    # FSDP1 gathers state only where all parameters have the same tensors, all of one dtype.
-    shaped = [
-        {n: t for n, t in each.items() if getattr(t, "ndim", 0)}
-        for each in packed["state"].values()
-    ]
-    dtypes = {tensor.dtype for each in shaped for tensor in each.values()}
-    names = sorted({name for each in shaped for name in each})
-    uniform = live.fsdp1 and (len(dtypes) > 1 or any(len(each) < len(names) for each in shaped))
+    names = _names_to_unify(packed["state"].values()) if live.fsdp1 else []
     for group in packed["param_groups"]:
         own = [next(infos) for _ in group["params"]]
         group = {key: plain(value) for key, value in group.items() if key != "norm_group"}
@@ -105,12 +98,23 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             "views": [live.views.get(info.name) for info in own],
             "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
         }
-        record |= {"uniform": True} if uniform else {}
+        record |= {"uniform": True} if names else {}
         groups.append({**group, RECORD: json.dumps(record)})
         for key, info in zip(group["params"], own, strict=True):
             if (tensors := packed["state"].get(key)) and not info.is_elsewhere:
-                state[key] = _uniform(tensors, names, info.param) if uniform else _stored(tensors)
+                state[key] = _uniform(tensors, names, info.param) if names else _stored(tensors)
     return {"state": state, "param_groups": groups}
+
+
+def _names_to_unify(states: Iterable[State]) -> list[str]:
+    """FSDP1 gathers state only where all parameters have the same tensors, all of one dtype.
+
+    Empty where that holds already.
+    """
+    shaped = [{n: t for n, t in each.items() if getattr(t, "ndim", 0)} for each in states]
+    dtypes = {tensor.dtype for each in shaped for tensor in each.values()}
+    names = sorted({name for each in shaped for name in each})
+    return names if len(dtypes) > 1 or any(len(each) < len(names) for each in shaped) else []
 
 
 def _stored(state: State) -> State:

@@ -155,10 +155,8 @@ def _misfits(saved: Saved, info: ParamInfo, rule: Rule, live: Live) -> Iterator[
         or (param.state is None and not info.param.requires_grad)
     ):
         return
-    specs, wrote = (
-        live.specs(info, rule),
-        live.rules.of({**live.groups[info.group], **param.settings}),
-    )
+    specs = live.specs(info, rule)
+    wrote = live.rules.of({**live.groups[info.group], **param.settings})
     written = specs.keys() & live.specs(info, wrote).keys()
     needed = {
         "step",
