@@ -140,9 +140,18 @@ def report_overflow(scaler: Any, optimizer: Optimizer, overflow: Tensor) -> None
 
 
 class UnscalesInStep:
-    """Tells a GradScaler to call `step()` with scaled gradients, and after an overflow too."""
+    """Can tell a GradScaler to call `step()` with scaled gradients, and after an overflow too."""
 
-    _step_supports_amp_scaling = True
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._unscales()
+
+    def _unscales(self) -> bool:
+        return True
+
+
+is_zero_tensor = Tensor._is_zerotensor
+"""Whether it is the tensor without storage that autograd may give for a gradient of zeros."""
 
 
 def load_hooks(optimizer: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:

@@ -71,6 +71,8 @@ class Update(NamedTuple):
     """If set, the last moment is a float32 average of the weights."""
     fused: Fused | None = None
     """If set, a back end may run this kernel in place of `direction`."""
+    ema_warmup: bool = True
+    """Whether update k keeps at most (1+k)/(10+k) of the average."""
 
     def apply(self, p: Fp32View) -> None:
         with self.averaging([p]):
@@ -98,7 +100,8 @@ class Update(NamedTuple):
                 p.moments[-1].add_(p.weight * (p.step == 1))
         yield
         for p in views:
-            p.moments[-1].lerp_(p.weight, _at_least(9 / (10 + p.step), 1 - self.ema_decay))
+            least = 9 / (10 + p.step) if self.ema_warmup else 0.0
+            p.moments[-1].lerp_(p.weight, _at_least(least, 1 - self.ema_decay))
 
 
 class MatrixJob(NamedTuple):

@@ -23,6 +23,9 @@ class LRGroupConfig(Settings):
     fail_on_empty: bool = setting(True, "Whether a group that gets no parameter is an error.")
     weight_decay: float | None = setting(None, "The group's decay. Omitted: inherited.", ge=0)
     include_1d: bool = setting(False, "Also take the vectors that no group's `include` names.")
+    _: KW_ONLY
+    start_step: int = setting(0, "The first 0-based update that the group takes part in.", ge=0)
+    stop_step: int | None = setting(None, "The first update that it no longer takes part in.", gt=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +45,22 @@ class LRScaleConfig(Settings):
     match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
     scale: float = setting(1.0, "Multiplies the rate that the parameter would have had.", ge=0)
     fail_on_empty: bool = setting(True, "Whether a regex that matches nothing is an error.")
+
+
+@dataclass
+class WeightAverageConfig(Settings):
+    """A running average of the weights, read with `optimizer.ema_weights()`."""
+
+    decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
+    warmup: bool = setting(True, "Whether update k keeps at most (1 + k)/(10 + k) of it.")
+
+
+@dataclass
+class SkipSpikesConfig(Settings):
+    """Skips a step whose gradient norm lies far above the recent ones."""
+
+    window: int = setting(128, "How many of the latest norms count as recent.", ge=4, le=10_000)
+    sigma: float = setting(6.0, "How many standard deviations above their mean is far.", gt=0)
 
 
 @dataclass
@@ -99,6 +118,22 @@ class OptimizerConfig(Settings):
     )
     local_params: Sequence[str] = setting(
         (), "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
+    )
+    clip_scope: str = setting(
+        "global",
+        "Clip all gradients together, or a matrix rule's matrices apart from the rest.",
+        choices=("global", "algorithm"),
+    )
+    skip_spikes: SkipSpikesConfig | None = setting(None, "Skip and count a step that is a spike.")
+    weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
+    track_stats: bool | int = setting(
+        False, "Measure `optimizer.stats()` at every update, or at every so many.", ge=0
+    )
+    unique_group_names: bool = setting(
+        False, "Give each piece of a split group its own name, such as `base/no_decay`."
+    )
+    resume_partial: bool = setting(
+        False, "Load a checkpoint of other parameters: keep the moments it has, and start the rest."
     )
 
     def __post_init__(self) -> None:
