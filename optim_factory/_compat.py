@@ -1,4 +1,4 @@
-"""The private names of torch, OmegaConf and transformers that this package relies on.
+"""The private names of torch, OmegaConf and the trainers that this package relies on.
 
 tests/test_compat.py fails when one of them moves, or when one is used anywhere else. The kernels
 import nothing from here, so their operators are listed in `optim_kernels._compat`.
@@ -186,6 +186,15 @@ def calling_zero_group() -> dist.ProcessGroup | None:
     module = sys.modules.get("torch.distributed.optim")
     zero = module and _caller(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
     return zero.process_group if zero else None
+
+
+def monitors_group_names() -> bool:
+    """Whether a Lightning Trainer is at work whose LearningRateMonitor would refuse equal names."""
+    for package in filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))):
+        if trainer := _caller(package.Trainer, "_run"):
+            monitor = package.callbacks.LearningRateMonitor
+            return any(isinstance(callback, monitor) for callback in trainer.callbacks)
+    return False
 
 
 def _caller(cls: type, method: str) -> Any:
