@@ -121,7 +121,10 @@ class Backend:
         """Advance the momentum, and write Newton-Schulz's input to each `out` that is given."""
         self.ran["muon_direction", "portable"] += len(jobs)
         for job, out in zip(jobs, outs, strict=True):
-            direction = job.update.direction(p := Fp32View(job.shard, decision))
+            # The average keeps its place among the moments, emptied so that nothing copies it.
+            own, average = job.update.split_moments(job.shard)
+            shard = job.shard._replace(moments=(*own, *(each[:0] for each in average)))
+            direction = job.update.direction(p := Fp32View(shard, decision))
             if out is not None:
                 out.copy_(direction)
             p.store_moments()
@@ -129,11 +132,13 @@ class Backend:
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
     ) -> None:
-        """Decay the weights and subtract the orthogonal updates, which have any float dtype."""
+        """Decay the weights, subtract updates of any float dtype, and move the average."""
         self.ran["muon_descend", "portable"] += len(jobs)
         for job, update in zip(jobs, updates, strict=True):
-            p = Fp32View(job.shard._replace(moments=()), decision)
-            job.update.descend(p, update, job.scale)
+            _, average = job.update.split_moments(job.shard)
+            p = Fp32View(job.shard._replace(moments=average), decision)
+            with job.update.averaging([p]):
+                job.update.descend(p, update, job.scale)
             p.store()
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:

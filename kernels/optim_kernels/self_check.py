@@ -80,21 +80,25 @@ def _cases() -> Iterator[tuple[str, _Case, float | None]]:
 
 
 def _updates() -> dict[str, tuple[Update, int]]:
-    """Each with its number of moments. The settings are large, so that a fault shows in 16 bits."""
+    """Each with the rule's number of moments. Large settings make a fault show in 16 bits."""
 
     def update(fused: Fused, **options: Any) -> Update:
         direction = functools.partial(_expected_direction, fused)
         return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
 
+    fixed_average = {"ema_decay": 0.7, "ema_warmup": False}
     return {
         "AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4), 2),
         "cautious AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4, cautious=True), 2),
-        "Adam with an average": (update(Adam(0.8, 0.9, 0.1, l2=0.4), ema_decay=0.7), 3),
+        "Adam with an average": (update(Adam(0.8, 0.9, 0.1, l2=0.4), ema_decay=0.7), 2),
         "SGD": (update(Sgd(0.0, False, l2=0.4)), 0),
         "SGD with momentum": (update(Sgd(0.8, False, l2=0.0)), 1),
+        "SGD with an average": (update(Sgd(0.0, False, l2=0.4), **fixed_average), 0),
         "Adagrad": (update(Adagrad(0.1, l2=0.4)), 1),
+        "Adagrad with an average": (update(Adagrad(0.1, l2=0.0), ema_decay=0.7), 1),
         "Muon": (update(Muon(0.8, True), weight_decay=0.4), 1),
         "cautious Muon": (update(Muon(0.8, False), weight_decay=0.4, cautious=True), 1),
+        "Muon with an average": (update(Muon(0.8, True), **fixed_average), 1),
     }
 
 
@@ -107,7 +111,7 @@ def _expected_direction(fused: Fused, p: Fp32View) -> Tensor:
         return m / (v.sqrt() + fused.eps)
     if isinstance(fused, Adagrad):
         return g / (p.moments[0].add_(g * g).sqrt() + fused.eps)
-    if not p.moments:
+    if not fused.momentum:
         return g
     buffer = p.moments[0].mul_(fused.momentum).add_(g)
     return g + fused.momentum * buffer if fused.nesterov else buffer
@@ -148,7 +152,9 @@ def _step(update: Update, moments: int, skip: bool, backend: Backend) -> _Result
     device, sample = backend.device, _sampler()
     kinds = [(size, *form) for form in _FORMATS for size in _SIZES] + [(_LONG, *_FORMATS[0])]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
-    shards = [_shard(sample, device, moments, next(steps), *kind) for kind in kinds]
+    shards = [
+        _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
+    ]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
     decision = StepDecision(scale, scale.isnan())
     directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
@@ -179,6 +185,7 @@ def _shard(
     sample: Callable[..., Tensor],
     device: torch.device,
     moments: int,
+    averages: bool,
     steps: int,
     size: int,
     dtype: torch.dtype,
@@ -188,7 +195,7 @@ def _shard(
     weight, master = sample(size), None
     if precision == "master":
         weight, master = split_master(weight, dtype)
-    moment_dtypes = (moment_dtype, moment_dtype, torch.float32)[:moments]
+    moment_dtypes = [moment_dtype] * moments + [torch.float32] * averages
     return ParamShard(
         weight.to(device, dtype),
         sample(size).to(device, dtype),

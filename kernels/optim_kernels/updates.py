@@ -19,11 +19,12 @@ from optim_kernels.precision import Fp32View
 Scalar = float | Tensor
 
 
-# The settings of the fused kernels. `l2` times the weight is added to the gradient.
+# The settings of the fused kernels. `l2` times the weight is added to the gradient. Each kernel
+# also keeps the average of the weights, which follows the moments that are listed here.
 
 
 class Adam(NamedTuple):
-    """Moments: m and v. The kernels also cover both kinds of decoupled decay, and the average."""
+    """Moments: m and v. The kernels also cover both kinds of decoupled decay."""
 
     beta1: float
     beta2: float
@@ -68,11 +69,20 @@ class Update(NamedTuple):
     cautious: bool = False
     """An element decays only where u·w ≥ 0."""
     ema_decay: float | None = None
-    """If set, the last moment is a float32 average of the weights."""
+    """If set, the last moment is an average of the weights, in float32 or in their float64."""
     fused: Fused | None = None
     """If set, a back end may run this kernel in place of `direction`."""
     ema_warmup: bool = True
     """Whether update k keeps at most (1+k)/(10+k) of the average."""
+
+    @property
+    def averages(self) -> bool:
+        return self.ema_decay is not None
+
+    def split_moments(self, shard: ParamShard) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The rule's own moments, and the average if one is kept."""
+        count = len(shard.moments) - self.averages
+        return shard.moments[:count], shard.moments[count:]
 
     def apply(self, p: Fp32View) -> None:
         with self.averaging([p]):

@@ -67,7 +67,7 @@ class CpuBackend(Backend):
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
         if decision.skip or not shards:
             return
-        described = _describe(update, {len(shard.moments) for shard in shards})
+        described = _describe(update, {len(shard.moments) - update.averages for shard in shards})
         if described is None:
             super().update(update, shards, decision)
             return
@@ -81,7 +81,7 @@ class CpuBackend(Backend):
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
             kernel(torch.get_num_threads(), len(indices), rows, settings, scale)
 
-        if left := self._sweep(operation, shards, tables.outputs, launch):
+        if left := self._sweep(operation, shards, tables.outputs, launch, update.averages):
             super().update(update, [shards[i] for i in left], decision)
 
     def muon(
@@ -94,14 +94,17 @@ class CpuBackend(Backend):
     ) -> None:
         if decision.skip or not jobs:
             return
-        size, shards = rows * cols, [job.shard for job in jobs]
+        size, shards, averages = rows * cols, [job.shard for job in jobs], jobs[0].update.averages
         whole = all(
-            len(shard.moments) == 1 and shard.weight.numel() % size == 0 for shard in shards
+            update.averages == averages
+            and len(shard.moments) == 1 + averages
+            and shard.weight.numel() % size == 0
+            for shard, update, _ in jobs
         )
         if not (whole and self.ns_dtype(recipe, rows, cols) == torch.float32):
             super().muon(jobs, rows, cols, recipe, decision)
             return
-        table = tables.shard_table(shards)
+        table = tables.shard_table(shards, averages)
         if fused := [jobs[i] for i in table.taken]:
             places = integers(
                 value
@@ -123,13 +126,14 @@ class CpuBackend(Backend):
     ) -> None:
         if decision.skip:
             return
-        if not all(job.update.fused for job in jobs):
+        if not all(u.fused and len(shard.moments) == 1 + u.averages for shard, u, _ in jobs):
             super().muon_direction(jobs, outs, decision)
             return
         for sends in (True, False):
             chosen = [i for i, out in enumerate(outs) if (out is not None) == sends]
             some, targets = [jobs[i] for i in chosen], [outs[i] for i in chosen]
-            if left := self._muon_pass("muon_direction", some, targets, decision, _moments):
+            bare = list(map(_without_average, some))
+            if left := self._muon_pass("muon_direction", bare, targets, decision, _moments):
                 super().muon_direction(
                     [some[i] for i in left], [targets[i] for i in left], decision
                 )
@@ -139,10 +143,12 @@ class CpuBackend(Backend):
     ) -> None:
         if decision.skip:
             return
-        # This pass reads neither gradient nor momentum, so theirs need not be usable.
-        bare = [job._replace(shard=_weight_only(job.shard)) for job in jobs]
-        if left := self._muon_pass("muon_descend", bare, updates, decision, _weights):
-            super().muon_descend([jobs[i] for i in left], [updates[i] for i in left], decision)
+        for averages in {job.update.averages for job in jobs}:
+            chosen = [i for i, job in enumerate(jobs) if job.update.averages == averages]
+            some, moves = [jobs[i] for i in chosen], [updates[i] for i in chosen]
+            bare = list(map(_weight_and_average, some))
+            if left := self._muon_pass("muon_descend", bare, moves, decision, _descended):
+                super().muon_descend([some[i] for i in left], [moves[i] for i in left], decision)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
@@ -164,15 +170,20 @@ class CpuBackend(Backend):
         return total, [tensors[i] for i in left]
 
     def _sweep(
-        self, operation: str, shards: Sequence[ParamShard], written: Written, launch: Launch
+        self,
+        operation: str,
+        shards: Sequence[ParamShard],
+        written: Written,
+        launch: Launch,
+        averages: bool = False,
     ) -> list[int]:
         """Launch an elementwise kernel on the shards that it takes; return the others' indices."""
-        rows, taken, odd = tables.shard_table(shards)
+        rows, taken, odd = tables.shard_table(shards, averages)
         launch(taken, rows)
         done, left = [shards[index] for index in taken], []
         for index in odd:
             with tables.staged(shards[index], written(shards[index])) as shard:
-                rows, taken, _ = tables.shard_table([shard])
+                rows, taken, _ = tables.shard_table([shard], averages)
                 if taken:
                     launch([index], rows)
                     done.append(shards[index])
@@ -192,8 +203,8 @@ class CpuBackend(Backend):
         written: Written,
     ) -> Sequence[int]:
         """Newton-Schulz's input or output travels in the place of a second moment."""
-        if {len(job.shard.moments) for job in jobs} != {1}:
-            return range(len(jobs))
+        if not jobs:
+            return []
         kernel = getattr(self._native, operation)
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
@@ -201,8 +212,8 @@ class CpuBackend(Backend):
             kernel(torch.get_num_threads(), len(indices), rows, rules)
 
         shards = [
-            job.shard if other is None else job.shard._replace(moments=(*job.shard.moments, other))
-            for job, other in zip(jobs, others, strict=True)
+            s if other is None else s._replace(moments=(s.moments[0], other, *s.moments[1:]))
+            for (s, _, _), other in zip(jobs, others, strict=True)
         ]
         return self._sweep(operation, shards, written, launch)
 
@@ -248,15 +259,19 @@ def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]
 
 
 def _describe(update: Update, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:
-    """The kernel and the fields of its struct in csrc/updates.c, given the moment counts."""
-    fused, lr, average = update.fused, update.lr, update.ema_decay
-    if isinstance(fused, Adam) and moments == {2 if average is None else 3}:
-        return "adam", (lr, *fused, update.weight_decay, update.cautious, average or 0)
+    """The kernel and the fields of its struct in csrc/updates.c, given the rule's moment counts."""
+    fused, lr, ema = update.fused, update.lr, _ema(update)
+    if isinstance(fused, Adam) and moments == {2}:
+        return "adam", (lr, *fused, update.weight_decay, update.cautious, *ema)
     if isinstance(fused, Sgd) and moments in ({0}, {1}):
-        return "sgd", (lr, *fused)
+        return "sgd", (lr, *fused, *ema)
     if isinstance(fused, Adagrad) and moments == {1}:
-        return "adagrad", (lr, *fused)
+        return "adagrad", (lr, *fused, *ema)
     return None
+
+
+def _ema(update: Update) -> tuple[float, bool]:
+    return update.ema_decay or 0, update.ema_warmup
 
 
 def _scale(decision: StepDecision) -> float:
@@ -270,15 +285,25 @@ def _muon_rules(jobs: Sequence[MatrixJob], decision: StepDecision) -> ctypes.Arr
     for _, update, scale in jobs:
         momentum = update.fused or Muon(0, False)  # Any rule may use the pass that descends.
         fields += update.lr, *momentum, update.weight_decay, update.cautious, scale, grad_scale
+        fields += _ema(update)
     return doubles(fields)
 
 
-def _weight_only(shard: ParamShard) -> ParamShard:
-    return shard._replace(grad=shard.weight, moments=(shard.weight,))
+def _without_average(job: MatrixJob) -> MatrixJob:
+    if not job.update.averages:
+        return job
+    return job._replace(shard=job.shard._replace(moments=job.shard.moments[:-1]))
 
 
-def _weights(shard: ParamShard) -> Sequence[Tensor]:
-    return (shard.weight,) if shard.master is None else (shard.weight, shard.master)
+def _weight_and_average(job: MatrixJob) -> MatrixJob:
+    """The descent reads neither gradient nor momentum, so theirs need not be usable."""
+    weight, (_, average) = job.shard.weight, job.update.split_moments(job.shard)
+    return job._replace(shard=job.shard._replace(grad=weight, moments=(weight, *average)))
+
+
+def _descended(shard: ParamShard) -> Sequence[Tensor]:
+    weights = (shard.weight,) if shard.master is None else (shard.weight, shard.master)
+    return (*weights, *shard.moments[2:])
 
 
 def _moments(shard: ParamShard) -> Sequence[Tensor]:

@@ -62,8 +62,11 @@ def gradient_table(tensors: Sequence[Tensor]) -> Table:
     return _table(fields, column.misfits(column.sizes, _FLOATS), width=3)
 
 
-def shard_table(shards: Sequence[ParamShard]) -> Table:
-    """`ParamShard` of csrc/shard.h, for those that are row-major. All have equally many moments."""
+def shard_table(shards: Sequence[ParamShard], averages: bool = False) -> Table:
+    """`ParamShard` of csrc/shard.h, for those that are row-major. All have equally many moments.
+
+    With `averages`, the last moment takes the row's last place.
+    """
     count = len(shards)
     tensors: list[Tensor] = []
     for weight, grad, step, moments, _, _ in shards:  # Shard by shard, as they lie in memory.
@@ -82,6 +85,8 @@ def shard_table(shards: Sequence[ParamShard]) -> Table:
     for column in (weights, *others):
         fields += column.addresses, column.formats
         left += column.misfits(weights.sizes, _FLOATS)
+    if averages:
+        fields[-2:-2] = [_repeat(0, count)] * (_SHARD_FIELDS - len(fields))
     for shard in (shards[i] for i in set(left)):
         if len(shapes := {tuple(tensor.shape) for tensor in (shard.grad, *outputs(shard))}) > 1:
             raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")

@@ -40,7 +40,7 @@ class NpuBackend(Backend):
         return _norm(torch.cat([norm.view(1) for norm in norms]))  # Its results may be vectors.
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
-        adam, has_options = update.fused, update.cautious or update.ema_decay is not None
+        adam, has_options = update.fused, update.cautious or update.averages
         if not isinstance(adam, Adam) or adam.l2 or has_options or isinstance(update.lr, Tensor):
             super().update(update, shards, decision)
             return

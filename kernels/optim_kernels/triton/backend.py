@@ -52,8 +52,7 @@ class TritonBackend(Backend):
         rows, others = [], []
         for shard in shards:
             if self._takes(shard):
-                operands = shard.weight, shard.master, shard.grad, *shard.moments
-                rows.append(Row(operands, shard.step, shard.noise))
+                rows.append(_row(shard, shard.grad, *update.split_moments(shard)))
             else:
                 others.append(shard)
         if rows:
@@ -64,7 +63,7 @@ class TritonBackend(Backend):
                 rows,
                 *self._decision(decision),
                 *self._rate(update.lr),
-                *map(float, settings),
+                *map(float, (*settings, *_ema(update))),
             )
             _mark_changed(rows)
         super().update(update, others, decision)
@@ -95,18 +94,17 @@ class TritonBackend(Backend):
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
     ) -> None:
-        groups: dict[tuple[Scalar, float, bool, float], list[Row]] = defaultdict(list)
+        groups: dict[tuple[Scalar, ...], list[Row]] = defaultdict(list)
         for job, update in zip(jobs, updates, strict=True):
-            shard = job.shard
+            shard, rule, scale = job
             if not self._takes(shard):
                 super().muon_descend([job], [update], decision)
                 continue
             if not _is_float_like(update, shard.weight):
                 update = torch.empty_like(shard.weight, dtype=torch.float32).copy_(update)
-            row = Row((shard.weight, shard.master, update), shard.step, shard.noise)
-            groups[job.update.lr, job.update.weight_decay, job.update.cautious, job.scale].append(
-                row
-            )
+            _, average = rule.split_moments(shard)
+            key = rule.lr, rule.weight_decay, rule.cautious, scale, *_ema(rule)
+            groups[key].append(_row(shard, update, (), average))
         skip, _ = self._decision(decision)
         for (lr, *settings), rows in groups.items():
             self.ran["muon_descend", self.name] += len(rows)
@@ -180,7 +178,20 @@ def _kernel_for(fused: Adam | Sgd | Adagrad, update: Update) -> tuple[Any, tuple
     logs = (math.log(beta) if beta else -math.inf for beta in (fused.beta1, fused.beta2))
     moments = 1 - fused.beta1, fused.beta2, 1 - fused.beta2
     decays = fused.l2, update.weight_decay, update.cautious
-    return elementwise.adam, (*logs, *moments, fused.eps, *decays, 1 - (update.ema_decay or 0))
+    return elementwise.adam, (*logs, *moments, fused.eps, *decays)
+
+
+def _ema(update: Update) -> tuple[float, bool]:
+    return 1 - (update.ema_decay or 0), update.ema_warmup
+
+
+def _row(
+    shard: ParamShard, grad: Tensor, moments: Sequence[Tensor], average: Sequence[Tensor]
+) -> Row:
+    """The operands of an update. The average has the same place whatever the rule."""
+    gap = (None,) * (2 - len(moments)) if average else ()
+    operands = shard.weight, shard.master, grad, *moments, *gap, *average
+    return Row(operands, shard.step, shard.noise)
 
 
 def _is_plain_float(tensor: Tensor) -> bool:

@@ -1,9 +1,10 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
 """The multi-tensor kernels. `optim_kernels.updates` describes their settings.
 
-An update's operands are the weight, its master, the gradient and then the moments. `skip`, `scale`
-and `lr_factor` point to scalars on the device, and the rate is `lr` times `lr_factor`. Divisions
-and roots are correctly rounded, so that replicas stay equal on GPUs of different generations.
+An update's operands are the weight, its master, the gradient, two moments and the weights' average.
+`skip`, `scale` and `lr_factor` point to scalars on the device, and the rate is `lr` times
+`lr_factor`. Divisions and roots are correctly rounded, so that replicas stay equal on GPUs of
+different generations.
 """
 
 import inspect
@@ -51,6 +52,7 @@ def adam(
     decay,
     cautious,
     ema_rest,
+    ema_warmup,
     ALIGNED: tl.constexpr,
 ):
     """A `rest` is 1 − β, taken on the host, where the subtraction loses no digits."""
@@ -59,12 +61,11 @@ def adam(
     row, start, stop = locate(table, rows, ALIGNED)
     weight, master, grad = _parameter(row, ALIGNED)
     first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
-    average = operand(row, 5, ALIGNED)
-    seeds = seed(row, 0), seed(row, 1), seed(row, 2), seed(row, 3)
+    average = _average(row, ema_rest, ema_warmup, ALIGNED)
+    seeds = seed(row, 0), seed(row, 1), seed(row, 2)
     factor, rate, step = tl.load(scale), lr * tl.load(lr_factor), step_of(row)
     step_size = tl.div_rn(rate, _debias(log_beta1, step))
     root_factor = tl.div_rn(1.0, tl.sqrt_rn(_debias(log_beta2, step)))
-    ema_share = tl.maximum(tl.div_rn(9.0, 10 + step.to(tl.float32)), ema_rest)
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         g, m, v = load(grad, at), load(first, at), load(second, at)
@@ -77,18 +78,30 @@ def adam(
         store(first, at, m, seeds[1])
         store(second, at, v, seeds[2])
         store_weight(weight, master, at, new, seeds[0])
-        if average[1] != ABSENT:
-            s = load(average, at) + tl.where(step == 1, w, 0.0)
-            store(average, at, s + ema_share * (new - s), seeds[3])
+        _follow(average, at, w, new)
 
 
 @_kernel
-def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, l2, ALIGNED: tl.constexpr):
+def sgd(
+    table,
+    rows,
+    skip,
+    scale,
+    lr,
+    lr_factor,
+    momentum,
+    nesterov,
+    l2,
+    ema_rest,
+    ema_warmup,
+    ALIGNED: tl.constexpr,
+):
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
     weight, master, grad = _parameter(row, ALIGNED)
     buffer = operand(row, 3, ALIGNED)
+    average = _average(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, rate = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -97,16 +110,21 @@ def sgd(table, rows, skip, scale, lr, lr_factor, momentum, nesterov, l2, ALIGNED
         g = _decayed(g * factor, w, l2)
         if buffer[1] != ABSENT:
             g = _accumulate(buffer, at, g, momentum, nesterov, seeds[1])
-        store_weight(weight, master, at, w - rate * g, seeds[0])
+        new = w - rate * g
+        store_weight(weight, master, at, new, seeds[0])
+        _follow(average, at, w, new)
 
 
 @_kernel
-def adagrad(table, rows, skip, scale, lr, lr_factor, eps, l2, ALIGNED: tl.constexpr):
+def adagrad(
+    table, rows, skip, scale, lr, lr_factor, eps, l2, ema_rest, ema_warmup, ALIGNED: tl.constexpr
+):
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
     weight, master, grad = _parameter(row, ALIGNED)
     squares = operand(row, 3, ALIGNED)
+    average = _average(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, rate = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -115,8 +133,9 @@ def adagrad(table, rows, skip, scale, lr, lr_factor, eps, l2, ALIGNED: tl.conste
         g = _decayed(g * factor, w, l2)
         total += g * g
         store(squares, at, total, seeds[1])
-        update = tl.div_rn(g, tl.sqrt_rn(total) + eps)
-        store_weight(weight, master, at, w - rate * update, seeds[0])
+        new = w - rate * tl.div_rn(g, tl.sqrt_rn(total) + eps)
+        store_weight(weight, master, at, new, seeds[0])
+        _follow(average, at, w, new)
 
 
 @_kernel
@@ -137,24 +156,53 @@ def muon_direction(table, rows, skip, scale, momentum, nesterov, ALIGNED: tl.con
 
 @_kernel
 def muon_descend(
-    table, rows, skip, lr, lr_factor, decay, cautious, update_scale, ALIGNED: tl.constexpr
+    table,
+    rows,
+    skip,
+    lr,
+    lr_factor,
+    decay,
+    cautious,
+    update_scale,
+    ema_rest,
+    ema_warmup,
+    ALIGNED: tl.constexpr,
 ):
     """The orthogonal update stands in the gradient's place."""
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
     weight, master, update = _parameter(row, ALIGNED)
+    average = _average(row, ema_rest, ema_warmup, ALIGNED)
     rate, weight_seed = lr * tl.load(lr_factor), seed(row, 0)
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         o, w = load(update, at), load_weight(weight, master, at)
         new = _shrunk(w, o, 1 - rate * decay, cautious) - rate * update_scale * o
         store_weight(weight, master, at, new, weight_seed)
+        _follow(average, at, w, new)
 
 
 @triton.jit
 def _parameter(row, ALIGNED: tl.constexpr):
     return operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
+
+
+@triton.jit
+def _average(row, rest, warmup, ALIGNED: tl.constexpr):
+    """What `_follow` takes: the operand, the new weight's share, and whether this is update 1."""
+    step = step_of(row)
+    share = tl.maximum(tl.div_rn(9.0 * warmup, 10 + step.to(tl.float32)), rest)
+    return operand(row, 5, ALIGNED), share, step == 1
+
+
+@triton.jit
+def _follow(average, at, old, new):
+    """Moves the average, if there is one, towards the new weight. It starts as the old one."""
+    target, share, is_first = average
+    if target[1] != ABSENT:
+        s = load(target, at) + tl.where(is_first, old, 0.0)
+        store(target, at, s + share * (new - s), 0)
 
 
 @triton.jit

@@ -34,6 +34,10 @@ def without(**fields):
     )
 
 
+def without_average(job):
+    return job._replace(update=job.update._replace(ema_decay=None))
+
+
 def one_corner_off(symmetric, a, b, **keys):
     product = symmetric(a.float(), b.float(), **keys)
     product[:, 0, -1] *= 1.001
@@ -59,6 +63,16 @@ FAULTS = {
         "Muon",
         "muon_descend",
         lambda f, jobs, *rest: f([job._replace(scale=1.0) for job in jobs], *rest),
+    ),
+    "a warm-up that stays on": (
+        "SGD with an average",
+        "update",
+        lambda f, rule, *rest: f(rule._replace(ema_warmup=True), *rest),
+    ),
+    "no average": (
+        "Muon with an average",
+        "muon_descend",
+        lambda f, jobs, *rest: f([without_average(job) for job in jobs], *rest),
     ),
     "inexact mirror": ("the symmetric product.*mirror", "symmetric", one_corner_off),
     "no addend": ("Newton-Schulz", "product", lambda product, a, b, beta=0.0: product(a, b)),

@@ -3,6 +3,8 @@
 
 #include "formats.h"
 
+enum { AVERAGE = 2 };  // The weights' average is the last of the moments, whatever the rule.
+
 // A row of the table that tables.py builds. Its arrays are dense and in one order.
 typedef struct {
     int64_t size;
@@ -105,8 +107,8 @@ INLINE void sweep_if(Cursor *at, int64_t end, Formula *formula, const void *cons
         if (s->moments[i].data && s->moments[i].format != p.moments) return;
         s->moments[i].format = p.moments;
     }
-    if (s->moments[2].data && s->moments[2].format != FLOAT32) return;
-    s->weight.format = s->grad.format = p.weight, s->moments[2].format = FLOAT32;
+    if (s->moments[AVERAGE].data && s->moments[AVERAGE].format != FLOAT32) return;
+    s->weight.format = s->grad.format = p.weight, s->moments[AVERAGE].format = FLOAT32;
     s->master = p.master ? s->master : NULL, s->stochastic = p.stochastic;
     for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
     at->at = c.at;

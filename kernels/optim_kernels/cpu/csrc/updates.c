@@ -32,12 +32,33 @@ INLINE Floats accumulate(const Cursor *c, Floats g, float momentum, bool nestero
 }
 
 typedef struct {
-    double lr, beta1, beta2, eps, l2, weight_decay, cautious, ema_decay;
+    float gain;
+    bool first;
+} EmaStep;
+
+INLINE EmaStep ema_step(Ema ema, const ParamShard *shard) {
+    if (!shard->moments[AVERAGE].data) return (EmaStep){0};
+    int64_t step = *shard->step;
+    return (EmaStep){fmax(ema.warmup ? 9.0 / (10 + step) : 0, 1 - ema.decay), step == 1};
+}
+
+// Stores the new weight, and moves the average towards it. The average starts as the old weight.
+INLINE void move_weight(const Cursor *c, Floats old, Floats w, EmaStep ema) {
+    write_weight(c, w);
+    if (!c->shard.moments[AVERAGE].data) return;
+    Floats average = ema.first ? read_moment(c, AVERAGE) + old : read_moment(c, AVERAGE);
+    write_moment(c, AVERAGE, scaled_sum(ema.gain, w - average, average));
+}
+
+typedef struct {
+    double lr, beta1, beta2, eps, l2, weight_decay, cautious;
+    Ema ema;
 } Adam;
 
 typedef struct {
-    float l2, shrink, beta1, gain1, beta2, gain2, debias2, eps, rate, ema_gain;
-    bool cautious, first;
+    float l2, shrink, beta1, gain1, beta2, gain2, debias2, eps, rate;
+    bool cautious;
+    EmaStep ema;
 } AdamStep;
 
 INLINE void adam_formula(const Cursor *c, const void *constants) {
@@ -49,11 +70,7 @@ INLINE void adam_formula(const Cursor *c, const void *constants) {
     Floats w = scaled_sum(-k->rate, update, shrunk(old, update, k->shrink, k->cautious));
     write_moment(c, 0, m);
     write_moment(c, 1, v);
-    write_weight(c, w);
-    if (c->shard.moments[2].data) {
-        Floats average = k->first ? read_moment(c, 2) + old : read_moment(c, 2);
-        write_moment(c, 2, scaled_sum(k->ema_gain, w - average, average));
-    }
+    move_weight(c, old, w, k->ema);
 }
 
 static double adam_chunk(const void *context, Chunk chunk) {
@@ -71,9 +88,8 @@ static double adam_chunk(const void *context, Chunk chunk) {
         .debias2 = 1 / sqrt(1 - pow(rule->beta2, step)),
         .eps = rule->eps,
         .rate = rule->lr / (1 - pow(rule->beta1, step)),
-        .ema_gain = fmax(9.0 / (10 + step), 1 - rule->ema_decay),
         .cautious = rule->cautious,
-        .first = step == 1,
+        .ema = ema_step(rule->ema, shard),
     };
     sweep(shard, pass->grad_scale, chunk.begin, chunk.end, adam_formula, &k);
     return 0;
@@ -81,39 +97,54 @@ static double adam_chunk(const void *context, Chunk chunk) {
 
 typedef struct {
     double lr, momentum, nesterov, l2;
+    Ema ema;
 } Sgd;
 
+typedef struct {
+    Sgd rule;
+    EmaStep ema;
+} SgdStep;
+
 INLINE void sgd_formula(const Cursor *c, const void *constants) {
-    const Sgd *rule = constants;
-    Floats w = read_weight(c), g = decayed_grad(c, w, rule->l2);
-    if (c->shard.moments[0].data) g = accumulate(c, g, rule->momentum, rule->nesterov);
-    write_weight(c, scaled_sum(-rule->lr, g, w));
+    const SgdStep *k = constants;
+    Floats w = read_weight(c), g = decayed_grad(c, w, k->rule.l2);
+    if (c->shard.moments[0].data) g = accumulate(c, g, k->rule.momentum, k->rule.nesterov);
+    move_weight(c, w, scaled_sum(-k->rule.lr, g, w), k->ema);
 }
 
 static double sgd_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
-    Sgd rule = *(const Sgd *)pass->settings;
-    sweep(pass->shards + chunk.row, pass->grad_scale, chunk.begin, chunk.end, sgd_formula, &rule);
+    const Sgd *rule = pass->settings;
+    const ParamShard *shard = pass->shards + chunk.row;
+    SgdStep k = {*rule, ema_step(rule->ema, shard)};
+    sweep(shard, pass->grad_scale, chunk.begin, chunk.end, sgd_formula, &k);
     return 0;
 }
 
 typedef struct {
     double lr, eps, l2;
+    Ema ema;
 } Adagrad;
 
+typedef struct {
+    Adagrad rule;
+    EmaStep ema;
+} AdagradStep;
+
 INLINE void adagrad_formula(const Cursor *c, const void *constants) {
-    const Adagrad *rule = constants;
-    Floats w = read_weight(c), g = decayed_grad(c, w, rule->l2);
+    const AdagradStep *k = constants;
+    Floats w = read_weight(c), g = decayed_grad(c, w, k->rule.l2);
     Floats total = fmadd(g, g, read_moment(c, 0));
     write_moment(c, 0, total);
-    write_weight(c, scaled_sum(-rule->lr, g / (root(total) + (float)rule->eps), w));
+    move_weight(c, w, scaled_sum(-k->rule.lr, g / (root(total) + (float)k->rule.eps), w), k->ema);
 }
 
 static double adagrad_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
-    Adagrad rule = *(const Adagrad *)pass->settings;
-    sweep(pass->shards + chunk.row, pass->grad_scale, chunk.begin, chunk.end, adagrad_formula,
-          &rule);
+    const Adagrad *rule = pass->settings;
+    const ParamShard *shard = pass->shards + chunk.row;
+    AdagradStep k = {*rule, ema_step(rule->ema, shard)};
+    sweep(shard, pass->grad_scale, chunk.begin, chunk.end, adagrad_formula, &k);
     return 0;
 }
 
@@ -140,6 +171,7 @@ typedef struct {
     Muon rule;
     Array other;
     int64_t begin;
+    EmaStep ema;
 } MuonRange;
 
 INLINE void direction_formula(const Cursor *c, const void *constants) {
@@ -152,8 +184,8 @@ INLINE void descend_formula(const Cursor *c, const void *constants) {
     const MuonRange *k = constants;
     Floats update = read_array(k->other, c->at - k->begin, c->count);
     float shrink = 1 - k->rule.lr * k->rule.weight_decay;
-    Floats w = shrunk(read_weight(c), update, shrink, k->rule.cautious);
-    write_weight(c, scaled_sum(-k->rule.lr * k->rule.scale, update, w));
+    Floats old = read_weight(c), w = shrunk(old, update, shrink, k->rule.cautious);
+    move_weight(c, old, scaled_sum(-k->rule.lr * k->rule.scale, update, w), k->ema);
 }
 
 void muon_direction_range(const ParamShard *shard, const Muon *rule, int64_t begin, int64_t count,
@@ -164,7 +196,7 @@ void muon_direction_range(const ParamShard *shard, const Muon *rule, int64_t beg
 
 void muon_descend_range(const ParamShard *shard, const Muon *rule, int64_t begin, int64_t count,
                         Array update) {
-    MuonRange range = {*rule, update, begin};
+    MuonRange range = {*rule, update, begin, ema_step(rule->ema, shard)};
     sweep(shard, rule->grad_scale, begin, begin + count, descend_formula, &range);
 }
 

@@ -3,9 +3,15 @@
 
 #include "shard.h"
 
+// The settings of the weights' average. They count only for a shard that has one.
+typedef struct {
+    double decay, warmup;
+} Ema;
+
 // A row of the table that backend.py builds: the rule's fields, then what the job and step add.
 typedef struct {
     double lr, momentum, nesterov, weight_decay, cautious, scale, grad_scale;
+    Ema ema;
 } Muon;
 
 // In float64, where the squares of finite floats neither overflow nor vanish.
