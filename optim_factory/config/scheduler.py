@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 from optim_factory.config.settings import Settings, at_most_one, setting, type_name
+from optim_factory.config.values import coerce, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS
 
@@ -17,10 +21,13 @@ _ROUNDINGS: dict[str, Callable[[float], float]] = {
     "exact": float,
 }
 
+Point = tuple[int | float | str, float]
+"""Where a ramp has which value: at an update, or at a share of the horizon such as "50%"."""
+
 
 @dataclass
 class SchedulerConfig(Settings):
-    """What every schedule takes: the horizon and the warm-up."""
+    """What every schedule takes: the horizon, the warm-up and the ramps."""
 
     scheduler_type: str = setting("cosine", "The registered schedule.")
     num_warmup_steps: int = setting(0, "Updates of warm-up.", ge=0)
@@ -38,12 +45,30 @@ class SchedulerConfig(Settings):
         None, "The first update's rate. Omitted: one warm-up step above zero.", ge=0
     )
     peak_scale: float = setting(1.0, "Multiplies the whole curve, warm-up included.", gt=0)
+    _: KW_ONLY
+    ramps: dict[str, list[Point]] | None = setting(
+        None, "Moves keys of the optimizer along lines through [update or percentage, value]."
+    )
+    hold_on_skip: bool = setting(False, "A skipped update does not advance the schedule.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._respell("scheduler_type", type_name(self, SCHEDULERS))
         if self.num_warmup_steps and self.warmup_ratio:
             at_most_one(self, "num_warmup_steps", "warmup_ratio")
+        if ramps := self._shared_key("ramps"):
+            with under("ramps"):
+                self._respell("ramps", {key: _checked_ramp(key, ramps[key]) for key in ramps})
+
+    def _shared_key(self, key: str) -> Any:
+        """The value of a key that is newer than the first release.
+
+        A subclass may have had a key of that name for its own builder. Then ours has its default.
+        """
+        *theirs, ours = (cls for cls in type(self).__mro__ if key in inspect.get_annotations(cls))
+        registered = SCHEDULERS.nearest_class(type(self)) or ours
+        is_theirs = theirs and not registered.__module__.startswith("optim_factory.")
+        return getattr(ours if is_theirs else self, key)
 
     def horizon(self) -> int:
         """`num_training_steps`, for a formula that cannot do without it."""
@@ -91,3 +116,44 @@ class DecayKeys(FloorKeys):
 
     def decay_end(self) -> int:
         return self.horizon() if self.decay_end_step is None else self.decay_end_step
+
+
+def percentage(place: int | float | str) -> float | None:
+    """50 for the place "50%", and None for an update."""
+    return float(place[:-1]) if isinstance(place, str) else None
+
+
+def check_order(key: str, points: Sequence[Point], places: Sequence[float]) -> None:
+    if any(later <= earlier for earlier, later in itertools.pairwise(places)):
+        fix = "Put each point after the one before it. For a jump, use two updates in a row."
+        raise ConfigError("the points are out of order", fix=fix, key=key, value=points)
+
+
+def _checked_ramp(key: str, points: list[Point]) -> list[Point]:
+    if not isinstance(key, str) or not re.fullmatch(r"\w+(\.(0|[1-9]\d*))?", key):
+        fix = "Name a key such as momentum, or an item of one such as betas.0."
+        raise ConfigError("not a key of an optimizer", fix=fix, key=str(key))
+    if key in ("lr", "learning_rate", "initial_lr"):
+        fix = "Shape it with scheduler_type and that type's keys."
+        raise ConfigError("the rate follows the schedule's curve", fix=fix, key=key)
+    if not points or not all(math.isfinite(value) for _, value in points):
+        fix = 'Write points such as [[0, 0.85], [300, 0.95]] or [[0, 0.1], ["100%", 0]].'
+        raise ConfigError("needs points with finite values", fix=fix, key=key, value=points)
+    with under(key):
+        points = [(_checked_place(place), value) for place, value in points]
+    # How updates and shares interleave is known only with the horizon.
+    check_order(key, points, [place for place, _ in points if not isinstance(place, str)])
+    check_order(key, points, [p for place, _ in points if (p := percentage(place)) is not None])
+    return points
+
+
+def _checked_place(place: int | float | str) -> int | str:
+    is_share = isinstance(place, str) and place.strip().endswith("%")
+    try:
+        number = coerce(str(place).strip()[:-1], float) if is_share else coerce(place, int)
+    except ConfigError:
+        number = -1
+    if not 0 <= number <= (100 if is_share else 2**63):
+        fix = 'Write an update such as 300, or a share of the horizon from "0%" to "100%".'
+        raise ConfigError("not a place in the run", fix=fix, value=place)
+    return str(place).strip() if is_share else int(number)

@@ -2,5 +2,6 @@
 
 from optim_factory.schedules.build import build_scheduler
 from optim_factory.schedules.scheduler import Scheduler
+from optim_factory.schedules.summary import describe_recipe, ramped_keys
 
-__all__ = ["Scheduler", "build_scheduler"]
+__all__ = ["Scheduler", "build_scheduler", "describe_recipe", "ramped_keys"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from optim_factory.config import setting
 from optim_factory.config.scheduler import DecayKeys
@@ -45,11 +45,17 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
     decay_shape: str = setting(
         "cosine", "The shape of the decay.", choices=("cosine", "linear", "1-sqrt", "exponential")
     )
+    _: KW_ONLY
+    decay_ratio: float | None = setting(
+        None, "`num_decay_steps` as a share of the horizon, to the nearest update.", ge=0, le=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_most_one(self, "num_stable_steps", "stable_ratio")
-        if self.num_decay_steps is not None:
+        if has_ratio := self._shared_key("decay_ratio") is not None:
+            at_most_one(self, "num_decay_steps", "decay_ratio")
+        if has_ratio or self.num_decay_steps is not None:
             at_most_one(self, "decay_end_step", "num_stable_steps", "stable_ratio")
 
 
@@ -71,6 +77,8 @@ def warmup_stable_decay(config: WarmupStableDecaySchedulerConfig) -> Curve:
 def _final_decay(config: WarmupStableDecaySchedulerConfig) -> tuple[float, float]:
     """Where the decay starts, and its length."""
     warmup, stable, length = config.warmup_length(), config.num_stable_steps, config.num_decay_steps
+    if (ratio := config._shared_key("decay_ratio")) is not None:
+        length = round(ratio * config.horizon())
     if config.stable_ratio is not None:
         stable = int(config.stable_ratio * max(0, config.decay_end() - warmup))
     if stable is not None:
