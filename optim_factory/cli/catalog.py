@@ -38,7 +38,7 @@ class Entry:
 
     kind: str
     names: list[str]
-    cls: type
+    cls: type[Any]
 
     @property
     def description(self) -> str:

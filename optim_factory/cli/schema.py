@@ -9,6 +9,7 @@ from typing import Any
 
 from optim_factory.cli import catalog
 from optim_factory.cli.catalog import Key
+from optim_factory.config import LRGroupConfig, OptimizerConfig, SchedulerConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.loading import ROOT
 
@@ -43,6 +44,8 @@ def _section(kind: str) -> Schema:
     for entry in entries:
         keys = _object(entry.keys)
         keys["properties"][type_key] = {"description": entry.description}
+        if issubclass(entry.cls, OptimizerConfig):
+            _add_rule_keys(keys["properties"]["lr_groups"], entry)
         chosen = {"required": [type_key], "properties": {type_key: {"enum": entry.names}}}
         cases.append({"if": chosen, "then": keys})
     # A file that names no type may be merged with one that names any.
@@ -55,6 +58,23 @@ def _section(kind: str) -> Schema:
         "properties": {type_key: _or_interpolation(known)},
         "allOf": [*cases, {"if": {"required": [type_key]}, "else": shared}],
     }
+
+
+def _add_rule_keys(lr_groups: Schema, entry: catalog.Entry) -> None:
+    """Closes the groups of one type to all keys but their own and the rule's."""
+    if hasattr(entry.cls, "registered_class"):
+        return
+    group = lr_groups["anyOf"][0]["items"]["anyOf"][0]
+    keys = _object(entry.keys)["properties"]
+    for name, field in entry.cls._group_keys().items():
+        group["properties"] |= {name: keys[field], field: keys[field]}
+    group["additionalProperties"] = False
+
+
+def _group() -> Schema:
+    group = _object(catalog.keys_of(LRGroupConfig))
+    group["properties"]["match"]["anyOf"].append({"type": "string"})
+    return group | {"additionalProperties": True}
 
 
 def _object(keys: Iterable[Key]) -> Schema:
@@ -78,6 +98,10 @@ def _value(hint: Any, limits: Mapping[str, Any]) -> Schema:
         if origin is tuple and items and ... not in arguments:
             return {"type": "array", "items": items, "minItems": len(items), "maxItems": len(items)}
         return {"type": "array", "items": items[0] if items else {}}
+    if origin is SchedulerConfig:
+        return _reference("scheduler")
+    if origin is LRGroupConfig:
+        return _group()
     if dataclasses.is_dataclass(origin):
         return _object(catalog.keys_of(hint))
     if origin is typing.Literal:

@@ -1,10 +1,10 @@
 """Config classes, and loading them from files, objects and other frameworks' settings."""
 
+from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import TrainHyperParams
 from optim_factory.config.loading import load_config, load_for_optimizer, load_for_scheduler
 from optim_factory.config.matrix import MatrixKeys, SplitConfig
 from optim_factory.config.optimizer import (
-    LRGroupConfig,
     LRScaleConfig,
     OptimizerConfig,
 )

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from optim_factory.config import dialects, files
-from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams, build_section
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
 from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember, warn
 from optim_factory.config.sources import plain, read_source
@@ -252,6 +252,7 @@ def _build(merged: Document) -> TrainHyperParams:
         for key in data:
             if key not in field_types(cls):
                 raise _misplaced(key, data)
+        _build_group_schedules(data, merged.classes, origins)
         for kind in SECTIONS:
             keys = {
                 key: value
@@ -260,10 +261,24 @@ def _build(merged: Document) -> TrainHyperParams:
             }
             given_class = merged.classes.get((ROOT, kind))
             place = place_of(kind, origins)
-            data[kind] = build_section(kind, keys, given_class=given_class, place=place)
+            data[kind] = SECTIONS[kind].build(keys, given_class=given_class, place=place)
         config: TrainHyperParams = build(cls, data)
     remember(config, origins)
     return config
+
+
+def _build_group_schedules(
+    data: dict[str, Any], classes: dict[KeyPath, type], origins: Origins
+) -> None:
+    """A group could build its own, but would not know the class or the file that it came from."""
+    for index, group in children(lookup(data, ("optimizer", "lr_groups"))).items():
+        if isinstance(keys := lookup(group, ("scheduler",)), dict):
+            key = f"optimizer.lr_groups[{index}]"
+            given_class = classes.get((ROOT, *split_key(key), "scheduler"))
+            place = f"{place_of(key, origins)}: {key}"
+            with under(key):
+                section = SECTIONS["scheduler"].build(keys, given_class=given_class, place=place)
+            group["scheduler"] = section
 
 
 def _section(value: object, key: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import MISSING, dataclass
 from typing import ClassVar
 
+from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import Settings, at_most_one, setting
 from optim_factory.errors import ConfigError
@@ -77,6 +78,27 @@ class MatrixKeys(OptimizerConfig):
         except ValueError as error:
             problem = str(error).rstrip(".")
             raise ConfigError(problem, key="ns_coefficients", value=self.ns_coefficients) from None
+
+    def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
+        if group.lr_scale is not None and isinstance(self, OPTIMIZERS.classes["dmuon"]):
+            raise ConfigError(
+                "under dmuon a group has one rate, so there are not two to scale",
+                fix="Give the group an `lr`, or use lr_scaling_plan or optimizer_type: muon.",
+                key="lr_scale",
+                value=group.lr_scale,
+            )
+        return super()._checked_group(group)
+
+    @classmethod
+    def _group_keys(cls) -> dict[str, str]:
+        """Where the config says `adamw_betas`, the groups say `betas`."""
+        fields = super()._group_keys()
+        short = {key: key.removeprefix("adamw_") for key in fields}
+        return {
+            key if short[key] in fields else short[key]: key
+            for key in fields
+            if short[key].removeprefix("muon_") not in ("lr", "weight_decay")
+        }
 
     def _algorithms(self) -> tuple[str, str]:
         rule = OPTIMIZERS.rule(self.optimizer_type)

@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from typing import Any, ClassVar
 
+from optim_factory.config.group_keys import checked_settings
+from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.provenance import warn
-from optim_factory.config.settings import Settings, at_most_one, setting, type_name
+from optim_factory.config.settings import (
+    Settings,
+    at_most_one,
+    default_of,
+    refuse_blanks,
+    setting,
+    type_name,
+)
+from optim_factory.config.values import field_types, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS
-
-
-@dataclass
-class LRGroupConfig(Settings):
-    """Parameters that share a learning rate and a weight decay."""
-
-    name: str = setting(MISSING, "The group's name: unique, and not `base`.")
-    lr: float | None = setting(None, "The group's absolute rate. Omitted: inherited.", ge=0)
-    include: list[str] = setting([], "Case-sensitive substrings of the parameters' names.")
-    fail_on_empty: bool = setting(True, "Whether a group that gets no parameter is an error.")
-    weight_decay: float | None = setting(None, "The group's decay. Omitted: inherited.", ge=0)
-    include_1d: bool = setting(False, "Also take the vectors that no group's `include` names.")
-    _: KW_ONLY
-    start_step: int = setting(0, "The first 0-based update that the group takes part in.", ge=0)
-    stop_step: int | None = setting(None, "The first update that it no longer takes part in.", gt=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.name.strip() in ("", "base"):
-            problem = "a group needs a name, and `base` is kept for the ungrouped parameters"
-            raise ConfigError(problem, fix="Choose another.", key="name", value=self.name)
-        if not (self.include or self.include_1d):
-            fix = "List parts of the parameters' names."
-            raise ConfigError("selects nothing", fix=fix, key="include", value=self.include)
-        _refuse_blanks(self, "include")
 
 
 @dataclass
@@ -64,6 +49,14 @@ class SkipSpikesConfig(Settings):
 
 
 @dataclass
+class WidthConfig(Settings):
+    """Carries a rate and a decay that were tuned on a narrow model over to a wide one."""
+
+    base: int = setting(MISSING, "The width at which the settings were tuned.", gt=0)
+    model: int = setting(MISSING, "The width of the model that trains now.", gt=0)
+
+
+@dataclass
 class OptimizerConfig(Settings):
     """What every optimizer takes: the rate, clipping, groups and precision."""
 
@@ -78,7 +71,7 @@ class OptimizerConfig(Settings):
     enable_grad_clip: bool = setting(True, "Whether `max_grad_norm` applies.")
     skip_nonfinite: bool = setting(True, "Skip and count a step with a NaN or inf gradient.")
     lr_groups: list[LRGroupConfig] | None = setting(
-        None, "Named groups with their own rate and decay. The other parameters form `base`."
+        None, "Named groups with their own settings. The other parameters form `base`."
     )
     lr_scaling_plan: list[LRScaleConfig] | None = setting(
         None, "Factors on the rate, by regex. The first match wins."
@@ -116,8 +109,8 @@ class OptimizerConfig(Settings):
     cautious_weight_decay: bool = setting(
         False, "Decay an element only where the update also moves it towards zero."
     )
-    local_params: Sequence[str] = setting(
-        (), "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
+    local_params: list[str] = setting(
+        [], "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
     )
     clip_scope: str = setting(
         "global",
@@ -126,6 +119,7 @@ class OptimizerConfig(Settings):
     )
     skip_spikes: SkipSpikesConfig | None = setting(None, "Skip and count a step that is a spike.")
     weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
+    width: WidthConfig | None = setting(None, "Scale hidden matrices' rate and decay with width.")
     track_stats: bool | int = setting(
         False, "Measure `optimizer.stats()` at every update, or at every so many.", ge=0
     )
@@ -140,7 +134,7 @@ class OptimizerConfig(Settings):
         super().__post_init__()
         self._respell("optimizer_type", type_name(self, OPTIMIZERS))
         for key in ("no_decay_params", "no_decay_modules", "action_lr_keywords"):
-            _refuse_blanks(self, key)
+            refuse_blanks(self, key)
         if self.lr_groups:
             at_most_one(self, "lr_groups", "action_expert_learning_rate")
         names = [group.name for group in self.lr_groups or ()]
@@ -148,6 +142,31 @@ class OptimizerConfig(Settings):
             if name in names[:index]:
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
+        for index, group in enumerate(groups := self.lr_groups or []):
+            with under(f"lr_groups[{index}]"):
+                groups[index] = self._checked_group(group)
+
+    def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
+        """The group, once it is known to fit this rule."""
+        if group.adamw_lr is not None and len(self._algorithms()) == 1:
+            problem = f"{self.optimizer_type} has one rate, where Muon has a second for AdamW"
+            raise ConfigError(problem, fix="Use `lr`.", key="adamw_lr", value=group.adamw_lr)
+        if group.settings:
+            group = copy.copy(group)  # It may serve another config too.
+            group._respell("settings", checked_settings(self, group))
+        group._check_selects()
+        return group
+
+    @classmethod
+    def _group_keys(cls) -> dict[str, str]:
+        """The keys of the rule that a group may set: by its name in `param_groups`, each field."""
+        keys_from = OPTIMIZERS.nearest_class(cls) or cls
+        names = (name for name, each in OPTIMIZERS.classes.items() if each is keys_from)
+        added = getattr(OPTIMIZERS.rule(next(names, "")), "added_keys", ())
+        whole = {*field_types(OptimizerConfig), *cls._build_keys, *added}
+        if hasattr(cls, "registered_class"):
+            whole.add("args")
+        return {key: key for key in field_types(keys_from) if key not in whole | {"weight_decay"}}
 
     def _shared_key(self, key: str) -> Any:
         """The value of a key that is newer than the first release.
@@ -157,7 +176,8 @@ class OptimizerConfig(Settings):
         subclasses = (cls for cls in type(self).__mro__ if cls is not OptimizerConfig)
         redeclared = any(key in inspect.get_annotations(cls) for cls in subclasses)
         is_theirs = redeclared and not OPTIMIZERS.rule(self.optimizer_type)
-        return getattr(OptimizerConfig if is_theirs else self, key)
+        ours = OptimizerConfig.__dataclass_fields__[key]
+        return default_of(ours) if is_theirs else getattr(self, key)
 
     def _algorithms(self) -> tuple[str, ...]:
         """What a plan calls the rule. A matrix rule's fallback comes second."""
@@ -174,9 +194,3 @@ class OptimizerConfig(Settings):
                 "optimizer.action_lr_keywords has no effect without action_expert_learning_rate "
                 "or train_action_expert_only."
             )
-
-
-def _refuse_blanks(config: object, key: str) -> None:
-    if "" in (words := getattr(config, key) or ()):
-        problem = "an empty string is part of every name"
-        raise ConfigError(problem, fix="Remove it.", key=key, value=words)

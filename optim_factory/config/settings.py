@@ -150,6 +150,12 @@ def at_most_one(config: object, *keys: str) -> None:
         raise ConfigError(problem, fix=fix, key=given[1], value=getattr(config, given[1]))
 
 
+def refuse_blanks(config: object, key: str) -> None:
+    if "" in (words := getattr(config, key) or ()):
+        problem = "an empty string is part of every name"
+        raise ConfigError(problem, fix="Remove it.", key=key, value=words)
+
+
 def _within(value: Any, limits: Mapping[str, Any]) -> Any:
     if value is None or "doc" not in limits:
         return value

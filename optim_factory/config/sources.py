@@ -16,6 +16,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from optim_factory import _compat
 from optim_factory.config import files, interpolation
+from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
 from optim_factory.config.settings import Settings
@@ -136,6 +137,8 @@ class _Copier:
     def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
         keys = (field.name for field in dataclasses.fields(config) if field.init)
         fields = {key: getattr(config, key, None) for key in keys}
+        if isinstance(config, LRGroupConfig) and isinstance(config.settings, Mapping):
+            fields |= fields.pop("settings")
         data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
         if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
             self.classes[path] = type(config)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,31 +12,39 @@ from optim_factory.plan.table import Plan
 from optim_factory.plan.tree import named_parameters
 
 
-def param_groups(plan: Plan, model: nn.Module) -> list[dict[str, Any]]:
+def param_groups(
+    plan: Plan, model: nn.Module, ramped: Collection[str] = ()
+) -> list[dict[str, Any]]:
     """torch's groups for the planned parameters."""
     has_matrices = any(p.matrix for p in plan.params.values())
-    return group_alike(plan.params.values(), named_parameters(model), has_matrices)
+    return group_alike(plan.params.values(), named_parameters(model), has_matrices, ramped)
 
 
 def group_alike(
-    params: Iterable[ParamPlan], tensors: Mapping[str, Tensor], name_algorithms: bool
+    params: Iterable[ParamPlan],
+    tensors: Mapping[str, Tensor],
+    name_algorithms: bool,
+    ramped: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """One group for each combination of settings.
 
     Trainers log the first group's rate, so `base` comes first: decayed before undecayed, matrices
-    before the rest, and the top layer before those beneath it.
+    before the rest, and the top layer before those beneath it. Where `ramped` names
+    `weight_decay`, parameters whose decay is equal now stay apart if a ramp will part them.
     """
     alike: dict[object, list[ParamPlan]] = {}
     for p in params:
-        alike.setdefault((p.group, p.algorithm, p.lr, p.weight_decay), []).append(p)
+        under_ramp = (p.own_decay, p.decay_scale) if "weight_decay" in ramped else ()
+        alike.setdefault((p.group, p.algorithm, p.lr, p.weight_decay, under_ramp), []).append(p)
     groups = []
-    for members in sorted(alike.values(), key=lambda members: _order(members[0])):
+    for members in sorted(alike.values(), key=lambda members: _order(members[0], ramped)):
         first = members[0]
         group: dict[str, Any] = {
             "params": [tensors[p.name] for p in members],
             "param_names": [p.name for p in members],
             "name": first.group,
             "lr": first.lr,
+            **dict(first.settings),
         }
         if first.weight_decay is not None:
             group["weight_decay"] = first.weight_decay
@@ -57,5 +65,6 @@ def freeze(plan: Plan, model: nn.Module) -> None:
             tensors[name].grad = None
 
 
-def _order(param: ParamPlan) -> tuple[bool, bool, bool, int]:
-    return param.group != BASE_GROUP, param.weight_decay == 0, not param.matrix, param.depth or 0
+def _order(param: ParamPlan, ramped: Collection[str]) -> tuple[bool, bool, bool, int]:
+    is_undecayed = param.weight_decay == 0 and (param.own_decay or "weight_decay" not in ramped)
+    return param.group != BASE_GROUP, is_undecayed, not param.matrix, param.depth or 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import nn
 
 from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
@@ -13,9 +15,11 @@ from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.no_decay import find_no_decay
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.roles import Structure
-from optim_factory.plan.routing import Route, route
+from optim_factory.plan.routing import route
+from optim_factory.plan.selection import assign_groups
 from optim_factory.plan.table import Plan
 from optim_factory.plan.tree import Param, Tree
+from optim_factory.plan.width import widening, width_factors
 
 
 def make_plan(
@@ -24,46 +28,87 @@ def make_plan(
     """What each parameter gets. Changes nothing, and reads no tensor's values.
 
     Without `strict`, rules and settings that have no effect pass in silence. With `thawed`,
-    parameters that are frozen now are planned as if they were not.
+    parameters that are frozen now, or that `train_action_expert_only` would freeze, are planned
+    as if they trained.
     """
     tree = Tree(model)
     check_model(tree, config)
-    groups = rates.lr_groups(config)
-    pool = _candidates(tree, [p for p in tree.params if thawed or p.tensor.requires_grad], strict)
-    grouped = rates.assign_groups(groups, pool)
-    if config.train_action_expert_only:
-        pool = _only_grouped(tree, pool, grouped)
-    scales = rates.assign_scales(config, pool)
-    no_decay = find_no_decay(config, tree, pool)
-    local = _local_params(config, pool)
-    routes, depths = _read_structure(config, tree, pool)
+    planner = _Planner(tree, config, strict=strict, thawed=thawed)
+    params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
-        config._warn_of_idle_keys(has_groups=bool(groups))
-    algorithms = config._algorithms()
+        config._warn_of_idle_keys(has_groups=bool(planner.groups))
+    if strict and len(config._algorithms()) > 1:
+        for key, group in planner.groups.items():
+            used = {p.algorithm for p in params.values() if p.group == group.name}
+            rates.warn_of_halves(config, key, group, used)
+    return Plan(params, tuple(p.name for p in planner.pool.frozen))
 
-    def plan_one(param: Param) -> ParamPlan:
-        algorithm, matrix, reasons, guesses = algorithms[0], None, [], []
-        if taken := routes.get(param):
-            algorithm, matrix = algorithms[taken.matrix is None], taken.matrix
+
+class _Planner:
+    """What each rule of a config finds in a model, and from that the plan of each parameter."""
+
+    def __init__(self, tree: Tree, config: OptimizerConfig, *, strict: bool, thawed: bool) -> None:
+        self._tree, self._config, self._algorithms = tree, config, config._algorithms()
+        self.groups = rates.lr_groups(config)
+        trainable = [param for param in tree.params if thawed or param.tensor.requires_grad]
+        pool = _candidates(tree, trainable, strict)
+        self._grouped = assign_groups(self.groups, pool, lambda p: self._structure.role(p))
+        if config.train_action_expert_only and not thawed:
+            pool = _only_grouped(tree, pool, self._grouped)
+        self.pool = pool
+        self._scales = rates.assign_scales(config, pool)
+        self._no_decay = find_no_decay(config, tree, pool)
+        self._local = _local_params(config, pool)
+        self._routes = (
+            route(config, self._structure, pool) if isinstance(config, MatrixKeys) else {}
+        )
+        self._depths = _depths(config, self._structure) if config.layer_decay else None
+        self._widening = widening(config)
+        if self._widening and strict and not any(map(self._is_hidden, pool.trainable)):
+            problem, fix = "no hidden matrix trains, so nothing is scaled", "Remove it."
+            raise ConfigError(problem, fix=fix, key="optimizer.width")
+
+    @functools.cached_property
+    def _structure(self) -> Structure:
+        """Only matrix rules, `layer_decay`, `width` and `roles` need it."""
+        return Structure(self._tree)
+
+    def _is_hidden(self, param: Param) -> bool:
+        return self._structure.role(param).kind == "matrix"
+
+    def plan(self, param: Param) -> ParamPlan:
+        config, group = self._config, self._grouped.get(param)
+        algorithm, matrix, reasons, guesses = self._algorithms[0], None, [], []
+        if taken := self._routes.get(param):
+            algorithm, matrix = self._algorithms[taken.matrix is None], taken.matrix
             reasons.append(taken.reason)
             guesses.append(taken.guess)
-        group = grouped.get(param)
-        lr, decay = rates.starting_values(config, algorithm, group, has_groups=bool(groups))
+        lr, decay = rates.starting_values(config, algorithm, group, has_groups=bool(self.groups))
+        settings = group.settings if group else {}
         if group:
             reasons.append(f"in group {group.name}")
-        if param in scales:
-            lr *= scales[param]
-            reasons.append(f"lr_scaling_plan x{scales[param]:g}")
+            if group.roles and not taken:
+                guesses.append(self._structure.role(param).guess)
+        if param in self._scales:
+            lr *= self._scales[param]
+            reasons.append(f"lr_scaling_plan x{self._scales[param]:g}")
         depth = None
-        if depths and config.layer_decay:
-            depth, guess = depths.of(param)
+        if self._depths and config.layer_decay:
+            depth, guess = self._depths.of(param)
             lr *= config.layer_decay**depth
             reasons.append("layer_decay")
             guesses.append(guess)
-        if param in no_decay:
-            decay = 0.0
-            reasons.append(no_decay[param])
-        if param in local:
+        decay_scale = 1.0
+        if self._widening and self._is_hidden(param):
+            factor, decay_scale = width_factors(
+                config, settings, self._widening, is_orthogonalized=bool(matrix)
+            )
+            lr, decay = lr * factor, decay and decay * decay_scale
+            reasons.append(f"width x{factor:.3g}")
+        if param in self._no_decay:
+            decay, decay_scale = 0.0, 1.0
+            reasons.append(self._no_decay[param])
+        if param in self._local:
             reasons.append("local_params")
         reasons += [f"guess: {guess}" for guess in dict.fromkeys(guesses) if guess]
         return ParamPlan(
@@ -78,9 +123,16 @@ def make_plan(
             aliases=tuple(param.names[1:]),
             depth=depth,
             guessed=any(guesses),
+            settings=tuple((key, _immutable(value)) for key, value in settings.items()),
+            own_decay=param in self._no_decay or bool(group and group.weight_decay is not None),
+            decay_scale=decay_scale,
+            start_step=group.start_step if group else 0,
+            stop_step=group.stop_step if group else None,
         )
 
-    return Plan(ParamPlans(map(plan_one, pool.trainable)), tuple(p.name for p in pool.frozen))
+
+def _immutable(value: object) -> object:
+    return tuple(map(_immutable, value)) if isinstance(value, list) else value
 
 
 def _candidates(tree: Tree, trainable: list[Param], strict: bool) -> Candidates:
@@ -119,20 +171,13 @@ def _local_params(config: OptimizerConfig, pool: Candidates) -> set[Param]:
     return found
 
 
-def _read_structure(
-    config: OptimizerConfig, tree: Tree, pool: Candidates
-) -> tuple[dict[Param, Route], Depths | None]:
-    """Routes under a matrix rule, and depths under `layer_decay`: nothing else needs it."""
-    if len(config._algorithms()) == 1 and not config.layer_decay:
-        return {}, None
-    structure = Structure(tree)
-    routes = route(config, structure, pool) if isinstance(config, MatrixKeys) else {}
-    depths = Depths(structure) if config.layer_decay else None
-    if depths and not depths.stacks:
+def _depths(config: OptimizerConfig, structure: Structure) -> Depths:
+    depths = Depths(structure)
+    if not depths.stacks:
         raise ConfigError(
             "the model has no blocks or hidden layers to count",
             fix="Keep the blocks in an nn.ModuleList, or use lr_scaling_plan.",
             key="optimizer.layer_decay",
             value=config.layer_decay,
         )
-    return routes, depths
+    return depths

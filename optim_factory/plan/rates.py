@@ -1,18 +1,22 @@
-"""Which lr group each parameter is in, and the rate and decay that it starts from."""
+"""A config's lr groups, and the rate and decay that each parameter starts from."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TypeVar
 
-from optim_factory.config import LRGroupConfig, OptimizerConfig
+from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
+from optim_factory.config.provenance import warn
+from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError
-from optim_factory.plan.matching import Candidates, by_regex, by_substring, report, shadowed
+from optim_factory.plan.matching import Candidates, by_regex, report, shadowed
 from optim_factory.plan.tree import Param
+from optim_factory.registry import OPTIMIZERS
 
 _Rate = TypeVar("_Rate")
 
-_ACTION_GROUP = "action_lr_group"
-_ACTION_KEYWORDS = (
+ACTION_GROUP = "action_lr_group"
+ACTION_KEYWORDS = (
     "action_preprocessor",
     "moe.experts.1",
     "qkv_proj_experts.1",
@@ -33,49 +37,12 @@ def lr_groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
                 key="optimizer.action_lr_keywords",
                 value=config.action_lr_keywords,
             )
-        return {f"optimizer.lr_groups[{i}].include": g for i, g in enumerate(config.lr_groups)}
+        return {f"optimizer.lr_groups[{i}]": g for i, g in enumerate(config.lr_groups)}
     if config.action_expert_learning_rate is None and not config.train_action_expert_only:
         return {}
-    keywords = list(config.action_lr_keywords or _ACTION_KEYWORDS)
-    group = LRGroupConfig(_ACTION_GROUP, config.action_expert_learning_rate, keywords)
+    keywords = list(config.action_lr_keywords or ACTION_KEYWORDS)
+    group = LRGroupConfig(ACTION_GROUP, config.action_expert_learning_rate, keywords)
     return {"optimizer.action_lr_keywords": group}
-
-
-def assign_groups(groups: dict[str, LRGroupConfig], pool: Candidates) -> dict[Param, LRGroupConfig]:
-    """The group of each parameter that is in one."""
-    found = {
-        key: {part: by_substring(pool.trainable, part) for part in group.include}
-        for key, group in groups.items()
-    }
-    named = {param for parts in found.values() for params in parts.values() for param in params}
-    assigned: dict[Param, LRGroupConfig] = {}
-    for key, group in groups.items():
-        members = [param for params in found[key].values() for param in params]
-        if group.include_1d:
-            members += [p for p in pool.trainable if len(p.shape) == 1 and p not in named]
-        for param in members:
-            if (first := assigned.setdefault(param, group)) is not group:
-                name = " = ".join(param.names)
-                problem = f"{name} is in two groups, {first.name!r} and {group.name!r}"
-                fix = "Narrow one `include`, or use lr_scaling_plan, where the first match wins."
-                raise ConfigError(problem, fix=fix, key=key, value=group.include)
-        if pool.strict and group.fail_on_empty:
-            _check_used(key, group, found[key], bool(members), pool)
-    return assigned
-
-
-def _check_used(
-    key: str, group: LRGroupConfig, found: dict[str, list[Param]], used: bool, pool: Candidates
-) -> None:
-    if not used:
-        frozen = [param for part in group.include for param in by_substring(pool.frozen, part)]
-        text = next(iter(group.include), "")
-        can_be_empty = group.name != _ACTION_GROUP
-        raise pool.dead_rule(key, group.include, frozen, text, can_be_empty=can_be_empty)
-    if tuple(group.include) != _ACTION_KEYWORDS:
-        for part in (part for part, params in found.items() if not params):
-            unused = pool.dead_rule(key, part, by_substring(pool.frozen, part), part)
-            report(unused, fatal=False)
 
 
 def assign_scales(config: OptimizerConfig, pool: Candidates) -> dict[Param, float]:
@@ -101,7 +68,38 @@ def starting_values(
 ) -> tuple[float, float | None]:
     """The rate and the decay before scales and no-decay rules."""
     lr, decay = config._rate_and_decay(algorithm, has_groups)
-    return (_given(group.lr, lr), _given(group.weight_decay, decay)) if group else (lr, decay)
+    if group is None:
+        return lr, decay
+    lr = _given(group.lr, lr * _given(group.lr_scale, 1.0))
+    if algorithm != config._algorithms()[0]:
+        lr = _given(group.adamw_lr, lr)
+    return lr, _given(group.weight_decay, decay)
+
+
+def warn_of_halves(
+    config: OptimizerConfig, key: str, group: LRGroupConfig, used: Collection[str]
+) -> None:
+    """Warns where a group's keys do not fit the halves of a matrix rule that are `used` in it."""
+    main, fallback = config._algorithms()
+    rates = [config._rate_and_decay(name, True)[0] for name in (main, fallback)]
+    if len(used) > 1 and group.lr is not None and group.adamw_lr is None and rates[0] != rates[1]:
+        warn(
+            f"{key}.lr = {group.lr} is the rate of both halves of the group {group.name!r}, where "
+            f"{main} had {rates[0]} and {fallback} had {rates[1]}. Use lr_scale to keep their "
+            "ratio, or give the group an adamw_lr."
+        )
+    given = [*group.settings, *["adamw_lr"] * (group.adamw_lr is not None)]
+    readers = {
+        main: field_types(MatrixKeys),
+        fallback: {"adamw_lr", *field_types(OPTIMIZERS.config_class(fallback))},
+    }
+    for half, other in ((main, fallback), (fallback, main)):
+        idle = [name for name in given if name in readers[half] and name not in readers[other]]
+        if idle and used and half not in used:
+            warn(
+                f"{key}.{idle[0]} has no effect: it is a key of {half}, and {other} takes every "
+                f"parameter of the group {group.name!r}."
+            )
 
 
 def _given(value: float | None, inherited: _Rate) -> float | _Rate:

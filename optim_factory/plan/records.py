@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 BASE_GROUP = "base"
 
@@ -43,6 +44,16 @@ class ParamPlan:
     """The power of `layer_decay` in `lr`; None without that key."""
     guessed: bool = False
     """Whether the model's structure left a choice open. `reason` says which."""
+    settings: tuple[tuple[str, Any], ...] = ()
+    """The keys of the rule that its group sets, by their names in `param_groups`."""
+    own_decay: bool = False
+    """Whether it is exempt from decay, or its group sets `weight_decay`. A ramp leaves it alone."""
+    decay_scale: float = 1.0
+    """The factor from `width` that `weight_decay` holds, and that a ramp of the decay takes too."""
+    start_step: int = 0
+    """The first update that it takes part in."""
+    stop_step: int | None = None
+    """The first update that it no longer takes part in."""
 
 
 class ParamPlans(Mapping[str, ParamPlan]):

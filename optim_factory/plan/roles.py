@@ -25,6 +25,8 @@ _ELEMENTWISE = re.compile(r"bias|biases|scale|gain|gamma|log|decay")
 _NORM_CLASS = re.compile(r"Norm(\dd|Gated)?$")
 _OUTPUTS_FIRST = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 
+TIED = "embedding, tied to the output head"
+
 Kind = Literal["embedding", "head", "other", "matrix"]
 _PRECEDENCE: tuple[Kind, ...] = ("embedding", "head", "other", "matrix")
 
@@ -61,7 +63,7 @@ class Structure:
             return roles[0]
         role = min(roles, key=lambda role: _PRECEDENCE.index(role.kind))
         if role.kind == "embedding" and any(other.kind != "embedding" for other in roles):
-            return Role("embedding", "embedding, tied to the output head")
+            return Role("embedding", TIED)
         return role
 
     def view(self, param: Param) -> tuple[MatrixView, bool]:

@@ -25,15 +25,19 @@ class Plan:
         params: Every trainable parameter by canonical name, in the model's order.
         frozen: Those that do not train: frozen already, or by `train_action_expert_only`.
         ranks: Each rank's share of the matrix work. Empty on one process, or without any.
+        recipe: Lines on what changes during the run: schedules, ramps and waiting groups.
     """
 
     params: Mapping[str, ParamPlan]
     frozen: tuple[str, ...] = ()
     ranks: tuple[RankLoad, ...] = ()
+    recipe: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         params = list(self.params.values())
         sections = [_parameters(params), _summary(params, self.frozen)]
+        if self.recipe:
+            sections.append(list(self.recipe))
         if self.ranks:
             sections.append(_ranks(self.ranks))
         return "\n\n".join("\n".join(lines) for lines in sections)

@@ -229,7 +229,12 @@ def halves(plan):
 def test_muon_has_one_rate_unless_adamw_is_given_its_own():
     assert halves(muon_plan(Tiny(), weight_decay=0.1)) == [(1, 0.1)] * 4
     groups = [LRGroupConfig("a", 5, ["blocks.1"])]
-    plan = muon_plan(Tiny(), weight_decay=0.1, adamw_lr=2, adamw_weight_decay=0, lr_groups=groups)
+    with pytest.warns(
+        UserWarning, match=r"both halves .* muon had 1.0 and adamw had 2.0.*lr_scale"
+    ):
+        plan = muon_plan(
+            Tiny(), weight_decay=0.1, adamw_lr=2, adamw_weight_decay=0, lr_groups=groups
+        )
     assert halves(plan) == [(1, 0.1), (2, 0), (5, 0.1), (5, 0)]
 
 

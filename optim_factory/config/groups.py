@@ -1,0 +1,80 @@
+"""The keys of one entry of `lr_groups`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, MISSING, dataclass
+from typing import Any
+
+from optim_factory.config.scheduler import SchedulerConfig
+from optim_factory.config.sections import SCHEDULER_SECTION
+from optim_factory.config.settings import Settings, at_most_one, refuse_blanks, setting
+from optim_factory.config.values import coerce, field_types, under
+from optim_factory.errors import ConfigError
+
+
+@dataclass
+class LRGroupConfig(Settings):
+    """Parameters with their own rate, settings and schedule. Each selector given must hold."""
+
+    name: str = setting(MISSING, "The group's name: unique, and not `base`.")
+    lr: float | None = setting(None, "The group's absolute rate. Omitted: inherited.", ge=0)
+    include: list[str] = setting([], "Case-sensitive substrings of the parameters' names.")
+    fail_on_empty: bool = setting(True, "Whether a group that gets no parameter is an error.")
+    weight_decay: float | None = setting(None, "The group's decay. Omitted: inherited.", ge=0)
+    include_1d: bool = setting(False, "Also take the vectors that no other group selects.")
+    _: KW_ONLY
+    match: list[str] = setting([], "A regex or a list, matched from the name's start.", regex=True)
+    roles: list[str] = setting(
+        [], "What the parameters are for.", choices=("embedding", "head", "matrix", "vector")
+    )
+    lr_scale: float | None = setting(None, "Multiplies the rates that the group inherits.", ge=0)
+    adamw_lr: float | None = setting(None, "Under Muon, the absolute rate of its AdamW half.", ge=0)
+    start_step: int = setting(0, "The first 0-based update that the group takes part in.", ge=0)
+    stop_step: int | None = setting(None, "The first update that it no longer takes part in.", gt=0)
+    scheduler: SchedulerConfig | None = setting(
+        None, "The group's own `scheduler` section. Omitted: the run's."
+    )
+    settings: dict[str, Any] = setting(
+        {}, "Keys of the rule, such as `betas`. A file writes them straight into the group."
+    )
+
+    @classmethod
+    def _as_fields(cls, data: Mapping[str, Any]) -> dict[str, Any]:
+        """Moves the rule's keys to `settings`, where the optimizer's config checks them."""
+        fields = {key: value for key, value in data.items() if key in field_types(cls)}
+        if flat := {key: value for key, value in data.items() if key not in fields}:
+            with under("settings"):
+                fields["settings"] = coerce(fields.get("settings", {}), dict) | flat
+        return fields | _long_forms(fields)
+
+    def __post_init__(self) -> None:
+        for key, value in _long_forms(vars(self)).items():
+            self._respell(key, value)
+        super().__post_init__()
+        if self.name.strip() in ("", "base"):
+            problem = "a group needs a name, and `base` is kept for the ungrouped parameters"
+            raise ConfigError(problem, fix="Choose another.", key="name", value=self.name)
+        for key in ("include", "match"):
+            refuse_blanks(self, key)
+        at_most_one(self, "lr", "lr_scale")
+        if self.stop_step is not None and self.stop_step <= self.start_step:
+            problem = f"is not after start_step ({self.start_step}), so the group would never train"
+            raise ConfigError(problem, fix="Raise it.", key="stop_step", value=self.stop_step)
+        if not self.settings:  # Else a selector may be misspelt, which the optimizer can tell.
+            self._check_selects()
+
+    def _check_selects(self) -> None:
+        if not (self.include or self.include_1d or self.match or self.roles):
+            fix = "List parts of the parameters' names, or give `match` or `roles`."
+            raise ConfigError("selects nothing", fix=fix, key="include", value=self.include)
+
+
+def _long_forms(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A lone regex as a list, and a schedule's keys as the class that its type selects."""
+    found: dict[str, Any] = {}
+    if isinstance(match := fields.get("match"), str):
+        found["match"] = [match]
+    if isinstance(scheduler := fields.get("scheduler"), Mapping):
+        found["scheduler"] = SCHEDULER_SECTION.build(scheduler)
+    return found

@@ -1,0 +1,117 @@
+"""Which lr group each parameter is in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from optim_factory.config import LRGroupConfig
+from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.matching import Candidates, by_regex, by_substring, report
+from optim_factory.plan.rates import ACTION_GROUP, ACTION_KEYWORDS
+from optim_factory.plan.roles import TIED, Role
+from optim_factory.plan.tree import Param
+
+RoleOf = Callable[[Param], Role]
+
+
+class _Selector(NamedTuple):
+    """Reads the `include`, `match` and `roles` of one group."""
+
+    key: str
+    group: LRGroupConfig
+    role_of: RoleOf
+
+    def key_of(self, selector: str) -> str:
+        return self.key if self.group.name == ACTION_GROUP else f"{self.key}.{selector}"
+
+    def first(self) -> tuple[str, list[str]]:
+        """The key and the value that an error about the whole group shows."""
+        given = (key for key in ("include", "match", "roles") if getattr(self.group, key))
+        selector = next(given, "include")
+        return self.key_of(selector), getattr(self.group, selector)
+
+    def named(self, params: list[Param]) -> list[Param]:
+        """What the group selects without `include_1d`."""
+        if self.group.include or self.group.include_1d:
+            params = [p for part in self.group.include for p in by_substring(params, part)]
+        return self.narrowed(params)
+
+    def narrowed(self, params: list[Param]) -> list[Param]:
+        if self.group.match:
+            params = [p for pattern in self.group.match for p in by_regex(params, pattern)]
+        return self.with_roles(params, self.group.roles) if self.group.roles else params
+
+    def with_roles(self, params: Iterable[Param], roles: list[str]) -> list[Param]:
+        return [
+            p for p in params if ("vector" if len(p.shape) < 2 else self.role_of(p).kind) in roles
+        ]
+
+
+def assign_groups(
+    groups: Mapping[str, LRGroupConfig], pool: Candidates, role_of: RoleOf
+) -> dict[Param, LRGroupConfig]:
+    """The group of each parameter that is in one."""
+    selectors = [_Selector(key, group, role_of) for key, group in groups.items()]
+    found = [selector.named(pool.trainable) for selector in selectors]
+    named = set().union(*found)
+    assigned: dict[Param, LRGroupConfig] = {}
+    for selector, members in zip(selectors, found, strict=True):
+        group = selector.group
+        if group.include_1d:
+            vectors = [p for p in pool.trainable if len(p.shape) == 1 and p not in named]
+            members += selector.narrowed(vectors)
+        for param in members:
+            if (first := assigned.setdefault(param, group)) is not group:
+                name, (key, value) = " = ".join(param.names), selector.first()
+                problem = f"{name} is in two groups, {first.name!r} and {group.name!r}"
+                fix = "Narrow one of them, or use lr_scaling_plan, where the first match wins."
+                raise ConfigError(problem, fix=fix, key=key, value=value)
+        if pool.strict and group.fail_on_empty:
+            _check_names(selector, bool(members), pool)
+            _check_roles(selector, members, pool)
+    return assigned
+
+
+def _check_names(selector: _Selector, is_used: bool, pool: Candidates) -> None:
+    """An entry that matches nothing is a warning, and a group that gets nothing an error."""
+    group, key = selector.group, selector.key_of("include")
+    dead = [part for part in group.include if not by_substring(pool.trainable, part)]
+    if not is_used and len(dead) == len(group.include) and (dead or group.include_1d):
+        frozen = [param for part in dead for param in by_substring(pool.frozen, part)]
+        text, can_be_empty = next(iter(dead), ""), group.name != ACTION_GROUP
+        raise pool.dead_rule(key, group.include, frozen, text, can_be_empty=can_be_empty)
+    for part in dead if tuple(group.include) != ACTION_KEYWORDS else ():
+        report(pool.dead_rule(key, part, by_substring(pool.frozen, part), part), fatal=False)
+    dead = [pattern for pattern in group.match if not by_regex(pool.trainable, pattern)]
+    for pattern in dead:
+        fatal = len(dead) == len(group.match)
+        report(pool.dead_regex(selector.key_of("match"), pattern, can_be_empty=fatal), fatal=fatal)
+    if not is_used and not group.roles:
+        raise ConfigError(
+            "matches none of the parameters that `include` selects",
+            fix="Each selector must hold. Widen one, or set fail_on_empty: false.",
+            key=selector.key_of("match"),
+            value=group.match,
+        )
+
+
+def _check_roles(selector: _Selector, members: list[Param], pool: Candidates) -> None:
+    group = selector.group
+
+    def tied(params: list[Param]) -> list[str]:
+        return [param.name for param in params if selector.role_of(param).what == TIED]
+
+    for role in group.roles:
+        if selector.with_roles(members, [role]) or (role == "head" and tied(members)):
+            continue
+        problem, fix = "no parameter has this role", "Remove it, or set fail_on_empty: false."
+        if others := selector.with_roles(pool.trainable, [role]):
+            names = listed((param.name for param in others), 3)
+            problem = f"the group's other selectors leave out all that have this role ({names})"
+        elif frozen := selector.with_roles(pool.frozen, [role]):
+            problem = f"only frozen parameters have this role ({listed(p.name for p in frozen)})"
+        elif role == "head" and (shared := tied(pool.trainable)):
+            problem = f"the head is tied to {shared[0]}, which counts as an embedding"
+            fix = "Use the role `embedding`."
+        raise ConfigError(problem, fix=fix, key=selector.key_of("roles"), value=role)
