@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -11,8 +11,11 @@ from torch.optim.optimizer import ParamsT
 from optim_factory._compat import calling_zero_group
 from optim_factory.distributed.wrapping import Wrapping, check_group
 from optim_factory.engine.building import OPTIMIZER_CLASSES
+from optim_factory.engine.groups import listed_group
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import OptionKeys, Options
+from optim_factory.engine.table import Group
+from optim_factory.engine.torch_keys import translate_muon
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules import adamw, muon
 from optim_kernels.coefficients import Coefficients
@@ -30,12 +33,18 @@ class AdamW(RuleOptimizer):
         betas: Decay rates of the moments.
         eps: Added to the root of the second moment.
         weight_decay: Each update shrinks a weight by lr times this.
+        amsgrad: Divide by the largest second moment so far. It takes the portable kernels.
+        maximize: Follow the gradient upwards.
+        capturable: Only False: the step cannot be captured in a CUDA graph.
+        differentiable: Only False: autograd does not run through the step.
         fused: Update in one pass over memory where a kernel exists.
         foreach: Batch tensors per operation. True overrules `fused`.
         norm_group: Ranks that hold different parameters, and share one norm and one skip. Under
             `ZeroRedundancyOptimizer` it is that optimizer's group by default.
-        options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `precision`, `resume_settings`,
-            `cautious_weight_decay` and `seed`, which mean what the config keys mean.
+        options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `skip_spikes`, `clip_scope`,
+            `precision`, `cautious_weight_decay`, `weight_average`, `track_stats`, `seed`,
+            `unique_group_names`, `resume_settings` and `resume_partial`, which mean what the
+            config keys mean.
     """
 
     _rule = adamw.AdamW
@@ -47,21 +56,29 @@ class AdamW(RuleOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
         fused: bool = True,
         foreach: bool | None = None,
         norm_group: dist.ProcessGroup | None = None,
         **options: Unpack[OptionKeys],
     ) -> None:
+        for name, is_on in (("capturable", capturable), ("differentiable", differentiable)):
+            if is_on:
+                raise ValueError(f"This AdamW cannot be {name}. Use torch.optim.AdamW for that.")
         config = OPTIMIZERS.classes[self._rule.name](  # `adam`'s class derives from this one.
-            learning_rate=float(lr),
-            betas=tuple(betas),
+            learning_rate=_rate(lr),
+            betas=_floats(betas),
             eps=eps,
             weight_decay=weight_decay,
             fused=bool(fused),
             foreach=None if foreach is None else bool(foreach),
         )
-        super().__init__(params, self._rule, config, Options(**options), lr)
+        switches = {key: True for key, on in (("amsgrad", amsgrad), ("maximize", maximize)) if on}
+        super().__init__(params, self._rule, config, _options(options), lr, switches)
         self._wrapping = _sharing_the_norm(norm_group)
 
 
@@ -81,11 +98,13 @@ class Muon(RuleOptimizer):
         eps: Added to the root of AdamW's second moment.
         ns_steps: Newton-Schulz iterations.
         ns_backend: "gram" or "direct".
-        ns_coefficients: "default", "jordan", or a list of (a, b, c).
+        ns_coefficients: "default", "jordan", one (a, b, c), or a list of them.
         ns_dtype: The name of the iteration's dtype, or "auto".
         ns_kernel: The name of a back end, or "auto".
         update_scale: "match_adamw" or "original".
         matched_adamw_rms: The update's RMS under "match_adamw".
+        adjust_lr_fn: `torch.optim.Muon`'s spelling of `update_scale`, which it overrules: None,
+            "original" or "match_rms_adamw".
         norm_group: As for `AdamW`.
         options: Those of `AdamW`.
     """
@@ -104,31 +123,57 @@ class Muon(RuleOptimizer):
         eps: float = 1e-8,
         ns_steps: int = 5,
         ns_backend: str = "gram",
-        ns_coefficients: Coefficients = "default",
+        ns_coefficients: Coefficients | tuple[float, float, float] = "default",
         ns_dtype: str = "auto",
         ns_kernel: str = "auto",
         update_scale: str = "match_adamw",
         matched_adamw_rms: float = 0.2,
+        adjust_lr_fn: str | None = "update_scale",
         norm_group: dist.ProcessGroup | None = None,
         **options: Unpack[OptionKeys],
     ) -> None:
+        keys: Group = {"update_scale": update_scale, "matched_adamw_rms": matched_adamw_rms}
+        keys["ns_coefficients"] = ns_coefficients
+        if adjust_lr_fn != "update_scale":
+            keys["adjust_lr_fn"] = adjust_lr_fn
         config = muon.MuonConfig(
-            learning_rate=float(lr),
+            learning_rate=_rate(lr),
             weight_decay=weight_decay,
             momentum=momentum,
             nesterov=nesterov,
-            betas=tuple(betas),  # type: ignore[arg-type]
+            betas=_floats(betas),
             eps=eps,
             ns_steps=ns_steps,
             ns_backend=ns_backend,
-            ns_coefficients=ns_coefficients,  # type: ignore[arg-type]
             ns_dtype=ns_dtype,
             ns_kernel=ns_kernel,
-            update_scale=update_scale,
-            matched_adamw_rms=matched_adamw_rms,
+            **translate_muon(keys),
         )
-        super().__init__(params, muon.Muon, config, Options(**options), lr)
+        super().__init__(params, muon.Muon, config, _options(options), lr)
         self._wrapping = _sharing_the_norm(norm_group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds parameters. Those of the model are planned like the rest.
+
+        Args:
+            param_group: `params`, and any settings, in our spelling or in `torch.optim.Muon`'s.
+        """
+        super().add_param_group(translate_muon(listed_group(param_group)))
+
+
+def _rate(lr: float | Tensor) -> float:
+    if isinstance(lr, Tensor) and lr.numel() != 1:
+        raise ValueError(f"Tensor lr must be 1-element, and this one has {lr.numel()}.")
+    return float(lr)
+
+
+def _floats(betas: Any) -> Any:
+    return tuple(beta.item() if isinstance(beta, Tensor) else beta for beta in betas)
+
+
+def _options(keys: Any) -> Options:
+    """`Options` turns a mapping into its section's class."""
+    return Options(**keys)
 
 
 def _sharing_the_norm(group: dist.ProcessGroup | None) -> Wrapping:

@@ -12,10 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optim_factory import plan as planning
-from optim_factory._compat import device_types, local
+from optim_factory._compat import device_types, local, monitors_group_names
 from optim_factory.config import (
     MatrixKeys,
     OptimizerConfig,
+    TrainHyperParams,
     blame,
     load_for_optimizer,
 )
@@ -26,12 +27,15 @@ from optim_factory.engine.matrix_step import recipe_of
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
+from optim_factory.engine.pieces import name_uniquely
 from optim_factory.engine.replanning import Replanner
+from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import ConfigError
 from optim_factory.plan import Plan
 from optim_factory.plan.checks import lacks_blocks
 from optim_factory.plan.planner import find_local
 from optim_factory.registry import OPTIMIZERS
+from optim_factory.schedules import describe_recipe, ramped_keys
 from optim_kernels.backend import Backend
 
 
@@ -49,6 +53,7 @@ def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | No
     with blame(hyperparams):
         config = hyperparams.optimizer
         plan = planning.make_plan(model, config)
+        plan = dataclasses.replace(plan, recipe=describe_recipe(hyperparams))
     if not (isinstance(config, MatrixKeys) and dist.is_available() and dist.is_initialized()):
         return plan
     return _with_rank_loads(plan, model, config, _wrapping(model, config, process_group))
@@ -81,7 +86,8 @@ def build_optimizer(
         if isinstance(model, nn.Module):
             reshard(model)
         plan = planning.make_plan(model, config)
-        optimizer = builder(planning.param_groups(plan, model), config)
+        timeline = timeline_of(plan, hyperparams)
+        optimizer = builder(planning.param_groups(plan, model, timeline.ramped), config)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
         optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
@@ -90,10 +96,14 @@ def build_optimizer(
         watch = ModelWatch(model, plan.params)
         _refuse_partial_depths(model, config, norm_group)
         if isinstance(optimizer, RuleOptimizer):
-            optimizer._attach(options, wrapping, watch, Replanner(model, config))
+            optimizer._attach(
+                options, wrapping, watch, Replanner(model, config, timeline), timeline
+            )
         else:
             refuse_engine_options(config, options)
-            StepHooks(options, wrapping, watch).install(optimizer)
+            StepHooks(options, wrapping, watch, timeline).install(optimizer)
+        if options.unique_group_names or monitors_group_names():
+            name_uniquely(optimizer.param_groups, timeline)
     planning.freeze(plan, model)
     return optimizer
 
@@ -108,6 +118,11 @@ def freeze(model: nn.Module, cfg: Any) -> None:
     hyperparams = load_for_optimizer(cfg)
     with blame(hyperparams):
         planning.freeze(planning.make_plan(model, hyperparams.optimizer), model)
+
+
+def timeline_of(plan: Plan, hyperparams: TrainHyperParams) -> Timeline:
+    groups = copy.deepcopy(hyperparams.optimizer.lr_groups or [])
+    return Timeline(plan.params, groups, ramped_keys(hyperparams))
 
 
 def _wrapping(

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from optim_factory.config import OptimizerConfig, setting
 from optim_factory.config.provenance import warn
 from optim_factory.config.values import coerce, under
-from optim_factory.engine.checkpoint.foreign import record
+from optim_factory.engine.checkpoint.foreign import add_record
 from optim_factory.engine.table import Group
 from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.registry import OPTIMIZERS, ImportedTypes
@@ -96,8 +96,7 @@ def build(groups: list[Group], config: ClassConfig) -> Optimizer:
     except (AssertionError, TypeError, ValueError) as error:
         problem = f"{cls.__name__} refuses its settings ({str(error).rstrip('.')})"
         raise ConfigError(problem, key="optimizer.args", value=config.args) from error
-    for group in optimizer.param_groups:
-        group.update(record(0))
+    add_record(optimizer.param_groups)
     return optimizer
 
 

@@ -9,23 +9,31 @@ from torch import Tensor
 
 from optim_factory.engine.options import Options
 from optim_factory.engine.table import Group, ParamTable
+from optim_factory.engine.timeline import Timeline
 
 Fingerprint = dict[str, object]
 
 
 def rank_fingerprint(
-    table: ParamTable, groups: Sequence[Group], options: Options, resumed_at: int
+    table: ParamTable,
+    groups: Sequence[Group],
+    options: Options,
+    timeline: Timeline,
+    resumed_at: int,
 ) -> Fingerprint:
     """This rank's settings, as far as the host can read them without waiting for a device."""
     facts = table.describe_gradients() | options.effective()
     facts["the parameters"] = table.digest
+    if timeline.has_stages or options.track_stats:
+        facts["the update that the run is at"] = timeline.update
+        facts["track_stats"] = options.track_stats
     if not table.has_flat:  # A rank may hold none of the parameters that have had the most steps.
         facts["the step that was resumed from"] = resumed_at
     for index, group in enumerate(groups):
         for key, value in group.items():
             if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
                 value = value.item()
-            if key != "param_names" and _is_plain(value):
+            if key not in ("param_names", "optim_factory") and _is_plain(value):
                 facts[f"group {index} {key}"] = value
     return facts
 

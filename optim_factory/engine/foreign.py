@@ -1,34 +1,46 @@
-"""Clipping and skipping for an optimizer that is not ours, through its own step hooks."""
+"""Clipping, skipping and recipes for an optimizer that is not ours, through its own hooks."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import hook_attributes, local, step_depth
+from optim_factory._compat import hook_attributes, local, monitors_group_names, step_depth
 from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.wrapping import Wrapping
+from optim_factory.engine.averaging import AveragedWeights, HookedAverage
+from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
-from optim_factory.engine.guard import Guard
+from optim_factory.engine.checkpoint.template import saved_groups
+from optim_factory.engine.groups import complete_groups, listed_group
+from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
 from optim_factory.engine.model_watch import ModelWatch
-from optim_factory.engine.options import Options
+from optim_factory.engine.options import Options, check_clip_scope
+from optim_factory.engine.pieces import name_uniquely
+from optim_factory.engine.stats import NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
-from optim_factory.engine.table import Group, ParamTable
+from optim_factory.engine.table import Group, ParamTable, real
+from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import ConfigError
 from optim_kernels.selection import select
 
+_COPIED = ("_options", "_wrapping", "_watch", "_guard", "_timeline")
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     """Hooks cannot change how another optimizer rounds or decays."""
+    check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
     for key in ("precision", "cautious_weight_decay"):
         if (value := getattr(options, key)) != getattr(Options, key):
             raise ConfigError(
@@ -45,24 +57,36 @@ class StepHooks:
     Nothing here holds the optimizer strongly, so `del` frees it.
     """
 
-    def __init__(self, options: Options, wrapping: Wrapping, watch: ModelWatch) -> None:
+    def __init__(
+        self, options: Options, wrapping: Wrapping, watch: ModelWatch, timeline: Timeline
+    ) -> None:
         self._options, self._wrapping, self._watch = options, wrapping, watch
         self._guard = Guard()
-        self.__setstate__({})
+        self.__setstate__({"_timeline": timeline})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("_options", "_wrapping", "_watch", "_guard")}
+        return {key: vars(self)[key] for key in _COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._timeline: Timeline = state.get("_timeline") or Timeline()
         self._table: ParamTable | None = None
         self._live_groups: list[Group] = []
+        self._beside: dict[str, Any] = {}
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._groups_before: list[tuple[Group, Group]] = []
+        self._averaged = AveragedWeights()
+        average = self._options.weight_average
+        self._average = HookedAverage(average) if average else None
+        self._measuring: tuple[NormMeter, list[Tensor]] | None = None
+        self._stats: Stats | None = None
+        self._is_dry_run = False
 
     def install(self, optimizer: Optimizer) -> None:
         for kind, hook in self._hooks().items():
             getattr(optimizer, f"register_{kind}_hook")(hook)
+        if self._options.skip_spikes or self._timeline.has_stages:
+            saving.add_record(optimizer.param_groups)
         self._publish(optimizer)
 
     def _hooks(self) -> dict[str, Callable[..., Any]]:
@@ -75,8 +99,16 @@ class StepHooks:
         }
 
     def _attributes(self, optimizer: Optimizer, bind: Callable[..., Any]) -> dict[str, Any]:
-        attributes = {"grad_norm": self._guard.norm, "skipped_steps": self._guard.skipped}
-        methods: dict[str, Any] = {"__getstate__": self._get_state}
+        attributes: dict[str, Any] = {
+            "grad_norm": self._guard.norm,
+            "skipped_steps": self._guard.skipped,
+        }
+        attributes |= {"_timeline": self._timeline}
+        methods: dict[str, Any] = {"__getstate__": self._get_state, "add_param_group": self._add}
+        if self._average:
+            methods["ema_weights"] = self._ema_weights
+        if self._options.track_stats:
+            methods["stats"] = self._read_stats
         if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
             methods["__setstate__"] = self._set_state
         return attributes | {name: bind(method, optimizer) for name, method in methods.items()}
@@ -97,22 +129,56 @@ class StepHooks:
         optimizer.__class__.__setstate__(optimizer, state)
         self._after_load(optimizer)
 
-    def _after_load(self, optimizer: Optimizer) -> None:
-        self._guard.skipped = saving.skips_in(optimizer.param_groups, self._guard.skipped)
-        saving.restore(optimizer.param_groups, self._live_groups, self._guard.skipped)
-        self._publish(optimizer)
+    def _add(self, alive: weakref.ref[Optimizer], param_group: Group) -> None:
+        """torch wants names on every group or on none, and the plan has named the others."""
+        optimizer: Any = alive()
+        groups = optimizer.param_groups
+        (group,) = complete_groups(listed_group(param_group), groups, None)
+        param_group.update(group)  # torch appends the very dict that it is given.
+        if groups and RECORD in groups[0]:
+            saving.add_record([param_group])
+        optimizer.__class__.add_param_group(optimizer, param_group)
+        if self._options.unique_group_names or monitors_group_names():
+            name_uniquely(optimizer.param_groups, self._timeline)
+
+    def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
+        optimizer: Any = alive()
+        return self._averaged.swapped_in(optimizer, self._watch.model)
+
+    def _read_stats(self, alive: weakref.ref[Optimizer]) -> dict[str, Any]:
+        return read_stats(self._stats, self._options.track_stats)
+
+    def _progress(self) -> dict[str, Any]:
+        return {"update": self._timeline.update, **self._guard.progress(self._options)}
 
     def _on_save(self, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-        return saving.finish(packed, self._guard.skipped)
+        packed = saving.finish(packed, self._progress())
+        # torch keeps no state for a group that is still waiting.
+        may_differ = self._timeline.has_stages or self._average
+        return as_template(packed) if may_differ and not self._timeline.update else packed
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
-        self._guard.skipped, self._live_groups = saving.skips_beside(packed), optimizer.param_groups
+        self._beside, self._live_groups = saving.progress_beside(packed), optimizer.param_groups
+        packed["param_groups"] = saved_groups(packed["param_groups"])
+        if self._average:
+            self._average.before_load(packed)
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        progress = self._beside | saving.progress_in(optimizer.param_groups)
+        self._guard.resume(progress)
+        self._timeline.update = progress.get("update", self._timeline.update)
+        saving.restore(optimizer.param_groups, self._live_groups)
+        if self._average:
+            self._average.after_load(optimizer)
+        self._publish(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         # Where a subclass calls super().step(), torch runs the hooks a second time.
         if step_depth(optimizer) > 1:
             return args, kwargs
         self._hidden, self._groups_before = [], []  # The last step may have raised.
+        self._averaged.before_step(optimizer.state)
+        self._is_dry_run = _is_dry_run(optimizer)
         # A hook runs before the closure, which is what makes the gradients.
         if len(args) > 1 and callable(args[1]):
             args = (args[0], functools.partial(self._evaluate, optimizer, args[1]), *args[2:])
@@ -129,8 +195,19 @@ class StepHooks:
         return loss
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
-        if step_depth(optimizer) <= 1:
-            self._reveal()
+        if step_depth(optimizer) > 1:
+            return
+        self._reveal()
+        if self._average:
+            self._average.after_step(optimizer, counts=not self._is_dry_run)
+        if self._is_dry_run:
+            return
+        self._timeline.end_update()
+        if self._measuring and self._table:
+            (meter, weights), self._measuring = self._measuring, None
+            for row, (info, before) in enumerate(zip(self._table.params, weights, strict=True)):
+                meter.add_update(row, before, local(info.param).detach())
+            self._stats = meter.finish(self._timeline.update, optimizer.param_groups)
 
     def _reveal(self) -> None:
         """Also undoes what a skipped step did to the groups, where some keep their step count."""
@@ -147,30 +224,59 @@ class StepHooks:
         groups, table = optimizer.param_groups, self._table
         if table is None or not table.matches(groups):
             table = self._table = ParamTable(groups, self._wrapping, select, table)
+        self._timeline.begin_update()
         grads = table.gradients()
         self._watch.check(table.params, grads)
         for info, grad in zip(table.params, grads, strict=True):
             if grad is not None:
                 info.param.grad = grad.coalesce() if grad.is_sparse else grad
+        if self._timeline.has_stages and not self._is_dry_run:
+            active = list(map(self._timeline.is_active, groups))
+            idle = [
+                group for group, takes_part in zip(groups, active, strict=True) if not takes_part
+            ]
+            self._hide(idle)
         values = [_values(info.param.grad) for info in table.params]
         check_gradients(table.params, values)
-        loss = read_loss_scale(optimizer)
-        decision = self._guard.decide(table, values, groups, self._options, loss)
+        loss, holds_matrices = read_loss_scale(optimizer), ["matrices" in g for g in groups]
+        options = self._options
+        if self._is_dry_run:
+            options = dataclasses.replace(options, skip_spikes=None, track_stats=False)
+        if options.measures(self._timeline.update) and not self._measuring:
+            weights = [local(info.param).detach().clone() for info in table.params]
+            self._measuring = NormMeter(table, values, loss.scale), weights
+        decisions = self._guard.decide(
+            Step(table, values, groups, holds_matrices, options, self._timeline, loss)
+        )
         self._guard.settled()
         self._publish(optimizer)
-        if decision is None or (decision.skip is not None and decision.skip):
-            saving.count_skips(groups, self._guard.skipped)
-            self._groups_before = [(group, dict(group)) for group in groups]
-            for info in table.params:
-                if info.param.grad is not None:
-                    self._hidden.append((info.param, info.param.grad))
-                    info.param.grad = None
-        elif (scale := decision.scale) is not None:
-            # An optimizer that was handed the loss scale takes it out by itself.
-            clip = scale if loss.scale is None else scale * loss.scale.reshape(())
-            for tensor in values:
-                if tensor is not None:
+        if decisions is None or (decisions[0].skip is not None and decisions[0].skip):
+            self._reveal()
+            saving.write_progress(groups, self._progress())  # For a state_dict() without hooks.
+            self._hide(groups)
+        else:
+            for info, tensor in zip(table.params, values, strict=True):
+                if tensor is not None and (scale := decisions[info.group].scale) is not None:
+                    # An optimizer that was handed the loss scale takes it out by itself.
+                    clip = scale if loss.scale is None else scale * loss.scale.reshape(())
                     tensor.mul_(clip.to(tensor.device))
+        if self._average:
+            stepped = (info.param for info in table.params if info.param.grad is not None)
+            self._average.before_step(optimizer, stepped)
+
+    def _hide(self, groups: list[Group]) -> None:
+        self._groups_before = [(group, dict(group)) for group in groups]
+        for param in (param for group in groups for param in group["params"]):
+            if param.grad is not None:
+                self._hidden.append((param, param.grad))
+                param.grad = None
+
+
+def _is_dry_run(optimizer: Optimizer) -> bool:
+    """DCP has an optimizer make its state by a step at the rate 0."""
+    if optimizer.state or any(group.get("lr", 1) for group in optimizer.param_groups):
+        return False
+    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))
 
 
 class _Rebound:
@@ -194,5 +300,4 @@ def _values(grad: Tensor | None) -> Tensor | None:
     """A dense, real view of this rank's part."""
     if grad is None:
         return None
-    dense = local(grad) if grad.layout == torch.strided else grad.values()
-    return torch.view_as_real(dense) if dense.is_complex() else dense
+    return real(local(grad) if grad.layout == torch.strided else grad.values())

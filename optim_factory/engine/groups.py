@@ -41,9 +41,11 @@ class GroupRules:
         config = copy.copy(self.main.config)
         for key in self.keys:
             object.__setattr__(config, key, group[key])
-        if self.fallback and group["algorithm"] != self.main.name:
-            return self.fallback(config)
-        return type(self.main)(config)
+        is_fallback = self.fallback and group["algorithm"] != self.main.name
+        rule = (self.fallback if self.fallback and is_fallback else type(self.main))(config)
+        if rule._has_amsgrad and group.get("amsgrad"):
+            rule._amsgrad = True
+        return rule
 
     def checked(self, group: Group, options: Options) -> Group:
         """The group, with its settings as a config file would give them."""
@@ -87,14 +89,20 @@ class GroupRules:
         )
 
 
-def complete_groups(
-    given: Group, existing: Sequence[Group], planner: Planner | None
-) -> list[Group]:
+def listed_group(given: Group) -> Group:
+    """The group with its parameters in a list."""
     if not isinstance(given, dict):
         raise TypeError(f"A parameter group is a dict with the key 'params', not {type(given)}.")
     if isinstance(given["params"], set):
         raise TypeError("A set has another order in each run. Pass the parameters in a list.")
-    items = [given["params"]] if isinstance(given["params"], Tensor) else list(given["params"])
+    params = given["params"]
+    return {**given, "params": [params] if isinstance(params, Tensor) else list(params)}
+
+
+def complete_groups(
+    given: Group, existing: Sequence[Group], planner: Planner | None
+) -> list[Group]:
+    items = given["params"]
     params = [item[1] if isinstance(item, tuple) else item for item in items]
     if not all(isinstance(param, Tensor) for param in params):
         raise TypeError("'params' holds tensors, or (name, tensor) pairs.")
@@ -110,7 +118,7 @@ def complete_groups(
     group = {**({"name": "base"} if planner else {}), **settings, "params": rest}
     # torch wants names on every group or on none.
     if "param_names" in existing[0] if existing else names:
-        spare = _spare_names(existing)
+        spare = spare_names(existing)
         group["param_names"] = [names.get(id(param)) or next(spare) for param in rest]
     return [*groups, group]
 
@@ -150,6 +158,6 @@ def _is_same(checked: Any, given: Any) -> bool:
     return type(checked) is type(given) and bool(checked == given)
 
 
-def _spare_names(groups: Sequence[Group]) -> Iterator[str]:
+def spare_names(groups: Sequence[Group]) -> Iterator[str]:
     taken = set().union(*(group["param_names"] for group in groups))
     yield from (name for n in itertools.count(len(taken)) if (name := f"#{n}") not in taken)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,41 @@ from optim_factory.engine.fingerprint import Fingerprint, rank_fingerprint, rate
 from optim_factory.engine.loss_scaling import LossScale
 from optim_factory.engine.options import Options
 from optim_factory.engine.replicas import ReplicaWatch
+from optim_factory.engine.spikes import SpikeWindow
 from optim_factory.engine.table import Group, ParamTable, digest
+from optim_factory.engine.timeline import Timeline
 from optim_kernels.operands import StepDecision
 
 logger = logging.getLogger("optim_factory")
 
 LONG_STREAK = 20  # A GradScaler's first overflows end sooner: it starts at 2**16 and halves.
+_SHARED_BY_STAGES = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")
 _FIX = (
     "Nothing was changed. Give every rank the same config, model, schedule and checkpoint, and a "
     "gradient for the same parameters (under DDP, set find_unused_parameters=True)."
 )
+
+
+class Step(NamedTuple):
+    """What a decision rests on."""
+
+    table: ParamTable
+    grads: Sequence[Tensor | None]
+    """This rank's parts, dense and real. None for a group that is not active."""
+    groups: Sequence[Group]
+    holds_matrices: Sequence[bool]
+    """For each group."""
+    options: Options
+    timeline: Timeline
+    loss: LossScale
+    largest_norm: float = math.inf
+    """Above this, after the clip, the rule's own arithmetic would overflow."""
+
+    @property
+    def scopes(self) -> list[int]:
+        """For each group, the set of gradients that it is clipped with."""
+        apart = self.options.clip_scope == "algorithm"
+        return [int(apart and holds) for holds in self.holds_matrices]
 
 
 class Guard:
@@ -45,9 +71,19 @@ class Guard:
         self._replicas = ReplicaWatch()
         self._stages_agree = False
         self._clip_watch = ClipWatch()
+        self._spikes = SpikeWindow()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self.settled())
+
+    def progress(self, options: Options) -> dict[str, Any]:
+        """What a checkpoint keeps."""
+        spikes = {"spikes": self._spikes.saved()} if options.skip_spikes else {}
+        return {"skipped_steps": self.settled().skipped, **spikes}
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        self.settled().skipped = progress.get("skipped_steps", 0)
+        self._spikes = SpikeWindow(**progress.get("spikes", {}))
 
     def settled(self, wait: bool = True) -> Guard:
         """Take in the outcomes that have arrived; with `wait`, all of them."""
@@ -65,94 +101,99 @@ class Guard:
                 self._clip_watch.observe(norm)
         return self
 
-    def decide(
-        self,
-        table: ParamTable,
-        grads: Sequence[Tensor | None],
-        groups: Sequence[Group],
-        options: Options,
-        loss: LossScale,
-    ) -> StepDecision | None:
-        """The decision for these local gradients, or None for a skip that the host knows of."""
+    def decide(self, step: Step) -> list[StepDecision] | None:
+        """The decision for each group, or None for a skip that the host knows of."""
+        table, options, loss = step.table, step.options, step.loss
         self._raise_mismatch(table)
         self._clip_watch.limit = options.max_grad_norm
-        measured = options.max_grad_norm > 0 or options.skip_nonfinite
+        measured = options.max_grad_norm > 0 or options.skip_nonfinite or bool(options.skip_spikes)
         is_shared = table.ranks is not None or table.stages is not None
         if not (measured or is_shared or loss.overflows is not None or loss.scale is not None):
             self.norm = None
-            return StepDecision()
+            return [StepDecision()] * len(step.groups)
 
-        norm = _local_norm(table, grads if measured else ())
-        skip = ranks_differ = torch.zeros_like(norm, dtype=torch.bool)
+        norms = _local_norms(step, measured)
+        skip = ranks_differ = torch.zeros_like(norms[0], dtype=torch.bool)
         if loss.overflows is not None:
-            skip = torch.as_tensor(loss.overflows).to(norm).reshape(()) > 0
+            skip = torch.as_tensor(loss.overflows).to(norms).reshape(()) > 0
         fingerprint: Fingerprint = {}
         if table.ranks:
-            norm, skip, ranks_differ, fingerprint = self._gather(table, groups, options, norm, skip)
-
+            norms, skip, ranks_differ, fingerprint = self._gather(step, norms, skip)
+        thawed = torch.full_like(skip, self._has_thawed(step))
         if table.stages:
-            norm, skip = self._gather_stages(table, options, norm, skip)
+            norms, skip, thawed = self._gather_stages(step, norms, skip, thawed)
         if is_shared and loss.overflows is not None:
             loss.report(skip)
 
-        scale = None if loss.scale is None else loss.scale.to(norm).reshape(()).reciprocal()
-        if scale is not None:
-            norm = norm * scale
+        scales = None
+        if loss.scale is not None:
+            scales = loss.scale.to(norms).reshape(()).reciprocal().expand_as(norms)
+            norms = norms * scales
+        norm = _combine(norms) if len(norms) > 1 else norms[0]
+        if options.skip_spikes:
+            skip = skip | self._spikes.is_spike(norm, skip, thawed, options.skip_spikes)
         if options.skip_nonfinite:
             skip = skip | ~norm.isfinite()
+            if (options.max_grad_norm or math.inf) > step.largest_norm:
+                skip = skip | (norm > step.largest_norm)
         if options.max_grad_norm > 0:
-            clip = (options.max_grad_norm / (norm + 1e-6)).clamp_max(1.0)
-            scale = clip if scale is None else clip * scale
+            clips = (options.max_grad_norm / (norms + 1e-6)).clamp_max(1.0)
+            scales = clips if scales is None else clips * scales
 
         outcome = torch.stack([norm, skip.to(norm), ranks_differ.to(norm)])
         self._pending.append((table.backend(table.home).fetch(outcome), measured, fingerprint))
         if table.ranks:
-            self._check_replicas(table, grads)
-        if table.home.type != "cpu":
+            self._check_replicas(table, step.grads)
+        factors = [None] * len(norms) if scales is None else scales.float().unbind()
+        if table.home.type == "cpu":
+            self._raise_mismatch(table)
+            if skip:
+                return None
+            decisions = [StepDecision(None if f is None or f == 1 else f) for f in factors]
+        else:
             # The portable kernels copy their tensors if a skip is possible, so pass None if not.
-            may_skip = options.skip_nonfinite or is_shared or loss.overflows is not None
-            return StepDecision(
-                None if scale is None else scale.float(), skip if may_skip else None
-            )
-        self._raise_mismatch(table)
-        return (
-            None if skip else StepDecision(None if scale is None or scale == 1 else scale.float())
+            may_skip = options.skip_nonfinite or options.skip_spikes or is_shared
+            flag = skip if may_skip or loss.overflows is not None else None
+            decisions = [StepDecision(factor, flag) for factor in factors]
+        return [decisions[scope] for scope in step.scopes]
+
+    def _has_thawed(self, step: Step) -> bool:
+        if not step.options.skip_spikes:
+            return False
+        active = list(map(step.timeline.is_active, step.groups))
+        params = step.table.params
+        return self._spikes.is_stale(
+            [info.name for info in params if active[info.group] and info.param.requires_grad]
         )
 
     def _gather(
-        self,
-        table: ParamTable,
-        groups: Sequence[Group],
-        options: Options,
-        norm: Tensor,
-        skip: Tensor,
+        self, step: Step, norms: Tensor, skip: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Fingerprint]:
-        """One all-gather: the global norm, whether to skip, and whether the ranks disagree."""
+        """One all-gather: the global norms, whether to skip, and whether the ranks disagree."""
+        table, groups = step.table, step.groups
         assert table.ranks
-        fingerprint = rank_fingerprint(table, groups, options, self.resumed_at)
-        rates = rates_on_device(groups, norm)
-        row = torch.stack([norm, skip.to(norm), torch.full_like(norm, digest(fingerprint)), rates])
-        rows = table.ranks.gather(row)
-        ranks_differ = (rows[:, 2:] != rows[0, 2:]).any()
+        fingerprint = rank_fingerprint(table, groups, step.options, step.timeline, self.resumed_at)
+        rates = rates_on_device(groups, norms[0])
+        facts = torch.stack([skip.to(norms), torch.full_like(rates, digest(fingerprint)), rates])
+        rows = table.ranks.gather(torch.cat([facts, _padded(norms)]))
+        ranks_differ = (rows[:, 1:3] != rows[0, 1:3]).any()
         fingerprint["the sum of the tensor rates"] = rates
-        return (
-            _combine(rows[:, 0]),
-            (rows[:, 1] > 0).any() | ranks_differ,
-            ranks_differ,
-            fingerprint,
-        )
+        skip = (rows[:, 0] > 0).any() | ranks_differ
+        return _by_scope(rows[:, 3 : 3 + len(norms)]), skip, ranks_differ, fingerprint
 
     def _gather_stages(
-        self, table: ParamTable, options: Options, norm: Tensor, skip: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, step: Step, norms: Tensor, skip: Tensor, thawed: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """One all-gather among the ranks that hold other parameters."""
+        table = step.table
         assert table.stages
         if not self._stages_agree:
-            facts = {key: getattr(options, key) for key in ("max_grad_norm", "skip_nonfinite")}
+            facts = {key: getattr(step.options, key) for key in _SHARED_BY_STAGES}
             table.stages.agree(facts, "Give every rank of the norm_group the same values.")
             self._stages_agree = True
-        rows = table.stages.gather(torch.stack([norm * table.ranks_in_stage**-0.5, skip.to(norm)]))
-        return _combine(rows[:, 0]), (rows[:, 1] > 0).any()
+        flags = torch.stack([skip, thawed]).to(norms)
+        rows = table.stages.gather(torch.cat([flags, norms * table.ranks_in_stage**-0.5]))
+        return _by_scope(rows[:, 2:]), (rows[:, 0] > 0).any(), (rows[:, 1] > 0).any()
 
     def _check_replicas(self, table: ParamTable, grads: Sequence[Tensor | None]) -> None:
         if (new := self._replicas.unchecked(table, grads)) and self.settled()._accepted:
@@ -180,6 +221,17 @@ class Guard:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _local_norms(step: Step, measured: bool) -> Tensor:
+    """One for each scope."""
+    table, grads = step.table, step.grads if measured else ()
+    if step.options.clip_scope == "global":
+        return _local_norm(table, grads).reshape(1)
+    scopes = step.scopes
+    pairs = [(scopes[info.group], grad) for info, grad in zip(table.params, grads, strict=False)]
+    halves = ([grad if scope == half else None for scope, grad in pairs] for half in (0, 1))
+    return torch.stack([_local_norm(table, half) for half in halves])
+
+
 def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
     """This rank's share: an element that r ranks hold counts 1/r on each.
 
@@ -189,15 +241,23 @@ def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
         key: [grad for index in indices if (grad := grads[index]) is not None]
         for key, indices in (table.by_replication.items() if grads else ())
     }
-    dtype = torch.float64 if table.home.type in ("cpu", "cuda") else torch.float32
     norms = [
-        table.backend(device).norm(batch).to(table.home).to(dtype) * replicas**-0.5
+        table.backend(device).norm(batch).to(table.home).to(table.wide) * replicas**-0.5
         for (device, replicas), batch in batches.items()
         if batch
     ]
     if len(norms) > 1:
         return _combine(torch.stack(norms))
-    return norms[0] if norms else torch.zeros((), dtype=dtype, device=table.home)
+    return norms[0] if norms else torch.zeros((), dtype=table.wide, device=table.home)
+
+
+def _padded(norms: Tensor) -> Tensor:
+    """Two values, so that ranks with different scopes send as much, and live to report it."""
+    return norms.expand(2)
+
+
+def _by_scope(rows: Tensor) -> Tensor:
+    return torch.stack([_combine(column) for column in rows.unbind(1)])
 
 
 def _combine(norms: Tensor) -> Tensor:

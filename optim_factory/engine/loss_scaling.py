@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory._compat import calling_scaler, report_overflow, scaler_overflows
+from optim_factory.distributed.wrapping import Wrapping
+from optim_factory.engine.table import Group
 
 
 class LossScale(NamedTuple):
@@ -33,3 +37,13 @@ def read_loss_scale(optimizer: Optimizer, grad_scaler: Any = None) -> LossScale:
         grad_scaler.unscale_(optimizer)  # Otherwise that scaler never learns of an overflow.
     _, found = scaler_overflows(grad_scaler, optimizer)
     return LossScale(None, sum(found[1:], found[0]) if found else None, optimizer, grad_scaler)
+
+
+def must_unscale(groups: Sequence[Group], wrapping: Wrapping) -> bool:
+    """Whether a scaler would refuse these gradients, or skip the step on some ranks only."""
+    if wrapping.norm_group or wrapping.local_names or wrapping.private:
+        return True
+    if wrapping.fsdp1 and (scaler := calling_scaler()) and not hasattr(scaler, "process_group"):
+        return True  # Only ShardedGradScaler tells the other ranks of an overflow.
+    params = (param for group in groups for param in group["params"])
+    return any(param.dtype == torch.float16 and param.requires_grad for param in params)

@@ -25,6 +25,7 @@ from optim_factory.engine.matrix_state import MatrixState, SmallTensor
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import MatrixRule, fused_kernel
 from optim_factory.engine.state import State, TensorSpec
+from optim_factory.engine.stats import Meter
 from optim_factory.engine.storage import in_turn
 from optim_factory.engine.table import ParamTable
 from optim_factory.plan import MatrixView
@@ -108,6 +109,7 @@ class MatrixStep:
         state: Mapping[Tensor, State],
         decision: StepDecision,
         aliased: frozenset[str],
+        meter: Meter,
     ) -> None:
         requests = {}
         for stepper, own in jobs.items():
@@ -117,7 +119,7 @@ class MatrixStep:
                     update = stepper.update_for(info.shape)
                     requests[info.name] = _Request(shard, update, rule, recipe)
         small = MatrixState(self._small, state, self._ranks)
-        self._exchange(_Work(self._backend, requests, self._held, small, decision, aliased))
+        self._exchange(_Work(self._backend, requests, self._held, small, decision, aliased, meter))
         small.store(requests, decision)
 
     def _exchange(self, work: _Work) -> None:
@@ -153,6 +155,7 @@ class _Work(NamedTuple):
     small: MatrixState
     decision: StepDecision
     aliased: frozenset[str]
+    meter: Meter
 
     @record_function("optim_factory.muon")
     def step_in_place(self, blocks: Iterable[Block]) -> None:
@@ -160,13 +163,19 @@ class _Work(NamedTuple):
         for batch, alike in self._batches(blocks):
             for run in in_turn(alike, self.aliased, lambda block: block.name):
                 jobs = [self._job(block, block.box) for block in run]
-                rows, cols, recipe, rule, _ = batch
-                if rule is None:
-                    self.backend.muon(jobs, rows, cols, recipe, self.decision)
-                    continue
-                transform = functools.partial(self._transformed, batch, run)
-                dtype = direction_dtype(recipe)
-                self.backend.matrix_update(jobs, rows, cols, dtype, transform, self.decision)
+                with self.meter.watching(job.shard for job in jobs):
+                    self._step_batch(batch, run, jobs)
+
+    def _step_batch(self, batch: _Batch, blocks: list[Block], jobs: list[MatrixJob]) -> None:
+        rows, cols, recipe, rule, _ = batch
+        if rule is None:
+            self.backend.muon(jobs, rows, cols, recipe, self.decision)
+            return
+        transform, dtype = (
+            functools.partial(self._transformed, batch, blocks),
+            direction_dtype(recipe),
+        )
+        self.backend.matrix_update(jobs, rows, cols, dtype, transform, self.decision)
 
     @record_function("optim_factory.gather")
     def gather(self, bucket: Bucket, round: Round) -> Bucket:
@@ -217,7 +226,8 @@ class _Work(NamedTuple):
         for run in in_turn(arrived, self.aliased, lambda each: each[0].name):
             jobs = [self._job(block, part) for block, part, _ in run]
             updates = [block.as_matrices(update) for block, _, update in run]
-            self.backend.muon_descend(jobs, updates, self.decision)
+            with self.meter.watching(job.shard for job in jobs):
+                self.backend.muon_descend(jobs, updates, self.decision)
 
     def _transformed(self, batch: _Batch, blocks: Sequence[Block], x: Tensor) -> Tensor:
         if batch.rule is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,23 +17,26 @@ from torch.profiler import record_function
 
 from optim_factory._compat import UnscalesInStep, disable_dynamo, local
 from optim_factory.engine import portable_step
-from optim_factory.engine.averaging import AveragedWeights
+from optim_factory.engine.guard import Step
 from optim_factory.engine.jobs import Job, Stepper
-from optim_factory.engine.loss_scaling import LossScale, read_loss_scale
+from optim_factory.engine.loss_scaling import LossScale, must_unscale, read_loss_scale
 from optim_factory.engine.matrix_step import MatrixParam, MatrixStep, recipe_of
-from optim_factory.engine.rule import MatrixRule
-from optim_factory.engine.stateful import StatefulOptimizer
+from optim_factory.engine.rule import MatrixRule, Rule
+from optim_factory.engine.saving import SavingOptimizer
+from optim_factory.engine.state import average_decay
+from optim_factory.engine.stats import Meter, NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients, in_turn
-from optim_factory.engine.table import ParamTable
+from optim_factory.engine.table import ParamTable, real
+from optim_factory.engine.torch_keys import cycle_momentum, refuse_unknown
 from optim_kernels.backend import Backend
 from optim_kernels.operands import ParamShard, StepDecision
 
 logger = logging.getLogger("optim_factory")
 
-Decisions = dict[torch.device, StepDecision]
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
+class RuleOptimizer(UnscalesInStep, SavingOptimizer):
     """Runs a `Rule`. `build_optimizer` returns one for every type that is not someone else's class.
 
     It is a `torch.optim.Optimizer` that clips, and skips overflows, inside `step()`.
@@ -40,7 +44,7 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
 
     def _forget_bindings(self) -> None:
         super()._forget_bindings()
-        self._averaged = AveragedWeights()
+        self._stats: Stats | None = None
         self._matrix_steps: dict[torch.device, MatrixStep] = {}
         self._matrix_steps_for: object = None
 
@@ -56,7 +60,7 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for a NaN or inf gradient."""
+        """How many steps were skipped for a NaN or inf gradient, or as spikes."""
         return self._guard.settled().skipped
 
     @property
@@ -72,11 +76,27 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
     def ema_weights(self) -> Callable[[], AbstractContextManager[None]]:
         """Inside `with optimizer.ema_weights():` the model holds the average of its weights.
 
-        The live weights come back whatever happens. Only `ema_adamw` has this attribute.
+        The live weights come back whatever happens. The attribute exists only where an average
+        is kept: under `weight_average`, or `ema_adamw`.
         """
-        if self._rules.main._average_decay() is None:
-            raise AttributeError("Only `optimizer_type: ema_adamw` keeps averaged weights.")
+        if average_decay(self._rules.main, self._options) is None:
+            raise AttributeError("No average of the weights is kept. Set `weight_average`.")
         return functools.partial(self._averaged.swapped_in, self, self._watch.model)
+
+    def stats(self) -> dict[str, Any]:
+        """The norms of the last update that `track_stats` measured; empty before the first.
+
+        `groups` and `params` map each name to its `grad_norm` before clipping, its `update_norm`
+        and its `weight_norm`, over all shards. `update` counts from 1. It involves no other rank.
+        """
+        return read_stats(self._stats, self._options.track_stats)
+
+    def _unscales(self) -> bool:
+        """Only the fused clip gains from it. Without, trainers may clip and count skips."""
+        config = self._rules.main.config
+        is_fused = getattr(config, "fused", True) and not getattr(config, "foreach", False)
+        clips = self._options.max_grad_norm > 0
+        return (clips and is_fused) or must_unscale(self.param_groups, self._wrapping)
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **scaler: Any) -> Any:
@@ -95,24 +115,55 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
 
     @torch.no_grad()
     def _step(self, loss_scale: LossScale = LossScale()) -> None:  # noqa: B008
-        self._averaged.refuse_step()
-        table = self._bind()
+        self._timeline.begin_update()
+        self._pieces.follow(self.param_groups)
+        table, rules = self._bind(), self._group_rules()
+        self._averaged.before_step(vars(self)["state"])
         if table.ranks and not self._ranks_agree:
             self._check_ranks_agree(table)
         grads = self._gradients(table)
         aliased = table.memory.aliased()
         with record_function("optim_factory.norm"):
-            decision = self._guard.decide(
-                table, grads, self.param_groups, self._options, loss_scale
-            )
-        if decision is not None:
+            decisions = self._guard.decide(self._describe_step(table, grads, rules, loss_scale))
+        is_measured = self._options.measures(self._timeline.update)
+        meter = NormMeter(table, grads, loss_scale.scale) if is_measured else Meter()
+        if decisions is not None:
             with record_function("optim_factory.update"):
-                decisions = {device: _moved(decision, device) for device in table.devices}
-                self._update(table, self._jobs(table, grads), decisions, aliased)
+                self._update(table, self._jobs(table, grads, rules), decisions, aliased, meter)
+        self._timeline.end_update()
+        if isinstance(meter, NormMeter):
+            self._stats = meter.finish(self._timeline.update, self.param_groups)
+
+    def _group_rules(self) -> list[Rule]:
+        """From the groups as they are now, whoever has edited them."""
+        rules = []
+        for group in self.param_groups:
+            if self._rules.fallback and group["algorithm"] == self.algorithm:
+                cycle_momentum(group)
+            rules.append(rule := self._rules.of(group))
+            refuse_unknown(group, rule, self._rules.keys)
+        return rules
+
+    def _describe_step(
+        self, table: ParamTable, grads: list[Tensor | None], rules: list[Rule], loss: LossScale
+    ) -> Step:
+        holds_matrices = [isinstance(rule, MatrixRule) for rule in rules]
+        largest = math.inf
+        if self._rules.fallback and table.dtypes != {torch.float64}:
+            # The momentum is a sum, which tends to g/(1 − μ). An inf there becomes NaN weights.
+            momentum = max(rule.config.momentum for rule in rules)
+            largest = _FLOAT32_MAX * max(1 - momentum, 1e-6) / 2
+        groups, options = self.param_groups, self._options
+        return Step(table, grads, groups, holds_matrices, options, self._timeline, loss, largest)
 
     def _gradients(self, table: ParamTable) -> list[Tensor | None]:
         grads = table.gradients()
         self._watch.check(table.params, grads)
+        if self._timeline.has_stages:
+            active = list(map(self._timeline.is_active, self.param_groups))
+            grads = [
+                g if active[p.group] else None for p, g in zip(table.params, grads, strict=True)
+            ]
         if table.has_dtensors:
             grads = [None if grad is None else local(grad) for grad in grads]
         for info, grad in zip(table.params, grads, strict=True):
@@ -122,23 +173,25 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
                     "embedding with sparse=False."
                 )
         check_gradients(table.params, grads)
-        return grads
+        return [None if g is None else real(g) for g in grads] if table.has_complex else grads
 
-    def _jobs(self, table: ParamTable, grads: Sequence[Tensor | None]) -> dict[Stepper, list[Job]]:
+    def _jobs(
+        self, table: ParamTable, grads: Sequence[Tensor | None], rules: list[Rule]
+    ) -> dict[Stepper, list[Job]]:
         """The parameters that have a gradient, by group and device."""
         try:
-            return self._read_jobs(table, grads)
+            return self._read_jobs(table, grads, rules)
         except KeyError:  # The user has cleared some state, or switched momentum on.
-            return self._read_jobs(self._bind(recheck=True), grads)
+            return self._read_jobs(self._bind(recheck=True), grads, rules)
 
     def _read_jobs(
-        self, table: ParamTable, grads: Sequence[Tensor | None]
+        self, table: ParamTable, grads: Sequence[Tensor | None], rules: list[Rule]
     ) -> dict[Stepper, list[Job]]:
         state, noises = vars(self)["state"], self._noise
         jobs: dict[Stepper, list[Job]] = {}
         for (index, device), places in table.by_group.items():
             group = self.param_groups[index]
-            stepper = Stepper(self._rules.of(group), index, group, device, self._options)
+            stepper = Stepper(rules[index], index, group, device, self._options)
             jobs[stepper] = own = []
             for place in places:
                 if (grad := grads[place]) is None:
@@ -151,6 +204,8 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
                 moments = tuple(map(held.__getitem__, names))
                 if reduced and not held.keys() >= reduced.keys():
                     raise KeyError(*reduced)
+                if table.has_complex:
+                    weight, moments = real(weight), tuple(map(real, moments))
                 master = held.get("remainder", held.get("master"))
                 noise = noises.get(info.name) if noises else None
                 own.append((info, ParamShard(weight, grad, held["step"], moments, master, noise)))
@@ -160,13 +215,17 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
         self,
         table: ParamTable,
         jobs: dict[Stepper, list[Job]],
-        decisions: Decisions,
+        by_group: list[StepDecision],
         aliased: frozenset[str],
+        meter: Meter,
     ) -> None:
-        for device, decision in decisions.items():
-            here = (own for stepper, own in jobs.items() if stepper.device == device)
-            if steps := [shard.step for own in here for _, shard in own]:
-                table.backend(device).advance(steps, decision)
+        state = vars(self)["state"]
+        meter.follow(state)
+        decisions = {stepper: stepper.decision(by_group[stepper.index]) for stepper in jobs}
+        for device in table.devices:
+            here = [stepper for stepper in jobs if stepper.device == device]
+            if steps := [shard.step for stepper in here for _, shard in jobs[stepper]]:
+                table.backend(device).advance(steps, decisions[here[0]])
 
         portable, matrices = {}, {}
         for stepper, own in jobs.items():
@@ -175,17 +234,18 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
             elif stepper.update.fused is None:
                 portable[stepper] = own
             else:
-                backend, decision = table.backend(stepper.device), decisions[stepper.device]
+                backend = table.backend(stepper.device)
                 for run in in_turn(own, aliased, lambda job: job[0].name):
-                    if shards := [shard for _, shard in run if shard.weight.numel()]:
-                        backend.update(stepper.update, shards, decision)
-        state = vars(self)["state"]
-        portable_step.run(portable, state, table, decisions)
-        if self._rules.fallback is None:
-            return
-        for device, decision in decisions.items():
-            with torch.autocast(device.type, enabled=False):
-                self._matrix_step(table, device).run(matrices, state, decision, aliased)
+                    shards = [shard for _, shard in run if shard.weight.numel()]
+                    for batch in meter.batches(shards, backend.batch_bytes):
+                        with meter.watching(batch):
+                            backend.update(stepper.update, batch, decisions[stepper])
+        portable_step.run(portable, state, table, decisions, meter)
+        for device in table.devices:
+            if first := next((stepper for stepper in matrices if stepper.device == device), None):
+                with torch.autocast(device.type, enabled=False):
+                    step = self._matrix_step(table, device)
+                    step.run(matrices, state, decisions[first], aliased, meter)
 
     def _matrix_step(self, table: ParamTable, device: torch.device) -> MatrixStep:
         """Owners are assigned once for each table and routing."""
@@ -222,7 +282,3 @@ class RuleOptimizer(UnscalesInStep, StatefulOptimizer):
             if len(set(table.ranks.share(str(dtype)))) > 1:
                 rule.config = dataclasses.replace(rule.config, ns_dtype="float32")
         self._ranks_agree = True
-
-
-def _moved(decision: StepDecision, device: torch.device) -> StepDecision:
-    return StepDecision(*(None if scalar is None else scalar.to(device) for scalar in decision))

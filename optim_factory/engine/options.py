@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.optimizer import SkipSpikesConfig, WeightAverageConfig
+from optim_factory.errors import ConfigError
+
+_UNSAVED = ("resume_settings", "resume_partial", "track_stats", "unique_group_names")
+"""These leave the weights as they are, so they always follow the config."""
 
 
 class OptionKeys(TypedDict, total=False):
@@ -17,6 +22,12 @@ class OptionKeys(TypedDict, total=False):
     resume_settings: str
     seed: int
     cautious_weight_decay: bool
+    clip_scope: str
+    skip_spikes: dict[str, Any] | None
+    weight_average: dict[str, Any] | None
+    track_stats: bool | int
+    unique_group_names: bool
+    resume_partial: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +40,12 @@ class Options:
     resume_settings: str = "checkpoint"
     seed: int = 42
     cautious_weight_decay: bool = False
+    clip_scope: str = "global"
+    skip_spikes: SkipSpikesConfig | None = None
+    weight_average: WeightAverageConfig | None = None
+    track_stats: bool | int = False
+    unique_group_names: bool = False
+    resume_partial: bool = False
 
     def __post_init__(self) -> None:
         keys = {key: value for key, value in vars(self).items() if key != "seed"}
@@ -36,9 +53,11 @@ class Options:
         vars(self).update({key: getattr(checked, key) for key in keys})
 
     def saved(self) -> dict[str, object]:
-        values = dataclasses.asdict(self)
-        del values["resume_settings"]
-        return values
+        return {key: v for key, v in dataclasses.asdict(self).items() if key not in _UNSAVED}
+
+    def measures(self, update: int) -> bool:
+        """Whether `stats()` wants this 0-based update."""
+        return bool(self.track_stats) and (update + 1) % self.track_stats == 0
 
     def effective(self) -> dict[str, object]:
         """Those that the result depends on. Ranks may differ in a seed that nothing reads."""
@@ -51,4 +70,15 @@ class Options:
     def of(cls, config: OptimizerConfig, seed: int) -> Options:
         limit = config.max_grad_norm if config.enable_grad_clip else 0.0
         shared = config.skip_nonfinite, config.precision, config.resume_settings
-        return cls(limit, *shared, seed, config._shared_key("cautious_weight_decay"))
+        newer = [field.name for field in dataclasses.fields(cls)][len(shared) + 2 :]
+        return cls(limit, *shared, seed, *map(config._shared_key, newer))
+
+
+def check_clip_scope(options: Options, has_halves: bool) -> None:
+    if options.clip_scope == "algorithm" and not has_halves:
+        raise ConfigError(
+            "all parameters have one algorithm, so there is nothing to clip apart",
+            fix="Remove it, or use a matrix rule such as muon.",
+            key="optimizer.clip_scope",
+            value=options.clip_scope,
+        )

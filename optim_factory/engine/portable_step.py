@@ -19,6 +19,7 @@ from optim_factory.engine.jobs import Job, Stepper
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, ParamView
 from optim_factory.engine.state import State, reduced_dims
+from optim_factory.engine.stats import Meter
 from optim_factory.engine.table import ParamTable
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
@@ -42,11 +43,12 @@ def run(
     jobs: Mapping[Stepper, Sequence[Job]],
     state: Mapping[Tensor, State],
     table: ParamTable,
-    decisions: Mapping[torch.device, StepDecision],
+    decisions: Mapping[Stepper, StepDecision],
+    meter: Meter,
 ) -> None:
     steps: list[_ParamStep] = []
     for stepper, own in jobs.items():
-        backend, decision = table.backend(stepper.device), decisions[stepper.device]
+        backend, decision = table.backend(stepper.device), decisions[stepper]
         backend.ran.update({(stepper.update.name, "portable"): len(own)} if own else {})
         steps += (
             _ParamStep(info, shard, stepper, state[info.param], decision, backend.piece_elements)
@@ -59,7 +61,7 @@ def run(
         for step, each in sums:
             step.sums |= each
     for step in steps:
-        step.descend()
+        step.descend(meter)
 
 
 class _ParamStep:
@@ -94,14 +96,16 @@ class _ParamStep:
             view.store_moments()
         return sums
 
-    def descend(self) -> None:
+    def descend(self, meter: Meter) -> None:
         if self._is_absent:
             return
         update = self._stepper.update
         for rows, piece in self._pieces:
-            with update.averaging([view := Fp32View(piece, self._decision)]):
-                update.descend(view, self._call(self._stepper.rule.direction, rows, view, None))
-            view.store()
+            with meter.watching([piece]):
+                view, direction = Fp32View(piece, self._decision), self._stepper.rule.direction
+                with update.averaging([view]):
+                    update.descend(view, self._call(direction, rows, view, None))
+                view.store()
 
     def _call(
         self, formula: Callable[[ParamView], T], rows: slice | None, view: Fp32View, add: Any

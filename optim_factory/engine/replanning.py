@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.provenance import warn
 from optim_factory.distributed.wrapping import reshard
+from optim_factory.engine.state import can_thaw
 from optim_factory.engine.table import Group
+from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import ConfigError
 from optim_factory.plan import ParamPlan, make_plan, named_parameters
 from optim_factory.plan.apply import group_alike
@@ -28,8 +30,10 @@ class _Known(NamedTuple):
 class Replanner:
     """One plan of the model, as if all of it trained, serves until an unknown parameter comes."""
 
-    def __init__(self, model: nn.Module | None, config: OptimizerConfig) -> None:
-        self.model, self.config = model, config
+    def __init__(
+        self, model: nn.Module | None, config: OptimizerConfig, timeline: Timeline | None = None
+    ) -> None:
+        self.model, self.config, self._timeline = model, config, timeline or Timeline()
         self._known: dict[int, _Known] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,13 +46,16 @@ class Replanner:
                 "rules do not reach the added parameters. Set those in the group."
             )
             return []
-        training = [param for param in params if param.requires_grad]
+        # One that is frozen now may be thawed later, unless its dtype rules that out.
+        training = [param for param in params if param.requires_grad or can_thaw(param)]
         if not all(map(self._knows, training)):
             self._plan(self.model, training)
         known = {self._known[id(p)].place: p for p in training if self._is_listed(p)}
         plans = [self._known[id(known[place])].plan for place in sorted(known)]
         tensors = {self._known[id(param)].plan.name: param for param in known.values()}
-        return group_alike(plans, tensors, len(self.config._algorithms()) > 1)
+        self._timeline.plans |= {plan.name: plan for plan in plans}
+        has_halves = len(self.config._algorithms()) > 1
+        return group_alike(plans, tensors, has_halves, self._timeline.ramped)
 
     def _is_listed(self, param: Tensor) -> bool:
         return id(param) in self._known and self._known[id(param)].param() is param

@@ -129,6 +129,10 @@ class Rule:
     decoupled_decay: ClassVar[bool] = True
     added_keys: ClassVar[tuple[str, ...]] = ()
 
+    _has_amsgrad: ClassVar[bool] = False
+    _amsgrad = False
+    """Whether the group that is being stepped asks for that variant."""
+
     def __init__(self, config: Any) -> None:
         self.config = config
 
@@ -162,7 +166,7 @@ class Rule:
         return None
 
     def _average_decay(self) -> float | None:
-        """Set where the engine keeps an average of the weights."""
+        """Set where the rule has an average of the weights even without `weight_average`."""
         return None
 
     def _backend(self, device: torch.device) -> Backend:
@@ -199,4 +203,4 @@ class MatrixRule(Rule):
 
 
 def fused_kernel(rule: Rule) -> Fused | None:
-    return rule._fused() if "_fused" in vars(type(rule)) else None
+    return rule._fused() if "_fused" in vars(type(rule)) and not rule._amsgrad else None

@@ -14,6 +14,7 @@ from optim_factory._compat import local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.layouts import is_dtensor, like, placements_of
 from optim_factory.engine.blank import backing, is_blank
+from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, MatrixRule, Rule, StateSpec
 from optim_factory.errors import ConfigError
@@ -24,7 +25,10 @@ State = dict[str, Tensor]
 
 AVERAGE = "ema"
 _MASTERS = ("remainder", "master")
+_OPTIONAL = (*_MASTERS, AVERAGE)
+"""What the engine keeps under some settings only."""
 _NARROW = (torch.bfloat16, torch.float16)
+_STEPPED = (*_NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class TensorSpec(NamedTuple):
@@ -36,24 +40,29 @@ class TensorSpec(NamedTuple):
     """The dimensions of size 1. None where the tensor is shaped like the parameter."""
 
 
-def declared_state(rule: Rule, shape: tuple[int, ...]) -> Mapping[str, StateSpec]:
+def average_decay(rule: Rule, options: Options) -> float | None:
+    """None where no average of the weights is kept."""
+    return options.weight_average.decay if options.weight_average else rule._average_decay()
+
+
+def declared_state(rule: Rule, shape: tuple[int, ...], options: Options) -> Mapping[str, StateSpec]:
     """The rule's own state, then the average that the engine keeps for it."""
     specs = rule.state(shape)
     if taken := specs.keys() & {"step", AVERAGE, *_MASTERS}:
         raise ValueError(f"The engine keeps the state {min(taken)!r}. Rename {rule.name}'s.")
-    if rule._average_decay() is None:
+    if average_decay(rule, options) is None:
         return specs
     return {**specs, AVERAGE: StateSpec(dtype=torch.float32)}  # In 16 bits it would never move.
 
 
 def tensor_specs(
-    rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView, precision: str
+    rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView, options: Options
 ) -> dict[str, TensorSpec]:
     """All the state of a parameter but its `step`. Only a matrix rule goes by the `view`."""
     wide = torch.promote_types(dtype, torch.float32)
-    mastered = precision == "master" and dtype in _NARROW
+    mastered = options.precision == "master" and dtype in _NARROW
     specs = {}
-    for name, spec in declared_state(rule, shape).items():
+    for name, spec in declared_state(rule, shape, options).items():
         stored = wide if mastered or spec.axes is not None else dtype
         stored = torch.promote_types(stored, spec.dtype or stored)
         if spec.axes is None:
@@ -101,13 +110,17 @@ def is_frozen(param: Tensor) -> bool:
     return not param.requires_grad and param.grad is None
 
 
+def can_thaw(param: Tensor) -> bool:
+    return param.dtype in _STEPPED
+
+
 def check_dtype(name: str, param: Tensor, precision: str) -> None:
     if is_frozen(param):
         return
-    if param.dtype not in (*_NARROW, torch.float32, torch.float64) or param.layout != torch.strided:
+    if param.dtype not in _STEPPED or param.layout != torch.strided:
         raise TypeError(
-            f"Parameter {name!r} is {param.layout} {param.dtype}, and only dense real ones of 16 "
-            "bits or more can be stepped. Freeze it, or store it as one (see torch.view_as_real)."
+            f"Parameter {name!r} is {param.layout} {param.dtype}, and only dense floating-point "
+            "ones of 16 bits or more can be stepped. Freeze it, or store it as one."
         )
     if precision == "stochastic" and param.dtype == torch.float16:
         problem, fix = f"it rounds to bfloat16, and {name!r} is float16", "Use `master`."
@@ -124,7 +137,7 @@ def fits(state: State, info: ParamInfo, specs: Mapping[str, TensorSpec]) -> bool
     """Whether a state is complete, and laid out for the parameter as it is now."""
     return (
         "step" in state
-        and all(name in specs for name in _MASTERS if name in state)
+        and all(name in specs for name in _OPTIONAL if name in state)
         and (state["step"].device, state["step"].dtype) == (info.device, torch.int64)
         and all(
             name in state
@@ -156,7 +169,7 @@ def make_state(
         if name in state:
             part = _own_part(torch.as_tensor(value).detach(), info, specs.get(name))
             local(state[name]).copy_(part)
-        elif name not in _MASTERS:
+        elif name not in _OPTIONAL:
             is_tensor = isinstance(value, Tensor)
             state[name] = value.to(info.device, copy=True) if is_tensor else copy.deepcopy(value)
     return state

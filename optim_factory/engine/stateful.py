@@ -1,13 +1,10 @@
-"""torch's Optimizer contract, less the step: groups, state, checkpoints and copies."""
+"""torch's Optimizer contract, less the step and the checkpoint: groups, state and copies."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -15,20 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from optim_factory._compat import is_fsdp1_parameter, load_hooks, local
+from optim_factory._compat import is_fsdp1_parameter, monitors_group_names
 from optim_factory.config import OptimizerConfig
-from optim_factory.distributed.layouts import like
+from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import Wrapping, flattened
 from optim_factory.engine import checkpoint, state
-from optim_factory.engine.blank import BlankTensor, is_blank
-from optim_factory.engine.groups import GroupRules, Planner, complete_groups, write_settings
+from optim_factory.engine.averaging import AveragedWeights
+from optim_factory.engine.groups import GroupRules, Planner, complete_groups, listed_group
 from optim_factory.engine.guard import Guard
 from optim_factory.engine.model_watch import ModelWatch
-from optim_factory.engine.options import Options
+from optim_factory.engine.options import Options, check_clip_scope
 from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.pieces import AddedPieces, name_uniquely
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group, ParamTable
+from optim_factory.engine.timeline import Timeline
+from optim_factory.engine.torch_keys import refuse_unknown
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from optim_factory.registry import OPTIMIZERS
@@ -37,7 +37,7 @@ from optim_kernels.operands import Noise
 logger = logging.getLogger("optim_factory")
 
 _OUTPUTS_FIRST = MatrixView()
-_COPIED = ("_rules", "_options", "_views", "_wrapping", "_watch", "_guard", "_planner")
+_COPIED = ("_rules", "_options", "_views", "_wrapping", "_watch", "_guard", "_planner", "_timeline")
 
 
 class StatefulOptimizer(Optimizer):
@@ -55,6 +55,7 @@ class StatefulOptimizer(Optimizer):
         config: OptimizerConfig,
         options: Options,
         lr: float | Tensor,
+        switches: Group | None = None,
     ) -> None:
         self._rules = GroupRules(rule, config)
         self._options = options
@@ -62,28 +63,39 @@ class StatefulOptimizer(Optimizer):
         self._wrapping = Wrapping()
         self._watch = ModelWatch()
         self._guard = Guard()
+        self._timeline = Timeline()
         self._planner: Planner | None = None
         self._forget_bindings()
-        super().__init__(params, {**self._rules.defaults(), "lr": lr})
+        super().__init__(params, {**self._rules.defaults(), "lr": lr, **(switches or {})})
+        self._pieces = AddedPieces()  # The constructor's groups are each their own.
+        check_options(self._rules, options)
 
     def _forget_bindings(self) -> None:
         self._table: ParamTable | None = None
         self._noise: dict[str, Noise] = {}
-        self._added: set[int] = set()
-        """The ids of the parameters that `add_param_group` has seen."""
+        self._added: dict[int, None] = {}
+        """The ids of the parameters that `add_param_group` has seen, in the order given."""
+        self._pieces = AddedPieces()
+        self._averaged = AveragedWeights()
         self._planned_matrices: set[str] = set()
         self._is_bound = False
         self._ranks_agree = False
 
     def _attach(
-        self, options: Options, wrapping: Wrapping, watch: ModelWatch, planner: Planner
+        self,
+        options: Options,
+        wrapping: Wrapping,
+        watch: ModelWatch,
+        planner: Planner,
+        timeline: Timeline,
     ) -> None:
         """Take what only the factory knows, and refuse now what the first step would."""
         self._forget_bindings()
         self._options, self._wrapping, self._watch = options, wrapping, watch
-        self._planner = planner
+        self._planner, self._timeline = planner, timeline
+        check_options(self._rules, options)
         table = self._new_table()  # Not kept: a trainer may yet replace the weights that it holds.
-        self._added = {id(info.param) for info in table.params}
+        self._added = dict.fromkeys(id(info.param) for info in table.params)
         self._planned_matrices = {info.name for info in table.params if len(info.shape) > 1}
         if options.precision == "native" and any(p.param.itemsize == 2 for p in table.params):
             logger.warning(
@@ -111,7 +123,6 @@ class StatefulOptimizer(Optimizer):
     def _new_table(self) -> ParamTable:
         rule, groups = self._rules.main, self.param_groups
         table = ParamTable(groups, self._wrapping, rule._backend, self._table)
-        check_cautious_decay(self._rules, self._options)
         rules = list(map(self._rules.of, groups))
         for info in table.params:
             state.check_dtype(info.name, info.param, self._options.precision)
@@ -128,7 +139,15 @@ class StatefulOptimizer(Optimizer):
             raise flattened(info.name)
         if is_matrix_rule and len(info.shape) < 2:
             raise self._rules.not_a_matrix(info.name)
-        self._specs(info, rule)
+        specs = self._specs(info, rule).values()
+        if info.param.is_complex() and not state.is_frozen(info.param):
+            is_elementwise = not (rule.passes() or any(s.reduced is not None for s in specs))
+            if is_matrix_rule or not is_elementwise or is_dtensor(info.param) or info.is_flat:
+                raise TypeError(
+                    f"Parameter {info.name!r} is {info.param.dtype}, which only an elementwise "
+                    "rule can step, and only unsharded. Use adamw for it, or store it as pairs of "
+                    "real numbers (see torch.view_as_real)."
+                )
 
     def _bind(self, recheck: bool = False) -> ParamTable:
         """The current table, with state for all of it. `recheck` looks for edits to the state."""
@@ -138,17 +157,11 @@ class StatefulOptimizer(Optimizer):
         elif not recheck:
             return table
         held = vars(self)["state"]
-        # A parameter that was swapped in inherits the state of the one that it replaced.
-        staying = {id(info.param) for info in table.params}
-        gone = [p for p in previous.params if id(p.param) not in staying] if previous else []
-        by_name = {info.name: held.get(info.param) for info in gone}
+        if previous and previous is not table:
+            self._follow_swaps(previous, table)
         rules = list(map(self._rules.of, self.param_groups))
-        bound = {
-            p.param: self._carry_over(p, rules[p.group], held.get(p.param) or by_name.get(p.name))
-            for p in table.params
-        }
-        held.clear()
-        held.update(bound)
+        for info in table.params:
+            held[info.param] = self._carry_over(info, rules[info.group], held.get(info.param))
         self._table, self._is_bound = table, True
         stochastic = self._options.precision == "stochastic"
         self._noise = {
@@ -157,6 +170,18 @@ class StatefulOptimizer(Optimizer):
             if stochastic and info.param.dtype == torch.bfloat16
         }
         return table
+
+    def _follow_swaps(self, previous: ParamTable, table: ParamTable) -> None:
+        """One that was swapped in inherits the state. One that was only taken out keeps it."""
+        held, before = vars(self)["state"], {id(info.param) for info in previous.params}
+        staying = {id(info.param) for info in table.params}
+        gone = {info.name: info.param for info in previous.params if id(info.param) not in staying}
+        for info in table.params:
+            is_new = id(info.param) not in before and id(info.param) not in self._added
+            if is_new and (old := gone.get(info.name)) is not None:
+                self._added.pop(id(old), None)
+                inherited = held.pop(old, {})
+                held[info.param] = held.get(info.param) or inherited
 
     def _carry_over(self, info: ParamInfo, rule: Rule, old: State | None) -> State:
         old, specs = old or {}, self._specs(info, rule)
@@ -177,19 +202,24 @@ class StatefulOptimizer(Optimizer):
     def _view(self, name: str) -> MatrixView:
         return self._views.get(name, _OUTPUTS_FIRST)
 
-    def _specs(self, info: ParamInfo, rule: Rule) -> dict[str, TensorSpec]:
-        view, precision = self._view(info.name), self._options.precision
-        specs = state.tensor_specs(rule, info.shape, info.param.dtype, view, precision)
+    def _specs(
+        self, info: ParamInfo, rule: Rule, options: Options | None = None
+    ) -> dict[str, TensorSpec]:
+        view, options = self._view(info.name), options or self._options
+        specs = state.tensor_specs(rule, info.shape, info.param.dtype, view, options)
         return state.flat_specs(specs, rule, tuple(info.param.shape)) if info.is_flat else specs
 
-    def _state_bytes(self, precision: str) -> dict[Tensor, int]:
+    def _state_bytes(self, config: OptimizerConfig | str) -> dict[Tensor, int]:
         """What each parameter's state would take in all, found without allocating it."""
-        sizes = {}
+        sizes, options = (
+            {},
+            Options(precision=config) if isinstance(config, str) else Options.of(config, seed=0),
+        )
         for group in self.param_groups:
             rule = self._rules.of(group)
             for name, param in zip(group["param_names"], group["params"], strict=True):
                 shape, view = tuple(param.shape), self._view(name)
-                specs = state.tensor_specs(rule, shape, param.dtype, view, precision).values()
+                specs = state.tensor_specs(rule, shape, param.dtype, view, options).values()
                 sizes[param] = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
         return sizes
 
@@ -200,6 +230,7 @@ class StatefulOptimizer(Optimizer):
             param_group: `params`, and any settings that shall overrule the plan's.
         """
         # torch's own method walks all earlier groups at each call.
+        param_group = listed_group(param_group)
         planned = complete_groups(param_group, self.param_groups, self._planner)
         groups = [self._rules.checked(each, self._options) for each in self._rules.routed(planned)]
         new: set[int] = set()
@@ -210,14 +241,25 @@ class StatefulOptimizer(Optimizer):
             self._views.update(zip(group.get("param_names", ()), views, strict=False))
             group[checkpoint.RECORD] = checkpoint.LIVE_RECORD
             self.param_groups.append({**group, **self.defaults, **group})
-        self._added |= new
+        given = (item[1] if isinstance(item, tuple) else item for item in param_group["params"])
+        self._added |= dict.fromkeys(map(id, given))
         self._is_bound = False
+        pieces = self.param_groups[len(self.param_groups) - len(groups) :]
+        own_curves = (
+            config and config.scheduler for config in map(self._timeline.config_of, pieces)
+        )
+        if len(pieces) > 1 and not (any(own_curves) or self._timeline.has_stages):
+            self._pieces.link(self.param_groups, pieces)
+        self._name_groups()
+
+    def _name_groups(self) -> None:
+        if self._options.unique_group_names or monitors_group_names():
+            name_uniquely(self.param_groups, self._timeline)
 
     def _check_group(self, group: Group, new: set[int]) -> None:
-        for key in checkpoint.TORCH_VARIANTS:
-            if group.get(key) and key not in self.defaults:
-                raise ValueError(f"No built-in rule has {key}=True. Use torch's optimizer for it.")
-        takes_matrices = isinstance(self._rules.of({**self.defaults, **group}), MatrixRule)
+        rule = self._rules.of(complete := {**self.defaults, **group})
+        refuse_unknown(complete, rule, self._rules.keys)
+        takes_matrices = isinstance(rule, MatrixRule)
         names = group.get("param_names")
         for place, param in enumerate(group["params"]):
             name = names[place] if names else f"#{len(self._added) + len(new)}"
@@ -233,114 +275,21 @@ class StatefulOptimizer(Optimizer):
     def _holds(self, param: Tensor) -> bool:
         return any(param is other for group in self.param_groups for other in group["params"])
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain data, in the format of docs/checkpoints.md. It involves no other rank."""
-        is_allocated = self._is_allocated()
-        table = self._bind(recheck=True) if is_allocated else self._new_table()
-
-        def finish(_: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-            if not is_allocated:
-                packed["state"] = dict(enumerate(self._blank_state(table)))
-            return checkpoint.finish(packed, self._snapshot(table))
-
-        # As a hook, so that the users' own hooks see the finished checkpoint.
-        with self.register_state_dict_post_hook(finish, prepend=True):
-            self._is_packing = not is_allocated
-            try:
-                return super().state_dict()
-            finally:
-                self._is_packing = False
-
-    def _is_allocated(self) -> bool:
-        return self._table is not None or bool(vars(self)["state"])
-
-    def _blank_state(self, table: ParamTable) -> Iterator[State]:
-        rules, meta = list(map(self._rules.of, self.param_groups)), torch.device("meta")
-        for info in table.params:
-            blanks: State = {}
-            specs = self._specs(info, rules[info.group])
-            for name in ("step", *specs) if self._needs_state(info) else ():
-                whole = state.zeros(info, specs.get(name), meta)
-                find = functools.partial(self._find_state, info.param, name)
-                blanks[name] = like(BlankTensor(local(whole), info.device, find), whole)
-            yield blanks
-
-    def _find_state(self, param: Tensor, name: str, allocate: bool) -> Tensor | None:
-        held = self.state if allocate and not self._is_allocated() else vars(self)["state"]
-        return local(held[param][name]) if name in held.get(param, ()) else None
-
     def _needs_state(self, info: ParamInfo) -> bool:
         """`model.parameters()` may hold a frozen backbone; a plan holds only what is to train."""
-        return self._planner is not None or not state.is_frozen(info.param)
-
-    def _snapshot(self, table: ParamTable) -> checkpoint.Live:
-        return checkpoint.Live(
-            self._rules,
-            self._options,
-            self._guard.settled().skipped,
-            self.param_groups,
-            table.params,
-            self._specs,
-            self._watch.model,
-            self._describe_views(),
-            self._wrapping.fsdp1,
+        return not state.is_frozen(info.param) or (
+            self._planner is not None and state.can_thaw(info.param)
         )
-
-    def _describe_views(self) -> dict[str, str]:
-        """By parameter, how it is read as matrices. A checkpoint cannot change that."""
-        return {
-            name: f"out_dim={view.out_dim} stacked={view.stacked} splits={list(view.splits)}"
-            for name, view in self._views.items()
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes.
-
-        Args:
-            state_dict: What `state_dict()` returned, here or on torch's AdamW or Adam.
-
-        Raises:
-            CheckpointError: The checkpoint does not fit. Nothing has changed.
-        """
-        pre_hooks, post_hooks = load_hooks(self)
-        for hook in pre_hooks:
-            state_dict = hook(self, dict(state_dict)) or state_dict
-        table = self._bind() if self._is_allocated() else self._new_table()
-        resumed = checkpoint.resume(state_dict, self._snapshot(table))
-        write_settings(self.param_groups, resumed.groups)
-        if resumed.added:
-            self._rules.main.config = dataclasses.replace(self._rules.main.config, **resumed.added)
-        self._options, self._guard.skipped = resumed.options, resumed.skipped_steps
-        self._guard.resumed_at = resumed.step
-        tensors = (value for source in resumed.state.values() for value in source.values())
-        if self._is_allocated() or not all(map(is_blank, tensors)):
-            self._load_state(table, resumed.state)
-        for hook in post_hooks:
-            hook(self)
-
-    def _load_state(self, table: ParamTable, sources: dict[str, State]) -> None:
-        """Each parameter's old state goes before its new one comes, so memory never grows.
-
-        Nothing is overwritten, since an earlier `state_dict()` may still hold it.
-        """
-        held, rules = vars(self)["state"], list(map(self._rules.of, self.param_groups))
-        for info in table.params:
-            if (source := sources.get(info.name)) is None:
-                continue
-            specs = self._specs(info, rules[info.group])
-            kept = state.already_loaded(held.pop(info.param, {}), source)
-            held[info.param] = state.make_state(info, specs, source, kept) if source else {}
-        self._table = table
-        self._bind(recheck=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: vars(self)[name] for name in _COPIED}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_bindings()
+        self._timeline = Timeline()
         super().__setstate__(state if "_rules" in state else _upgraded(self._rule, state))
         self.defaults.pop("differentiable")  # torch adds it, and it would become a group key.
-        self._added = {id(param) for group in self.param_groups for param in group["params"]}
+        self._added = dict.fromkeys(id(p) for group in self.param_groups for p in group["params"])
 
 
 def _upgraded(rule: type[Rule], state: dict[str, Any]) -> dict[str, Any]:
@@ -352,7 +301,8 @@ def _upgraded(rule: type[Rule], state: dict[str, Any]) -> dict[str, Any]:
     return {"_views": {}, **state, "_rules": GroupRules(rule, config)}
 
 
-def check_cautious_decay(rules: GroupRules, options: Options) -> None:
+def check_options(rules: GroupRules, options: Options) -> None:
+    check_clip_scope(options, has_halves=rules.fallback is not None)
     rule = rules.fallback if rules.fallback and rules.main.decoupled_decay else rules.main
     if options.cautious_weight_decay and not rule.decoupled_decay:
         raise ConfigError(

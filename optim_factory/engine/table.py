@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import local
+from optim_factory._compat import is_zero_tensor, local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.gradients import Placer
 from optim_factory.distributed.layouts import is_dtensor
@@ -71,6 +71,10 @@ class ParamTable:
         self.devices = list(dict.fromkeys(info.device for info in self.params))
         self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
         """Where the step is decided: on the CPU if any parameter is, as that waits anyway."""
+        self.wide = torch.float64 if self.home.type in ("cpu", "cuda") else torch.float32
+        """The widest dtype that `home` has."""
+        self.dtypes = {param.dtype for param in self._tensors}
+        self.has_complex = any(dtype.is_complex for dtype in self.dtypes)
         self.ranks = RankGroup(group, self.home) if group else None
         self.stages = RankGroup(wrapping.norm_group, self.home) if wrapping.norm_group else None
         self.ranks_in_stage = _shared_ranks(group, wrapping.norm_group)
@@ -105,6 +109,8 @@ class ParamTable:
         if self.ranks:
             self._wrapping.refuse_join()
         grads = [param.grad for param in self._tensors]
+        if any(is_zero_tensor(grad) for grad in grads if grad is not None):
+            grads = [_with_storage(grad) for grad in grads]
         for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
             param = self._tensors[index]
             grads[index] = param.detach() if param.requires_grad else None
@@ -128,6 +134,17 @@ class ParamTable:
             p.name for p in self.params if p.layout and p.param.grad is None and not p.is_flat
         ]
         return {"which parameters have no gradient": missing}
+
+
+def _with_storage(grad: Tensor | None) -> Tensor | None:
+    if grad is None or not is_zero_tensor(grad):
+        return grad
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, which is how torch's optimizers step it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _shared_ranks(a: dist.ProcessGroup | None, b: dist.ProcessGroup | None) -> int:

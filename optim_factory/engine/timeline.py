@@ -64,6 +64,11 @@ class Timeline:
         plan = self.plans.get(names[0]) if names else None
         return self.groups.get(plan.group) if plan else None
 
+    @property
+    def has_stages(self) -> bool:
+        """Whether some group takes part in only some of the updates."""
+        return any(group.start_step or group.stop_step for group in self.groups.values())
+
     def is_active(self, group: Group) -> bool:
         if (config := self.config_of(group)) is None:
             return True

@@ -40,9 +40,11 @@ class AdamW(Rule):
     """m ← β₁m + (1−β₁)g; v ← β₂v + (1−β₂)g²; u = m̂/(√v̂ + eps), with m̂ and v̂ debiased."""
 
     config: AdamWConfig
+    _has_amsgrad = True
 
     def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
-        return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
+        peak = {"max_exp_avg_sq": StateSpec()} if self._amsgrad else {}
+        return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec(), **peak}
 
     def direction(self, p: ParamView) -> Tensor:
         return self.follow(p.grad, p)
@@ -51,6 +53,8 @@ class AdamW(Rule):
         beta1, beta2 = self.config.betas
         m = p.state["exp_avg"].lerp_(g, 1 - beta1)
         v = p.state["exp_avg_sq"].mul_(beta2).addcmul_(g, g, value=1 - beta2)
+        if self._amsgrad:
+            v = p.state["max_exp_avg_sq"].clamp_min_(v)
         root = (v / debias(beta2, p.step)).sqrt_().add_(self.config.eps)
         return m / root.mul_(debias(beta1, p.step))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from optim_factory import (
+    ConfigError,
     register_optimizer_config,
     register_rule,
     setting,
@@ -20,6 +21,12 @@ class EmaAdamWConfig(AdamWConfig):
 
     optimizer_type: str = setting("ema_adamw", "The registered update rule.")
     ema_decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weight_average and self.ema_decay != EmaAdamWConfig.ema_decay:
+            problem, fix = "weight_average has a decay of its own", "Keep one of them."
+            raise ConfigError(problem, fix=fix, key="ema_decay", value=self.ema_decay)
 
 
 @register_rule("ema_adamw", "fused_ema_adamw")

@@ -1,7 +1,22 @@
 """Writing checkpoints, and checking and reading them. docs/checkpoints.md gives the format."""
 
 from optim_factory.engine.checkpoint.format import LIVE_RECORD, RECORD, Live, finish
-from optim_factory.engine.checkpoint.resume import resume
-from optim_factory.engine.checkpoint.torch_adam import TORCH_VARIANTS
+from optim_factory.engine.checkpoint.hooks import loading
+from optim_factory.engine.checkpoint.reading import read
+from optim_factory.engine.checkpoint.regroup import describe_view, regroup
+from optim_factory.engine.checkpoint.resume import Resumed, resume
+from optim_factory.engine.checkpoint.template import as_template
 
-__all__ = ["LIVE_RECORD", "RECORD", "TORCH_VARIANTS", "Live", "finish", "resume"]
+__all__ = [
+    "LIVE_RECORD",
+    "RECORD",
+    "Live",
+    "Resumed",
+    "as_template",
+    "describe_view",
+    "finish",
+    "loading",
+    "read",
+    "regroup",
+    "resume",
+]

@@ -1,8 +1,8 @@
-"""What is added to the checkpoint of an optimizer that is not ours: the count of skips.
+"""What is added to the checkpoint of an optimizer that is not ours: how far the run has come.
 
-DCP keeps only group keys, and refuses a checkpoint that lacks one. So an optimizer that is built
-from its class has the count in its groups, while one from a builder, whose older checkpoints lack
-that key, has it as an attribute of `state`: `torch.save` keeps that, and DCP passes over it.
+DCP keeps only group keys, and refuses a checkpoint that lacks one. So that goes in the groups,
+except where a builder's optimizer may have older checkpoints without the key. Its count of skips is
+an attribute of `state`: `torch.save` keeps that, and DCP passes over it.
 """
 
 from __future__ import annotations
@@ -13,44 +13,46 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optim_factory.engine.checkpoint.format import RECORD
+from optim_factory.engine.checkpoint.format import RECORD, Progress
 from optim_factory.engine.table import Group
 
 
-def record(skipped: int) -> Group:
-    return {RECORD: json.dumps({"skipped_steps": skipped})}
+def add_record(groups: Sequence[Group]) -> None:
+    for group in groups:
+        group[RECORD] = "{}"
 
 
-def count_skips(groups: Sequence[Group], skipped: int) -> None:
+def write_progress(groups: Sequence[Group], progress: Progress) -> None:
+    text = json.dumps(progress)
     for group in groups:
         if RECORD in group:
-            group.update(record(skipped))
+            group[RECORD] = text
 
 
-def skips_in(groups: Sequence[Group], default: int) -> int:
-    has_record = bool(groups) and RECORD in groups[0]
-    return json.loads(groups[0][RECORD]).get("skipped_steps", default) if has_record else default
+def progress_in(groups: Sequence[Group]) -> Progress:
+    return json.loads(groups[0].get(RECORD, "{}")) if groups else {}  # type: ignore[no-any-return]
 
 
-def skips_beside(packed: Mapping[str, Any]) -> int:
-    return getattr(packed.get("state"), "skipped_steps", 0)
+def progress_beside(packed: Mapping[str, Any]) -> Progress:
+    return {"skipped_steps": getattr(packed.get("state"), "skipped_steps", 0)}
 
 
-def finish(packed: dict[str, Any], skipped: int) -> dict[str, Any]:
-    """Adds the count, and turns the plan's matrix views into data that `weights_only` loads."""
+def finish(packed: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """Adds the progress, and turns the plan's matrix views into data that `weights_only` loads."""
+    write_progress(packed.get("param_groups", ()), progress)
     for group in packed.get("param_groups", ()):
         if all(map(dataclasses.is_dataclass, views := group.get("matrices", [None]))):
             group["matrices"] = list(map(dataclasses.astuple, views))
-    if skipped and "state" in packed:
+    if progress["skipped_steps"] and "state" in packed:
         packed["state"] = OrderedDict(packed["state"])
-        packed["state"].skipped_steps = skipped
+        packed["state"].skipped_steps = progress["skipped_steps"]
     return packed
 
 
-def restore(loaded: Sequence[Group], live: Sequence[Group], skipped: int) -> None:
+def restore(loaded: Sequence[Group], live: Sequence[Group]) -> None:
     """torch replaces the groups by the saved ones, which may lack what we keep in them."""
     for new, old in zip(loaded, live, strict=False):
         if "matrices" in old:
             new["matrices"] = old["matrices"]
         if RECORD in old:
-            new.update(record(skipped))
+            new.setdefault(RECORD, "{}")

@@ -7,7 +7,8 @@ the keys of both are frozen, and whatever a later release adds goes into the str
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +18,14 @@ from optim_factory._compat import is_fsdp1_parameter, local
 from optim_factory.distributed.layouts import like
 from optim_factory.engine.blank import BlankTensor, backing, is_blank
 from optim_factory.engine.groups import GroupRules
+from optim_factory.engine.guard import Guard
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
 from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group
+from optim_factory.engine.timeline import Timeline
+from optim_factory.engine.torch_keys import SWITCHES
 from optim_factory.errors import CheckpointError
 
 VERSION = 2
@@ -32,16 +36,25 @@ LIVE_RECORD = json.dumps({"format": 1})
 
 NOT_SETTINGS = ("norm_group", "params", "param_names", "name", RECORD)
 
+Progress = dict[str, Any]
+"""How far a run has come: `update`, `skipped_steps` and the window of `spikes`."""
+_PROGRESS = ("update", "skipped_steps", "spikes")
+
 
 class Live(NamedTuple):
     """The optimizer that writes or reads."""
 
     rules: GroupRules
     options: Options
-    skipped_steps: int
+    guard: Guard
+    timeline: Timeline
     groups: Sequence[Group]
+    calls: Sequence[int | None]
+    """For each group, the call of `add_param_group` that it is one piece of."""
     params: Sequence[ParamInfo]
-    specs: Callable[[ParamInfo, Rule], Mapping[str, TensorSpec]]
+    given_order: Sequence[int]
+    """The parameters' ids, in the order in which they were added."""
+    specs: Callable[[ParamInfo, Rule, Options], Mapping[str, TensorSpec]]
     model: nn.Module | None
     views: Mapping[str, str]
     fsdp1: bool
@@ -62,6 +75,11 @@ class SavedParam(NamedTuple):
     """Empty for a parameter that had none; None where it is missing."""
     shape: tuple[int, ...] | None = None
     view: str | None = None
+    group: int = 0
+    group_name: str | None = None
+    call: int | None = None
+    was_unplanned: bool = False
+    """Whether it had only a number for a name."""
 
 
 class Saved(NamedTuple):
@@ -70,26 +88,37 @@ class Saved(NamedTuple):
     algorithm: str
     params: dict[str, SavedParam]
     options: dict[str, Any]
-    skipped_steps: int = 0
+    progress: Progress
     foreign: bool = False
     uniform: bool = False
     """Whether its state may have other dtypes than the optimizer's, and tensors to spare."""
+    ramped: Collection[str] = ()
+    extras: Mapping[Any, Any] = MappingProxyType({})
+    """What a program has put into `state` under keys that are no parameters."""
 
 
 def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
     """Turn what torch packed into our format."""
     infos = iter(live.params)
-    groups, state = [], {}
-    names = _names_to_unify(packed["state"].values()) if live.fsdp1 else []
-    for group in packed["param_groups"]:
+    keys = {key for group in packed["param_groups"] for key in group["params"]}
+    groups, state = [], {key: value for key, value in packed["state"].items() if key not in keys}
+    held = (value for key, value in packed["state"].items() if key in keys)
+    names = _names_to_unify(held) if live.fsdp1 else []
+    progress = {"update": live.timeline.update, **live.guard.progress(live.options)}
+    shared = {
+        "format": _format_needed(live),
+        "algorithm": live.algorithm,
+        "options": live.options.saved() | live.added(),
+        "ramped": sorted(live.timeline.ramped),
+        **({"uniform": True} if names else {}),
+    }
+    for group, call in zip(packed["param_groups"], live.calls, strict=True):
         own = [next(infos) for _ in group["params"]]
         group = {key: plain(value) for key, value in group.items() if key != "norm_group"}
         record = {
-            # A release that knows only format 1 would go on with ordinary decay.
-            "format": 2 if live.options.cautious_weight_decay else 1,
-            "algorithm": live.algorithm,
-            "options": live.options.saved() | live.added(),
-            "skipped_steps": live.skipped_steps,
+            **shared,
+            **progress,
+            "added_with": call,
             # DCP drops the group's own key where the scheduler is built after the load.
             "initial_lr": group.get("initial_lr"),
             "shapes": [
@@ -98,12 +127,21 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             "views": [live.views.get(info.name) for info in own],
             "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
         }
-        record |= {"uniform": True} if names else {}
+        progress.pop("spikes", None)  # It is long, so only the first group has it.
         groups.append({**group, RECORD: json.dumps(record)})
         for key, info in zip(group["params"], own, strict=True):
             if (tensors := packed["state"].get(key)) and not info.is_elsewhere:
                 state[key] = _uniform(tensors, names, info.param) if names else _stored(tensors)
     return {"state": state, "param_groups": groups}
+
+
+def _format_needed(live: Live) -> int:
+    """2 where a release that knows only format 1 would drop something that moves the weights."""
+    options = live.options
+    newer = options.cautious_weight_decay, options.skip_spikes, options.weight_average
+    switches = (key not in live.rules.keys and g.get(key) for g in live.groups for key in SWITCHES)
+    is_newer = any(newer) or options.clip_scope != "global" or live.timeline.has_stages
+    return 2 if is_newer or any(switches) else 1
 
 
 def _names_to_unify(states: Iterable[State]) -> list[str]:
@@ -130,9 +168,12 @@ def _uniform(state: State, names: Sequence[str], param: Tensor) -> State:
 
 def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
     """`names` are those of each saved group's parameters."""
-    params = {}
-    for group, group_names in zip(checkpoint["param_groups"], names, strict=True):
+    params, progress = {}, {}
+    for index, (group, group_names) in enumerate(
+        zip(checkpoint["param_groups"], names, strict=True)
+    ):
         record = json.loads(group[RECORD])
+        progress |= {key: record[key] for key in record.keys() & _PROGRESS}
         if record["format"] > VERSION:
             raise CheckpointError(
                 f"The checkpoint has format {record['format']}, and this release reads up to "
@@ -146,18 +187,23 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
         by_key = any(isinstance(key, str) for key in group["params"])
         order = group.get("param_names", group_names) if by_key else group_names
         details = dict(zip(order, described, strict=False))
+        is_numbered = any(name.startswith("#") for name in group.get("param_names", ()))
+        place = index, group.get("name"), record.get("added_with"), is_numbered
         for key, name in zip(group["params"], group_names, strict=True):
             shape, view, has_state = details.get(name, (None, None, True))
             state = checkpoint["state"].get(key) if has_state else {}
             if state and "remainder" in state:
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
-            params[name] = SavedParam(settings, state, None if shape is None else (*shape,), view)
+            shape = None if shape is None else (*shape,)
+            params[name] = SavedParam(settings, state, shape, view, *place)
     options = dict(record["options"])
     is_loose = "uniform" in record
     # The first release took a spelling such as "Master" from `AdamW`, and ran it as native.
     if options["precision"] not in ("native", "master", "stochastic"):
         options["precision"], is_loose = None, True
-    return Saved(record["algorithm"], params, options, record["skipped_steps"], uniform=is_loose)
+    return Saved(
+        record["algorithm"], params, options, progress, False, is_loose, record.get("ramped", ())
+    )
 
 
 def settings_of(group: Group) -> Group:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from optim_factory.engine.checkpoint.format import Live
@@ -20,6 +21,8 @@ REGROUPED = (
 def live_names(groups: Sequence[Group], live: Live) -> list[list[str]]:
     """For each saved group, the name that each of its `params` has here."""
     ours = {canonical_name(info.name): info.name for info in live.params}
+
+    ours |= _numbered(groups, live)
 
     def translate(names: Sequence[str]) -> list[str]:
         return [ours.get(canonical_name(name), name) for name in names]
@@ -39,6 +42,22 @@ def live_names(groups: Sequence[Group], live: Live) -> list[list[str]]:
     if moved and live.options.resume_settings == "checkpoint":
         raise CheckpointError(REGROUPED)
     return found
+
+
+def _numbered(groups: Sequence[Group], live: Live) -> dict[str, str]:
+    """The first release named an added parameter `#4` if it was frozen or left out at the build."""
+    saved = {canonical_name(name) for group in groups for name in group.get("param_names", ())}
+    numbers = sorted((name for name in saved if re.fullmatch(r"#\d+", name)), key=_number)
+    order = {key: place for place, key in enumerate(live.given_order)}
+    others = [p for p in live.params if p.name in numbers or canonical_name(p.name) not in saved]
+    if len(numbers) != len(others) or {info.name for info in others} == set(numbers):
+        return {}
+    others.sort(key=lambda info: order.get(id(info.param), 0))
+    return {number: info.name for number, info in zip(numbers, others, strict=True)}
+
+
+def _number(name: str) -> int:
+    return int(name[1:])
 
 
 def _by_position(groups: Sequence[Group], live: Live) -> list[list[str]]:

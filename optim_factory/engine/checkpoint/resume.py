@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from optim_factory._compat import local
 from optim_factory.config.provenance import warn
-from optim_factory.config.settings import default_of
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.engine.blank import is_blank
-from optim_factory.engine.checkpoint import format, torch_adam
-from optim_factory.engine.checkpoint.format import RECORD, Live, Saved, SavedParam
-from optim_factory.engine.checkpoint.names import REGROUPED, live_names
+from optim_factory.engine.checkpoint import format
+from optim_factory.engine.checkpoint.format import Live, Progress, Saved, SavedParam
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
-from optim_factory.engine.state import State, is_own_shard
+from optim_factory.engine.state import AVERAGE, State, is_own_shard
 from optim_factory.engine.table import Group
+from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
 from optim_factory.errors import CheckpointError, changed_settings, listed
 
 _SHOWN = 12
@@ -33,86 +32,56 @@ class Resumed(NamedTuple):
     options: Options
     added: dict[str, Any]
     """New values for the rule's `added_keys`."""
-    skipped_steps: int
+    progress: Progress
+    calls: list[int | None]
+    extras: Mapping[Any, Any]
     step: int
     """The most updates that any parameter has had."""
 
 
-def resume(checkpoint: Mapping[str, Any], live: Live) -> Resumed:
-    saved = _read(checkpoint, live)
+def resume(saved: Saved, live: Live) -> Resumed:
     _refuse(list(_other_run(saved, live)))
-    saved = _with_defaults(saved, live)
+    known = [info for info in live.params if info.name in saved.params]
     by_group: list[list[Group]] = [[] for _ in live.groups]
-    for info in live.params:
-        settings = saved.params[info.name].settings
-        if settings not in by_group[info.group]:
-            by_group[info.group].append(settings)
+    calls: list[int | None] = [None] * len(live.groups)
+    for info in known:
+        param = saved.params[info.name]
+        calls[info.group] = param.call
+        if param.settings not in by_group[info.group]:
+            by_group[info.group].append(param.settings)
     groups = [_settings(index, found, live) for index, found in enumerate(by_group)]
     rules = list(map(live.rules.of, groups))
+    options, added = live.options, {}
+    if options.resume_settings == "checkpoint" and not saved.foreign:
+        theirs = {key: saved.options[key] for key in options.saved()}
+        options = dataclasses.replace(options, **theirs | {"precision": options.precision})
+        added = {key: saved.options[key] for key in live.added()}
     _refuse(
         [
             f"{info.name}: {problem}"
-            for info in live.params
-            for problem in _misfits(saved, info, rules[info.group], live)
+            for info in known
+            for problem in _misfits(saved, info, rules[info.group], live, options)
         ]
     )
-    options, added = live.options, {}
-    if options.resume_settings == "checkpoint" and not saved.foreign:
-        options = dataclasses.replace(
-            options,
-            **{key: value for key in options.saved() if (value := saved.options[key]) is not None},
-        )
-        added = {key: saved.options[key] for key in live.added()}
     report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
-    state = {
-        info.name: _own(held, live.specs(info, rules[info.group])) if saved.uniform else held
-        for info in live.params
-        if (held := saved.params[info.name].state) is not None and not info.is_elsewhere
+    if differences := list(_other_parameters(saved, live)):
+        warn(f"Part of the checkpoint was loaded: {'; '.join(differences)}. New ones start afresh.")
+    state: dict[str, State] = {
+        info.name: {} for info in live.params if info.name not in saved.params
     }
+    for info in known:
+        if (held := saved.params[info.name].state) is not None and not info.is_elsewhere:
+            specs = live.specs(info, rules[info.group], options)
+            state[info.name] = _own(held, specs) if saved.uniform else held
     steps = [tensors["step"] for tensors in state.values() if "step" in tensors]
     step = max(
         (int(local(count)) for count in steps if not (count.is_meta or is_blank(count))), default=0
     )
-    return Resumed(state, groups, options, added, saved.skipped_steps, step)
+    return Resumed(state, groups, options, added, saved.progress, calls, saved.extras, step)
 
 
 def _own(state: State, names: Container[str]) -> State:
     return {name: tensor for name, tensor in state.items() if name == "step" or name in names}
-
-
-def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
-    try:
-        if not (groups := checkpoint["param_groups"]):
-            raise KeyError("param_groups")
-        if all(RECORD in group for group in groups):
-            return format.read(checkpoint, live_names(groups, live))
-        if any(RECORD in group for group in groups):
-            raise CheckpointError(REGROUPED)
-        if torch_adam.is_torch_adam(checkpoint):
-            return torch_adam.read(checkpoint, live_names(groups, live), live)
-    except CheckpointError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"The checkpoint is missing a part or is damaged ({error!r}). "
-            "Pass all that optimizer.state_dict() returned."
-        ) from error
-    raise CheckpointError(
-        f"The checkpoint's groups lack the key {RECORD!r}, and are not those of torch.optim.AdamW "
-        "either. Load it into the optimizer that wrote it."
-    )
-
-
-def _with_defaults(saved: Saved, live: Live) -> Saved:
-    """A setting that is newer than the checkpoint has its default there."""
-    defaults = {f.name: default_of(f) for f in dataclasses.fields(live.rules.main.config)}
-    for param in saved.params.values():
-        for key in live.rules.keys:
-            param.settings.setdefault(key, defaults[key])
-    if saved.foreign:
-        return saved
-    added = {key: defaults[key] for key in live.added()}
-    return saved._replace(options=Options().saved() | added | saved.options)
 
 
 def _refuse(problems: list[str]) -> None:
@@ -130,10 +99,10 @@ def _other_run(saved: Saved, live: Live) -> Iterator[str]:
     if (precision := saved.options.get("precision")) not in (None, live.options.precision):
         yield f"its precision is {precision}, not {live.options.precision}"
     ours = {info.name: live.groups[info.group].get("algorithm") for info in live.params}
-    if missing := [name for name in ours if name not in saved.params]:
-        yield f"it lacks {listed(missing)}"
-    if extra := [name for name in saved.params if name not in ours]:
-        yield f"it has {listed(extra)}, which this optimizer lacks"
+    if not (live.options.resume_partial and ours.keys() & saved.params.keys()):
+        if differences := list(_other_parameters(saved, live)):
+            differences[-1] += " (`resume_partial: true` loads what both have)"
+        yield from differences
     if any("lr" not in param.settings for param in saved.params.values()):
         yield "its groups lack lr"
     for name, algorithm in ours.items():
@@ -142,7 +111,17 @@ def _other_run(saved: Saved, live: Live) -> Iterator[str]:
             yield f"{name}: its algorithm is {was}, not {algorithm}"
 
 
-def _misfits(saved: Saved, info: ParamInfo, rule: Rule, live: Live) -> Iterator[str]:
+def _other_parameters(saved: Saved, live: Live) -> Iterator[str]:
+    ours = dict.fromkeys(info.name for info in live.params)
+    if missing := [name for name in ours if name not in saved.params]:
+        yield f"it lacks {listed(missing)}"
+    if extra := [name for name in saved.params if name not in ours]:
+        yield f"it has {listed(extra)}, which this optimizer lacks"
+
+
+def _misfits(
+    saved: Saved, info: ParamInfo, rule: Rule, live: Live, options: Options
+) -> Iterator[str]:
     param: SavedParam = saved.params[info.name]
     if param.shape not in (None, info.shape):
         yield f"its shape is {param.shape}, not {info.shape}"
@@ -155,9 +134,11 @@ def _misfits(saved: Saved, info: ParamInfo, rule: Rule, live: Live) -> Iterator[
         or (param.state is None and not info.param.requires_grad)
     ):
         return
-    specs = live.specs(info, rule)
-    wrote = live.rules.of({**live.groups[info.group], **param.settings})
-    written = specs.keys() & live.specs(info, wrote).keys()
+    specs = live.specs(info, rule, options)
+    wrote = live.rules.of({**live.groups[info.group], "amsgrad": False, **param.settings})
+    written = specs.keys() & live.specs(info, wrote, options).keys()
+    if not saved.options.get("weight_average") and wrote._average_decay() is None:
+        written -= {AVERAGE}
     needed = {
         "step",
         *(written - {"remainder", "master"} if not saved.options.get("precision") else written),
@@ -189,7 +170,12 @@ def _settings(index: int, found: list[Group], live: Live) -> Group:
             f"The parameters of {_label(index, live)} had different settings in the checkpoint, "
             "and nothing was loaded. Restore the old groups, or set `resume_settings: config`."
         )
-    return continued(ours, found[0], live.options)
+    return continued(ours, _with_switches(found[0], ours), live.options)
+
+
+def _with_switches(theirs: Group, ours: Group) -> Group:
+    """A saved group that lacks one of them had it off."""
+    return {key: False for key in SWITCHES if key in ours} | theirs
 
 
 def continued(ours: Group, theirs: Group, options: Options) -> Group:
@@ -209,13 +195,21 @@ def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[st
     for key, how in changed_settings(comparable(saved.options), shared).items():
         yield f"{key}: {how}"
     for index, found in enumerate(by_group):
-        ours = comparable(format.settings_of(live.groups[index]))
-        for theirs in map(comparable, found):
-            for key, how in changed_settings(theirs, ours).items():
+        ours = format.settings_of(live.groups[index])
+        for theirs in found:
+            for key, how in group_edits(theirs, ours, {*saved.ramped, *live.timeline.ramped}):
                 yield f"{key} of {_label(index, live)}: {how}"
     views = {name: param.view for name, param in saved.params.items() if param.view}
     for name, how in changed_settings(views, live.views).items():
         yield f"{name}: {how} (this always follows the config)"
+
+
+def group_edits(theirs: Group, ours: Group, ramped: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The settings that differ, and how, less those that a schedule moves."""
+    moving = {*ramped, *cycled_keys(theirs)}
+    sides = _with_switches(theirs, ours), _with_switches(ours, theirs)
+    changes = changed_settings(*map(comparable, sides))
+    return ((key, how) for key, how in changes.items() if key not in moving)
 
 
 def report(edits: list[str], options: Options) -> None:

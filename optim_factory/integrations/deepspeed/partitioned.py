@@ -17,19 +17,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optim_factory import plan as planning
-from optim_factory._compat import load_hooks, run_step_hooks, without_hooks
+from optim_factory._compat import run_step_hooks, without_hooks
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine import state as states
-from optim_factory.engine.checkpoint import RECORD
+from optim_factory.engine.checkpoint import RECORD, loading
 from optim_factory.engine.checkpoint.format import settings_of
-from optim_factory.engine.checkpoint.resume import comparable, continued, report
+from optim_factory.engine.checkpoint.resume import continued, group_edits, report
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule
-from optim_factory.engine.stateful import check_cautious_decay
+from optim_factory.engine.stateful import check_options
 from optim_factory.engine.table import Group
+from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import CheckpointError, ConfigError, changed_settings
+from optim_factory.factory import timeline_of
 from optim_factory.integrations.deepspeed.partitions import (
     Partition,
     find_partitions,
@@ -64,6 +66,7 @@ class PartitionedOptimizer(Optimizer):
     def __init__(self, template: RuleOptimizer, options: Options) -> None:
         """`template` is an optimizer of the model's own parameters, which never steps."""
         self._rules, self._views, self._options = template._rules, template._views, options
+        self._timeline = template._timeline
         groups = [{**group, RECORD: self._record()} for group in template.param_groups]
         self._names = {
             id(p): n for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)
@@ -79,7 +82,8 @@ class PartitionedOptimizer(Optimizer):
 
     def _record(self) -> str:
         options = self._options.saved()
-        return json.dumps({"format": 1, "algorithm": self._rules.main.name, "options": options})
+        record = {"format": 1, "algorithm": self._rules.main.name, "options": options}
+        return json.dumps(record | {"ramped": sorted(self._timeline.ramped)})
 
     @classmethod
     def of(
@@ -89,8 +93,9 @@ class PartitionedOptimizer(Optimizer):
         options = Options.of(config, hyperparams.seed)
         with blame(hyperparams):
             plan = planning.make_plan(model, config)
+            timeline = timeline_of(plan, hyperparams)
             template = OPTIMIZERS.builder(config.optimizer_type)(
-                planning.param_groups(plan, model), config
+                planning.param_groups(plan, model, timeline.ramped), config
             )
             if not isinstance(template, RuleOptimizer):
                 raise ConfigError(
@@ -105,12 +110,14 @@ class PartitionedOptimizer(Optimizer):
                     "Remove it, or use DDP or FSDP2.",
                 )
                 raise ConfigError(problem, fix=fix, key="optimizer.local_params")
-            check_cautious_decay(template._rules, options)
+            _refuse_recipes(options, timeline)
+            template._timeline = timeline
+            check_options(template._rules, options)
             for group in template.param_groups if is_flat else ():
                 for name in group["param_names"]:
                     rule, planned = template._rules.of(group), plan.params[name]
                     specs = states.tensor_specs(
-                        rule, planned.shape, torch.float32, template._view(name), "native"
+                        rule, planned.shape, torch.float32, template._view(name), Options()
                     )
                     states.flat_specs(specs, rule, ())
         planning.freeze(plan, model)
@@ -221,11 +228,11 @@ class PartitionedOptimizer(Optimizer):
 
     def _complete_state(self, tensor: Tensor, group: Group) -> None:
         view = self._views.get(self._names.get(id(tensor), ""), planning.MatrixView())
-        rule, precision = self._rules.of(group), self._options.precision
+        rule = self._rules.of(group)
         held = self.state[tensor]
         held.setdefault("step", torch.zeros((), dtype=torch.int64))
         for name, spec in states.tensor_specs(
-            rule, tuple(tensor.shape), tensor.dtype, view, precision
+            rule, tuple(tensor.shape), tensor.dtype, view, self._options
         ).items():
             if name not in held:
                 held[name] = tensor.new_zeros(spec.shape, dtype=spec.dtype)
@@ -267,9 +274,10 @@ class PartitionedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """By position, as DeepSpeed saves; the settings follow `resume_settings`."""
-        pre_hooks, post_hooks = load_hooks(self)
-        for hook in pre_hooks:
-            state_dict = hook(self, dict(state_dict)) or state_dict
+        with loading(self, state_dict) as given:
+            self._load(given)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         saved, live = state_dict["param_groups"], self.param_groups
         records = [json.loads(group.get(RECORD, "{}")) for group in saved]
         was = [
@@ -284,12 +292,13 @@ class PartitionedOptimizer(Optimizer):
         theirs = Options(**records[0]["options"])
         changes = changed_settings(theirs.effective(), self._options.effective())
         edits = [f"{key}: {how}" for key, how in changes.items()]
-        settings = []
+        settings, ramped = [], {*records[0].get("ramped", ()), *self._timeline.ramped}
         for index, (ours, old) in enumerate(
             zip(map(settings_of, live), map(settings_of, saved), strict=True)
         ):
-            changes = changed_settings(comparable(old), comparable(ours))
-            edits += [f"{key} of group {index}: {how}" for key, how in changes.items()]
+            edits += [
+                f"{key} of group {index}: {how}" for key, how in group_edits(old, ours, ramped)
+            ]
             settings.append(continued(ours, old, self._options))
         report(edits, self._options)
         if self._options.resume_settings == "checkpoint":
@@ -304,5 +313,16 @@ class PartitionedOptimizer(Optimizer):
                 }
         self._inner.clear()
         self._set_clip()
-        for hook in post_hooks:
-            hook(self)
+
+
+def _refuse_recipes(options: Options, timeline: Timeline) -> None:
+    """These need the norm or the model's own weights, and DeepSpeed keeps both to itself."""
+    keys = ("clip_scope", "skip_spikes", "track_stats", "weight_average")
+    given = [key for key in keys if getattr(options, key) != getattr(Options, key)]
+    for key in ["lr_groups"] if timeline.has_stages else given:
+        what = "start_step and stop_step need" if key == "lr_groups" else "needs"
+        raise ConfigError(
+            f"{what} the whole step, and DeepSpeed clips, skips and gathers the weights by itself",
+            fix="Remove it, or use DDP or FSDP2.",
+            key=f"optimizer.{key}",
+        )

@@ -1,0 +1,104 @@
+"""Keeps a checkpoint's routing and groups where the plan now has others.
+
+A release may correct a guess about a model. A run that began before goes on as it began.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from optim_factory.config.provenance import warn
+from optim_factory.engine.checkpoint.format import Live, Saved
+from optim_factory.engine.param import ParamInfo
+from optim_factory.engine.table import Group
+from optim_factory.errors import listed
+from optim_factory.plan import MatrixView
+
+_VIEW = re.compile(r"out_dim=(\d+) stacked=(\w+) splits=(\[.*?\])")
+
+
+def describe_view(view: MatrixView) -> str:
+    return f"out_dim={view.out_dim} stacked={view.stacked} splits={list(view.splits)}"
+
+
+def regroup(
+    saved: Saved, live: Live, views: Mapping[str, MatrixView]
+) -> tuple[list[Group] | None, dict[str, MatrixView]]:
+    """The groups to go on with, or None for the live ones; and their matrices' views."""
+    groups = _groups(saved, live) if _has_the_same_lr_groups(saved, live) else None
+    kept = {}
+    for group in groups or live.groups:
+        is_matrix = live.rules.fallback and group["algorithm"] == live.algorithm
+        for name in group.get("param_names", ()) if is_matrix else ():
+            if name in views:
+                kept[name] = views[name]
+            elif name in saved.params and (found := _VIEW.match(saved.params[name].view or "")):
+                splits = tuple(json.loads(found[3]))
+                kept[name] = MatrixView(int(found[1]), found[2] == "True", splits)
+    return groups, kept
+
+
+def _has_the_same_lr_groups(saved: Saved, live: Live) -> bool:
+    """If not, the config was edited, and `resume_settings` decides as it does for any edit."""
+    plans = live.timeline.plans
+    if saved.foreign or not plans or saved.algorithm != live.algorithm:
+        return False
+    return all(
+        f"{param.group_name}/".startswith(f"{plans[info.name].group}/")
+        or param.group_name == live.groups[info.group].get("name")
+        or param.was_unplanned
+        for info in live.params
+        if info.name in plans and (param := saved.params.get(info.name))
+    )
+
+
+def _groups(saved: Saved, live: Live) -> list[Group] | None:
+    known = [info for info in live.params if info.name in saved.params]
+    moved = [
+        info
+        for info in known
+        if saved.params[info.name].settings.get("algorithm")
+        != live.groups[info.group].get("algorithm")
+    ]
+    pairs = {(saved.params[info.name].group, info.group) for info in known}
+    is_alike = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
+    follows_config = live.options.resume_settings == "config"
+    if not moved and (is_alike or follows_config):
+        return None
+    what = f"another algorithm for {listed(p.name for p in moved)}" if moved else "other groups"
+    warn(
+        f"The checkpoint has {what} than the plan has now, and the run goes on with the "
+        "checkpoint's. `explain` shows what a new run would get."
+    )
+    as_saved = {info.name for info in (moved if follows_config else known)}
+    old, new = defaultdict(list), defaultdict(list)
+    for info in live.params:
+        if info.name in as_saved:
+            old[saved.params[info.name].group].append(info)
+        else:
+            new[info.group].append(info)
+    restored = [_restored(old[index], saved, live) for index in sorted(old)]
+    rest = [_with_members(live.groups[index], members) for index, members in new.items()]
+    return [*rest, *restored] if follows_config else [*restored, *rest]
+
+
+def _restored(members: list[ParamInfo], saved: Saved, live: Live) -> Group:
+    """A saved group, with the live settings of a member that has kept its algorithm."""
+    param = saved.params[members[0].name]
+    mates = (
+        live.groups[info.group]
+        for info in live.params
+        if info.name in saved.params and saved.params[info.name].group == param.group
+    )
+    algorithm = param.settings.get("algorithm")
+    unmoved = next((group for group in mates if group.get("algorithm") == algorithm), None)
+    group = unmoved or {**live.groups[members[0].group], **param.settings}
+    return {**_with_members(group, members), "name": param.group_name}
+
+
+def _with_members(group: Group, members: list[ParamInfo]) -> Group:
+    names = [info.name for info in members]
+    return {**group, "params": [info.param for info in members], "param_names": names}

@@ -1,0 +1,143 @@
+"""Fits the `state_dict()` that DCP loads into to the checkpoint that it is about to read.
+
+DCP reads exactly the keys that it is given, and raises on one that the checkpoint lacks. So it
+could not load a checkpoint with other groups, another routing or fewer parameters. It tells an
+optimizer nothing, but its planner walks the dict first, with the checkpoint's metadata at hand.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_factory.engine.table import Group
+
+_ALL_GROUPS = "all_saved_groups"
+
+
+class _FirstGroup(dict[str, Any]):
+    """A group that notices DCP's walk. It is saved and copied as an ordinary mapping."""
+
+    _is_fitted = False
+
+    def items(self) -> Any:
+        if not self._is_fitted and (loading := _planned_load()):
+            self._is_fitted = True
+            root, stored = loading
+            for prefix, packed in list(_holders(root, self, "")):
+                _fit(packed, _below(stored, prefix))
+        return super().items()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return OrderedDict, (), None, None, iter(super().items())
+
+
+class _AllGroups(dict[str, Any]):
+    """Carries the saved groups past `set_optimizer_state_dict`, which keeps one for each live one.
+
+    It is empty, so it adds no key for DCP to look for.
+    """
+
+    groups: tuple[Group, ...] = ()
+
+
+def as_template(packed: dict[str, Any]) -> dict[str, Any]:
+    groups = packed["param_groups"]
+    groups[:1] = map(_FirstGroup, groups[:1])
+    return packed
+
+
+def saved_groups(groups: list[Group]) -> list[Group]:
+    """A loaded template's groups, as they were saved, less the parameters that are not here."""
+    carriers = [group[_ALL_GROUPS].groups for group in groups if group.get(_ALL_GROUPS) == {}]
+    here = {key for group in groups for key in group["params"]}
+    if carriers and carriers[0] and any(isinstance(key, str) for key in here):
+        cut = ({**g, "params": [key for key in g["params"] if key in here]} for g in carriers[0])
+        groups = [group for group in cut if group["params"]]
+    return [{key: group[key] for key in group if key != _ALL_GROUPS} for group in groups]
+
+
+def _planned_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
+    """The arguments of `LoadPlanner.set_up_planner`, if it is under way."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "set_up_planner":
+        frame = frame.f_back
+    given = frame.f_locals if frame else {}
+    stored = getattr(given.get("metadata"), "state_dict_metadata", None)
+    return (given["state_dict"], stored) if stored and "state_dict" in given else None
+
+
+def _holders(node: Any, group: Group, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The optimizer checkpoints that hold this group, each with the start of its keys."""
+    if isinstance(node, dict) and isinstance(groups := node.get("param_groups"), list):
+        if "state" in node and any(each is group for each in groups):
+            yield prefix, node
+    elif isinstance(node, dict | list):
+        for key, child in dict.items(node) if isinstance(node, dict) else enumerate(node):
+            yield from _holders(child, group, f"{prefix}{key}.")
+
+
+def _below(stored: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {
+        key.removeprefix(prefix): item for key, item in stored.items() if key.startswith(prefix)
+    }
+
+
+def _fit(packed: dict[str, Any], stored: Mapping[str, Any]) -> None:
+    by_group: dict[int, dict[str, Any]] = defaultdict(dict)
+    for path, item in _below(stored, "param_groups.").items():
+        index, _, key = path.partition(".")
+        if not index.isdigit():  # The flat form, which DCP's own error describes well enough.
+            return
+        by_group[int(index)][key] = item
+    if not by_group:
+        return
+    groups, carrier = packed["param_groups"], _AllGroups()
+    groups[:] = [*groups, *({} for _ in by_group)][: len(by_group)]
+    for index, group in enumerate(groups):
+        _fit_keys(group, by_group[index])
+        group[_ALL_GROUPS] = carrier
+    carrier.groups = tuple(groups)
+
+    by_param: dict[str, dict[str, Any]] = {str(key): {} for key in packed["state"]}
+    for path, item in _below(stored, "state.").items():
+        owner = path
+        while owner and owner not in by_param:
+            owner = owner.rpartition(".")[0]
+        if owner:
+            by_param[owner][path[len(owner) + 1 :]] = item
+    for key, state in packed["state"].items():
+        if isinstance(state, dict):
+            packed["state"][key] = state = dict(state)  # It may be the optimizer's own.
+            _fit_keys(state, by_param[str(key)], by_position=isinstance(key, int))
+
+
+def _fit_keys(wanted: dict[str, Any], stored: Mapping[str, Any], by_position: bool = False) -> None:
+    """Leaves a target for each stored key, and no other.
+
+    Under other groups, a position may stand for another parameter, with another shape and dtype.
+    """
+    tensors = [value for value in wanted.values() if isinstance(value, Tensor)]
+    for key in wanted.keys() - {path.partition(".")[0] for path in stored}:
+        del wanted[key]
+    for key, item in stored.items():
+        size, target = getattr(item, "size", None), wanted.get(key)
+        if size is None and "." not in key:
+            wanted.setdefault(key, None)
+        if size is None or "." in key:
+            continue
+        dtype = item.properties.dtype
+        if isinstance(target, Tensor) and not (
+            by_position and (target.shape, target.dtype) != (size, dtype)
+        ):
+            continue
+        model = next((tensor for tensor in tensors if tensor.shape == size), None)
+        if model is None:
+            wanted[key] = torch.zeros(size, dtype=dtype)
+        else:  # Sharded as that one is.
+            wanted[key] = torch.zeros_like(model, dtype=dtype)
