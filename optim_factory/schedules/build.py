@@ -2,53 +2,81 @@
 
 from __future__ import annotations
 
+import copy
+import math
+
 from torch.optim import Optimizer
 
-from optim_factory.config import blame, load_for_scheduler
+from optim_factory.config import (
+    LRGroupConfig,
+    SchedulerConfig,
+    TrainHyperParams,
+    blame,
+    load_for_scheduler,
+)
 from optim_factory.config.loading import sets_learning_rate
-from optim_factory.config.values import coerce, under
-from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.config.provenance import warn
+from optim_factory.config.values import coerce
+from optim_factory.engine.building import RuleBuilder
 from optim_factory.errors import ConfigError
-from optim_factory.registry import SCHEDULERS
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from optim_factory.schedules.optimizers import resumes_with_config, timeline_of
 from optim_factory.schedules.plateau import PlateauScheduler, PlateauSchedulerConfig
-from optim_factory.schedules.scheduler import Scheduler, innermost
+from optim_factory.schedules.ramp_checks import check_ramps, check_rule_ramps
+from optim_factory.schedules.recipe import GroupSchedule, Recipe
+from optim_factory.schedules.scheduler import Scheduler
 
 
 def build_scheduler(
     optimizer: Optimizer, cfg: object, *, num_training_steps: int | None = None
 ) -> Scheduler:
-    """One `LRScheduler` that scales every group of any torch optimizer by the same multiplier.
+    """One `LRScheduler` for any torch optimizer: the rates of all its groups, and the ramps.
 
     Args:
-        optimizer: Its groups' rates become their `initial_lr`.
+        optimizer: Its groups' rates become their `initial_lr`. For a group's own `scheduler`,
+            `start_step` or `stop_step` it must come from `build_optimizer`.
         cfg: Anything that `load_config` takes, or the scheduler section alone. Where it sets no
             `learning_rate`, `min_lr` and `lr_start` are relative to the optimizer's own.
         num_training_steps: The horizon, where `cfg` has none.
 
     Raises:
-        ConfigError: The config is invalid, or the schedule needs a horizon and has none.
+        ConfigError: The config is invalid or does not fit the optimizer, or the schedule needs a
+            horizon and has none.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch optimizer first, not {type(optimizer).__name__}.")
     hyperparams = load_for_scheduler(cfg)
-    config = hyperparams.scheduler  # Loading made it a copy, which is ours to complete.
-    if not config.num_training_steps and (horizon := _horizon(num_training_steps)) is not None:
-        config.num_training_steps = horizon
-    rate = hyperparams.optimizer.learning_rate
-    if not sets_learning_rate(hyperparams):
-        rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
-    resume_settings = hyperparams.optimizer.resume_settings
-    if isinstance(ours := innermost(optimizer), RuleOptimizer) and resume_settings == "checkpoint":
-        resume_settings = ours._options.resume_settings
+    config = _with_horizon(hyperparams.scheduler, num_training_steps)
+    rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
+    if sets_learning_rate(hyperparams):
+        rate = hyperparams.optimizer.learning_rate
+    whose = "config" if resumes_with_config(optimizer) else hyperparams.optimizer.resume_settings
 
     with blame(hyperparams):
         SCHEDULERS.builder(config.scheduler_type)  # Its error has the whole key already.
-        with under("scheduler"):
-            cls = PlateauScheduler if isinstance(config, PlateauSchedulerConfig) else Scheduler
-            return cls(optimizer, config, rate, resume_settings)
+        groups = _schedules(_lr_groups(optimizer, hyperparams), rate)
+        check_ramps(optimizer, Recipe(config, rate, groups), hyperparams.optimizer)
+        _warn_of_other_rate(optimizer, config, rate)
+        cls = PlateauScheduler if isinstance(config, PlateauSchedulerConfig) else Scheduler
+        return cls(optimizer, config, rate, whose, groups)
 
 
-def _horizon(steps: object) -> int | None:
+def build_recipe(hyperparams: TrainHyperParams, horizon: int) -> Recipe:
+    """What `build_scheduler` would follow, with all the checks that need no optimizer."""
+    config, rate = hyperparams.optimizer, hyperparams.optimizer.learning_rate
+    with blame(hyperparams):
+        SCHEDULERS.builder(hyperparams.scheduler.scheduler_type)
+        groups = _schedules(config.lr_groups or [], rate)
+        recipe = Recipe(_with_horizon(hyperparams.scheduler, horizon), rate, groups)
+        builder = OPTIMIZERS.builder(config.optimizer_type)
+        if isinstance(builder, RuleBuilder) or builder.__module__.startswith("optim_factory.rules"):
+            check_rule_ramps(recipe, config)
+    return recipe
+
+
+def _with_horizon(section: SchedulerConfig, steps: object) -> SchedulerConfig:
+    if section.num_training_steps or steps is None:
+        return section
     try:
         horizon: int | None = coerce(steps, int | None)
         if horizon is not None and horizon < 0:
@@ -56,4 +84,41 @@ def _horizon(steps: object) -> int | None:
     except ConfigError as error:
         error.source, error.key = "build_scheduler", "num_training_steps"
         raise
-    return horizon
+    section = copy.copy(section)
+    section.num_training_steps = horizon
+    return section
+
+
+def _lr_groups(optimizer: Optimizer, hyperparams: TrainHyperParams) -> list[LRGroupConfig]:
+    """The groups that the optimizer was built with. Where the config schedules one, it holds."""
+    timeline = timeline_of(optimizer)
+    groups = dict(timeline.groups) if timeline else {}
+    for index, group in enumerate(hyperparams.optimizer.lr_groups or ()):
+        if GroupSchedule.of(group, 0.0).is_plain:
+            continue
+        if group.name not in groups:
+            raise ConfigError(
+                "has a schedule, a start or a stop, and the optimizer was not built with it",
+                fix="Build the optimizer with build_optimizer, from the same config.",
+                key=f"optimizer.lr_groups[{index}]",
+                value=group.name,
+            )
+        groups[group.name] = group
+    return list(groups.values())
+
+
+def _schedules(groups: list[LRGroupConfig], rate: float) -> dict[str, GroupSchedule]:
+    return {group.name: GroupSchedule.of(group, rate) for group in groups}
+
+
+def _warn_of_other_rate(optimizer: Optimizer, config: SchedulerConfig, rate: float) -> None:
+    key = next((key for key in ("min_lr", "lr_start") if getattr(config, key, None)), None)
+    theirs = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+    known = [*theirs, float(optimizer.defaults.get("lr") or 0)]
+    if key and not any(math.isclose(rate, each, rel_tol=1e-5) for each in known):
+        value = getattr(config, key)
+        warn(
+            f"scheduler.{key} = {value} is relative to optimizer.learning_rate = {rate}, but this "
+            f"optimizer's rate is {theirs[0]}, so it comes out as {value * theirs[0] / rate:.6g}. "
+            "Give both the same rate, or pass the scheduler section alone."
+        )

@@ -56,7 +56,18 @@ def full_curve(settings: SchedulerConfig, learning_rate: float) -> Curve:
             return rise((t + 1) / (warmup + 1))
         return start + (1 - start) * rise(t / warmup)
 
-    return lambda t: config.peak_scale * multiplier(t)
+    def checked(t: int) -> float:
+        factor = config.peak_scale * multiplier(t)
+        if not 0 <= factor < math.inf:
+            raise ConfigError(
+                f"gives the multiplier {factor} at update {t}",
+                fix="Its function must return a finite number that is at least 0.",
+                key="scheduler_type",
+                value=config.scheduler_type,
+            )
+        return factor
+
+    return checked
 
 
 def floor_of(config: FloorKeys, learning_rate: float) -> float:

@@ -11,9 +11,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from optim_factory.config import setting
 from optim_factory.config.scheduler import FloorKeys
+from optim_factory.plan.records import BASE_GROUP
 from optim_factory.registry import register_scheduler, register_scheduler_config
 from optim_factory.schedules import state
 from optim_factory.schedules.curves import Curve, floor_of
+from optim_factory.schedules.hooks import add_hook
+from optim_factory.schedules.recipe import Recipe
 from optim_factory.schedules.scheduler import Scheduler
 
 
@@ -33,7 +36,7 @@ class PlateauSchedulerConfig(FloorKeys):
         "rel", "Whether `threshold` is a share of the best metric.", choices=("rel", "abs")
     )
     cooldown: int = setting(0, "Metrics to let pass after a cut.", ge=0)
-    eps: float = setting(1e-8, "A cut that moves `learning_rate` by less is not made.", ge=0)
+    eps: float = setting(1e-8, "A cut that moves every rate by less is not made.", ge=0)
 
 
 @register_scheduler("reduce_on_plateau")
@@ -63,14 +66,21 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
     def step(self, metrics: SupportsFloat | None = None) -> None:  # type: ignore[override]
         """Takes a metric. Without one it does nothing in training, and previews the warm-up."""
         if metrics is not None:
+            self._settle()
             self._updates_since_step = 0
             self._history = self._history_after(float(metrics))
-            self._write_rates()
+            self._write()
         elif not self._has_seen_update:
-            self._move_to(self.last_epoch + 1)
+            self._advance()
 
     def multiplier(self, t: int) -> float:
         return super().multiplier(t) * self._history.scale
+
+    def _multiplier_of(self, group: str) -> float:
+        is_cut = self._recipe.schedule_of(group).scheduler is None
+        return self._recipe.multiplier(self.last_epoch, group) * (
+            self._history.scale if is_cut else 1
+        )
 
     def _history_after(self, metric: float) -> _History:
         scale, best, misses, cooldown_left = self._history
@@ -82,10 +92,11 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
         return _History(scale, best, misses, 0)
 
     def _cut(self, scale: float) -> float:
-        config, rate = self.config, self._learning_rate
+        config, rate = self.config, self._recipe.learning_rate
         lower = max(scale * config.factor, floor_of(config, rate))
-        is_warm = self.last_epoch >= config.warmup_length()
-        return lower if is_warm and (scale - lower) * rate > config.eps else scale
+        is_warm = self.last_epoch >= self._recipe.tracks[BASE_GROUP].section.warmup_length()
+        highest = max(rate, *map(float, self.base_lrs))
+        return lower if is_warm and (scale - lower) * highest > config.eps else scale
 
     def _improves(self, metric: float) -> bool:
         config, best = self.config, self._history.best
@@ -97,7 +108,7 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
 
     def _attach(self) -> None:
         super()._attach()
-        self._hook(Optimizer.register_step_post_hook, self._after_update)
+        add_hook(self.optimizer, Optimizer.register_step_post_hook, self._after_update)
 
     def _before_update(self) -> None:
         self._is_updating = not self._is_dry_run()
@@ -106,7 +117,7 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
     def _after_update(self) -> None:
         if self._is_updating:
             self._is_updating = False
-            self._move_to(self.last_epoch + 1)
+            self._advance()
 
     def _warn_if_held_back(self) -> None:
         """Updates move this schedule on their own."""
@@ -114,12 +125,13 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
     def _details(self) -> state.Details:
         return super()._details() | {"plateau": self._history._asdict()}
 
-    def _read(self, details: state.Details) -> dict[str, Any]:
-        attributes, settings = super()._read(details), details["settings"]
+    def _read(self, details: state.Details, recipe: Recipe) -> dict[str, Any]:
+        if (settings := details["settings"]) is None:
+            return {}
         if settings["scheduler_type"] != self.config.scheduler_type:
-            return attributes | {"_history": _History()}
+            return {"_history": _History()}
         saved = details["plateau"]
-        is_comparable = settings["mode"] == attributes.get("config", self.config).mode
+        is_comparable = settings["mode"] == state.settings_of(recipe.config)["mode"]
         best = float(saved["best"]) if is_comparable and saved["best"] is not None else None
         counts = int(saved["misses"]), int(saved["cooldown_left"])
-        return attributes | {"_history": _History(float(saved["scale"]), best, *counts)}
+        return {"_history": _History(float(saved["scale"]), best, *counts)}

@@ -1,12 +1,9 @@
-"""The one `LRScheduler`: each group's `initial_lr` times a multiplier of the update index."""
+"""The one `LRScheduler`: it counts the updates, and writes a recipe's values for each."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
-import weakref
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,24 +12,28 @@ from torch.optim import Optimizer
 from optim_factory._compat import SchedulerBase
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import warn
-from optim_factory.errors import CheckpointError, ConfigError, changed_settings
-from optim_factory.schedules import state
-from optim_factory.schedules.curves import full_curve
+from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.schedules import optimizers, resume, state
+from optim_factory.schedules.hooks import WeakClock, add_hook
+from optim_factory.schedules.optimizers import group_name, innermost, timeline_of
+from optim_factory.schedules.ramp_checks import check_followed, check_ramps
+from optim_factory.schedules.ramping import RampWriter
+from optim_factory.schedules.recipe import GroupSchedule, Recipe
+from optim_factory.schedules.skips import SkipWatch
+
+__all__ = ["Scheduler", "innermost"]
 
 _UPDATES_BEFORE_WARNING = 3
-_OUTCOMES = {
-    "config": "The config's schedule holds, from the checkpoint's update on.",
-    "checkpoint": "The checkpoint's schedule holds. To take the new one, set "
-    "`optimizer.resume_settings: config`.",
-}
 
 
 class Scheduler(SchedulerBase):
-    """Sets every group's rate to its `initial_lr` times the schedule's multiplier.
+    """Sets every group's rate to its `initial_lr` times its schedule's multiplier, and the ramps.
 
-    No rate is carried from one update to the next, so the update index alone resumes a run.
+    No value is carried from one update to the next, so the update index alone resumes a run.
     `build_scheduler` makes one.
     """
+
+    _is_stage = False
 
     def __init__(
         self,
@@ -40,49 +41,53 @@ class Scheduler(SchedulerBase):
         config: SchedulerConfig,
         learning_rate: float,
         resume_settings: str,
+        groups: Mapping[str, GroupSchedule] | None = None,
     ) -> None:
         # LRScheduler.__init__ would patch `optimizer.step` and freeze the list of groups.
         self.optimizer = optimizer
         self.config = config
         self.last_epoch = 0
-        self._learning_rate = learning_rate
+        self._recipe = Recipe(config, learning_rate, groups)
         self._resume_settings = resume_settings
         self._updates_since_step = 0
         self._has_seen_update = self._has_warned = False
+        self._ramps, self._skips = RampWriter(optimizer), SkipWatch()
+        self._ramps.decide(self._recipe)
+        check_followed(optimizer, self._recipe, self._ramps)
         self._attach()
-        self._write_rates()
+        self._write()
 
     def step(self, epoch: int | None = None) -> None:
-        """Moves to the next update.
+        """Moves to the next update. Under `hold_on_skip`, only from one that was applied.
 
         Args:
             epoch: The 0-based update to move to instead.
         """
         if epoch is not None and not state.is_count(epoch):
             raise TypeError(f"Only reduce_on_plateau takes a metric. Call step() without {epoch}.")
+        self._is_in_sequence()
         self._updates_since_step = 0
-        self._move_to(self.last_epoch + 1 if epoch is None else epoch)
+        if epoch is None:
+            self._advance()
+        else:
+            self._skips = SkipWatch()
+            self._move_to(epoch)
 
     def multiplier(self, t: int) -> float:
-        """The factor on every group's rate.
+        """The factor on the rate of every group that has no schedule or start of its own.
 
         Args:
             t: The 0-based update.
         """
-        factor = self._curve(t)
-        if not 0 <= factor < math.inf:
-            raise ConfigError(
-                f"gives the multiplier {factor} at update {t}",
-                fix="Its function must return a finite number that is at least 0.",
-                key="scheduler_type",
-                value=self.config.scheduler_type,
-            )
-        return factor
+        return self._recipe.multiplier(t)
 
     @property
     def should_stop(self) -> bool:
         """Whether a positive `num_training_steps` has been reached."""
-        return self.last_epoch >= (self.config.num_training_steps or math.inf)
+        horizon = self.config.num_training_steps or math.inf
+        if self.last_epoch >= horizon:
+            self._settle()
+        return self.last_epoch >= horizon
 
     @property
     def base_lrs(self) -> list[float | Tensor]:  # type: ignore[override]
@@ -99,18 +104,19 @@ class Scheduler(SchedulerBase):
         return self.calls if is_due else self.calls - 1
 
     def get_lr(self) -> list[float | Tensor]:
-        factor = self.multiplier(self.last_epoch)
-        return [float(rate) * factor for rate in self.base_lrs]
+        return [*self._scaled(self.base_lrs)]
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, always under the same three keys."""
-        self._adopt_new_groups()
-        return state.pack(self.last_epoch, self._details())
+        self._catch_up()
+        is_old = resume.fits_format_1(self._recipe) and not self._is_idle()
+        return state.pack(self.last_epoch, self._details(), fits_format_1=is_old)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes at the saved update and writes its rates.
 
-        Edited settings are reported. The checkpoint's hold, unless `resume_settings` is `config`.
+        Edited settings are reported, and so is a jump in a rate. The checkpoint's settings hold,
+        unless `resume_settings` is `config`.
 
         Args:
             state_dict: What `state_dict()` returned, here or on one of torch's schedulers.
@@ -118,109 +124,99 @@ class Scheduler(SchedulerBase):
         Raises:
             CheckpointError: The state is damaged, newer or of another type. Nothing has changed.
         """
-        step, details = state.unpack(state_dict)
-        if details is not None:
-            try:
-                attributes, initial_rates = self._read(details), self._lost_rates(details)
-                edits = self._edits(details)
-            except CheckpointError:
-                raise
-            except (AttributeError, KeyError, TypeError, ValueError) as error:
-                raise state.damaged(f"{type(error).__name__}: {error}") from error
-            if edits:
-                outcome = _OUTCOMES[self._resume_settings]
-                warn(f"The schedule differs from the checkpoint's:{edits}\n{outcome}")
-            vars(self).update(attributes)
-            for group, rate in initial_rates:
-                group["initial_lr"] = rate
-        self._move_to(step)
+        step, details = state.unpack(state_dict, may_wait=self._is_in_sequence())
+        try:
+            saved = resume.read(self._recipe, details, step, self._resume_settings)
+            check_ramps(self.optimizer, saved.recipe, None)
+            attributes = self._read(details, saved.recipe)
+        except CheckpointError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise state.damaged(f"{type(error).__name__}: {error}") from error
+        vars(self).update(attributes, config=saved.recipe.config, _recipe=saved.recipe)
+        self._skips = SkipWatch(saved.is_due)
+        self._ramps.restart(saved.followers)
+        self._tell_timeline()
+        if self._resume_settings == "checkpoint":
+            saved.restore_initial_rates(self.optimizer.param_groups)
+        if self._is_stage and (saved.is_idle or step < 0):
+            self.last_epoch = step
+            self._write_ramps()
+            lines = saved.edits
+        else:
+            self._move_to(step)
+            keeps_own = optimizers.resumes_with_config(self.optimizer)
+            rates = self._scaled(self.base_lrs if keeps_own else saved.initial_rates)
+            lines = saved.edits + resume.jumps(step, self._group_names(), saved.rates, rates)
+        if lines:
+            warn("\n".join(lines))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_curve"}
+        self._settle()
+        return {name: value for name, value in vars(self).items() if name != "_clock"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
+        if "_recipe" not in attributes:  # Pickled by the first release.
+            self._recipe = Recipe(self.config, vars(self).pop("_learning_rate"))
+            self._ramps, self._skips = RampWriter(self.optimizer), SkipWatch()
         self._attach()
 
     def _details(self) -> state.Details:
-        groups = self.optimizer.param_groups
-        return {
-            "settings": state.settings_of(self.config),
-            "learning_rate": self._learning_rate,
-            "rates": [(float(group["lr"]), float(group["initial_lr"])) for group in groups],
+        rates = zip(self.optimizer.param_groups, self.base_lrs, strict=True)
+        return resume.details_of(self._recipe) | {
+            "rates": [(float(group["lr"]), float(initial)) for group, initial in rates],
+            "followers": self._ramps.followers(),
+            "is_due": self._skips.is_due,
+            "is_idle": self._is_idle(),
         }
 
-    def _read(self, details: state.Details) -> dict[str, Any]:
-        """The attributes to go on with, checked but not yet set."""
-        saved, live = details["settings"], state.settings_of(self.config)
-        if self._resume_settings == "config":
-            return {}
-        if saved["scheduler_type"] != live["scheduler_type"]:
-            raise CheckpointError(
-                f"The checkpoint's schedule is {saved['scheduler_type']}, not "
-                f"{live['scheduler_type']}, and nothing was loaded. To switch at this update, set "
-                "`optimizer.resume_settings: config`."
-            )
-        edited = {key: saved[key] for key in changed_settings(saved, live)}
-        config, rate = dataclasses.replace(self.config, **edited), float(details["learning_rate"])
-        return {"config": config, "_learning_rate": rate, "_curve": full_curve(config, rate)}
-
-    def _lost_rates(self, details: state.Details) -> list[tuple[dict[str, Any], float]]:
-        """The groups that took a scheduled rate for their `initial_lr`, each with its true one.
-
-        torch.distributed.checkpoint restores only the keys that a group already has, so an
-        optimizer that is loaded before its scheduler exists gets `lr` back without `initial_lr`.
-        """
-        groups = self.optimizer.param_groups
-        if self._resume_settings == "config" or len(groups) != len(details["rates"]):
-            return []
-        return [
-            (group, float(initial))
-            for group, (rate, initial) in zip(groups, details["rates"], strict=True)
-            if group.get("initial_lr") == rate
-        ]
-
-    def _edits(self, details: state.Details) -> str:
-        """One line for each edited setting. A key on one side only is from another release."""
-        saved, live = details["settings"], state.settings_of(self.config)
-        # Only these two depend on the rate.
-        if any(side.get(key) for side in (saved, live) for key in ("min_lr", "lr_start")):
-            saved = {**saved, "learning_rate": details["learning_rate"]}
-            live = {**live, "learning_rate": self._learning_rate}
-        return "".join(f"\n  {key}: {how}" for key, how in changed_settings(saved, live).items())
+    def _read(self, details: state.Details, recipe: Recipe) -> dict[str, Any]:
+        """A subclass's attributes to go on with, checked but not yet set."""
+        return {}
 
     def _attach(self) -> None:
-        self._curve = full_curve(self.config, self._learning_rate)
+        self._clock = WeakClock(self._begin_update)
         self._written = [group["lr"] for group in self.optimizer.param_groups]
-        self._hook(Optimizer.register_step_pre_hook, self._before_update)
-        self._hook(Optimizer.register_state_dict_pre_hook, self._adopt_new_groups)
-        self._hook(Optimizer.register_load_state_dict_post_hook, self._write_rates)
+        self._tell_timeline()
+        for register, method in (
+            (Optimizer.register_step_pre_hook, self._before_update),
+            (Optimizer.register_state_dict_pre_hook, self._catch_up),
+            (Optimizer.register_load_state_dict_pre_hook, self._settle),
+            (Optimizer.register_load_state_dict_post_hook, self._after_optimizer_load),
+        ):
+            add_hook(self.optimizer, register, method)
 
-    def _hook(self, register: Callable[..., object], method: Callable[[], None]) -> None:
-        """Holds `method` weakly, so that a scheduler which was dropped stops setting rates."""
-        reference = weakref.WeakMethod(method)
-
-        def hook(*_: object) -> None:
-            if (alive := reference()) is not None:
-                alive()
-
-        # An optimizer that skips Optimizer.__init__ has no hooks.
-        with contextlib.suppress(AttributeError):
-            register(innermost(self.optimizer), hook)
+    def _tell_timeline(self) -> None:
+        if timeline := timeline_of(self.optimizer):
+            timeline.follow(self._clock)
+            optimizers.share_recipe(timeline, self._recipe)
 
     def _before_update(self) -> None:
+        """Runs before the closure, when waiting for the last outcome would idle the device."""
         if self._is_dry_run():
             return
+        self._is_in_sequence()
         self._has_seen_update = True
         self._updates_since_step += 1
         self._adopt_new_groups()
-        if self._updates_since_step == _UPDATES_BEFORE_WARNING and not self._has_warned:
+        if timeline_of(self.optimizer) is None:
+            self._begin_update()
+        if self._updates_since_step >= _UPDATES_BEFORE_WARNING and not self._has_warned:
             self._warn_if_held_back()
 
+    def _begin_update(self) -> int | None:
+        if self._recipe.holds_on_skip and not self._is_dry_run():
+            self._settle()
+            self._skips.begin(innermost(self.optimizer))
+        return None if self._is_in_sequence() else self.last_epoch
+
     def _warn_if_held_back(self) -> None:
-        now, missed = self.last_epoch, self._updates_since_step
-        # As a later stage of torch's SequentialLR, it waits at -1.
-        if now >= 0 and self._curve(now) != self._curve(now + missed):
+        now, missed, recipe = self.last_epoch, self._updates_since_step, self._recipe
+        if self._is_stage or (recipe.holds_on_skip and not self._skips.is_due):
+            return
+        later = now + _UPDATES_BEFORE_WARNING
+        if not recipe.is_one_curve or recipe.multiplier(now) != recipe.multiplier(later):
             self._has_warned = True
             warn(
                 f"The schedule counts updates, and {missed} have come without scheduler.step(). "
@@ -233,43 +229,76 @@ class Scheduler(SchedulerBase):
         A warm-up may start at zero too, but that zero is the very object that we wrote.
         """
         rates = [group["lr"] for group in self.optimizer.param_groups]
-        return rates[0] is not self._written[0] and not self.optimizer.state and not any(rates)
+        return rates[0] is not self._written[0] and not any(rates) and not self.optimizer.state
+
+    def _is_in_sequence(self) -> bool:
+        """Whether this is a stage of torch's `SequentialLR`, which sets each stage back to -1."""
+        self._is_stage |= self.last_epoch < 0
+        if self._is_stage and (key := self._recipe.key_on_the_runs_count()):
+            raise ConfigError(
+                "needs a count of the whole run, and a stage of SequentialLR counts only its own",
+                fix="Write the whole curve as one schedule, or remove the key.",
+                key=key,
+            )
+        return self._is_stage
+
+    def _is_idle(self) -> bool:
+        """Whether it is a stage of a sequence in which another stage sets the rates."""
+        if not self._is_in_sequence():
+            return False
+        rates = zip(self.optimizer.param_groups, self.get_last_lr(), strict=False)
+        return self.last_epoch < 0 or not all(resume.is_same(g["lr"], ours) for g, ours in rates)
+
+    def _advance(self) -> None:
+        moves = not self._recipe.holds_on_skip or self._skips.advances()
+        self._move_to(self.last_epoch + moves)
+
+    def _settle(self) -> None:
+        if self._skips.settle():
+            self.last_epoch -= 1
+            self._write()
+
+    def _catch_up(self) -> None:
+        self._settle()
+        self._adopt_new_groups()
 
     def _adopt_new_groups(self) -> None:
-        if len(self.optimizer.param_groups) != len(self.get_last_lr()):
-            self._write_rates()
+        if len(self.optimizer.param_groups) != len(self.get_last_lr()) and not self._is_idle():
+            self._write()
+
+    def _after_optimizer_load(self) -> None:
+        self._ramps.forget_values()
+        if self._is_in_sequence():  # The loaded rates may be another stage's.
+            self._write_ramps()
+        else:
+            self._write()
 
     def _move_to(self, t: int) -> None:
         self.last_epoch = t
         self.count_call()
-        self._write_rates()
+        if timeline := timeline_of(self.optimizer):
+            timeline.follow(self._clock)  # Of several schedulers, the one that is being stepped.
+        self._write()
 
-    def _write_rates(self) -> None:
+    def _group_names(self) -> list[str]:
+        return [group_name(self.optimizer, group) for group in self.optimizer.param_groups]
+
+    def _multiplier_of(self, group: str) -> float:
+        if self._recipe.schedule_of(group).is_plain:
+            return self.multiplier(self.last_epoch)
+        return self._recipe.multiplier(self.last_epoch, group)
+
+    def _scaled(self, initial_rates: Sequence[float | Tensor]) -> list[float]:
+        names = self._group_names()
+        factors = {name: self._multiplier_of(name) for name in set(names)}
+        return [float(r) * factors[name] for r, name in zip(initial_rates, names, strict=False)]
+
+    def _write(self) -> None:
         self.set_last_lr(rates := self.get_lr())
-        groups = self.optimizer.param_groups
-        _separate_tensors([*groups, self.optimizer.defaults])
-        for group, rate in zip(groups, rates, strict=True):
-            if "initial_lr" not in group:
-                group["initial_lr"] = float(group["lr"])
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
-        self._written = [group["lr"] for group in groups]
+        optimizers.write_rates(self.optimizer, rates)
+        self._written = [group["lr"] for group in self.optimizer.param_groups]
+        self._write_ramps()
 
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside Accelerate's and Lightning's wrappers, which run no hooks."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
-
-
-def _separate_tensors(holders: list[dict[str, Any]]) -> None:
-    """torch hands one tensor lr to every group. The first keeps it, and the others get copies."""
-    seen = set()
-    for holder in holders:
-        if isinstance(holder.get("lr"), Tensor):
-            if id(holder["lr"]) in seen:
-                holder["lr"] = holder["lr"].clone()
-            seen.add(id(holder["lr"]))
+    def _write_ramps(self) -> None:
+        if self.last_epoch >= 0:
+            self._ramps.write(self._recipe, self.last_epoch)

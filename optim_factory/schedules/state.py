@@ -11,27 +11,33 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import warn
 from optim_factory.config.values import field_types
 from optim_factory.errors import CheckpointError, listed
 
-FORMAT = 1
+FORMAT = 2
 
 Details = dict[str, Any]
 
 
-def pack(step: int, details: Details) -> dict[str, Any]:
-    return {"format": FORMAT, "step": step, "details": json.dumps(details)}
+def pack(step: int, details: Details, *, fits_format_1: bool) -> dict[str, Any]:
+    """A state has the lowest format whose readers go on from it alike."""
+    return {"format": 1 if fits_format_1 else FORMAT, "step": step, "details": json.dumps(details)}
 
 
-def unpack(state: object) -> tuple[int, Details | None]:
-    """The update index and the details. The state of one of torch's schedulers has no details."""
+def unpack(state: object, *, may_wait: bool) -> tuple[int, Details]:
+    """The update index and the details. The state of one of torch's schedulers has no settings.
+
+    Only a stage of `SequentialLR` may wait, at an index below 0.
+    """
     if not isinstance(state, Mapping):
         raise CheckpointError(f"Expected a scheduler's state_dict, not {type(state).__name__}.")
     if "format" not in state and "base_lrs" in state and is_count(state.get("last_epoch")):
         warn("This state is from one of torch's schedulers. Only its update count is taken.")
-        return state["last_epoch"], None
+        return state["last_epoch"], {"settings": None, "rates": _rates_in_torchs(state)}
     if is_count(state.get("format")) and state["format"] > FORMAT:
         raise CheckpointError(
             f"The scheduler's state has format {state['format']}, and this release reads up to "
@@ -43,12 +49,22 @@ def unpack(state: object) -> tuple[int, Details | None]:
         details = None
     parts = {
         "format": is_count(state.get("format")),
-        "step": is_count(state.get("step")),
+        "step": is_count(state.get("step")) or (may_wait and type(state.get("step")) is int),
         "details": isinstance(details, dict),
     }
     if broken := [name for name, is_sound in parts.items() if not is_sound]:
         raise damaged(listed(broken))
     return state["step"], details
+
+
+def _rates_in_torchs(state: Mapping[str, Any]) -> list[tuple[float, float]]:
+    """Such a state is the scheduler's attributes, so its own method can read the rates."""
+    scheduler = object.__new__(LRScheduler)
+    vars(scheduler).update(state)
+    try:
+        return list(zip(map(float, scheduler.get_last_lr()), state["base_lrs"], strict=True))
+    except (AttributeError, TypeError, ValueError):
+        return []
 
 
 def damaged(parts: str) -> CheckpointError:

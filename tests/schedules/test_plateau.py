@@ -51,3 +51,13 @@ def test_resume_keeps_the_history(stop):
     twin.load_state_dict(through_disk(scheduler.state_dict()))
     assert twin.get_last_lr() == scheduler.get_last_lr()
     assert evaluate(twin, METRICS[stop:]) == evaluate(scheduler, METRICS[stop:])
+
+
+@pytest.mark.parametrize("rate", [0.0, 1e-9])
+def test_a_group_is_cut_however_low_the_base_rate(rate):
+    ours, theirs = sgd(rate, 1.0), sgd(rate, 1.0)
+    section = {"scheduler_type": "reduce_on_plateau", "patience": 0, "factor": 0.5}
+    config = {"optimizer": {"learning_rate": rate}, "scheduler": section}
+    evaluate(build_scheduler(ours, config), [1.0] * 3)
+    evaluate(torch.optim.lr_scheduler.ReduceLROnPlateau(theirs, factor=0.5, patience=0), [1.0] * 3)
+    assert ours.param_groups[1]["lr"] == theirs.param_groups[1]["lr"] == 0.25

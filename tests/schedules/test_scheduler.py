@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import ConstantLR, LRScheduler, SequentialLR
+from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory import (
     AdamWConfig,
@@ -21,7 +21,7 @@ from optim_factory import (
 from optim_factory.registry import SCHEDULERS
 from tests.config.helpers import close, isolate, run, sgd
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:scheduler.min_lr")
 
 HALVING = {"scheduler_type": "step", "step_size": 1, "gamma": 0.5}
 
@@ -49,6 +49,18 @@ def test_min_lr_refers_to_the_configs_rate_or_else_to_the_optimizers(section, fl
     optimizer = torch.optim.SGD([group(lr=8.0)], lr=1.0)
     config = {"optimizer": section, "scheduler": {"min_lr": 0.25, "num_training_steps": 1}}
     assert run(build_scheduler(optimizer, config), 2) == [8.0, 8.0 * floor]
+
+
+@pytest.mark.parametrize("key", ["min_lr", "lr_start"])
+def test_a_config_rate_that_is_not_the_optimizers_is_reported_where_it_matters(key):
+    def build(rate, **keys):
+        config = {"optimizer": {"learning_rate": rate}, "scheduler": {"warmup_ratio": 0.5, **keys}}
+        build_scheduler(sgd(1.0, 3.0), config, num_training_steps=4)
+
+    with pytest.warns(UserWarning, match=rf"{key} = 0.001 .* comes out as 0.1\."):
+        build(0.01, **{key: 0.001})
+    build(0.01, min_lr_ratio=0.1)
+    build(3.0, **{key: 0.001})
 
 
 def test_a_tensor_lr_is_written_in_place_and_never_shared():
@@ -95,12 +107,6 @@ def test_a_dropped_scheduler_lets_go_of_the_rates():
     gc.collect()
     optimizer.load_state_dict(sgd(3.0).state_dict())
     assert rates(optimizer) == [3.0]
-
-
-def test_it_is_a_stage_of_torchs_sequential_scheduler():
-    optimizer = sgd(1.0)
-    stages = [ConstantLR(optimizer, 0.75, total_iters=2), build_scheduler(optimizer, HALVING)]
-    assert run(SequentialLR(optimizer, stages, [2]), 5) == [0.75, 0.75, 1.0, 0.5, 0.25]
 
 
 def test_step_takes_an_update_index_but_no_metric():

@@ -1,0 +1,119 @@
+"""Refuses a ramp on a key that the optimizer lacks, or to a value that the key cannot have."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optim_factory.config import OptimizerConfig
+from optim_factory.config.values import field_types
+from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.schedules.optimizers import group_name, rules_of
+from optim_factory.schedules.ramping import DECAY, RampWriter
+from optim_factory.schedules.ramps import Ramp
+from optim_factory.schedules.recipe import Recipe
+
+_NOT_SETTINGS = ("lr", "initial_lr", "params", "param_names")
+
+
+def check_ramps(optimizer: Optimizer, recipe: Recipe, config: OptimizerConfig | None) -> None:
+    """Against an optimizer. Someone else's has no limits but its class's and those in `config`."""
+    if not any(recipe.all_ramps()):
+        return
+    if rules := rules_of(optimizer):
+        _check_on_config(recipe, rules.main.config, {key: key for key in rules.keys})
+        return
+    settings = {key: value for group in optimizer.param_groups for key, value in group.items()}
+    for key in _NOT_SETTINGS:
+        settings.pop(key, None)
+
+    def check_value(key: str, value: Any) -> None:
+        if config and key in field_types(type(config)) and _is_like(getattr(config, key), value):
+            dataclasses.replace(config, **{key: value})
+        _ask_torch(optimizer, key, value)
+
+    for _, ramp in recipe.all_ramps():
+        _check(ramp, settings, check_value)
+
+
+def check_rule_ramps(recipe: Recipe, config: OptimizerConfig) -> None:
+    """Against the config of a rule, where there is no optimizer yet."""
+    decay = next((key for key in (DECAY, "muon_weight_decay") if hasattr(config, key)), None)
+    _check_on_config(recipe, config, config._group_keys() | ({DECAY: decay} if decay else {}))
+
+
+def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> None:
+    """Refuses a ramp that every group it could move leaves aside."""
+    names = [group_name(optimizer, group) for group in optimizer.param_groups]
+    for owner, ramp in recipe.all_ramps():
+        follows = [
+            followed[ramp.key] and recipe.ramps(name)[ramp.name] is ramp
+            for name, followed in zip(names, writer.followers(), strict=True)
+            if owner == name or owner not in recipe.groups
+        ]
+        if follows and not any(follows):
+            raise ConfigError(
+                f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself",
+                fix="Remove the ramp, or the groups' own values.",
+                key=ramp.config_key,
+            )
+
+
+def _check_on_config(recipe: Recipe, config: OptimizerConfig, fields: Mapping[str, str]) -> None:
+    settings = {key: getattr(config, field) for key, field in fields.items()}
+    for _, ramp in recipe.all_ramps():
+        _check(
+            ramp, settings, lambda key, value: dataclasses.replace(config, **{fields[key]: value})
+        )
+
+
+def _check(
+    ramp: Ramp, settings: Mapping[str, Any], check_value: Callable[[str, Any], object]
+) -> None:
+    if ramp.name not in (names := list(_numeric_names(settings))):
+        hint = did_you_mean(ramp.name, names)
+        fix = f"{hint} A ramp can move {', '.join(names) or 'none of its keys'}."
+        problem = "the optimizer's groups have no number of this name"
+        raise ConfigError(problem, fix=fix.strip(), key=ramp.config_key)
+    for value in ramp.values:
+        try:
+            check_value(ramp.key, ramp.put(value, settings[ramp.key]))
+        except ConfigError as error:
+            is_own = error.key.partition("[")[0].endswith(ramp.key)
+            problem = error.problem if is_own else f"then {error.key} {error.problem}"
+            raise ConfigError(problem, fix=error.fix, key=ramp.config_key, value=value) from None
+
+
+def _numeric_names(settings: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, list | tuple):
+            yield from (f"{key}.{index}" for index, item in enumerate(value) if _is_number(item))
+        elif _is_number(value):
+            yield key
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_like(configured: object, value: object) -> bool:
+    """Whether a key of the config has the form of the group's key of that name."""
+    if isinstance(configured, list | tuple) and isinstance(value, tuple):
+        return len(configured) == len(value)
+    return (configured is None or _is_number(configured)) and _is_number(value)
+
+
+def _ask_torch(optimizer: Optimizer, key: str, value: Any) -> None:
+    """torch's classes check their arguments, and cost nothing to build."""
+    cls: Any = type(optimizer)
+    if cls.__module__.startswith("torch.optim.") and key in inspect.signature(cls).parameters:
+        try:
+            cls([torch.zeros(1, 1)], **{key: value})
+        except ValueError as error:
+            problem = f"{cls.__name__} refuses it ({str(error).rstrip('.')})"
+            raise ConfigError(problem, fix="Use a value that it takes.", key=key) from None
