@@ -10,7 +10,7 @@ import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -239,8 +239,26 @@ class SchedulerBase(torch.optim.lr_scheduler.LRScheduler):
         self.step(epoch)
 
 
+def rates_in(state: Mapping[str, Any]) -> Sequence[float]:
+    """Those of the next update, in the state of one of torch's schedulers."""
+    return tuple(state["_last_lr"])
+
+
+def lambda_lr_state(step: int, groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What a `LambdaLR` over these groups saves after `step` updates."""
+    return {
+        "base_lrs": [group["initial_lr"] for group in groups],
+        "last_epoch": step,
+        "lr_lambdas": [None] * len(groups),
+        "_last_lr": [group["lr"] for group in groups],
+        "_step_count": step + 1,
+    }
+
+
 class TrainerOverrides:
     """The private parts of transformers' Trainer that `ConfiguredTrainer` replaces."""
+
+    lr_scheduler: Any
 
     def _get_grad_norm(self, *_: Any, **__: Any) -> None:
         """Spares two passes over the gradients: the optimizer has the norm."""
@@ -248,6 +266,32 @@ class TrainerOverrides:
     def own_scheduler(self) -> None:
         """Has the next `train()` build a new scheduler."""
         self._created_lr_scheduler = True
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Loads the schedule apart: the Trainer would drop every warning of that load."""
+        scheduler, states = self.lr_scheduler, list[dict[str, Any]]()
+        if isinstance(scheduler, SchedulerBase):
+            self.lr_scheduler = SimpleNamespace(load_state_dict=states.append)
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        finally:
+            self.lr_scheduler = scheduler
+        for state in states:
+            self._load_schedule(state)
+
+    def rewind_to(self, checkpoint: str | None) -> None:
+        """Loads the optimizer and the schedule of a checkpoint."""
+        self._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()  # type: ignore[misc]
+        self._after_best_model()
+
+    def _load_schedule(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _after_best_model(self) -> None:
+        raise NotImplementedError
 
 
 def model_from_config(cls: Any, config: Any) -> Any:

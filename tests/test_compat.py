@@ -1,8 +1,10 @@
-"""Private names of torch, OmegaConf and transformers: where they are used, and that they hold."""
+"""Private names of torch, OmegaConf and the trainers: where they are used, and that they hold."""
 
 import ast
+import importlib
 import inspect
 
+import pytest
 import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
@@ -88,14 +90,14 @@ def test_wrappers():
 def test_optimizers():
     depths, calls = [], []
 
-    class Nested(_compat.UnscalesInStep, torch.optim.SGD):
+    class Nested(_compat.UnscalesInStep, torch.optim.Adadelta):
         def step(self, closure=None):
             calls.append(hasattr(self, "found_inf"))
             return super().step(closure)
 
     weight = nn.Parameter(torch.ones(1))
-    torch.optim.SGD([weight])  # From now on torch runs hooks in the base class too.
-    optimizer, scaler = Nested([weight], fused=True), torch.amp.GradScaler("cpu")
+    torch.optim.Adadelta([weight])  # From now on torch runs hooks in the base class too.
+    optimizer, scaler = Nested([weight]), torch.amp.GradScaler("cpu")
     hook = lambda *_: depths.append(_compat.step_depth(optimizer))  # noqa: E731
     vars(optimizer).update(_compat.hook_attributes(step_pre=hook, load_state_dict_post=print))
     scaler.scale(weight * torch.inf).backward()
@@ -106,6 +108,24 @@ def test_optimizers():
     assert (depths, calls) == ([1, 2], [True])
     assert list(map(list, _compat.load_hooks(optimizer))) == [[], [print]]
     assert _compat.disable_dynamo(lambda x: -x)(-1) == 1
+
+
+def test_a_scaler_asks_whether_the_optimizer_unscales():
+    class Declining(_compat.UnscalesInStep, torch.optim.SGD):
+        def _unscales(self):
+            return False
+
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = Declining([weight], lr=0.5), torch.amp.GradScaler("cpu")
+    scaler.scale(weight).backward()
+    scaler.step(optimizer)
+    assert (weight.item(), weight.grad.item()) == (0.5, 1)
+
+
+def test_zero_tensors():
+    weight = torch.ones(2, requires_grad=True)
+    (grad,) = torch.autograd.grad(weight.sgn().sum(), weight)
+    assert [_compat.is_zero_tensor(each) for each in (grad, torch.zeros(2))] == [True, False]
 
 
 def test_callers_and_hooks():
@@ -135,6 +155,14 @@ def test_schedulers():
     scheduler = object.__new__(_compat.SchedulerBase)
     scheduler.set_last_lr([0.5])
     assert scheduler.get_last_lr() == [0.5]
+    optimizer = torch.optim.SGD([torch.ones(1)], lr=2)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: t / 8)
+    optimizer.step()
+    schedule.step()
+    assert _compat.rates_in(schedule.state_dict()) == (0.25,)
+    assert (
+        _compat.lambda_lr_state(1, optimizer.param_groups).items() <= schedule.state_dict().items()
+    )
     assert "_step_count <= self.scheduler.total_steps" in inspect.getsource(AcceleratedScheduler)
 
 
@@ -147,6 +175,32 @@ def test_transformers():
     # Without that method, a Trainer that does not clip takes no norm.
     assert "self._get_grad_norm(" in source or is_before("transformers", "5.6")
     assert "if self._created_lr_scheduler" in source
+    for name in ("_load_optimizer_and_scheduler", "_load_best_model"):
+        assert f"self.{name}(" in source
+    assert "self.save_model(output_dir, _internal_call=True)" in source
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_lightning(package):
+    pl, seen = importlib.import_module(package), []
+
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            seen.append(_compat.monitors_group_names())
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    for callbacks in ([], [pl.callbacks.LearningRateMonitor()]):
+        logger = pl.loggers.logger.DummyLogger()
+        pl.Trainer(max_steps=1, callbacks=callbacks, logger=logger, **quiet).fit(Task(), [0])
+    assert [*seen, _compat.monitors_group_names()] == [False, True, False]
 
 
 def test_omegaconf():

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -5,6 +7,9 @@ from torch.utils.data import DataLoader
 
 from optim_factory import build_optimizer, build_scheduler
 from tests.integrations.support import SGD, UPDATES, assert_equals_torch_sgd, config, toy, watch
+
+ADAMW = {"betas": (0.9, 0.98), "eps": 1e-4, "weight_decay": 0.1}
+WARMING = {"scheduler_type": "constant", "num_warmup_steps": 4}
 
 
 def prepare_at_once(cfg, scaler=None):
@@ -38,3 +43,56 @@ def test_overflows_are_skipped_until_the_scale_fits():
     assert 0 < optimizer.skipped_steps < UPDATES
     assert scaler.get_scale() == 2.0 ** (127 - optimizer.skipped_steps)
     assert all(param.isfinite().all() for param in optimizer.state)
+
+
+def three_overflows(make_optimizer, dtype=torch.float32):
+    """Ten batches under a GradScaler, of which the first three overflow."""
+    torch.manual_seed(0)
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    model = toy.Regressor().to(dtype)
+    optimizer = make_optimizer(model)
+    scheduler = build_scheduler(optimizer, WARMING)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    trace = []
+    for index, batch in enumerate(DataLoader(toy.samples()[:80], 8)):
+        loss = model(**{key: tensor.to(dtype) for key, tensor in batch.items()})["loss"].float()
+        accelerator.backward(loss * (math.inf if index < 3 else 1))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        trace.append((scheduler.get_last_lr()[0], accelerator.scaler.get_scale()))
+    return trace, model.state_dict()
+
+
+def unclipped(**keys):
+    cfg = {"optimizer_type": "adamw", "learning_rate": 0.01, "max_grad_norm": 0, **ADAMW, **keys}
+    return lambda model: build_optimizer(model, cfg)
+
+
+def torch_adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.01, **ADAMW)
+
+
+def test_without_clipping_overflows_spend_none_of_the_warm_up():
+    control = three_overflows(torch_adamw)
+    assert [rate for rate, _ in control[0][:4]] == pytest.approx([0.002] * 3 + [0.004])
+    torch.testing.assert_close(three_overflows(unclipped()), control)
+
+
+@pytest.mark.parametrize("limit", [0, 1e4])
+@pytest.mark.parametrize("precision", ["native", "master"])
+def test_float16_weights_train_under_a_scaler(precision, limit):
+    """torch's scaler refuses float16 gradients, so the control has float32 weights."""
+    make = unclipped(precision=precision, max_grad_norm=limit, eps=0.1)
+    trace, weights = three_overflows(make, torch.float16)
+    assert [scale for _, scale in trace] == [32, 16] + [8] * 8
+    rates = iter(rate for rate, _ in trace[2:])
+
+    def at_the_same_rates(model):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, **ADAMW | {"eps": 0.1})
+        optimizer.register_step_pre_hook(lambda o, *_: o.param_groups[0].update(lr=next(rates)))
+        return optimizer
+
+    _, control = three_overflows(at_the_same_rates)
+    torch.testing.assert_close(weights, control, check_dtype=False, rtol=0, atol=2e-3)

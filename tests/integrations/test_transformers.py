@@ -139,6 +139,16 @@ def test_a_plateau_schedule_follows_the_evaluations():
         ({"weight_decay": 0.1}, "weight_decay: the config's 0.0 holds, not 0.1"),
         ({"warmup_steps": 9}, "num_warmup_steps: the config's 3 holds, not 9"),
         ({"lr_scheduler_type": "constant"}, "the config's 'cosine' holds, not 'constant'"),
+        ({"optim": "adafactor"}, "the config's 'muon' holds, not optim='adafactor'"),
+        ({"optim_args": "rank=4"}, "the config's 'muon' holds, not .*optim_args='rank=4'"),
+        (
+            {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"last_epoch": 3}},
+            "the config's 'cosine' holds, not lr_scheduler_type='cosine', lr_scheduler_kwargs=",
+        ),
+        (
+            {"optim": "rmsprop", "lr_scheduler_type": "cosine_with_min_lr", "weight_decay": 0.1},
+            "optim='rmsprop'\n.*lr_scheduler_type='cosine_with_min_lr'\n.*weight_decay",
+        ),
         ({"per_device_train_batch_size": 2}, "per_device_train_batch_size=2 holds, not 8"),
     ],
 )
