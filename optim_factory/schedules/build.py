@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from optim_factory.config import (
     LRGroupConfig,
+    MatrixKeys,
     SchedulerConfig,
     TrainHyperParams,
     blame,
@@ -17,7 +18,6 @@ from optim_factory.config import (
 from optim_factory.config.loading import sets_learning_rate
 from optim_factory.config.provenance import warn
 from optim_factory.config.values import coerce
-from optim_factory.engine.building import RuleBuilder
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from optim_factory.schedules.optimizers import resumes_with_config, timeline_of
@@ -68,8 +68,7 @@ def build_recipe(hyperparams: TrainHyperParams, horizon: int) -> Recipe:
         SCHEDULERS.builder(hyperparams.scheduler.scheduler_type)
         groups = _schedules(config.lr_groups or [], rate)
         recipe = Recipe(_with_horizon(hyperparams.scheduler, horizon), rate, groups)
-        builder = OPTIMIZERS.builder(config.optimizer_type)
-        if isinstance(builder, RuleBuilder) or builder.__module__.startswith("optim_factory.rules"):
+        if OPTIMIZERS.rule(config.optimizer_type) or isinstance(config, MatrixKeys):
             check_rule_ramps(recipe, config)
     return recipe
 

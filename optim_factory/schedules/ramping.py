@@ -75,7 +75,10 @@ class RampWriter:
             for notes, group in zip(self._notes, groups, strict=True):
                 notes.group = group  # torch's load replaces every group by a copy.
             return
-        self._notes = [known.pop(id(group), None) or self._new_notes(group) for group in groups]
+        self._notes = [
+            known.pop(id(group)) if id(group) in known else self._new_notes(group)
+            for group in groups
+        ]
         for removed in known.values():
             removed.undo()
 

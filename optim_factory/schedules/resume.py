@@ -16,7 +16,7 @@ from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
 from optim_factory.schedules.state import Details, settings_of
 
-_NEWER_KEYS = {"ramps": None, "hold_on_skip": False, "decay_ratio": None}
+_NEWER_KEYS: Details = {"ramps": None, "hold_on_skip": False, "decay_ratio": None}
 """The keys that format 1 may lack, each with the value that it had there."""
 _WARMUP_KEYS = ("num_warmup_steps", "num_training_steps", "warmup_ratio", "warmup_rounding")
 _OUTCOMES = {

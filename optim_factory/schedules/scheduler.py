@@ -206,7 +206,9 @@ class Scheduler(SchedulerBase):
             self._warn_if_held_back()
 
     def _begin_update(self) -> int | None:
-        if self._recipe.holds_on_skip and not self._is_dry_run():
+        if self._is_dry_run():
+            return None
+        if self._recipe.holds_on_skip:
             self._settle()
             self._skips.begin(innermost(self.optimizer))
         return None if self._is_in_sequence() else self.last_epoch

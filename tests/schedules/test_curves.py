@@ -14,7 +14,7 @@ from optim_factory import (
     registered_schedulers,
 )
 from optim_factory.registry import SCHEDULERS
-from tests.config.helpers import close, isolate, run, sgd, wave, write
+from tests.config.helpers import close, isolate, refusal, run, sgd, wave, write
 
 RATE, W, T = 0.5, 4, 24
 BUILT_IN = registered_schedulers()
@@ -151,3 +151,15 @@ def test_a_users_curve_gets_warm_up_and_the_horizon(monkeypatch):
     assert run(scheduler, T + 3) == close(RATE * factor for factor in expected)
     with pytest.raises(ValueError, match=r"'ramp': gives the multiplier -1\.0 at update 6"):
         run(schedule("ramp", slope=1), T)
+
+
+@pytest.mark.parametrize(("ratio", "steps"), [(0.07, 7), (0.29, 29), (0, 0), (1, 100)])
+def test_decay_ratio_is_a_share_of_the_horizon(ratio, steps):
+    section = {"scheduler_type": "warmup_stable_decay", "num_training_steps": 100}
+    by_ratio, by_steps = (
+        run(build_scheduler(sgd(1.0), section | keys), 101)
+        for keys in ({"decay_ratio": ratio}, {"num_decay_steps": steps})
+    )
+    assert by_ratio == by_steps
+    both = section | {"decay_ratio": ratio, "num_decay_steps": steps}
+    assert "cannot be combined with num_decay_steps" in str(refusal(both))

@@ -210,6 +210,16 @@ def test_a_ramp_that_does_not_fit_the_optimizer_is_refused(ramps, keys, words):
     assert caught.value.key == f"scheduler.ramps.{next(iter(ramps))}"
 
 
+@pytest.mark.parametrize("kind", ["sgd", "torch.optim.SGD"])
+def test_a_momentum_that_starts_at_zero_resumes_with_its_buffers(tmp_path, kind):
+    run = Run(recipe({"momentum": [[0, 0], [4, 0.9]]}, optimizer_type=kind))
+    run.train(range(3))
+    twins = [*map(run.resumed, ORDERS), run.resumed("build scheduler optimizer", folder=tmp_path)]
+    for each in (run, *twins):
+        each.train(range(3, 6))
+        assert_same_weights(run.model, each.model)
+
+
 def test_a_share_needs_a_horizon():
     with pytest.raises(ConfigError, match="needs a horizon"):
         build_scheduler(plain_adamw(network()), {"scheduler_type": "constant", "ramps": FADE})

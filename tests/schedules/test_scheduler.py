@@ -137,6 +137,21 @@ def test_a_schedules_own_learning_rate_key_survives_a_resume(register_own):
     assert run(second, 2) == [0.5, 0.25]
 
 
+def test_a_schedules_own_keys_win_over_newer_shared_ones(monkeypatch):
+    isolate(monkeypatch, SCHEDULERS)
+
+    @SCHEDULERS.register_config("own")
+    class Own(SchedulerConfig):
+        ramps: int = 2
+        hold_on_skip: bool = True
+
+    SCHEDULERS.register_builder("own")(lambda config: lambda t: t / config.ramps)
+    first, second = (build_scheduler(sgd(1.0), {"scheduler_type": "own"}) for _ in range(2))
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert second.get_last_lr() == [0.5]
+
+
 def test_a_builder_that_returns_no_function_fails_before_the_warm_up(register_own):
     register_own(lambda config: 1.0)
     with pytest.raises(TypeError, match="must return a function"):
