@@ -22,6 +22,7 @@ from optim_factory.cli.reporting import reported
 from optim_factory.cli.schema import json_schema
 from optim_factory.config import TrainHyperParams, load_config, to_yaml
 from optim_factory.config.dialects import DIALECTS
+from optim_factory.config.saving import to_json
 
 app = typer.Typer(
     name="optim-factory",
@@ -98,10 +99,7 @@ def check(
     with reported(strict=strict):
         cfg = _load(sources, dialect)
         rehearse(cfg)
-        if as_json:
-            _print_json(dataclasses.asdict(cfg))
-        else:
-            typer.echo(to_yaml(cfg), nl=False)
+        typer.echo(to_json(cfg) if as_json else to_yaml(cfg), nl=False)
 
 
 @app.command(no_args_is_help=True)
@@ -120,8 +118,8 @@ def explain(
         plan = factory.explain(module, cfg)
         sizes = memory.estimate(module, plan, cfg.optimizer)
         if as_json:
-            params = list(plan.params.values())
-            _print_json({"params": params, "frozen": plan.frozen, "memory": sizes})
+            data = {"params": list(plan.params.values()), "frozen": plan.frozen, "memory": sizes}
+            _print_json(data | {"recipe": plan.recipe, "notes": plan.notes})
         else:
             typer.echo(f"{plan}\n{sizes}")
 

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import sys
 
-import torch
-
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.engine import classes
 from optim_factory.engine.foreign import refuse_engine_options
 from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.options import Options
-from optim_factory.engine.stateful import check_cautious_decay
+from optim_factory.engine.stateful import check_options
 from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
-from optim_factory.schedules import build_scheduler
-from optim_factory.schedules.scheduler import Scheduler
+from optim_factory.schedules.build import build_recipe
+from optim_factory.schedules.recipe import Recipe
 
 
-def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Scheduler:
-    """Raises and warns as the builders would, and returns the scheduler on a stand-in optimizer.
+def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
+    """Raises and warns as the builders would, and returns what the scheduler would follow.
 
     A config may leave its horizon to the trainer, so the lack of one is no error.
     """
@@ -28,7 +26,6 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Scheduler:
         if OPTIMIZERS.builder(name) is classes.build:
             refuse_engine_options(cfg.optimizer, options)
         if rule := OPTIMIZERS.rule(name):
-            check_cautious_decay(GroupRules(rule, cfg.optimizer), options)
+            check_options(GroupRules(rule, cfg.optimizer), options)
         cfg.optimizer._warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
-    stand_in = torch.optim.SGD([torch.zeros(())], cfg.optimizer.learning_rate)
-    return build_scheduler(stand_in, cfg, num_training_steps=horizon)
+    return build_recipe(cfg, horizon)

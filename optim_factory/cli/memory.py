@@ -55,7 +55,7 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
     except ValueError as error:  # How torch's optimizers refuse their settings.
         raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
     if isinstance(optimizer, RuleOptimizer):
-        sizes: dict[Tensor, int] | None = optimizer._state_bytes(config.precision)
+        sizes: dict[Tensor, int] | None = optimizer._state_bytes(config)
     else:
         sizes = _state_after_a_step(optimizer)
     return Memory(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import MISSING, dataclass
-from typing import ClassVar
+from dataclasses import KW_ONLY, MISSING, dataclass
+from typing import ClassVar, Literal
 
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.optimizer import OptimizerConfig
@@ -20,12 +20,16 @@ class SplitConfig(Settings):
     match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
     sizes: list[int] | None = setting(None, "The output size of each matrix.", gt=0)
     parts: int | None = setting(None, "The number of equal matrices.", gt=0)
+    _: KW_ONLY
+    per_head: bool = setting(False, "Make each attention head a matrix of its own.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_most_one(self, "sizes", "parts")
-        if not (self.sizes or self.parts):
-            raise ConfigError("says nothing about where to cut", fix="Give `sizes` or `parts`.")
+        if not (self.sizes or self.parts or self.per_head):
+            raise ConfigError(
+                "says nothing about where to cut", fix="Give `sizes` or `parts`, or set `per_head`."
+            )
 
 
 @dataclass
@@ -67,7 +71,9 @@ class MatrixKeys(OptimizerConfig):
     matched_adamw_rms: float = setting(0.2, "The update's RMS under `match_adamw`.", gt=0)
     muon_include: list[str] = setting([], "Regexes of names to send to Muon.", regex=True)
     muon_exclude: list[str] = setting([], "Regexes of names to send to AdamW.", regex=True)
-    splits: list[SplitConfig] = setting([], "Fused weights to treat as separate matrices.")
+    splits: Literal["auto"] | list[Literal["auto"] | SplitConfig] = setting(
+        [], "Fused weights to treat as separate matrices. `auto` finds QKV and gate-up weights."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -119,6 +119,9 @@ class OptimizerConfig(Settings):
     )
     skip_spikes: SkipSpikesConfig | None = setting(None, "Skip and count a step that is a spike.")
     weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
+    stack_order: list[str] = setting(
+        [], "For `layer_decay`: regexes of the stacks of blocks, from input to output.", regex=True
+    )
     width: WidthConfig | None = setting(None, "Scale hidden matrices' rate and decay with width.")
     track_stats: bool | int = setting(
         False, "Measure `optimizer.stats()` at every update, or at every so many.", ge=0
@@ -137,6 +140,9 @@ class OptimizerConfig(Settings):
             refuse_blanks(self, key)
         if self.lr_groups:
             at_most_one(self, "lr_groups", "action_expert_learning_rate")
+        if self._shared_key("stack_order") and not self.layer_decay:
+            problem, fix = "only layer_decay reads it", "Set layer_decay, or remove this."
+            raise ConfigError(problem, fix=fix, key="stack_order", value=self.stack_order)
         names = [group.name for group in self.lr_groups or ()]
         for index, name in enumerate(names):
             if name in names[:index]:

@@ -24,6 +24,11 @@ def to_yaml(cfg: object) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def to_json(cfg: object) -> str:
+    """As `to_yaml`, in JSON."""
+    return json.dumps(plain(load_config(cfg)), indent=2, default=_text_of) + "\n"
+
+
 def save_config(cfg: object, path: str | os.PathLike[str]) -> None:
     """Writes a config with every key spelled out. A failure leaves an old file whole.
 
@@ -32,10 +37,7 @@ def save_config(cfg: object, path: str | os.PathLike[str]) -> None:
         path: The file: JSON if its name ends in `.json`, and YAML otherwise.
     """
     target = Path(path).expanduser().resolve()
-    if target.suffix.lower() == ".json":
-        text = json.dumps(plain(load_config(cfg)), indent=2, default=_text_of) + "\n"
-    else:
-        text = to_yaml(cfg)
+    text = to_json(cfg) if target.suffix.lower() == ".json" else to_yaml(cfg)
     if target.exists() and not target.is_file():
         target.write_text(text, encoding="utf-8")  # A pipe or a device cannot be replaced.
         return

@@ -138,7 +138,8 @@ class _Copier:
         keys = (field.name for field in dataclasses.fields(config) if field.init)
         fields = {key: getattr(config, key, None) for key in keys}
         if isinstance(config, LRGroupConfig) and isinstance(config.settings, Mapping):
-            fields |= fields.pop("settings")
+            del fields["settings"]
+            fields |= config.settings
         data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
         if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
             self.classes[path] = type(config)

@@ -135,7 +135,9 @@ def _either(value: Any, hints: tuple[Any, ...]) -> Any:
                 return coerce(value, hint)
         except ConfigError as error:
             errors.append(error)
-    raise errors[-1]
+    # A word was more likely meant as one of the choices than as a list or a section.
+    is_word = isinstance(value, str) and typing.get_origin(hints[0]) is Literal
+    raise errors[0 if is_word else -1]
 
 
 def _number(value: Any) -> float:

@@ -10,6 +10,7 @@ from optim_factory._compat import is_fsdp1_parameter, own_modules
 from optim_factory.config import OptimizerConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.tree import Param, Tree
+from optim_factory.plan.width import widening
 
 
 def check_model(tree: Tree, config: OptimizerConfig) -> None:
@@ -27,16 +28,22 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             fix="Set requires_grad on the parameters to train, and register them in the model.",
             key="optimizer",
         )
-    needs_shapes = "optimizer_type" if len(config._algorithms()) > 1 else "no_decay_1d"
+    needs_shapes = {
+        "optimizer_type": len(config._algorithms()) > 1,
+        "no_decay_1d": config.no_decay_1d,
+        "width": widening(config),
+        "lr_groups": any(group.roles for group in config.lr_groups or ()),
+    }
+    key = next((key for key, is_set in needs_shapes.items() if is_set), None)
     shapeless = (
         p for p in trainable if is_fsdp1_parameter(p.tensor) and id(p.tensor) not in tree.flattened
     )
-    if getattr(config, needs_shapes) and any(shapeless):
+    if key and any(shapeless):
         raise ConfigError(
             "FSDP1 has flattened the parameters, so that each looks like a vector",
             fix="Set use_orig_params=True and pass the wrapped model, or use FSDP2 (fully_shard).",
-            key=f"optimizer.{needs_shapes}",
-            value=getattr(config, needs_shapes),
+            key=f"optimizer.{key}",
+            value=getattr(config, key),
         )
 
 

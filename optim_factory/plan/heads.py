@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from optim_factory.plan.layers import Layer, find_layers
+from optim_factory.plan.layers import TABLE, Layer, adapted, find_layers, is_norm
 from optim_factory.plan.tree import Node, words
 
 # The methods by which transformers' and timm's models point at their heads.
@@ -48,6 +48,11 @@ def find_heads(root: Node, layers: Mapping[Node, Layer], blocks: set[Node]) -> d
     heads.update(dict.fromkeys(_dead_ends(layers, inside), "no later layer reads its outputs"))
     if outside and _ends_model(outside[-1], layers):
         heads[outside[-1]] = "it is the last layer"
+    heads.update(
+        dict.fromkeys(_image_writers(outside, layers, inside), "it mirrors the first layer")
+    )
+    if last := _last_of_any_class(root, layers, inside - blocks):
+        heads[last] = "it is the last layer"
     heads.update(dict.fromkeys(named, "by its name"))
     heads.update(dict.fromkeys(declared, ""))
     for layer, holder in named.items():
@@ -155,6 +160,48 @@ def _dead_ends(layers: Mapping[Node, Layer], inside: set[Node]) -> Iterator[Node
             yield node
         if layer.kind != "embedding":
             in_use.add(layer.inputs)
+
+
+def _image_writers(
+    outside: list[Node], layers: Mapping[Node, Layer], inside: set[Node]
+) -> Iterator[Node]:
+    """Convolutions after the blocks that narrow to the input's channels, as a U-Net's last does."""
+    first = next(iter(layers.values()), None)
+    start = min((node.index for node in inside), default=None)
+    if first is None or first.kind != "conv" or start is None:
+        return
+    if all(layers[node].outputs != first.inputs for node in inside if node in layers):
+        for node in outside:
+            kind, inputs, outputs, _ = layers[node]
+            if kind == "conv" and node.index > start and inputs > outputs == first.inputs:
+                yield node
+
+
+def _last_of_any_class(root: Node, layers: Mapping[Node, Layer], inside: set[Node]) -> Node | None:
+    """The last matrix, where it is a module of its own and maps a known width to a new one.
+
+    This serves layers that do not say how wide they are, and stages that lack the embedding.
+    """
+    shapes = [
+        (node, param.shape)
+        for node in root.subtree()
+        if node not in layers or layers[node].kind != "embedding"
+        for param in node.params.values()
+        if len(param.shape) > 1
+    ]
+    if len(shapes) < 2:
+        return None
+    *earlier, (node, shape) = shapes
+    name = {*words(node.key), *words(node.class_name), *words(next(iter(node.params)))}
+    if node in inside or node.children or node is earlier[-1][0] or len(shape) != 2:
+        return None
+    if any(map(TABLE.fullmatch, name)) or is_norm(node) or any(map(adapted, node.lineage())):
+        return None
+    widths = {size for _, each in earlier for size in each}
+    if node.key in ("output", "output_layer") and shape[0] > shape[1]:
+        return node if inside and shape[1] in widths else None
+    is_layer = len(node.params.keys() - {"bias"}) == 1 and node not in layers
+    return node if is_layer and (shape[0] in widths) != (shape[1] in widths) else None
 
 
 def _ends_model(node: Node, layers: Mapping[Node, Layer]) -> bool:

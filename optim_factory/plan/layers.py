@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, NamedTuple
 
 from torch import nn
 
 from optim_factory._compat import ConvNd
 from optim_factory.plan.tree import Node
+
+# A bare tensor named with one of these words is looked up or added, not multiplied by.
+TABLE = re.compile(
+    r"(emb|embed|embedding|wte|wpe|pe|pos|position|positional|rel|table|cls|token|latent|queries"
+    r"|prompt|codebook|codevector)s?"
+)
 
 
 class Layer(NamedTuple):
@@ -71,6 +78,10 @@ def is_composite(node: Node) -> bool:
     if node.children.keys() - {"parametrizations"}:
         return True
     return any(len(param.shape) > 1 for param in node.params.values()) and describe(node) is None
+
+
+def is_norm(node: Node) -> bool:
+    return bool(re.search(r"Norm(\dd|Gated)?$", node.class_name))
 
 
 def is_container(node: Node) -> bool:

@@ -99,3 +99,9 @@ def shadowed(key: str, pattern: str, matches: Sequence[Param], by: str, fix: str
     """The error for a rule whose every match is out of its reach."""
     problem = f"matches only {by} ({listed(param.name for param in matches)})"
     return ConfigError(problem, fix=fix, key=key, value=pattern)
+
+
+def dead_or_shadowed(
+    key: str, pattern: str, matches: list[Param], by: str, fix: str, pool: Candidates
+) -> ConfigError:
+    return shadowed(key, pattern, matches, by, fix) if matches else pool.dead_regex(key, pattern)

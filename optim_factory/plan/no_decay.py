@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from torch import nn
 
 from optim_factory.config import OptimizerConfig
 from optim_factory.errors import ConfigError, did_you_mean, listed
+from optim_factory.plan.layers import is_norm
 from optim_factory.plan.matching import Candidates, by_regex, by_substring, report
 from optim_factory.plan.tree import Node, Param, Tree
 
@@ -40,6 +41,14 @@ def find_no_decay(config: OptimizerConfig, tree: Tree, pool: Candidates) -> dict
             )
             report(error, fatal=config.no_decay_fail_on_empty)
     return found
+
+
+def decayed_norms(config: OptimizerConfig, tree: Tree, exempt: Container[Param]) -> set[Param]:
+    """The norm layers' weights that `no_decay_norms_and_biases` misses, as the Trainer does."""
+    if not config.no_decay_norms_and_biases:
+        return set()
+    norms = filter(is_norm, tree.root.subtree())
+    return {param for node in norms for param in node.params.values() if param not in exempt}
 
 
 def _of_class(tree: Tree, name: str) -> list[Param]:

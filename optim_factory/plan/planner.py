@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 from torch import nn
 
@@ -10,14 +11,16 @@ from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
 from optim_factory.plan.checks import check_can_freeze, check_model
+from optim_factory.plan.copies import find_copies
 from optim_factory.plan.depth import Depths
 from optim_factory.plan.matching import Candidates, by_regex
-from optim_factory.plan.no_decay import find_no_decay
+from optim_factory.plan.no_decay import decayed_norms, find_no_decay
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.roles import Structure
-from optim_factory.plan.routing import route
+from optim_factory.plan.routing import Route, route
 from optim_factory.plan.selection import assign_groups
-from optim_factory.plan.table import Plan
+from optim_factory.plan.splits import Splitter
+from optim_factory.plan.table import Plan, examples
 from optim_factory.plan.tree import Param, Tree
 from optim_factory.plan.width import widening, width_factors
 
@@ -31,9 +34,7 @@ def make_plan(
     parameters that are frozen now, or that `train_action_expert_only` would freeze, are planned
     as if they trained.
     """
-    tree = Tree(model)
-    check_model(tree, config)
-    planner = _Planner(tree, config, strict=strict, thawed=thawed)
+    planner = _Planner(model, config, strict=strict, thawed=thawed)
     params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
         config._warn_of_idle_keys(has_groups=bool(planner.groups))
@@ -41,14 +42,18 @@ def make_plan(
         for key, group in planner.groups.items():
             used = {p.algorithm for p in params.values() if p.group == group.name}
             rates.warn_of_halves(config, key, group, used)
-    return Plan(params, tuple(p.name for p in planner.pool.frozen))
+    return Plan(params, tuple(p.name for p in planner.pool.frozen), notes=planner.notes(params))
 
 
 class _Planner:
     """What each rule of a config finds in a model, and from that the plan of each parameter."""
 
-    def __init__(self, tree: Tree, config: OptimizerConfig, *, strict: bool, thawed: bool) -> None:
-        self._tree, self._config, self._algorithms = tree, config, config._algorithms()
+    def __init__(
+        self, model: nn.Module, config: OptimizerConfig, *, strict: bool, thawed: bool
+    ) -> None:
+        self._model, self._config, self._algorithms = model, config, config._algorithms()
+        tree = self._tree = Tree(model)
+        check_model(tree, config)
         self.groups = rates.lr_groups(config)
         trainable = [param for param in tree.params if thawed or param.tensor.requires_grad]
         pool = _candidates(tree, trainable, strict)
@@ -59,10 +64,13 @@ class _Planner:
         self._scales = rates.assign_scales(config, pool)
         self._no_decay = find_no_decay(config, tree, pool)
         self._local = _local_params(config, pool)
-        self._routes = (
-            route(config, self._structure, pool) if isinstance(config, MatrixKeys) else {}
-        )
-        self._depths = _depths(config, self._structure) if config.layer_decay else None
+        self._decayed_norms = decayed_norms(config, tree, self._no_decay)
+        self._notes: list[str] = []
+        self._routes: dict[Param, Route] = {}
+        if isinstance(config, MatrixKeys):
+            self._routes = route(config, self._structure, pool)
+            self._notes += Splitter(self._routes, self._structure, pool).apply(config)
+        self._depths = self._count_depths() if config.layer_decay else {}
         self._widening = widening(config)
         if self._widening and strict and not any(map(self._is_hidden, pool.trainable)):
             problem, fix = "no hidden matrix trains, so nothing is scaled", "Remove it."
@@ -72,6 +80,44 @@ class _Planner:
     def _structure(self) -> Structure:
         """Only matrix rules, `layer_decay`, `width` and `roles` need it."""
         return Structure(self._tree)
+
+    def _count_depths(self) -> dict[Param, tuple[int, str]]:
+        """Each parameter's depth in the model without its frozen copies, and any guess."""
+        config, order = self._config, self._config._shared_key("stack_order")
+
+        def is_frozen(param: Param) -> bool:
+            is_left_out = config.train_action_expert_only and param not in self._grouped
+            return is_left_out or not param.tensor.requires_grad
+
+        copies = [
+            node.name
+            for node in find_copies(self._structure, is_frozen)
+            if not any(re.match(each, below.name) for each in order for below in node.subtree())
+        ]
+        tree = Tree(self._model, without=copies) if copies else self._tree
+        depths = Depths(Structure(tree) if copies else self._structure, order)
+        if not depths.stacks:
+            raise ConfigError(
+                "the model has no blocks or hidden layers to count",
+                fix="Keep the blocks in an nn.ModuleList, or use lr_scaling_plan.",
+                key="optimizer.layer_decay",
+                value=config.layer_decay,
+            )
+        self._notes += [f"guess: {guess}" for guess in depths.guesses]
+        self._notes += [f"guess: {name} is a frozen copy, so it adds no depth" for name in copies]
+        counted = {id(param.tensor): param for param in tree.params}
+        with_copies = Depths(self._structure, order) if copies else depths
+        return {
+            p: depths.of(same) if (same := counted.get(id(p.tensor))) else with_copies.of(p)
+            for p in self.pool.trainable
+        }
+
+    def notes(self, params: ParamPlans) -> tuple[str, ...]:
+        norms = (param.name for param in self.pool.trainable if param in self._decayed_norms)
+        if decayed := [name for name in norms if params[name].weight_decay != 0]:
+            note = "norm layers that keep their decay, as in the Trainer (see no_decay_1d)"
+            return (*self._notes, f"{note}: {examples(decayed)}")
+        return tuple(self._notes)
 
     def _is_hidden(self, param: Param) -> bool:
         return self._structure.role(param).kind == "matrix"
@@ -93,8 +139,8 @@ class _Planner:
             lr *= self._scales[param]
             reasons.append(f"lr_scaling_plan x{self._scales[param]:g}")
         depth = None
-        if self._depths and config.layer_decay:
-            depth, guess = self._depths.of(param)
+        if config.layer_decay:
+            depth, guess = self._depths[param]
             lr *= config.layer_decay**depth
             reasons.append("layer_decay")
             guesses.append(guess)
@@ -108,6 +154,8 @@ class _Planner:
         if param in self._no_decay:
             decay, decay_scale = 0.0, 1.0
             reasons.append(self._no_decay[param])
+        elif param in self._decayed_norms and decay != 0:
+            reasons.append("a norm that no_decay_norms_and_biases leaves decayed")
         if param in self._local:
             reasons.append("local_params")
         reasons += [f"guess: {guess}" for guess in dict.fromkeys(guesses) if guess]
@@ -169,15 +217,3 @@ def _local_params(config: OptimizerConfig, pool: Candidates) -> set[Param]:
         if pool.strict and not matches and not by_regex(pool.frozen, pattern):
             raise pool.dead_regex(f"optimizer.local_params[{index}]", pattern)
     return found
-
-
-def _depths(config: OptimizerConfig, structure: Structure) -> Depths:
-    depths = Depths(structure)
-    if not depths.stacks:
-        raise ConfigError(
-            "the model has no blocks or hidden layers to count",
-            fix="Keep the blocks in an nn.ModuleList, or use lr_scaling_plan.",
-            key="optimizer.layer_decay",
-            value=config.layer_decay,
-        )
-    return depths

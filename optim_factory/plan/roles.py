@@ -9,20 +9,14 @@ from typing import Literal, NamedTuple
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from optim_factory.plan.blocks import find_stacks
+from optim_factory.plan.blocks import Stack, find_stacks
 from optim_factory.plan.experts import find_mixtures
 from optim_factory.plan.heads import find_head_lists, find_heads
-from optim_factory.plan.layers import adapted, describe, find_layers
+from optim_factory.plan.layers import TABLE, adapted, describe, find_layers, is_norm
 from optim_factory.plan.records import MatrixView
 from optim_factory.plan.tree import Node, Param, Tree, words
 
-# A bare tensor named with one of these words is looked up or added, not multiplied by.
-_TABLE = re.compile(
-    r"(emb|embed|embedding|wte|wpe|pe|pos|position|positional|rel|table|cls|token|latent|queries"
-    r"|prompt|codebook|codevector)s?"
-)
 _ELEMENTWISE = re.compile(r"bias|biases|scale|gain|gamma|log|decay")
-_NORM_CLASS = re.compile(r"Norm(\dd|Gated)?$")
 _OUTPUTS_FIRST = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 
 TIED = "embedding, tied to the output head"
@@ -51,6 +45,9 @@ class Structure:
         self.stacks = find_stacks(tree.root, self.mixtures.lists | find_head_lists(tree.root))
         blocks = {block for stack in self.stacks for block in stack.blocks}
         self.heads = find_heads(tree.root, self.layers, blocks)
+        # A head of an unknown class passes for a block where it shares a list with them.
+        kept = (Stack(s.node, [b for b in s.blocks if b not in self.heads]) for s in self.stacks)
+        self.stacks = [stack for stack in kept if stack.blocks]
         self._of_module = self._module_roles()
         last = next(reversed(self.layers), None)
         could_be_head = last and not self.heads and blocks.isdisjoint(last.lineage())
@@ -58,7 +55,7 @@ class Structure:
 
     def role(self, param: Param) -> Role:
         """The role of a parameter. A weight tied to an embedding is an embedding."""
-        roles = [self._role_at(param, *_owner(*site)) for site in param.sites]
+        roles = [self._role_at(param, *owner(*site)) for site in param.sites]
         if len(roles) == 1:
             return roles[0]
         role = min(roles, key=lambda role: _PRECEDENCE.index(role.kind))
@@ -68,7 +65,7 @@ class Structure:
 
     def view(self, param: Param) -> tuple[MatrixView, bool]:
         """How to read a parameter as matrices, and whether its layout is known or assumed."""
-        node, attribute = _owner(*param.sites[0])
+        node, attribute = owner(*param.sites[0])
         layer = self.layers.get(node) or describe(node)
         if layer and attribute.startswith("weight"):
             return MatrixView(layer.out_dim), True
@@ -87,7 +84,7 @@ class Structure:
         shape = param.shape
         if len(shape) < 2:
             return Role("other", "vector" if shape else "scalar")
-        if node not in self.layers and _NORM_CLASS.search(node.class_name):
+        if node not in self.layers and is_norm(node):
             return Role("other", "norm weight")
         if role := self._of_module.get(node):
             return role
@@ -138,7 +135,7 @@ class Structure:
         name = words(attribute)
         if name == ("weight",):
             name = words(node.key) + words(node.class_name)[-1:]
-        if any(map(_TABLE.fullmatch, name)):
+        if any(map(TABLE.fullmatch, name)):
             return Role("embedding", "table", "by its name")
         if any(map(_ELEMENTWISE.fullmatch, name)):
             return Role("other", "elementwise weight", "by its name")
@@ -148,7 +145,7 @@ class Structure:
         return Role("other", "router", "by its name") if "router" in name else None
 
 
-def _owner(node: Node, attribute: str) -> tuple[Node, str]:
+def owner(node: Node, attribute: str) -> tuple[Node, str]:
     """The module that uses a tensor, past parametrize's and ParameterList's containers."""
     if isinstance(node.module, ParametrizationList) and node.parent and node.parent.parent:
         return node.parent.parent, node.key

@@ -26,16 +26,18 @@ class Plan:
         frozen: Those that do not train: frozen already, or by `train_action_expert_only`.
         ranks: Each rank's share of the matrix work. Empty on one process, or without any.
         recipe: Lines on what changes during the run: schedules, ramps and waiting groups.
+        notes: What is worth a look: guesses about the whole model, and weights that a rule missed.
     """
 
     params: Mapping[str, ParamPlan]
     frozen: tuple[str, ...] = ()
     ranks: tuple[RankLoad, ...] = ()
     recipe: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         params = list(self.params.values())
-        sections = [_parameters(params), _summary(params, self.frozen)]
+        sections = [_parameters(params), [*_summary(params, self.frozen), *self.notes]]
         if self.recipe:
             sections.append(list(self.recipe))
         if self.ranks:
@@ -96,9 +98,9 @@ def _summary(params: list[ParamPlan], frozen: Sequence[str]) -> list[str]:
         weights[p.algorithm] += math.prod(p.shape)
     lines = [f"{name}: {_tensors(n)}, {weights[name]:,} weights" for name, n in tensors.items()]
     if frozen:
-        lines.append(f"frozen: {_tensors(len(frozen))} ({_examples(frozen)})")
+        lines.append(f"frozen: {_tensors(len(frozen))} ({examples(frozen)})")
     if guessed := [p.name for p in params if p.guessed]:
-        lines.append(f"guessed, so worth a check: {_tensors(len(guessed))} ({_examples(guessed)})")
+        lines.append(f"guessed, so worth a check: {_tensors(len(guessed))} ({examples(guessed)})")
     return lines
 
 
@@ -106,7 +108,8 @@ def _tensors(count: int) -> str:
     return f"{count:,} tensor{'s' * (count != 1)}"
 
 
-def _examples(names: Iterable[str]) -> str:
+def examples(names: Iterable[str]) -> str:
+    """A few of these names, with those of repeated layers folded."""
     alike: dict[str, list[str]] = defaultdict(list)
     for name in names:
         alike[_NUMBER.sub("#", name)].append(name)

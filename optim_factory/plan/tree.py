@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -77,7 +77,8 @@ class Param:
 class Tree:
     """Every module that holds parameters, and every parameter once, in the model's order."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, without: Container[str] = ()) -> None:
+        """`without` names the modules to leave out."""
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"Expected the model itself, a torch.nn.Module, but got {type(model).__name__}: "
@@ -85,7 +86,7 @@ class Tree:
             )
         self.flattened = {id(each.param): each.shape for each in fsdp1_slices(model)}
         """The true shapes of the parameters that FSDP1 has flattened, by id."""
-        self._count = 0
+        self._count, self._without = 0, without
         self._by_id: dict[int, Param] = {}
         self.root = self._visit(model, "", None)
         self.params = list(self._by_id.values())
@@ -103,7 +104,11 @@ class Tree:
                     self._add(tensor, node, attribute)
         for shell in shells:
             for child_key, child in own_modules(shell).items():
-                if child is None or _wraps(shell, child_key):
+                if (
+                    child is None
+                    or _wraps(shell, child_key)
+                    or _join(name, child_key) in self._without
+                ):
                     continue
                 if own_modules(child) and any(child is above.module for above in node.lineage()):
                     continue  # A reference back to a parent.
@@ -140,6 +145,11 @@ def canonical_name(raw: str) -> str:
 def words(name: str) -> tuple[str, ...]:
     """The lower-cased words of a snake_case or CamelCase name, without its numbers."""
     return tuple(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+
+
+def is_named(node: Node, names: Container[str]) -> bool:
+    """Whether one of these words is in a module's own name."""
+    return any(word in names for word in words(node.key))
 
 
 def _wraps(module: nn.Module, key: str) -> bool:

@@ -129,7 +129,10 @@ def test_towers_count_from_their_own_tops_and_say_that_they_guess():
     towers = {name: bag(embed=nn.Embedding(5, 8), h=blocks(n)) for name, n in (("a", 3), ("b", 1))}
     model = bag(**towers)
     assert depths(model, "a.embed", "a.h.2", "b.embed", "b.h.0") == [4, 1, 2, 1]
-    assert not where(adamw_plan(model, layer_decay=0.5), guessed=False)
+    plan = adamw_plan(model, layer_decay=0.5)
+    assert not where(plan, guessed=True)
+    assert str(plan).count("guess") == 1
+    assert "guess: the stacks run as a.h, beside b.h (see stack_order)" in str(plan)
 
 
 def test_a_model_without_layers_is_refused():
