@@ -9,7 +9,7 @@ from typing import Any
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.sections import SCHEDULER_SECTION
 from optim_factory.config.settings import Settings, at_most_one, refuse_blanks, setting
-from optim_factory.config.values import coerce, field_types, under
+from optim_factory.config.values import coerce, field_types, is_none, under
 from optim_factory.errors import ConfigError
 
 
@@ -77,4 +77,7 @@ def _long_forms(fields: Mapping[str, Any]) -> dict[str, Any]:
         found["match"] = [match]
     if isinstance(scheduler := fields.get("scheduler"), Mapping):
         found["scheduler"] = SCHEDULER_SECTION.build(scheduler)
+    elif isinstance(scheduler, str) and not is_none(scheduler):
+        fix = f"Write `scheduler_type: {scheduler:.40}` under it, indented."
+        raise ConfigError("expected a section", fix=fix, key="scheduler", value=scheduler)
     return found

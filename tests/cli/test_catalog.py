@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from optim_factory import ConfigError, load_config
 from optim_factory.cli.app import app
 from optim_factory.cli.schema import json_schema
+from optim_factory.config import to_yaml
 from tests.cli.built_in import TYPES
 
 ROOT = Path(__file__).parents[2]
@@ -70,6 +71,16 @@ def test_the_schema_takes_the_examples_and_interpolations(validator):
     validator.validate({"optimizer": {"ns_steps": 4}, "scheduler": "${preset}"})
 
 
+@pytest.mark.parametrize("rule", ["muon", "dmuon"])
+def test_the_schema_takes_a_recipe_as_written_and_as_saved(validator, rule):
+    group = {"name": "a", "match": "h", "roles": ["head"], "betas": [0.8, 0.9], "momentum": 0.5}
+    group["scheduler"] = {"scheduler_type": "linear", "num_warmup_steps": 5}
+    splits = [{"match": "q", "per_head": True}, "auto"]
+    written = {"optimizer_type": rule, "lr_groups": [group], "splits": splits}
+    validator.validate(written | {"splits": "auto", "width": {"base": 2, "model": 8}})
+    validator.validate(yaml.safe_load(to_yaml(written)))
+
+
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -84,6 +95,12 @@ def test_the_schema_takes_the_examples_and_interpolations(validator):
         {"optimizer_type": "muon", "ns_steps": 1.5},
         {"optimizer_type": "muon", "splits": [{"parts": 3}]},
         {"lr_groups": [{"name": "a", "include": "head"}]},
+        {"optimizer_type": "adamw", "lr_groups": [{"name": "a", "match": "h", "momentum": 0.5}]},
+        {"optimizer_type": "adamw", "lr_groups": [{"name": "a", "match": "h", "eps": -1}]},
+        {"lr_groups": [{"name": "a", "match": "h", "scheduler": {"scheduler_type": "cosin"}}]},
+        {"lr_groups": [{"name": "a", "roles": ["heads"]}]},
+        {"optimizer_type": "muon", "splits": "atuo"},
+        {"width": {"base": 256}},
     ],
 )
 def test_the_schema_refuses_what_the_loader_refuses(validator, optimizer):

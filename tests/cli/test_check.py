@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from optim_factory import load_config
+from optim_factory import load_config, save_config
 
 FILES = {
     "native": "optimizer: {optimizer_type: muon, learning_rate: 3e-4}",
@@ -66,3 +66,18 @@ def test_a_warning_fails_only_a_strict_check(cli, override, message):
 
 def test_a_missing_file_in_a_sweeps_folder_is_no_override(cli):
     assert "no such file" in cli.error("check runs/lr=0.1/config.yaml")
+
+
+@pytest.mark.parametrize(("flag", "out"), [("--json", "out.json"), ("", "out.yaml")])
+def test_a_literal_interpolation_sign_stays_text(cli, flag, out):
+    Path("in.yaml").write_text(r"optimizer: {lr_groups: [{name: 'a\${x}', include: [w]}]}")
+    Path(out).write_text(cli.text(f"check in.yaml {flag}"))
+    save_config(load_config(out), out)
+    assert load_config(out).optimizer.lr_groups[0].name == "a${x}"
+
+
+def test_a_groups_schedule_is_checked_without_a_model(cli):
+    group = "{name: late, match: head, start_step: 200, scheduler: {scheduler_type: linear}}"
+    Path("a.yaml").write_text(f"optimizer: {{lr_groups: [{group}]}}")
+    cli.text("check a.yaml --strict")
+    assert "start_step" in cli.error("check a.yaml scheduler.num_training_steps=100")

@@ -68,3 +68,54 @@ def where(plan, **fields):
         for name, param in plan.params.items()
         if all(getattr(param, field) == value for field, value in fields.items())
     }
+
+
+def stack(count, width=8):
+    return nn.ModuleList(Block(width) for _ in range(count))
+
+
+def depths(model, *prefixes, **keys):
+    """The one depth beneath each prefix, checked against the rates."""
+    params = adamw_plan(model, layer_decay=0.5, **keys).params.values()
+    assert all(param.lr == 0.5**param.depth for param in params)
+    found = [{p.depth for p in params if f"{p.name}.".startswith(f"{at}.")} for at in prefixes]
+    assert all(len(depth) == 1 for depth in found)
+    return [depth.pop() for depth in found]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.conv2(self.conv1(x).tanh())
+
+
+class UNet(nn.Module):
+    """Registered as diffusers' U-Nets are: the middle comes after the way up."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv_in = nn.Conv2d(3, 8, 3, padding=1)
+        self.down_blocks = nn.ModuleList([Residual(), Residual()])
+        self.up_blocks = nn.ModuleList([Residual(), Residual()])
+        self.mid_block = bag(resnets=nn.ModuleList([Residual()]))
+        self.conv_norm_out = nn.GroupNorm(2, 8)
+        self.conv_out = nn.Conv2d(8, 3, 3, padding=1)
+
+    def forward(self, x):
+        x = self.conv_in(x)
+        for block in (*self.down_blocks, *self.mid_block.resnets, *self.up_blocks):
+            x = block(x)
+        return self.conv_out(self.conv_norm_out(x))
+
+
+class VisionLanguage(nn.Module):
+    """A tower, a projector and a language model."""
+
+    def __init__(self):
+        super().__init__()
+        self.vision = bag(patch_embed=nn.Linear(3, 4), blocks=stack(2, 4), norm=nn.LayerNorm(4))
+        self.projector = nn.Linear(4, 8)
+        self.language_model = Tiny()
