@@ -78,7 +78,7 @@ class AdamW(RuleOptimizer):
             foreach=None if foreach is None else bool(foreach),
         )
         switches = {key: True for key, on in (("amsgrad", amsgrad), ("maximize", maximize)) if on}
-        super().__init__(params, self._rule, config, _options(options), lr, switches)
+        super().__init__(params, self._rule, config, Options(**options), lr, switches)
         self._wrapping = _sharing_the_norm(norm_group)
 
 
@@ -149,7 +149,7 @@ class Muon(RuleOptimizer):
             ns_kernel=ns_kernel,
             **translate_muon(keys),
         )
-        super().__init__(params, muon.Muon, config, _options(options), lr)
+        super().__init__(params, muon.Muon, config, Options(**options), lr)
         self._wrapping = _sharing_the_norm(norm_group)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -169,11 +169,6 @@ def _rate(lr: float | Tensor) -> float:
 
 def _floats(betas: Any) -> Any:
     return tuple(beta.item() if isinstance(beta, Tensor) else beta for beta in betas)
-
-
-def _options(keys: Any) -> Options:
-    """`Options` turns a mapping into its section's class."""
-    return Options(**keys)
 
 
 def _sharing_the_norm(group: dist.ProcessGroup | None) -> Wrapping:

@@ -20,7 +20,7 @@ from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine.averaging import AveragedWeights, HookedAverage
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
-from optim_factory.engine.checkpoint.template import saved_groups
+from optim_factory.engine.checkpoint.template import unpack_groups
 from optim_factory.engine.groups import complete_groups, listed_group
 from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
@@ -159,7 +159,7 @@ class StepHooks:
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
         self._beside, self._live_groups = saving.progress_beside(packed), optimizer.param_groups
-        packed["param_groups"] = saved_groups(packed["param_groups"])
+        packed["param_groups"], _ = unpack_groups(packed["param_groups"])
         if self._average:
             self._average.before_load(packed)
 

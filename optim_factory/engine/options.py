@@ -23,8 +23,8 @@ class OptionKeys(TypedDict, total=False):
     seed: int
     cautious_weight_decay: bool
     clip_scope: str
-    skip_spikes: dict[str, Any] | None
-    weight_average: dict[str, Any] | None
+    skip_spikes: Any
+    weight_average: Any
     track_stats: bool | int
     unique_group_names: bool
     resume_partial: bool

@@ -33,7 +33,7 @@ class SavingOptimizer(StatefulOptimizer):
 
         def finish(_: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
             if not is_allocated:
-                packed["state"] = dict(enumerate(self._blank_state(table)))
+                packed["state"] |= dict(enumerate(self._blank_state(table)))
             finished = checkpoint.finish(packed, self._snapshot(table))
             return finished if self._timeline.update else checkpoint.as_template(finished)
 

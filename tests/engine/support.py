@@ -4,7 +4,13 @@ import io
 import zlib
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from optim_factory import build_optimizer, explain, load_config, registered_optimizers
 from optim_factory.registry import OPTIMIZERS
@@ -85,6 +91,14 @@ def through_disk(state):
     torch.save(state, buffer)
     buffer.seek(0)
     return torch.load(buffer, weights_only=True)
+
+
+def through_dcp(folder, source, target, flat=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    dcp.save(get_optimizer_state_dict(*source, options=options), checkpoint_id=folder)
+    template = get_optimizer_state_dict(*target, options=options)
+    dcp.load(template, checkpoint_id=folder)
+    set_optimizer_state_dict(*target, template, options=options)
 
 
 def snapshot(model, optimizer):

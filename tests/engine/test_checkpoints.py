@@ -27,6 +27,7 @@ from tests.versions import needs
 
 COSINE = {"scheduler_type": "cosine", "num_training_steps": 10}
 FORMAT_1 = Path(__file__).with_name("format_1.pt")
+UP = {"name": "up", "include": ["up"], "lr": 0.5}
 
 
 def trained(rule="muon", dtype=torch.float32, **keys):
@@ -110,7 +111,10 @@ def newer(saved):
         ),
         (of_another_model(lambda m: m.double()), "is torch.float64, not torch.float32"),
         (lambda: trained("adamw")[1].state_dict(), "its algorithm is adamw, not muon"),
-        (lambda: trained(muon_exclude=["up"])[1].state_dict(), "up.weight: its algorithm is adamw"),
+        (
+            lambda: trained(muon_exclude=["up"], lr_groups=[UP])[1].state_dict(),
+            "up.weight: its algorithm is adamw",
+        ),
         (lambda: trained(precision="master")[1].state_dict(), "precision is master, not native"),
         (lambda: torch.optim.SGD(net().parameters()).state_dict(), "optimizer that wrote it"),
         (damaged(newer), "format 99.*Upgrade"),
@@ -156,13 +160,13 @@ def test_edited_settings_are_reported_and_one_side_holds(whose, rate, limit, sch
 
 
 def test_groups_that_have_merged_need_the_configs_settings():
-    saved = trained("adamw", no_decay_1d=True)[1].state_dict()
+    saved = trained("adamw", lr_groups=[UP])[1].state_dict()
     with pytest.raises(CheckpointError, match="resume_settings: config"):
         build("adamw")[1].load_state_dict(saved)
     model, optimizer = build("adamw", resume_settings="config")
-    with pytest.warns(UserWarning, match="weight_decay"):
+    with pytest.warns(UserWarning, match="lr of group 0"):
         optimizer.load_state_dict(saved)
-    assert optimizer.state[model.norm.bias]["step"] == 2
+    assert optimizer.state[model.up.bias]["step"] == 2
 
 
 def test_the_count_of_skips_is_resumed_and_checkpoint_hooks_run():
@@ -207,7 +211,6 @@ def test_a_run_switches_from_torchs_adamw_midway(given, keys):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True), "amsgrad"),
         pytest.param(
             lambda m: torch.optim.Adam(m.parameters(), weight_decay=0.1),
             "algorithm is adam,",

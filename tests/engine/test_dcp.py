@@ -4,10 +4,8 @@ import copy
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -19,20 +17,13 @@ from tests.engine.support import (
     build,
     config,
     snapshot,
+    through_dcp,
     train,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 COSINE = {"scheduler_type": "cosine", "num_training_steps": 10}
-
-
-def through_dcp(folder, source, target, flat=False):
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    dcp.save(get_optimizer_state_dict(*source, options=options), checkpoint_id=folder)
-    template = get_optimizer_state_dict(*target, options=options)
-    dcp.load(template, checkpoint_id=folder)
-    set_optimizer_state_dict(*target, template, options=options)
 
 
 def state_by_name(model, optimizer):
@@ -77,16 +68,17 @@ def test_an_optimizer_of_a_submodule_whose_order_has_changed_resumes_by_name(tmp
     assert_same_bits(state_by_name(*target), state_by_name(*source))
 
 
+@pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("include", [[], ["up", "down"]])
 @pytest.mark.filterwarnings("ignore:Settings differ")
-def test_regrouping_is_refused_unless_it_is_done_as_the_error_says(tmp_path, include):
+def test_regrouping_is_refused_unless_it_is_done_as_the_error_says(tmp_path, include, flat):
     def start(include, **keys):
         groups = [{"name": "fast", "lr": 0.5, "include": include}] if include else None
         return build("adamw", lr_groups=groups, **keys)
 
     source, target = start(["up"]), start(include, resume_settings="config")
     train(*source, [0])
-    with pytest.raises(CheckpointError, match=r"other groups.*flatten.*resume_settings"):
-        through_dcp(tmp_path / "nested", source, start(include))
-    through_dcp(tmp_path / "flat", source, target, flat=True)
+    with pytest.raises(CheckpointError, match="Restore the old groups"):
+        through_dcp(tmp_path / "refused", source, start(include), flat)
+    through_dcp(tmp_path / "taken", source, target, flat)
     assert_same_bits(state_by_name(*target), state_by_name(*source))

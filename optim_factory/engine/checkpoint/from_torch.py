@@ -15,8 +15,7 @@ from optim_factory.engine.torch_keys import SWITCHES, translate_muon
 _BACK_END_KEYS = ("foreach", "fused", "capturable", "differentiable")
 
 
-def is_torchs(checkpoint: Mapping[str, Any]) -> bool:
-    groups = checkpoint["param_groups"]
+def is_torchs(groups: Sequence[Group]) -> bool:
     return any(all(key in group for group in groups) for key in ("amsgrad", "adjust_lr_fn"))
 
 

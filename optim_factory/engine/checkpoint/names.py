@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from optim_factory.engine.checkpoint.format import Live
 from optim_factory.engine.table import Group
@@ -12,36 +12,52 @@ from optim_factory.errors import CheckpointError
 from optim_factory.plan import canonical_name, named_parameters
 
 REGROUPED = (
-    "The checkpoint has other groups, and torch.distributed.checkpoint pairs groups by position. "
-    "Restore the old groups. To regroup, save and load with flatten_optimizer_state_dict=True, "
-    "and set `resume_settings: config`."
+    "The checkpoint has other groups, and set_optimizer_state_dict has dropped some of them. "
+    "Restore the old groups; or have dcp.load fill the get_optimizer_state_dict of a new "
+    "optimizer, not flattened; or pass a whole checkpoint straight to optimizer.load_state_dict."
 )
 
 
-def live_names(groups: Sequence[Group], live: Live) -> list[list[str]]:
-    """For each saved group, the name that each of its `params` has here."""
+def match_groups(
+    groups: Sequence[Group], all_saved: Sequence[Group], live: Live
+) -> tuple[Sequence[Group], list[list[str]]]:
+    """The saved groups, and for each the name that each of its `params` has here."""
     ours = {canonical_name(info.name): info.name for info in live.params}
-
-    ours |= _numbered(groups, live)
+    ours |= _numbered(all_saved or groups, live)
 
     def translate(names: Sequence[str]) -> list[str]:
         return [ours.get(canonical_name(name), name) for name in names]
 
-    named = all("param_names" in group for group in (*groups, *live.groups))
-    listed = [translate(group["param_names"]) for group in groups] if named else None
+    saved = all_saved or groups
+    named = all("param_names" in group for group in (*saved, *live.groups))
+    listed = [translate(group["param_names"]) for group in saved] if named else None
     keys = [key for group in groups for key in group["params"]]
     if not any(isinstance(key, str) for key in keys):
-        return listed or _by_position(groups, live)
+        return groups, listed or _by_position(groups, live)
 
-    # DCP's form: its own names for the live parameters, in their order, beside the saved settings.
+    # DCP's form: its own names for the live parameters, in their groups, beside saved settings.
     if all(canonical_name(key) in ours for key in keys):
         found = [translate(group["params"]) for group in groups]
     else:
         found = _by_group(groups, live)
-    moved = listed and any(set(now) - set(was) for now, was in zip(found, listed, strict=True))
-    if moved and live.options.resume_settings == "checkpoint":
+    if listed is None:
+        return groups, found
+    key_of = dict(zip(itertools.chain(*found), keys, strict=True))
+    if all_saved or key_of.keys() <= set(itertools.chain(*listed)):
+        return _as_saved(saved, listed, key_of)
+    if live.options.resume_settings == "checkpoint":
         raise CheckpointError(REGROUPED)
-    return found
+    return groups, found
+
+
+def _as_saved(
+    groups: Sequence[Group], listed: list[list[str]], key_of: Mapping[str, str]
+) -> tuple[list[Group], list[list[str]]]:
+    """Each saved group once, with those of its own parameters that are still here."""
+    here = (tuple(name for name in names if name in key_of) for names in listed)
+    distinct = {names: group for names, group in zip(here, groups, strict=True) if names}
+    restored = [{**g, "params": [key_of[name] for name in names]} for names, g in distinct.items()]
+    return restored, list(map(list, distinct))
 
 
 def _numbered(groups: Sequence[Group], live: Live) -> dict[str, str]:

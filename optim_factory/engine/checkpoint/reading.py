@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +13,22 @@ import torch
 from optim_factory.config.settings import default_of
 from optim_factory.engine.checkpoint import format, from_torch
 from optim_factory.engine.checkpoint.format import RECORD, Live, Saved
-from optim_factory.engine.checkpoint.names import REGROUPED, live_names
-from optim_factory.engine.checkpoint.template import saved_groups
+from optim_factory.engine.checkpoint.names import REGROUPED, match_groups
+from optim_factory.engine.checkpoint.template import unpack_groups
 from optim_factory.engine.options import Options
+from optim_factory.engine.table import Group
 from optim_factory.errors import CheckpointError
 
 
 def read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
     try:
-        if not (groups := saved_groups(checkpoint["param_groups"])):
+        groups, all_saved = unpack_groups(checkpoint["param_groups"])
+        if not groups:
             raise KeyError("param_groups")
         keys = {key for group in groups for key in group["params"]}
         state = {key: _with_tensor_step(s) for key, s in checkpoint["state"].items() if key in keys}
         extras = {key: value for key, value in checkpoint["state"].items() if key not in keys}
-        saved = _read({"state": state, "param_groups": groups}, live)
+        saved = _read(state, groups, all_saved, live)
     except CheckpointError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -38,14 +41,16 @@ def read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
     return _with_defaults(saved, live)._replace(extras={} if is_named else extras)
 
 
-def _read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
-    groups = checkpoint["param_groups"]
-    if all(RECORD in group for group in groups):
-        return format.read(checkpoint, live_names(groups, live))
-    if any(RECORD in group for group in groups):
-        raise CheckpointError(REGROUPED)
-    if from_torch.is_torchs(checkpoint):
-        return from_torch.read(checkpoint, live_names(groups, live), live)
+def _read(
+    state: Mapping[Any, Any], groups: Sequence[Group], all_saved: Sequence[Group], live: Live
+) -> Saved:
+    is_ours = any(RECORD in group for group in groups)
+    if is_ours or from_torch.is_torchs(groups):
+        groups, names = match_groups(groups, all_saved, live)
+        if is_ours and not all(RECORD in group for group in groups):
+            raise CheckpointError(REGROUPED)
+        reader = format.read if is_ours else functools.partial(from_torch.read, live=live)
+        return reader({"state": state, "param_groups": groups}, names)
     raise CheckpointError(
         f"The checkpoint's groups lack the key {RECORD!r}, and are not those of torch's AdamW or "
         "Muon either. Load it into the optimizer that wrote it."

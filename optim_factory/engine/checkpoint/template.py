@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,14 +52,15 @@ def as_template(packed: dict[str, Any]) -> dict[str, Any]:
     return packed
 
 
-def saved_groups(groups: list[Group]) -> list[Group]:
-    """A loaded template's groups, as they were saved, less the parameters that are not here."""
-    carriers = [group[_ALL_GROUPS].groups for group in groups if group.get(_ALL_GROUPS) == {}]
-    here = {key for group in groups for key in group["params"]}
-    if carriers and carriers[0] and any(isinstance(key, str) for key in here):
-        cut = ({**g, "params": [key for key in g["params"] if key in here]} for g in carriers[0])
-        groups = [group for group in cut if group["params"]]
-    return [{key: group[key] for key in group if key != _ALL_GROUPS} for group in groups]
+def unpack_groups(groups: list[Group]) -> tuple[list[Group], Sequence[Group]]:
+    """The groups as given, and all that were saved if DCP loaded them into a template."""
+    carriers = (group.get(_ALL_GROUPS) for group in groups)
+    saved = next((each.groups for each in carriers if isinstance(each, _AllGroups)), ())
+    return list(map(_without_carrier, groups)), list(map(_without_carrier, saved))
+
+
+def _without_carrier(group: Group) -> Group:
+    return {key: group[key] for key in group if key != _ALL_GROUPS}
 
 
 def _planned_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
