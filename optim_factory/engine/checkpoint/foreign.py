@@ -30,7 +30,7 @@ def write_progress(groups: Sequence[Group], progress: Progress) -> None:
 
 
 def progress_in(groups: Sequence[Group]) -> Progress:
-    return json.loads(groups[0].get(RECORD, "{}")) if groups else {}  # type: ignore[no-any-return]
+    return json.loads(groups[0].get(RECORD, "{}")) if groups else {}
 
 
 def progress_beside(packed: Mapping[str, Any]) -> Progress:

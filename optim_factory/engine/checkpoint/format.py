@@ -168,7 +168,8 @@ def _uniform(state: State, names: Sequence[str], param: Tensor) -> State:
 
 def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
     """`names` are those of each saved group's parameters."""
-    params, progress = {}, {}
+    params = {}
+    progress: Progress = {}
     for index, (group, group_names) in enumerate(
         zip(checkpoint["param_groups"], names, strict=True)
     ):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,7 +59,7 @@ def _read(
 def _with_tensor_step(state: Any) -> Any:
     """Older versions of torch, and other libraries, count in a Python number."""
     step = state.get("step")
-    return {**state, "step": torch.tensor(int(step))} if isinstance(step, numbers.Real) else state
+    return {**state, "step": torch.tensor(int(step))} if isinstance(step, int | float) else state
 
 
 def _with_defaults(saved: Saved, live: Live) -> Saved:

@@ -53,8 +53,8 @@ def resume(saved: Saved, live: Live) -> Resumed:
     rules = list(map(live.rules.of, groups))
     options, added = live.options, {}
     if options.resume_settings == "checkpoint" and not saved.foreign:
-        theirs = {key: saved.options[key] for key in options.saved()}
-        options = dataclasses.replace(options, **theirs | {"precision": options.precision})
+        theirs = {key: saved.options[key] for key in options.saved() if key != "precision"}
+        options = dataclasses.replace(options, **theirs)
         added = {key: saved.options[key] for key in live.added()}
     _refuse(
         [

@@ -92,10 +92,10 @@ def _below(stored: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 def _fit(packed: dict[str, Any], stored: Mapping[str, Any]) -> None:
     by_group: dict[int, dict[str, Any]] = defaultdict(dict)
     for path, item in _below(stored, "param_groups.").items():
-        index, _, key = path.partition(".")
-        if not index.isdigit():  # The flat form, which DCP's own error describes well enough.
+        place, _, key = path.partition(".")
+        if not place.isdigit():  # The flat form, which DCP's own error describes well enough.
             return
-        by_group[int(index)][key] = item
+        by_group[int(place)][key] = item
     if not by_group:
         return
     groups, carrier = packed["param_groups"], _AllGroups()
