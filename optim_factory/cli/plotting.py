@@ -1,11 +1,13 @@
-"""Each group's learning rate over a run: as numbers, as text and as an image."""
+"""Each group's learning rate and the ramps over a run: as numbers, as text and as an image."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -19,70 +21,157 @@ from optim_factory.config import OptimizerConfig, TrainHyperParams
 from optim_factory.factory import explain
 from optim_factory.plan import rates
 from optim_factory.plan.records import BASE_GROUP
+from optim_factory.schedules.recipe import Recipe
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _POINTS = 1000
 _CHART_ROWS = 10
+_RAMP_ROWS = 4
 _LEGEND_ROWS = 12
+
+
+class Line(NamedTuple):
+    """The parameters of one lr group that start from one rate."""
+
+    group: str
+    rate: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Curves:
     updates: list[int]
-    """Every update of a short run, or an even sample of a long one and the end of its warm-up."""
-    multipliers: list[float]
-    starting_rates: dict[str, float]
+    """Every update of a short run, or an even sample of a long one and its corners."""
+    recipe: Recipe
+    lines: dict[str, Line]
 
     @property
     def rates(self) -> dict[str, list[float]]:
-        groups = self.starting_rates.items()
-        return {label: [rate * factor for factor in self.multipliers] for label, rate in groups}
+        return {
+            label: [rate * factor for factor in self._multipliers(group)]
+            for label, (group, rate) in self.lines.items()
+        }
+
+    @property
+    def ramps(self) -> dict[str, list[float]]:
+        return {
+            ramp.name if group == BASE_GROUP else f"{ramp.name} of {group}": [
+                *map(ramp.at, self.updates)
+            ]
+            for group, ramp in self.recipe.all_ramps()
+        }
+
+    @property
+    def active(self) -> dict[str, tuple[int, int | None]]:
+        """`start_step` and `stop_step` of each group that has one."""
+        groups = self.recipe.groups.items()
+        return {name: (each.start_step, each.stop_step) for name, each in groups if each.is_staged}
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "lr": self.rates,
+            "ramps": self.ramps,
+            "active": self.active,
+        }
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """One chart, since every group follows the same multiplier, and each group's rates."""
-        yield Text("\n".join(self._chart(max(10, options.max_width - 10), options.ascii_only)))
+        """A chart for each curve and each ramp, then the values at a few updates."""
+        names = dict.fromkeys(
+            BASE_GROUP if self.recipe.schedule_of(group).is_plain else group
+            for group, _ in self.lines.values()
+        )
+        curves = {name: self._multipliers(name) for name in names}
+        for name, curve in curves.items():
+            if not self.recipe.is_one_curve:
+                yield Text(self._title(name), style="bold")
+            yield self._chart(curve, 0, "x ", _CHART_ROWS, options)
+        for label, values in self.ramps.items():
+            yield Text(label, style="bold")
+            yield self._chart(values, min(values), "", _RAMP_ROWS, options)
         last = len(self.updates) - 1
-        peak = self.multipliers.index(max(self.multipliers))
-        places = sorted({0, peak, last // 2, last})
+        places = sorted({0, last // 2, last, *(c.index(max(c)) for c in curves.values())})
         table = Table(
             "lr at update", *(f"{self.updates[i]:,}" for i in places), box=box.SIMPLE_HEAD
         )
-        for label, curve in self.rates.items():
-            table.add_row(Text(label), *(f"{curve[i]:.3g}" for i in places))
+        for rows in (self.rates, self.ramps):
+            for label, values in rows.items():
+                table.add_row(Text(label), *(f"{values[i]:.3g}" for i in places))
         yield table
-
-    def _chart(self, width: int, ascii_only: bool) -> list[str]:
-        fills, wall = (" ...::::#", "|") if ascii_only else (" ▁▂▃▄▅▆▇█", "│")
-        count, peak = len(self.multipliers), max(self.multipliers) or 1.0
-        samples = (self.multipliers[column * count // width] for column in range(width))
-        eighths = [round(8 * _CHART_ROWS * sample / peak) for sample in samples]
-        labels = {_CHART_ROWS - 1: f"x {peak:.3g}", 0: "0"}
-        lines = [
-            f"{labels.get(row, ''):>8} {wall}"
-            + "".join(fills[min(8, max(0, height - 8 * row))] for height in eighths).rstrip()
-            for row in reversed(range(_CHART_ROWS))
-        ]
-        return [*lines, f"{0:>11}{self.updates[-1]:>{width - 1},}"]
 
     def save(self, path: Path) -> None:
         require("matplotlib", "An image")
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(8, 4), dpi=120, layout="constrained")
-        axes = figure.subplots()
-        for label, curve in self.rates.items():
-            axes.plot(self.updates, curve, label=label)
-        axes.set(xlabel="update", ylabel="learning rate")
-        positive = [rate for rate in self.starting_rates.values() if rate]
+        ramps = self.ramps
+        heights = [4.0, *[1.2] * len(ramps), *[0.3 + 0.3 * len(self.active)] * bool(self.active)]
+        figure = Figure(figsize=(8, sum(heights)), dpi=120, layout="constrained")
+        if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+            raise CommandError(f"Cannot tell an image format from {path}. Use .png, .svg or .pdf.")
+        grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
+        panels = list(grid[:, 0])
+        self._draw_rates(panels[0])
+        for axes, (label, values) in zip(panels[1:], ramps.items(), strict=False):
+            axes.plot(self.updates, values, color="dimgray")
+            axes.set_title(label, loc="left", fontsize="medium", parse_math=False)
+        if self.active:
+            self._draw_activity(panels[-1])
+        for axes in panels:
+            axes.grid(alpha=0.3)
+        panels[-1].set_xlabel("update")
+        # matplotlib would read $ as mathematics, and drop a label that starts with _.
+        shown = panels[0].lines[:_LEGEND_ROWS]
+        legend = figure.legend(shown, [" "] * len(shown), loc="outside right upper")
+        for text, label in zip(legend.get_texts(), self.lines, strict=False):
+            text.set(text=label, parse_math=False)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
+
+    def _multipliers(self, group: str) -> list[float]:
+        return [self.recipe.multiplier(t, group) for t in self.updates]
+
+    def _title(self, group: str) -> str:
+        if group not in self.active:
+            return group
+        start, stop = self.active[group]
+        return f"{group}, active from update {start:,} {f'to {stop - 1:,}' if stop else 'on'}"
+
+    def _chart(
+        self, values: list[float], low: float, unit: str, rows: int, options: ConsoleOptions
+    ) -> Text:
+        fills, wall = (" ...::::#", "|") if options.ascii_only else (" ▁▂▃▄▅▆▇█", "│")
+        width, high = max(10, options.max_width - 10), max(values)
+        samples = (values[column * len(values) // width] for column in range(width))
+        eighths = [round(8 * rows * (sample - low) / (high - low or 1)) for sample in samples]
+        labels = {rows - 1: f"{unit}{high:.3g}", 0: f"{low:.3g}"}
+        lines = [
+            f"{labels.get(row, ''):>8} {wall}"
+            + "".join(fills[min(8, max(0, height - 8 * row))] for height in eighths).rstrip()
+            for row in reversed(range(rows))
+        ]
+        return Text("\n".join([*lines, f"{0:>11}{self.updates[-1]:>{width - 1},}"]))
+
+    def _draw_rates(self, axes: Axes) -> None:
+        """A group has no line where it takes no part."""
+        for (group, _), curve in zip(self.lines.values(), self.rates.values(), strict=True):
+            is_active = self.recipe.schedule_of(group).is_active
+            points = zip(self.updates, curve, strict=True)
+            axes.plot(self.updates, [rate if is_active(t) else math.nan for t, rate in points])
+        axes.set_ylabel("learning rate")
+        positive = [rate for _, rate in self.lines.values() if rate]
         if positive and max(positive) > 30 * min(positive):
             axes.set_yscale("log", nonpositive="mask")
         else:
             axes.set_ylim(bottom=0)
-        axes.grid(alpha=0.3)
-        figure.legend(handles=axes.lines[:_LEGEND_ROWS], loc="outside right upper")
-        if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise CommandError(f"Cannot tell an image format from {path}. Use .png, .svg or .pdf.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
+
+    def _draw_activity(self, axes: Axes) -> None:
+        end = self.updates[-1] + 1
+        for row, (start, stop) in enumerate(self.active.values()):
+            length = max(0, min(stop or end, end) - start)
+            axes.barh(row, length, left=min(start, end), height=0.6, color="dimgray")
+        axes.set_yticks(range(len(self.active)), list(self.active), parse_math=False)
+        axes.set_title("active", loc="left", fontsize="medium")
 
 
 def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> Curves:
@@ -90,14 +179,24 @@ def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> 
     length = steps or cfg.scheduler.num_training_steps
     if not length:
         raise CommandError("The config has no scheduler.num_training_steps. Pass --steps.")
-    scheduler = rehearse(cfg, length)
+    recipe = rehearse(cfg, length)
     sample = {point * (length - 1) // (_POINTS - 1) for point in range(_POINTS)}
-    updates = sorted(sample | {min(math.ceil(scheduler.config.warmup_length()), length - 1)})
+    corners = {min(max(0, math.ceil(update)), length - 1) for update in _corners(recipe)}
     if model is None:
         groups = _configured_groups(cfg.optimizer)
     else:
         groups = [(p.group, p.algorithm, p.lr) for p in explain(model, cfg).params.values()]
-    return Curves(updates, list(map(scheduler.multiplier, updates)), _labelled(groups))
+    return Curves(sorted(sample | corners), recipe, _labelled(groups))
+
+
+def _corners(recipe: Recipe) -> Iterator[float]:
+    for track in recipe.tracks.values():
+        yield track.start + track.section.warmup_length()
+    for group in recipe.groups.values():
+        for edge in filter(None, (group.start_step, group.stop_step)):
+            yield from (edge - 1, edge)
+    for _, ramp in recipe.all_ramps():
+        yield from ramp.updates
 
 
 def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
@@ -116,11 +215,11 @@ def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
     ]
 
 
-def _labelled(groups: list[tuple[str, str, float]]) -> dict[str, float]:
+def _labelled(groups: list[tuple[str, str, float]]) -> dict[str, Line]:
     """Each distinct group once, the highest rate first."""
     distinct = sorted(dict.fromkeys(groups), key=lambda group: -group[2])
     uses = Counter(group[:2] for group in distinct)
     return {
-        f"{name} ({algorithm}{f', {lr:.6g}' if uses[name, algorithm] > 1 else ''})": lr
+        f"{name} ({algorithm}{f', {lr:.6g}' if uses[name, algorithm] > 1 else ''})": Line(name, lr)
         for name, algorithm, lr in distinct
     }

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory.engine.groups import GroupRules
+from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
@@ -30,6 +31,13 @@ def timeline_of(optimizer: Optimizer) -> Timeline | None:
             return None
         optimizer = inner
     return timeline
+
+
+def asks_its_clock(optimizer: Optimizer) -> bool:
+    """Whether each `step()` begins an update on a timeline. DeepSpeed's only runs the hooks."""
+    if rules_of(optimizer):
+        return isinstance(innermost(optimizer), RuleOptimizer)
+    return timeline_of(optimizer) is not None
 
 
 def rules_of(optimizer: Optimizer) -> GroupRules | None:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.plan.matching import report
 from optim_factory.schedules.optimizers import group_name, rules_of
 from optim_factory.schedules.ramping import DECAY, RampWriter
 from optim_factory.schedules.ramps import Ramp
@@ -48,7 +50,11 @@ def check_rule_ramps(recipe: Recipe, config: OptimizerConfig) -> None:
 
 
 def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> None:
-    """Refuses a ramp that every group it could move leaves aside."""
+    """Refuses a ramp that every group it could move leaves aside.
+
+    Among several ranks it only warns: another pipeline stage may have a group that follows.
+    """
+    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
     names = [group_name(optimizer, group) for group in optimizer.param_groups]
     for owner, ramp in recipe.all_ramps():
         follows = [
@@ -57,11 +63,12 @@ def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> 
             if owner == name or owner not in recipe.groups
         ]
         if follows and not any(follows):
-            raise ConfigError(
+            error = ConfigError(
                 f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself",
                 fix="Remove the ramp, or the groups' own values.",
                 key=ramp.config_key,
             )
+            report(error, fatal=is_alone)
 
 
 def _check_on_config(recipe: Recipe, config: OptimizerConfig, fields: Mapping[str, str]) -> None:

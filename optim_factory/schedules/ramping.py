@@ -52,16 +52,21 @@ class RampWriter:
 
     def followers(self) -> list[dict[str, bool]]:
         """For each group, whether it follows the ramps of each key."""
+        self._match_groups()
         return [notes.follows for notes in self._notes]
 
-    def restart(self, followers: Sequence[Mapping[str, bool]] = ()) -> None:
-        """Takes back what was written, and goes on with a checkpoint's followers."""
+    def restart(self, followers: Sequence[Mapping[str, bool]], resume_settings: str) -> None:
+        """Takes back what was written, and goes on with a checkpoint's followers.
+
+        Where the config's settings hold, they have the say over the groups that they planned.
+        """
         self._match_groups()
         for notes in self._notes:
             notes.undo()
         if len(followers) == len(self._notes):
             for notes, saved in zip(self._notes, followers, strict=True):
-                notes.follows |= saved
+                if resume_settings == "checkpoint" or not plans_of(self._optimizer, notes.group):
+                    notes.follows |= saved
 
     def forget_values(self) -> None:
         """After the optimizer's load, its values are the ones to go back to."""

@@ -135,7 +135,7 @@ class Scheduler(SchedulerBase):
             raise state.damaged(f"{type(error).__name__}: {error}") from error
         vars(self).update(attributes, config=saved.recipe.config, _recipe=saved.recipe)
         self._skips = SkipWatch(saved.is_due)
-        self._ramps.restart(saved.followers)
+        self._ramps.restart(saved.followers, self._resume_settings)
         self._tell_timeline()
         if self._resume_settings == "checkpoint":
             saved.restore_initial_rates(self.optimizer.param_groups)
@@ -200,7 +200,7 @@ class Scheduler(SchedulerBase):
         self._has_seen_update = True
         self._updates_since_step += 1
         self._adopt_new_groups()
-        if timeline_of(self.optimizer) is None:
+        if not optimizers.asks_its_clock(self.optimizer):
             self._begin_update()
         if self._updates_since_step >= _UPDATES_BEFORE_WARNING and not self._has_warned:
             self._warn_if_held_back()

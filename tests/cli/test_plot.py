@@ -1,13 +1,21 @@
 import runpy
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 from matplotlib.image import imread
 
 from optim_factory import build_optimizer, build_scheduler, load_config
+from optim_factory.cli.plotting import trace
 
 GROUP = "optimizer.lr_groups=[{name: a, lr: 0.5, include: ['1.']}]"
+LATE = (
+    "optimizer.lr_groups=[{name: a, lr: 0.5, include: ['1.'], start_step: 5, stop_step: 15, "
+    "scheduler: {scheduler_type: linear, num_warmup_steps: 2, ramps: {eps: [[0, 1], [4, 2]]}}}]"
+)
+RAMP = "scheduler.ramps={betas.0: [[0, 0.5], [50%, 0.9]]}"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +25,7 @@ GROUP = "optimizer.lr_groups=[{name: a, lr: 0.5, include: ['1.']}]"
         (["optimizer.optimizer_type=dmuon", "scheduler.min_lr=1e-5"], False),
         (["optimizer.optimizer_type=dmuon", GROUP], False),
         (["optimizer.optimizer_type=muon", "optimizer.adamw_lr=0.01", GROUP], False),
+        ([LATE, RAMP, "optimizer.optimizer_type=dmuon"], False),
         ([GROUP, "optimizer.train_action_expert_only=true"], False),
         (["optimizer.lr_scaling_plan=[{match: '1', scale: 0.5}]"], True),
     ],
@@ -65,8 +74,28 @@ def test_it_draws_an_image(cli):
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # matplotlib's first two: one for each half.
 
 
+def test_it_shows_the_ramps_and_when_a_group_is_active(cli):
+    curves = trace(load_config(overrides=[LATE, RAMP]), None, 20)
+    assert curves.active == {"a": (5, 15)}
+    assert curves.ramps["betas.0"][::5] == pytest.approx([0.5, 0.7, 0.9, 0.9])
+    assert curves.ramps["eps of a"][4:11] == [1, 1, 1.25, 1.5, 1.75, 2, 2]
+    lines = cli.text(f'plot --steps 20 "{LATE}" "{RAMP}"').splitlines()
+    assert {"base", "a, active from update 5 to 14", "betas.0", "eps of a"} <= {*lines}
+
+
+@pytest.mark.parametrize("name", [r"$\foo$", "_hidden"])
+def test_a_groups_name_stays_text_in_an_image(tmp_path, name):
+    config = load_config(overrides=[LATE.replace("name: a", f"name: '{name}'")])
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        trace(config, None, 20).save(path := tmp_path / "lr.svg")
+    texts = {element.text for element in ElementTree.parse(path).iter()}
+    assert {f"{name} (adamw)", f"eps of {name}", name} <= texts
+
+
 def test_errors_say_what_to_do(cli, monkeypatch):
     assert "Pass --steps" in cli.error("plot seed=1")
+    assert "would never train" in cli.error(f'plot --steps 5 "{LATE}"')
+    assert "can move momentum" in cli.error(f'plot --steps 5 optimizer.optimizer_type=sgd "{RAMP}"')
     assert "Use .png" in cli.error("plot --steps 5 --out lr.txt")
     assert not Path("lr.txt").exists()
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -91,6 +91,22 @@ def test_edited_ramps_follow_resume_settings(order, saved, edited, whose, expect
     assert [used[0] for used in twin.train(range(2), key="weight_decay")] == close(expected)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("saved", "edited", "expected"), [(None, 0.03, 0.03), (0.03, None, 0.2)])
+def test_under_the_configs_settings_a_group_may_leave_or_join_a_ramp(
+    order, saved, edited, expected
+):
+    def config(decay):
+        groups = [{"name": "head", "include": ["head"], "weight_decay": decay}]
+        return recipe(FADE, lr_groups=groups, resume_settings="config")
+
+    run = Run(config(saved))
+    run.train(range(4))
+    assert (
+        by_name(run.resumed(order, config=config(edited)), "weight_decay")["head.bias"] == expected
+    )
+
+
 def by_name(run, key):
     return {name: g[key] for g in run.optimizer.param_groups for name in g["param_names"]}
 
