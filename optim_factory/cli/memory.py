@@ -58,6 +58,8 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
         sizes: dict[Tensor, int] | None = optimizer._state_bytes(config)
     else:
         sizes = _state_after_a_step(optimizer)
+        if sizes and config._shared_key("weight_average"):  # The hooks keep it in 32 bits or more.
+            sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
     return Memory(
         weights=sum(param.nbytes for param in model.parameters()),
         gradients=sum(param.nbytes * count for param, count in copies.items()),

@@ -12,6 +12,7 @@ from optim_factory.cli.catalog import Key
 from optim_factory.config import LRGroupConfig, OptimizerConfig, SchedulerConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.loading import ROOT
+from optim_factory.config.values import field_types
 
 Schema = dict[str, Any]
 
@@ -62,7 +63,8 @@ def _section(kind: str) -> Schema:
 
 def _add_rule_keys(lr_groups: Schema, entry: catalog.Entry) -> None:
     """Closes the groups of one type to all keys but their own and the rule's."""
-    if hasattr(entry.cls, "registered_class"):
+    is_ours = field_types(entry.cls)["lr_groups"] == field_types(OptimizerConfig)["lr_groups"]
+    if hasattr(entry.cls, "registered_class") or not is_ours:
         return
     group = lr_groups["anyOf"][0]["items"]["anyOf"][0]
     keys = _object(entry.keys)["properties"]

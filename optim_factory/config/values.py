@@ -128,16 +128,14 @@ def _either(value: Any, hints: tuple[Any, ...]) -> Any:
         return None
     if type(value) in hints and type(value) is not float:
         return value
-    errors = []
-    for hint in hints:
-        try:
-            if hint is not type(None):
-                return coerce(value, hint)
-        except ConfigError as error:
-            errors.append(error)
+    options = [hint for hint in hints if hint is not type(None)]
+    # No error is kept for later: it would hold the callers' frames, and so their models, alive.
+    for hint in options if len(options) > 1 else ():
+        with contextlib.suppress(ConfigError):
+            return coerce(value, hint)
     # A word was more likely meant as one of the choices than as a list or a section.
-    is_word = isinstance(value, str) and typing.get_origin(hints[0]) is Literal
-    raise errors[0 if is_word else -1]
+    is_word = isinstance(value, str) and typing.get_origin(options[0]) is Literal
+    return coerce(value, options[0 if is_word else -1])
 
 
 def _number(value: Any) -> float:

@@ -111,9 +111,12 @@ def _attention(place: _Place) -> Fused:
         size, rest = divmod(outputs, heads + 2 * kv_heads)
         if rest or heads * size not in widths:
             continue
-        if is_by_head and kv_heads > 1:
+        sizes = heads * size, kv_heads * size, kv_heads * size
+        if (stated := _number(module, _HEAD_SIZE)) and not size % stated:
+            size = stated  # Under tensor parallelism a module may count only this rank's heads.
+        if is_by_head and sizes[1] > size:
             return Fused((size,) * (outputs // size), "q, k, v of each head, interleaved", size)
-        return Fused((heads * size, *(kv_heads * size,) * 2), "q, k, v", size, guess)
+        return Fused(sizes, "q, k, v", size, guess)
     if not is_by_head and not outputs % 3 and outputs // 3 in widths:
         return Fused((outputs // 3,) * 3, "q, k, v", guess=guess)
     return Fused((), "its module does not give heads that fit it")

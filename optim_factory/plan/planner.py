@@ -94,8 +94,14 @@ class _Planner:
             for node in find_copies(self._structure, is_frozen)
             if not any(re.match(each, below.name) for each in order for below in node.subtree())
         ]
-        tree = Tree(self._model, without=copies) if copies else self._tree
-        depths = Depths(Structure(tree) if copies else self._structure, order)
+        tree, depths = self._tree, (whole := Depths(self._structure, order))
+        if copies:
+            rest = Tree(self._model, without=copies)
+            if (without := Depths(Structure(rest), order)).stacks:
+                tree, depths = rest, without
+                self._notes += [
+                    f"guess: {name} is a frozen copy, and adds no depth" for name in copies
+                ]
         if not depths.stacks:
             raise ConfigError(
                 "the model has no blocks or hidden layers to count",
@@ -104,11 +110,9 @@ class _Planner:
                 value=config.layer_decay,
             )
         self._notes += [f"guess: {guess}" for guess in depths.guesses]
-        self._notes += [f"guess: {name} is a frozen copy, so it adds no depth" for name in copies]
         counted = {id(param.tensor): param for param in tree.params}
-        with_copies = Depths(self._structure, order) if copies else depths
         return {
-            p: depths.of(same) if (same := counted.get(id(p.tensor))) else with_copies.of(p)
+            p: depths.of(same) if (same := counted.get(id(p.tensor))) else whole.of(p)
             for p in self.pool.trainable
         }
 

@@ -97,6 +97,8 @@ def _summary(params: list[ParamPlan], frozen: Sequence[str]) -> list[str]:
     for p in params:
         weights[p.algorithm] += math.prod(p.shape)
     lines = [f"{name}: {_tensors(n)}, {weights[name]:,} weights" for name, n in tensors.items()]
+    for group, settings in {p.group: p.settings for p in params if p.settings}.items():
+        lines.append(f"group {group}: {', '.join(f'{key} {value}' for key, value in settings)}")
     if frozen:
         lines.append(f"frozen: {_tensors(len(frozen))} ({examples(frozen)})")
     if guessed := [p.name for p in params if p.guessed]:

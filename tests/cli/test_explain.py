@@ -75,6 +75,23 @@ def test_the_states_memory_is_what_a_step_allocates(cli, rule, dtype, precision)
     assert data["memory"]["state"] == allocated(small().to(getattr(torch, dtype)), overrides)
 
 
+@pytest.mark.parametrize("rule", ["adamw", "muon", "torch.optim.RMSprop"])
+def test_the_average_of_the_weights_is_counted(cli, rule):
+    line = f"explain my_models:small optimizer.optimizer_type={rule} --json"
+    without, with_it = (
+        cli.json(f"{line} {more}")["memory"] for more in ("", "optimizer.weight_average.decay=0.9")
+    )
+    assert with_it["state"] == without["state"] + without["gradients"]
+
+
+def test_it_shows_the_schedules_and_the_ramps(cli):
+    line = "explain my_models:small scheduler.num_training_steps=50"
+    line += " 'scheduler.ramps.weight_decay=[[0, 0.2], [30, 0]]'"
+    recipe = cli.json(f"{line} --json")["recipe"]
+    assert any("weight_decay" in each for each in recipe)
+    assert "\n".join(recipe) in cli.text(line)
+
+
 @pytest.mark.parametrize(("cls", "state"), [("RMSprop", "3.5 kB"), ("SparseAdam", "unknown")])
 def test_another_packages_state_is_measured_where_it_can_be(cli, monkeypatch, cls, state):
     monkeypatch.setitem(OPTIMIZERS.classes, "theirs", OptimizerConfig)

@@ -96,6 +96,13 @@ def test_a_key_of_the_half_that_a_group_lacks_is_warned_of(role, key, value):
         muon_plan(Tiny(), lr_groups=[{"name": "g", "roles": [role], key: value}])
 
 
+def test_the_plan_has_a_groups_keys_and_range():
+    group = {"name": "g", "match": "head", "betas": [0.5, 0.6], "start_step": 3, "stop_step": 9}
+    plan = adamw_plan(Tiny(), lr_groups=[group])
+    assert str(plan).endswith("group g: betas (0.5, 0.6)")
+    assert where(plan, start_step=3, stop_step=9) == {"head.weight"}
+
+
 def steps(model, optimizer, references):
     """Checks three steps against a function for each name, of weight, gradient and state."""
     params = dict(model.named_parameters())

@@ -160,7 +160,7 @@ def test_a_frozen_copy_changes_no_rate(name, make, thawed):
     setattr(model, name, frozen(make(model)))
     plan = make_plan(model, config, thawed=thawed)
     assert {key: lr for key, lr in rates(plan).items() if not key.startswith(name)} == alone
-    assert plan.notes[-1].startswith(f"guess: {name}")
+    assert plan.notes[0].startswith(f"guess: {name}")
 
 
 def test_a_teacher_may_come_first_and_need_hold_no_stack():
@@ -181,6 +181,10 @@ def test_a_stack_that_is_merely_frozen_counts(names, still, expected):
     model = bag(embed=nn.Embedding(11, 8), **{name: stack(2) for name in names})
     getattr(model, names[still]).requires_grad_(False)
     assert depths(model, "embed", f"{names[1 - still]}.0") == expected
+
+
+def test_a_probe_on_a_frozen_teacher_has_a_plan():
+    assert depths(bag(teacher=frozen(stack(2)), head=nn.Linear(8, 3)), "head") == [0]
 
 
 def test_stack_order_says_that_a_frozen_stack_is_no_copy():
