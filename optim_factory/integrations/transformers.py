@@ -61,7 +61,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
     ) -> None:
         self.optim_config = load_config(optim_config)
         self._use_average, self._holds_average = use_average, False
-        self._last_stats: dict[str, Any] = {}
+        self._logged_update = 0
         super().__init__(*args, **kwargs)
         if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
             raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
@@ -83,8 +83,8 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             optimizer = self._build_optimizer(model)
             if self._use_average and not hasattr(optimizer, "ema_weights"):
                 raise ConfigError(
-                    "the optimizer keeps no average of the weights",
-                    fix="Set optimizer.weight_average in optim_config.",
+                    "the optimizer has no average of the weights to put into the model",
+                    fix="Set optimizer.weight_average in optim_config, and use no DeepSpeed ZeRO.",
                     key="use_average",
                     value=True,
                 )
@@ -153,14 +153,14 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
 
     def _new_stats(self, stats: dict[str, Any]) -> dict[str, float]:
         """Each group's norms, unless an earlier log has those of that update."""
-        if not stats or stats == self._last_stats:
+        if not stats or stats["update"] == self._logged_update:
             return {}
-        self._last_stats, groups = stats, stats["groups"]
+        self._logged_update, groups = stats["update"], stats["groups"]
         norms = {f"{key}/{name}": groups[name][key] for name in groups for key in groups[name]}
         return {"stats_update": stats["update"], **norms}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._holds_average = False
+        self._holds_average, self._logged_update = False, 0
         return super().train(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:

@@ -144,3 +144,8 @@ def test_under_bf16_mixed_the_trainer_clips_where_the_config_does_not():
     )
     sgd = ours(optimizer_type="sgd", momentum=0.0, weight_decay=0.0)
     torch.testing.assert_close(weights(sgd, 0.5), control, rtol=0, atol=1e-4)
+
+
+def test_where_the_config_clips_too_lightning_refuses():
+    with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):
+        fit(ours(max_grad_norm=1), precision="bf16-mixed", gradient_clip_val=0.5)

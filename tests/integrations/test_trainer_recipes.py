@@ -14,6 +14,7 @@ from tests.integrations.test_transformers import fresh_model, logged, trainer
 DECAY = 0.9
 AVERAGED = {
     "muon": [f"optimizer.weight_average.decay={DECAY}"],
+    "torch_sgd": ["optimizer.optimizer_type=torch_sgd", f"optimizer.weight_average.decay={DECAY}"],
     "ema_adamw": ["optimizer.optimizer_type=ema_adamw", f"optimizer.ema_decay={DECAY}"],
 }
 
@@ -52,7 +53,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("rule", AVERAGED)
-def test_the_average_is_evaluated_and_saved_and_checkpoints_keep_the_live_weights(rule):
+def test_the_average_is_evaluated_and_saved_and_checkpoints_keep_the_live_weights(rule, torch_sgd):
     ours, history = averaging(rule)
     assert ours.evaluate()["eval_loss"] == pytest.approx(loss_of(history.weights[0]))
     ours.train()
@@ -106,9 +107,10 @@ def test_an_average_that_is_not_kept_is_refused():
         trainer(config(), use_average=True).train()
 
 
-def test_each_groups_norms_are_logged():
+@pytest.mark.parametrize("rule", [SGD, ["optimizer.optimizer_type=torch_sgd"]])
+def test_each_groups_norms_are_logged(rule, torch_sgd):
     history, head = History(), "optimizer.lr_groups=[{name: head, lr: 0.01, include: [head]}]"
-    cfg = config(*SGD, head, "optimizer.track_stats=true", "optimizer.max_grad_norm=0")
+    cfg = config(*rule, head, "optimizer.track_stats=true", "optimizer.max_grad_norm=0")
     ours = trainer(cfg, callbacks=[history])
     ours.train()
     heads = torch.stack([torch.cat([w["head.weight"][0], w["head.bias"]]) for w in history.weights])
