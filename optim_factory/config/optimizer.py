@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from dataclasses import KW_ONLY, MISSING, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, replace
 from typing import Any, ClassVar
 
 from optim_factory.config.group_keys import checked_settings
@@ -148,7 +148,10 @@ class OptimizerConfig(Settings):
             if name in names[:index]:
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
-        for index, group in enumerate(groups := self.lr_groups or []):
+        groups = self.lr_groups or []
+        if any(group.settings for group in groups):
+            replace(self, lr_groups=None)  # A subclass's own checks, so that no group is blamed.
+        for index, group in enumerate(groups):
             with under(f"lr_groups[{index}]"):
                 groups[index] = self._checked_group(group)
 

@@ -38,7 +38,8 @@ def find_copies(structure: Structure, is_frozen: Callable[[Param], bool]) -> lis
             for twin in _twins(node, holders)
         )
 
-    copies, pending = [], [structure.root]
+    copies: list[Node] = []
+    pending = [structure.root]
     while pending:
         for child in pending.pop(0).children.values():
             if child.children and child not in blocks:

@@ -121,6 +121,13 @@ def test_what_a_group_cannot_set(rule, keys, message):
         group_of(rule, **keys)
 
 
+def test_a_fault_of_the_section_is_not_blamed_on_a_group():
+    group = {"name": "g", "match": "w", "eps": 1}
+    with pytest.raises(ConfigError) as caught:
+        load_config({"optimizer_type": "muon", "ns_coefficients": "x", "lr_groups": [group]})
+    assert caught.value.key == "optimizer.ns_coefficients"
+
+
 def test_a_groups_schedule_keeps_the_class_that_it_was_given():
     @dataclasses.dataclass
     class Mine(CosineSchedulerConfig):
