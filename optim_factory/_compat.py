@@ -139,12 +139,17 @@ def report_overflow(scaler: Any, optimizer: Optimizer, overflow: Tensor) -> None
     found[overflow.device] = found.get(overflow.device, 0) + overflow.float().reshape(1)
 
 
+class _AskedEachTime:
+    """Unlike a property, it lets a program overrule it by assignment."""
+
+    def __get__(self, optimizer: UnscalesInStep | None, owner: type) -> bool:
+        return optimizer is None or optimizer._unscales()
+
+
 class UnscalesInStep:
     """Can tell a GradScaler to call `step()` with scaled gradients, and after an overflow too."""
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        return self._unscales()
+    _step_supports_amp_scaling = _AskedEachTime()
 
     def _unscales(self) -> bool:
         return True

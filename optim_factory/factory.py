@@ -22,7 +22,7 @@ from optim_factory.config import (
 )
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.engine.foreign import StepHooks, refuse_engine_options
+from optim_factory.engine.foreign import StepHooks, refuse_engine_options, refuse_unread_keys
 from optim_factory.engine.matrix_step import recipe_of
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.optimizer import RuleOptimizer
@@ -101,6 +101,7 @@ def build_optimizer(
             )
         else:
             refuse_engine_options(config, options)
+            refuse_unread_keys(config, optimizer)
             StepHooks(options, wrapping, watch, timeline).install(optimizer)
         if options.unique_group_names or monitors_group_names():
             name_uniquely(optimizer.param_groups, timeline)

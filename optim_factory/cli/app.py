@@ -144,7 +144,7 @@ def plot(
             curves.save(out)
             typer.echo(f"Saved {out}", err=True)
         if as_json:
-            _print_json({"updates": curves.updates, "lr": curves.rates})
+            _print_json(curves.as_json())
         elif not out:
             _print(curves)
 

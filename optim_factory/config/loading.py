@@ -38,6 +38,7 @@ _SPELLINGS = (
     ("num_warmup_steps", "warmup_ratio"),
     ("min_lr", "min_lr_ratio"),
     ("num_stable_steps", "stable_ratio"),
+    ("num_decay_steps", "decay_ratio"),
 )
 
 

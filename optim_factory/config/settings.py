@@ -75,6 +75,13 @@ class Settings:
                 object.__setattr__(self, "_given", self._given | {name})
             object.__setattr__(self, name, value)
 
+        def __getattr__(self, name: str) -> Any:
+            """A config that an older release pickled lacks the newer keys."""
+            field = type(self).__dataclass_fields__.get(name)
+            if field is None or field.default_factory is dataclasses.MISSING:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return vars(self).setdefault(name, field.default_factory())
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         prepare_fields(cls)

@@ -51,6 +51,17 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
             )
 
 
+def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
+    """A builder may pass a key on under another name, or use it up. A group's would do nothing."""
+    for index, group in enumerate(config.lr_groups or ()):
+        for key in sorted(group.settings.keys() - optimizer.defaults.keys()):
+            raise ConfigError(
+                f"{type(optimizer).__name__} does not read it from its parameter groups",
+                fix="Set it for the whole optimizer.",
+                key=f"optimizer.lr_groups[{index}].{key}",
+            )
+
+
 class StepHooks:
     """Clips `p.grad` in place. A step is skipped by hiding the gradients while it runs.
 

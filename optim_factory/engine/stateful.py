@@ -209,12 +209,9 @@ class StatefulOptimizer(Optimizer):
         specs = state.tensor_specs(rule, info.shape, info.param.dtype, view, options)
         return state.flat_specs(specs, rule, tuple(info.param.shape)) if info.is_flat else specs
 
-    def _state_bytes(self, config: OptimizerConfig | str) -> dict[Tensor, int]:
+    def _state_bytes(self, config: OptimizerConfig) -> dict[Tensor, int]:
         """What each parameter's state would take in all, found without allocating it."""
-        sizes, options = (
-            {},
-            Options(precision=config) if isinstance(config, str) else Options.of(config, seed=0),
-        )
+        sizes, options = {}, Options.of(config, seed=0)
         for group in self.param_groups:
             rule = self._rules.of(group)
             for name, param in zip(group["param_names"], group["params"], strict=True):

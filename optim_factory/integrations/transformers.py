@@ -27,7 +27,7 @@ from optim_factory.integrations.deepspeed.settings import build_for, check_setti
 from optim_factory.integrations.plain_trainer import PlainGroups
 from optim_factory.integrations.training_arguments import conflicts
 from optim_factory.schedules import build_scheduler
-from optim_factory.schedules.scheduler import innermost
+from optim_factory.schedules.optimizers import innermost
 
 try:
     from transformers import Trainer, TrainerCallback

@@ -1,6 +1,7 @@
 """Each accepted key changes the result. The keys come from the dataclasses, so a new one that has
 no case here fails."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,11 +13,11 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory import ConfigError, build_optimizer, build_scheduler
+from optim_factory import CheckpointError, ConfigError, build_optimizer, build_scheduler
 from optim_factory.config.values import field_types
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import evaluate, run, sgd
-from tests.engine.support import DECOUPLED, train
+from tests.engine.support import DECOUPLED, RULES, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -35,6 +36,7 @@ def item_case(key, item, edit):
 
 
 GROUP = {"name": "top", "include": ["head"], "lr": 0.5}
+BOTH = {"name": "both", "include": ["blocks"], "lr": 0.5}
 SCALE = {"match": "head", "scale": 3}
 SPLIT = {"match": r"blocks\.0\.weight", "parts": 2}
 DECAYS = {"weight_decay", "muon_weight_decay", "adamw_weight_decay"}
@@ -54,6 +56,17 @@ OPTIMIZER_CASES = {
     "lr_groups.fail_on_empty": item_case(
         "lr_groups", {**GROUP, "include": ["absent"]}, {"fail_on_empty": False}
     ),
+    "lr_groups.match": item_case("lr_groups", BOTH, {"match": ["blocks.0"]}),
+    "lr_groups.roles": item_case("lr_groups", BOTH, {"roles": ["vector"]}),
+    "lr_groups.lr_scale": item_case("lr_groups", {**GROUP, "lr": None}, {"lr_scale": 3}),
+    "lr_groups.adamw_lr": item_case("lr_groups", GROUP, {"adamw_lr": 0.25}),
+    "lr_groups.start_step": item_case("lr_groups", GROUP, {"start_step": 1}),
+    "lr_groups.stop_step": item_case("lr_groups", GROUP, {"stop_step": 1}),
+    "lr_groups.scheduler": item_case("lr_groups", GROUP, {"scheduler": {"peak_scale": 2}}),
+    "lr_groups.settings": item_case("lr_groups", GROUP, {"settings": {"eps": 0.1}}),
+    "lion lr_groups.settings": item_case("lr_groups", GROUP, {"settings": {"betas": [0, 0]}}),
+    "sgd lr_groups.settings": item_case("lr_groups", GROUP, {"settings": {"momentum": 0.5}}),
+    "adafactor lr_groups.settings": item_case("lr_groups", GROUP, {"settings": {"d": 100}}),
     "lr_scaling_plan": case([SCALE]),
     "lr_scaling_plan.match": item_case("lr_scaling_plan", SCALE, {"match": "embed"}),
     "lr_scaling_plan.scale": item_case("lr_scaling_plan", SCALE, {"scale": 2}),
@@ -73,6 +86,20 @@ OPTIMIZER_CASES = {
     "resume_settings": case("config"),
     "cautious_weight_decay": case(True),
     "local_params": case(["absent"]),  # tests/stacks shows what it does among ranks.
+    "clip_scope": case("algorithm"),
+    "skip_spikes": case({"window": 4}),
+    "skip_spikes.window": case({"window": 4}, skip_spikes={}),
+    "skip_spikes.sigma": case({"window": 4, "sigma": 1e9}, skip_spikes={"window": 4}),
+    "weight_average": case({"decay": 0.1}),
+    "weight_average.decay": case({"decay": 0.1}, weight_average={}),
+    "weight_average.warmup": case({"warmup": False}, weight_average={}),
+    "track_stats": case(True),
+    "unique_group_names": case(True, no_decay_1d=True),
+    "resume_partial": case(True),
+    "stack_order": case(["absent"], layer_decay=0.5),  # tests/plan has models with several.
+    "width": case({"base": 1, "model": 4}),
+    "width.base": case({"base": 2, "model": 4}, width={"base": 1, "model": 4}),
+    "width.model": case({"base": 1, "model": 9}, width={"base": 1, "model": 4}),
     "beta2_decay": case(-0.1),
     "d": case(100.0),
     "adafactor eps": case([0.1, 1.0]),
@@ -102,6 +129,7 @@ OPTIMIZER_CASES = {
     "splits.match": item_case("splits", SPLIT, {"match": r"blocks\.1\.weight"}),
     "splits.parts": item_case("splits", SPLIT, {"parts": 3}),
     "splits.sizes": item_case("splits", SPLIT, {"parts": None, "sizes": [2, 4]}),
+    "splits.per_head": item_case("splits", SPLIT, {"per_head": True}),
     "muon_lr": case(0.5),
     "muon_weight_decay": case(0.5),
     "adamw_lr": case(0.5),
@@ -133,6 +161,9 @@ SCHEDULER_CASES = {
     "cycle_steps": case(7),
     "num_decay_steps": case(7),
     "num_stable_steps": case(7),
+    "decay_ratio": case(0.5),
+    "ramps": case({"momentum": [[0, 0.1], [10, 0.9]]}),
+    "hold_on_skip": case(True),
     "stable_ratio": case(0.5),
     "decay_shape": case("linear"),
     "mode": case("max"),
@@ -149,9 +180,17 @@ def keys_of(cls):
     """Each key, and each key of the items of a list of sections."""
     for key, hint in field_types(cls).items():
         yield key
+        if key == "scheduler":  # A group's has the keys of the run's, which have their own cases.
+            continue
         for inner in typing.get_args(hint):
-            for item in filter(dataclasses.is_dataclass, (inner, *typing.get_args(inner))):
+            for item in filter(dataclasses.is_dataclass, nested(inner)):
                 yield from (f"{key}.{name}" for name in keys_of(item))
+
+
+def nested(hint):
+    yield hint
+    for inner in typing.get_args(hint):
+        yield from nested(inner)
 
 
 def built_in_types(registry):
@@ -180,7 +219,9 @@ def model_of(dtype):
         "norm": nn.LayerNorm(6),
         "head": nn.Linear(6, 11),
     }
-    return nn.ModuleDict(layers).to(dtype)
+    model = nn.ModuleDict(layers).to(dtype)
+    model.blocks.num_heads = model.blocks[0].num_heads = 30
+    return model
 
 
 @functools.cache
@@ -193,8 +234,10 @@ def trained(section, dtype=torch.float32, resumes=False):
     if resumes:
         other = build_optimizer(model, visible | keys | {"max_grad_norm": 0.01})
         optimizer.load_state_dict(other.state_dict())
-    for step, scale in enumerate((1, 30, 0.01)):
-        train(model, optimizer, [step], scale=scale)
+    horizon = {"num_training_steps": 9, "scheduler_type": "constant"}
+    scheduler = build_scheduler(optimizer, {"optimizer": visible | keys, "scheduler": horizon})
+    for step, scale in enumerate((1, 1.1, 30, 0.01)):
+        train(model, optimizer, [step], scheduler, scale=scale)
     averages = [state["ema"] for state in optimizer.state.values() if "ema" in state]
     weights = torch.cat([t.detach().double().flatten() for t in (*model.parameters(), *averages)])
     train(model, optimizer, [3], scale=math.inf)
@@ -203,6 +246,7 @@ def trained(section, dtype=torch.float32, resumes=False):
         "skips": int(optimizer.skipped_steps),
         "kernels": {(op, kernel) for op, ran in optimizer.kernels.items() for kernel in ran},
         "products": optimizer.kernels.get("symmetric"),
+        "stats": optimizer._stats is not None,
         "names": [group["name"] for group in optimizer.param_groups],
     }
 
@@ -214,7 +258,29 @@ ASPECTS = {
     "ns_backend": "products",  # Both are the same polynomial.
     "skip_nonfinite": "skips",
     "lr_groups.name": "names",
+    "unique_group_names": "names",
+    "track_stats": "stats",
 }
+
+
+MATRIX_RULES = ["dmuon", "muon", "normuon"]
+ONLY_FOR = {
+    "cautious_weight_decay": DECOUPLED,
+    "clip_scope": MATRIX_RULES,
+    "lr_groups.adamw_lr": MATRIX_RULES,
+    "lr_groups.lr_scale": [name for name in RULES if name != "dmuon"],
+}
+"""The other rules refuse these keys."""
+
+
+def loads_a_part(section):
+    model = model_of(torch.float32)
+    optimizer = build_optimizer(model, section)
+    model.head.requires_grad_(False)
+    with contextlib.suppress(CheckpointError):
+        optimizer.load_state_dict(build_optimizer(model, section).state_dict())
+        return True
+    return False
 
 
 def differ(a, b):
@@ -239,11 +305,13 @@ def test_every_optimizer_key(name, monkeypatch):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, without)
             assert len(outcome(key, given))
-        elif key == "local_params":
+        elif key in ("local_params", "stack_order"):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, given)
-        elif key == "cautious_weight_decay" and name not in DECOUPLED:
-            with pytest.raises(ConfigError, match="decoupled"):
+        elif key == "resume_partial":
+            assert [loads_a_part(each) for each in (without, given)] == [False, True]
+        elif name not in ONLY_FOR.get(key, [name]):
+            with pytest.raises(ConfigError, match=key.split(".")[-1]):
                 outcome(key, given)
         else:
             assert differ(outcome(key, without), outcome(key, given)), key
@@ -256,7 +324,17 @@ def scheduled(section):
         rates = evaluate(scheduler, [max(1, 100 / k) for k in (*range(1, 20), *[100] * 16)])
     else:
         rates = run(scheduler, 39)
-    return rates, scheduler.should_stop
+    stops = scheduler.should_stop
+    momentum = scheduler.optimizer.param_groups[0]["momentum"]
+    return rates, stops, momentum, update_after_a_skip(section)
+
+
+def update_after_a_skip(section):
+    model = model_of(torch.float32)
+    optimizer = build_optimizer(model, {"optimizer_type": "sgd", "learning_rate": 1})
+    scheduler = build_scheduler(optimizer, section, num_training_steps=40)
+    train(model, optimizer, [0], scheduler, scale=math.inf)
+    return scheduler.last_epoch
 
 
 @pytest.mark.parametrize("name", built_in_types(SCHEDULERS))

@@ -205,6 +205,12 @@ def test_the_scaler_unscales_and_skips_unless_the_step_has_to(keys, dtype, unsca
     assert (scaler.get_scale(), optimizer.skipped_steps) == (4, int(unscales))
 
 
+def test_a_program_can_still_take_the_unscaling_away_by_assignment():
+    _, optimizer = build("adamw")
+    optimizer._step_supports_amp_scaling = False
+    assert not optimizer._step_supports_amp_scaling
+
+
 @pytest.mark.parametrize("rule", ["muon", "normuon"])
 def test_a_finite_gradient_that_would_overflow_the_momentum_is_a_counted_skip(kernel, rule):
     model, optimizer = build(rule, max_grad_norm=0)

@@ -8,7 +8,17 @@ import statistics
 import pytest
 import torch
 
-from optim_factory import AdamW, ConfigError, build_optimizer, build_scheduler
+from optim_factory import (
+    AdamW,
+    ConfigError,
+    OptimizerConfig,
+    build_optimizer,
+    build_scheduler,
+    register_optimizer,
+    register_optimizer_config,
+)
+from optim_factory.registry import OPTIMIZERS
+from tests.config.helpers import isolate
 from tests.engine.support import (
     FUSED,
     RULES,
@@ -274,3 +284,18 @@ def test_a_copy_goes_on_with_the_recipe(rule):
 def test_a_release_that_would_drop_the_recipe_must_refuse_the_checkpoint(keys, needed):
     group = build("muon", **keys)[1].state_dict()["param_groups"][0]
     assert json.loads(group["optim_factory"])["format"] == needed
+
+
+def test_a_group_that_only_waits_does_not_move_dmuons_rates_in_silence():
+    with pytest.warns(UserWarning, match=r"no parameter uses optimizer\.muon_lr = 0\.02"):
+        build("dmuon", lr_groups=STAGED)
+
+
+def test_a_groups_key_that_a_registered_optimizer_would_not_read_is_refused(monkeypatch):
+    isolate(monkeypatch, OPTIMIZERS)
+    body = {"__annotations__": {"beta": float}, "beta": 0.5}
+    register_optimizer_config("mine")(type("Mine", (OptimizerConfig,), body))
+    register_optimizer("mine")(lambda groups, cfg: torch.optim.SGD(groups, momentum=cfg.beta))
+    section = {"optimizer_type": "mine", "lr_groups": [{"name": "a", "match": "up", "beta": 0.1}]}
+    with pytest.raises(ConfigError, match=r"lr_groups\[0\]\.beta.*does not read"):
+        build_optimizer(net(), section)
