@@ -255,11 +255,7 @@ def _build(merged: Document) -> TrainHyperParams:
                 raise _misplaced(key, data)
         _build_group_schedules(data, merged.classes, origins)
         for kind in SECTIONS:
-            keys = {
-                key: value
-                for key, value in _section(data.get(kind, {}), kind).items()
-                if key == f"{kind}_type" or not origins.get((kind, key), origins[()]).is_default
-            }
+            keys = _without_defaults(_section(data.get(kind, {}), kind), (kind,), origins)
             given_class = merged.classes.get((ROOT, kind))
             place = place_of(kind, origins)
             data[kind] = SECTIONS[kind].build(keys, given_class=given_class, place=place)
@@ -275,11 +271,21 @@ def _build_group_schedules(
     for index, group in children(lookup(data, ("optimizer", "lr_groups"))).items():
         if isinstance(keys := lookup(group, ("scheduler",)), dict):
             key = f"optimizer.lr_groups[{index}]"
-            given_class = classes.get((ROOT, *split_key(key), "scheduler"))
+            path = (*split_key(key), "scheduler")
+            keys, given_class = _without_defaults(keys, path, origins), classes.get((ROOT, *path))
             place = f"{place_of(key, origins)}: {key}"
             with under(key):
                 section = SECTIONS["scheduler"].build(keys, given_class=given_class, place=place)
             group["scheduler"] = section
+
+
+def _without_defaults(keys: dict[str, Any], path: KeyPath, origins: Origins) -> dict[str, Any]:
+    """A config object brings its type's defaults, which a later change of type must not inherit."""
+    return {
+        key: value
+        for key, value in keys.items()
+        if key == f"{path[-1]}_type" or not origins.get((*path, key), origins[()]).is_default
+    }
 
 
 def _section(value: object, key: str) -> dict[str, Any]:

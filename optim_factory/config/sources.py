@@ -145,7 +145,10 @@ class _Copier:
             self.classes[path] = type(config)
             known = {path + key: origin for key, origin in origins_of(config).items()}
             for key in [key for key in self.origins if key[: len(path)] == path]:
-                self.origins[key] = known.get(key) or self.origins[key[:-1]]
+                origin = known.get(key) or self.origins[key[:-1]]
+                if key[:-1] in self.classes and key[:-1] != path:  # It knows its own defaults.
+                    origin = origin._replace(is_default=self.origins[key].is_default)
+                self.origins[key] = origin
         for kind, section in SECTIONS.items():
             if isinstance(config, section.base):
                 data[f"{kind}_type"] = section.type_of(config)

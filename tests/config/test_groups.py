@@ -141,3 +141,20 @@ def test_a_config_can_be_a_structured_config_of_omegaconf():
     group = LRGroupConfig("g", match="w", settings={"eps": 0.5})
     config = TrainHyperParams(optimizer=AdamWConfig(lr_groups=[group]))
     assert load_config(OmegaConf.structured(config)) == config
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("keys", "cycles"), [({}, 1.0), ({"num_cycles": 0.5}, 0.5)])
+def test_a_groups_schedule_that_changes_its_type_takes_that_types_defaults(keys, cycles):
+    def config_with(scheduler):
+        return AdamWConfig(lr_groups=[LRGroupConfig("g", match="w", scheduler=scheduler)])
+
+    written = {"optimizer": {"lr_groups": [{"name": "g", "match": "w", "scheduler": keys}]}}
+    edited = load_config(config_with(CosineSchedulerConfig()))
+    for key, value in keys.items():
+        setattr(edited.optimizer.lr_groups[0].scheduler, key, value)
+    switch = "optimizer.lr_groups[0].scheduler.scheduler_type=cosine_with_restarts"
+    in_code = config_with(CosineSchedulerConfig(**keys))
+    for source in (written, load_config(load_config(written)), in_code, edited):
+        (group,) = load_config(source, overrides=[switch]).optimizer.lr_groups
+        assert group.scheduler.num_cycles == cycles
