@@ -12,6 +12,7 @@ from optim_factory.cli.catalog import Key
 from optim_factory.config import LRGroupConfig, OptimizerConfig, SchedulerConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.loading import ROOT
+from optim_factory.config.scheduler import Point
 from optim_factory.config.values import field_types
 
 Schema = dict[str, Any]
@@ -19,6 +20,7 @@ Schema = dict[str, Any]
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _INTERPOLATION = {"type": "string", "pattern": r"\$\{"}
+_RAMPS = [key for key in catalog.keys_of(SchedulerConfig) if key.name == "ramps"]
 
 
 def json_schema() -> Schema:
@@ -82,7 +84,8 @@ def _group() -> Schema:
 def _object(keys: Iterable[Key]) -> Schema:
     schema: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
     for key in keys:
-        value = {"description": key.description, **_or_interpolation(_value(key.hint, key.limits))}
+        hint = dict[str, list[Point] | None] | None if key in _RAMPS else key.hint
+        value = {"description": key.description, **_or_interpolation(_value(hint, key.limits))}
         if key.required:
             schema.setdefault("required", []).append(key.name)
         else:
@@ -100,6 +103,9 @@ def _value(hint: Any, limits: Mapping[str, Any]) -> Schema:
         if origin is tuple and items and ... not in arguments:
             return {"type": "array", "items": items, "minItems": len(items), "maxItems": len(items)}
         return {"type": "array", "items": items[0] if items else {}}
+    if origin is dict and arguments:
+        values = _or_interpolation(_value(arguments[1], limits))
+        return {"type": "object", "additionalProperties": values}
     if origin is SchedulerConfig:
         return _reference("scheduler")
     if origin is LRGroupConfig:

@@ -6,12 +6,12 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from optim_factory.config.settings import Settings, at_most_one, setting, type_name
-from optim_factory.config.values import coerce, under
+from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS
 
@@ -46,7 +46,8 @@ class SchedulerConfig(Settings):
     )
     peak_scale: float = setting(1.0, "Multiplies the whole curve, warm-up included.", gt=0)
     _: KW_ONLY
-    ramps: dict[str, list[Point]] | None = setting(
+    # Each value is a list[Point], which OmegaConf.structured would refuse.
+    ramps: dict[str, Any] | None = setting(
         None, "Moves keys of the optimizer along lines through [update or percentage, value]."
     )
     hold_on_skip: bool = setting(False, "A skipped update does not advance the schedule.")
@@ -58,7 +59,8 @@ class SchedulerConfig(Settings):
             at_most_one(self, "num_warmup_steps", "warmup_ratio")
         if ramps := self._shared_key("ramps"):
             with under("ramps"):
-                self._respell("ramps", {key: _checked_ramp(key, ramps[key]) for key in ramps})
+                kept = {key: _checked_ramp(key, v) for key, v in ramps.items() if not is_none(v)}
+            self._respell("ramps", kept or None)
 
     def _shared_key(self, key: str) -> Any:
         """The value of a key that is newer than the first release.
@@ -129,13 +131,18 @@ def check_order(key: str, points: Sequence[Point], places: Sequence[float]) -> N
         raise ConfigError("the points are out of order", fix=fix, key=key, value=points)
 
 
-def _checked_ramp(key: str, points: list[Point]) -> list[Point]:
+def _checked_ramp(key: str, given: object) -> list[Point]:
     if not isinstance(key, str) or not re.fullmatch(r"\w+(\.(0|[1-9]\d*))?", key):
         fix = "Name a key such as momentum, or an item of one such as betas.0."
         raise ConfigError("not a key of an optimizer", fix=fix, key=str(key))
     if key in ("lr", "learning_rate", "initial_lr"):
         fix = "Shape it with scheduler_type and that type's keys."
         raise ConfigError("the rate follows the schedule's curve", fix=fix, key=key)
+    if isinstance(given, Mapping):  # What an override makes of the name `betas.0`.
+        fix = f"In an override, write ramps={{{key}.0: [[0, 0.8], [100, 0.9]]}}."
+        raise ConfigError("expected a list of points", fix=fix, key=key, value=given)
+    with under(key):
+        points: list[Point] = coerce(given, list[Point])
     if not points or not all(math.isfinite(value) for _, value in points):
         fix = 'Write points such as [[0, 0.85], [300, 0.95]] or [[0, 0.1], ["100%", 0]].'
         raise ConfigError("needs points with finite values", fix=fix, key=key, value=points)

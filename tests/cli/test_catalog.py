@@ -75,6 +75,7 @@ def test_the_schema_takes_the_examples_and_interpolations(validator):
 def test_the_schema_takes_a_recipe_as_written_and_as_saved(validator, rule):
     group = {"name": "a", "match": "h", "roles": ["head"], "betas": [0.8, 0.9], "momentum": 0.5}
     group["scheduler"] = {"scheduler_type": "linear", "num_warmup_steps": 5}
+    group["scheduler"]["ramps"] = {"betas.0": [[0, 0.8], ["50%", 0.9]], "eps": None}
     splits = [{"match": "q", "per_head": True}, "auto"]
     written = {"optimizer_type": rule, "lr_groups": [group], "splits": splits}
     validator.validate(written | {"splits": "auto", "width": {"base": 2, "model": 8}})
@@ -101,6 +102,8 @@ def test_the_schema_takes_a_recipe_as_written_and_as_saved(validator, rule):
         {"lr_groups": [{"name": "a", "roles": ["heads"]}]},
         {"optimizer_type": "muon", "splits": "atuo"},
         {"width": {"base": 256}},
+        {"lr_groups": [{"name": "a", "match": "h", "scheduler": {"ramps": {"eps": [0, 1]}}}]},
+        {"lr_groups": [{"name": "a", "match": "h", "scheduler": {"ramps": 3}}]},
     ],
 )
 def test_the_schema_refuses_what_the_loader_refuses(validator, optimizer):

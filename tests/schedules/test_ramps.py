@@ -3,8 +3,9 @@ import copy
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
-from optim_factory import ConfigError, build_optimizer, build_scheduler
+from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from tests.config.helpers import close, refusal
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
@@ -189,6 +190,7 @@ def test_an_optimizer_that_never_saw_the_ramp_cannot_keep_its_exemptions():
         ({"eps": []}, "needs points"),
         ({"eps": [0, 1]}, "expected a list"),
         ({"betas[0]": [[0, 1]]}, "betas.0"),
+        ({"betas": {"0": [[0, 1]]}}, "ramps={betas.0: "),
         ({"lr": [[0, 1]]}, "scheduler_type"),
     ],
 )
@@ -239,3 +241,16 @@ def test_a_momentum_that_starts_at_zero_resumes_with_its_buffers(tmp_path, kind)
 def test_a_share_needs_a_horizon():
     with pytest.raises(ConfigError, match="needs a horizon"):
         build_scheduler(plain_adamw(network()), {"scheduler_type": "constant", "ramps": FADE})
+
+
+def test_null_removes_a_ramp_of_an_earlier_source():
+    removal = ["scheduler.ramps.weight_decay=null"]
+    assert list(load_config(recipe(BOTH), overrides=removal).scheduler.ramps) == ["betas.0"]
+    assert load_config(recipe(FADE), overrides=removal) == load_config(recipe(None))
+
+
+def test_a_structured_config_of_omegaconf_can_hold_ramps():
+    section = load_config(recipe(BOTH)).scheduler
+    merged = OmegaConf.merge(OmegaConf.structured(type(section)), recipe(BOTH)["scheduler"])
+    for node in (merged, OmegaConf.structured(section)):
+        assert load_config(node).scheduler == section
