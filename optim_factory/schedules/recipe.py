@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from optim_factory.config import LRGroupConfig, SchedulerConfig
 from optim_factory.config.values import under
@@ -12,9 +12,6 @@ from optim_factory.errors import ConfigError
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.curves import Curve, full_curve
 from optim_factory.schedules.ramps import Ramp, ramps_of
-
-# Keys that fix an update of the run, and so come earlier on the count of a group that starts late.
-_FIXED_IN_THE_RUN = ("decay_end_step", "num_stable_steps")
 
 
 class GroupSchedule(NamedTuple):
@@ -148,12 +145,22 @@ class Recipe:
         return section
 
     def _inherited_section(self, start: int, updates_left: int | None) -> SchedulerConfig:
-        section = copy.copy(self.config)
+        """The run's section on a late group's count. The updates that it fixes stay in place."""
+        section: Any = copy.copy(self.config)
         section.num_training_steps = updates_left
-        for key in _FIXED_IN_THE_RUN:
-            if (update := getattr(section, key, None)) is not None:
-                setattr(section, key, max(0, update - start))
-        return section
+        if (end := getattr(section, "decay_end_step", None)) is not None:
+            if end <= start:
+                raise ConfigError(
+                    f"the decay is over before a group starts, at update {start}",
+                    fix="Give that group its own `scheduler`, or an earlier start_step.",
+                    key="decay_end_step",
+                    value=end,
+                )
+            section.decay_end_step = end - start
+        if (stable := getattr(section, "num_stable_steps", None)) is not None:
+            lost = start + section.warmup_length() - self.config.warmup_length()
+            section.num_stable_steps = max(0, round(stable - lost))
+        return cast(SchedulerConfig, section)
 
     def _track(self, name: str, start: int, section: SchedulerConfig, rate: float) -> Track:
         if name in self.kept_warmups:

@@ -206,3 +206,17 @@ def test_the_summary_tells_the_whole_recipe_without_a_horizon():
         "Group head takes part from update 0 to 6.",
     )
     assert describe_recipe(load_config(recipe({**HEAD, "stop_step": None}))) == ()
+
+
+def test_a_late_groups_shorter_warm_up_does_not_move_the_end_of_the_stable_part():
+    top = {"scheduler_type": "warmup_stable_decay", "num_stable_steps": 12, "num_decay_steps": 4}
+    top |= {"warmup_ratio": 0.2, "num_training_steps": 20}
+    used = Run(recipe({**VISION, "start_step": 10}, top=top)).train(range(20))[12:]
+    assert [vision for _, vision in used] == close(base / 10 for base, _ in used)
+
+
+def test_a_group_cannot_start_after_the_decay_that_it_would_follow():
+    top = {**LINEAR, "decay_end_step": 3}
+    with pytest.raises(ConfigError, match=r"decay_end_step = 3: .*its own `scheduler`"):
+        Run(recipe(VISION, top=top))
+    assert curve_of(Run(recipe({**VISION, "scheduler": COSINE}, top=top)), "vision", range(6))[5]
