@@ -23,7 +23,9 @@ class _Notes:
     """What is known of one parameter group. Its own keys are frozen by the checkpoint format."""
 
     group: Group
-    decay_scale: float
+    decay_scale: float = 1.0
+    own_keys: frozenset[str] = frozenset()
+    """Those that its lr group sets. Only that group's own ramps move them."""
     follows: dict[str, bool] = dataclasses.field(default_factory=dict)
     """By key. Decided once, since a group's value tells no more after a ramp has moved it."""
     unramped: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -43,9 +45,10 @@ class RampWriter:
             return
         self.decide(recipe)
         for notes in self._notes:
-            group = notes.group
-            for ramp in recipe.ramps(group_name(self._optimizer, group)).values():
-                if notes.follows[key := ramp.key]:
+            group, name = notes.group, group_name(self._optimizer, notes.group)
+            for ramp in recipe.ramps(name).values():
+                key, is_own = ramp.key, ramp.name in recipe.own_ramps(name)
+                if notes.follows[key] and (is_own or key not in notes.own_keys):
                     value = ramp.at(t) * (notes.decay_scale if key == DECAY else 1)
                     notes.unramped.setdefault(key, group[key])
                     group[key] = ramp.put(round(value) if self._counts(ramp) else value, group[key])
@@ -88,8 +91,9 @@ class RampWriter:
             removed.undo()
 
     def _new_notes(self, group: Group) -> _Notes:
-        plans = plans_of(self._optimizer, group)
-        return _Notes(group, plans[0].decay_scale if plans else 1.0)
+        if not (plans := plans_of(self._optimizer, group)):
+            return _Notes(group)
+        return _Notes(group, plans[0].decay_scale, frozenset(dict(plans[0].settings)))
 
     def decide(self, recipe: Recipe) -> None:
         """Settles which ramps a group follows, where that is still open."""

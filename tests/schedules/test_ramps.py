@@ -254,3 +254,10 @@ def test_a_structured_config_of_omegaconf_can_hold_ramps():
     merged = OmegaConf.merge(OmegaConf.structured(type(section)), recipe(BOTH)["scheduler"])
     for node in (merged, OmegaConf.structured(section)):
         assert load_config(node).scheduler == section
+
+
+def test_a_groups_ramp_on_one_item_does_not_open_its_other_item_to_the_runs_ramp():
+    own = {"scheduler_type": "constant", "ramps": {"betas.0": [[0, 0.5]]}}
+    group = {"name": "a", "include": ["head"], "betas": [0.1, 0.2], "scheduler": own}
+    betas = by_name(Run(recipe({"betas.1": [[0, 0.7]]}, lr_groups=[group])), "betas")
+    assert (betas["head.bias"], betas["trunk.bias"]) == ((0.5, 0.2), (0.9, 0.7))
