@@ -89,17 +89,21 @@ def warn_of_halves(
             "ratio, or give the group an adamw_lr."
         )
     given = [*group.settings, *["adamw_lr"] * (group.adamw_lr is not None)]
-    readers = {
-        main: field_types(MatrixKeys),
-        fallback: {"adamw_lr", *field_types(OPTIMIZERS.config_class(fallback))},
-    }
     for half, other in ((main, fallback), (fallback, main)):
-        idle = [name for name in given if name in readers[half] and name not in readers[other]]
+        idle = [name for name in given if only_reader(config, name) == half]
         if idle and used and half not in used:
             warn(
                 f"{key}.{idle[0]} has no effect: it is a key of {half}, and {other} takes every "
                 f"parameter of the group {group.name!r}."
             )
+
+
+def only_reader(config: OptimizerConfig, key: str) -> str | None:
+    """The half of a matrix rule that reads a key of the groups, where the other does not."""
+    main, fallback = config._algorithms()
+    by_main = key in {"weight_decay", *field_types(MatrixKeys)}
+    by_fallback = key in {"adamw_lr", *field_types(OPTIMIZERS.config_class(fallback))}
+    return None if by_main == by_fallback else main if by_main else fallback
 
 
 def _given(value: float | None, inherited: _Rate) -> float | _Rate:

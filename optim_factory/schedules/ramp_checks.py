@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.provenance import warn
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.plan.matching import report
+from optim_factory.plan.rates import only_reader
 from optim_factory.schedules.optimizers import group_name, rules_of
 from optim_factory.schedules.ramping import DECAY, RampWriter
 from optim_factory.schedules.ramps import Ramp
@@ -55,20 +57,30 @@ def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> 
     Among several ranks it only warns: another pipeline stage may have a group that follows.
     """
     is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
-    names = [group_name(optimizer, group) for group in optimizer.param_groups]
+    groups = optimizer.param_groups
+    names = [group_name(optimizer, group) for group in groups]
     for owner, ramp in recipe.all_ramps():
-        follows = [
-            followed[ramp.key] and recipe.ramps(name)[ramp.name] is ramp
-            for name, followed in zip(names, writer.followers(), strict=True)
-            if owner == name or owner not in recipe.groups
+        if owner in recipe.groups and owner not in names:
+            continue
+        followers = [
+            group
+            for group, name, follows in zip(groups, names, writer.followers(), strict=True)
+            if recipe.ramps(name).get(ramp.name) is ramp and follows[ramp.key]
         ]
-        if follows and not any(follows):
+        if not followers:
             error = ConfigError(
                 f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself",
                 fix="Remove the ramp, or the groups' own values.",
                 key=ramp.config_key,
             )
             report(error, fatal=is_alone)
+        elif (rules := rules_of(optimizer)) and rules.fallback:
+            half = only_reader(rules.main.config, ramp.key)
+            if half and all(group["algorithm"] != half for group in followers):
+                warn(
+                    f"{ramp.config_key} has no effect: it is a key of {half}, which takes no "
+                    "parameter of the groups that follow the ramp."
+                )
 
 
 def _check_on_config(recipe: Recipe, config: OptimizerConfig, fields: Mapping[str, str]) -> None:

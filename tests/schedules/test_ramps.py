@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from tests.config.helpers import close, refusal
+from tests.distributed import world
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
 pytestmark = pytest.mark.filterwarnings(
@@ -261,3 +262,27 @@ def test_a_groups_ramp_on_one_item_does_not_open_its_other_item_to_the_runs_ramp
     group = {"name": "a", "include": ["head"], "betas": [0.1, 0.2], "scheduler": own}
     betas = by_name(Run(recipe({"betas.1": [[0, 0.7]]}, lr_groups=[group])), "betas")
     assert (betas["head.bias"], betas["trunk.bias"]) == ((0.5, 0.2), (0.9, 0.7))
+
+
+@pytest.mark.parametrize(
+    ("role", "read", "idle"), [("vector", "eps", "momentum"), ("matrix", "momentum", "eps")]
+)
+def test_a_ramp_that_only_the_other_half_of_muon_would_read_is_reported(role, read, idle):
+    def run(key):
+        own = {"ramps": {key: [[0, 0.5]], **FADE}}
+        group = {"name": "a", "roles": [role], "scheduler": own}
+        return Run(recipe(None, optimizer_type="muon", lr_groups=[group]))
+
+    run(read)
+    with pytest.warns(UserWarning, match=rf"ramps\.{idle} has no effect"):
+        run(idle)
+
+
+def train_beside_an_idle_ramp():
+    with pytest.warns(UserWarning, match="moves nothing"):
+        run = Run(recipe({"eps": [[0, 1]]}, lr_groups=EVERYTHING))
+    return run.train(range(1), key="eps")
+
+
+def test_among_several_ranks_a_ramp_that_no_group_follows_is_a_warning():
+    assert world.run(2, train_beside_an_idle_ramp) == [[[0.1]]] * 2
