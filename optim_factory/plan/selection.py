@@ -33,14 +33,14 @@ class _Selector(NamedTuple):
 
     def named(self, params: list[Param]) -> list[Param]:
         """What the group selects without `include_1d`."""
-        if self.group.include or self.group.include_1d:
-            params = [p for part in self.group.include for p in by_substring(params, part)]
-        return self.narrowed(params)
-
-    def narrowed(self, params: list[Param]) -> list[Param]:
-        if self.group.match:
-            params = [p for pattern in self.group.match for p in by_regex(params, pattern)]
-        return self.with_roles(params, self.group.roles) if self.group.roles else params
+        include, match, roles = self.group.include, self.group.match, self.group.roles
+        if include:
+            params = [p for part in include for p in by_substring(params, part)]
+        if match:
+            params = [p for pattern in match for p in by_regex(params, pattern)]
+        if roles:
+            params = self.with_roles(params, roles)
+        return list(params) if include or match or roles else []
 
     def with_roles(self, params: Iterable[Param], roles: list[str]) -> list[Param]:
         return [
@@ -59,8 +59,7 @@ def assign_groups(
     for selector, members in zip(selectors, found, strict=True):
         group = selector.group
         if group.include_1d:
-            vectors = [p for p in pool.trainable if len(p.shape) == 1 and p not in named]
-            members += selector.narrowed(vectors)
+            members += [p for p in pool.trainable if len(p.shape) == 1 and p not in named]
         for param in members:
             if (first := assigned.setdefault(param, group)) is not group:
                 name, (key, value) = " = ".join(param.names), selector.first()
@@ -77,7 +76,8 @@ def _check_names(selector: _Selector, is_used: bool, pool: Candidates) -> None:
     """An entry that matches nothing is a warning, and a group that gets nothing an error."""
     group, key = selector.group, selector.key_of("include")
     dead = [part for part in group.include if not by_substring(pool.trainable, part)]
-    if not is_used and len(dead) == len(group.include) and (dead or group.include_1d):
+    has_others = group.match or group.roles
+    if not is_used and len(dead) == len(group.include) and (dead or not has_others):
         frozen = [param for part in dead for param in by_substring(pool.frozen, part)]
         text, can_be_empty = next(iter(dead), ""), group.name != ACTION_GROUP
         raise pool.dead_rule(key, group.include, frozen, text, can_be_empty=can_be_empty)

@@ -28,11 +28,17 @@ def members(model=None, **selectors):
         ({"roles": ["matrix"]}, "qkv.weight out.weight"),
         ({"roles": ["vector"], "include": ["qkv"]}, "qkv.bias"),
         ({"match": "blocks", "include": ["weight"], "roles": ["matrix"]}, "qkv.weight out.weight"),
-        ({"match": ".*qkv", "include_1d": True}, "qkv.bias"),
     ],
 )
 def test_each_selector_must_hold(selectors, expected):
     assert members(**selectors) == set(expected.split())
+
+
+@pytest.mark.parametrize("selector", [{"match": "embed"}, {"roles": ["embedding"]}])
+def test_include_1d_adds_the_vectors_to_any_selector(selector):
+    expected = members(roles=["embedding", "vector"])
+    assert members(**selector, include_1d=True) == expected
+    assert members(include=["embed"], include_1d=True) == expected
 
 
 def test_a_tied_head_has_the_embeddings_role():
