@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from optim_factory.config.settings import Settings, at_most_one, setting, type_name
+from optim_factory.config.settings import Settings, at_most_one, hidden_key, setting, type_name
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS
@@ -69,7 +69,8 @@ class SchedulerConfig(Settings):
         """
         *theirs, ours = (cls for cls in type(self).__mro__ if key in inspect.get_annotations(cls))
         registered = SCHEDULERS.nearest_class(type(self)) or ours
-        is_theirs = theirs and not registered.__module__.startswith("optim_factory.")
+        has_builder = not registered.__module__.startswith("optim_factory.")
+        is_theirs = theirs and (has_builder or hidden_key(type(self), key))
         return getattr(ours if is_theirs else self, key)
 
     def horizon(self) -> int:

@@ -1,17 +1,21 @@
 """Config classes as users write them."""
 
 import copy
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass, field, make_dataclass
 from typing import ClassVar
 
 import pytest
+import torch
 
 from optim_factory import (
     AdamWConfig,
     OptimizerConfig,
     SchedulerConfig,
+    WarmupStableDecaySchedulerConfig,
+    build_optimizer,
     build_scheduler,
     load_config,
+    register_optimizer,
     register_optimizer_config,
     register_scheduler,
     register_scheduler_config,
@@ -98,3 +102,27 @@ def test_a_schedule_with_a_required_key():
 
     register_scheduler("geometric")(lambda config: lambda t: config.ratio**t)
     assert run(build_scheduler(sgd(1.0), Geometric(ratio=0.5)), 3) == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("clip_scope", "layer"), ("stack_order", 2), ("track_stats", -1)]
+)
+def test_an_own_key_does_not_get_the_limits_of_a_newer_one_of_its_name(key, value):
+    mine = make_dataclass("Mine", [(key, type(value), value)], bases=(OptimizerConfig,))
+    register_optimizer_config("mine")(mine)
+    register_optimizer("mine")(lambda groups, c: torch.optim.SGD([{**groups[0], "own": vars(c)}]))
+    optimizer = build_optimizer(torch.nn.Linear(2, 2), {"optimizer_type": "mine", key: value})
+    assert optimizer.param_groups[0]["own"][key] == value
+
+
+def test_a_new_default_for_a_newer_key_keeps_its_limits():
+    preset = make_dataclass("Preset", [("clip_scope", str, "algorithm")], bases=(AdamWConfig,))
+    assert "not a known choice" in str(refusal(preset(), overrides=["optimizer.clip_scope=layer"]))
+
+
+@pytest.mark.parametrize(("key", "value"), [("ramps", 2), ("decay_ratio", 1.5)])
+def test_a_built_in_schedule_leaves_a_subclass_its_own_key(key, value):
+    base, keys = WarmupStableDecaySchedulerConfig, {"num_training_steps": 20}
+    mine = make_dataclass("Mine", [(key, type(value), value)], bases=(base,))
+    curves = [run(build_scheduler(sgd(1.0), cls(**keys)), 20) for cls in (mine, base)]
+    assert curves[0] == curves[1]
