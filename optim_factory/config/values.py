@@ -22,7 +22,7 @@ from typing import Any, Literal, TypeVar
 
 import dacite
 
-from optim_factory.errors import ConfigError, did_you_mean, folded
+from optim_factory.errors import ConfigError, did_you_mean, folded, listed
 
 T = TypeVar("T")
 
@@ -215,6 +215,9 @@ def _instance(value: Any, cls: type) -> Any:
     if isinstance(value, cls):
         return value
     if dataclasses.is_dataclass(cls):
+        if not isinstance(value, Mapping):
+            fix = f"Write `key: value` under it. Its keys are {listed(field_types(cls))}."
+            raise ConfigError("expected keys and values", fix=fix, value=value)
         return build(cls, _mapping(value, Any))
     if issubclass(cls, enum.Enum):
         members = {member.value: member for member in cls} | dict(cls.__members__)

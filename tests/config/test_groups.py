@@ -158,3 +158,9 @@ def test_a_groups_schedule_that_changes_its_type_takes_that_types_defaults(keys,
     for source in (written, load_config(load_config(written)), in_code, edited):
         (group,) = load_config(source, overrides=[switch]).optimizer.lr_groups
         assert group.scheduler.num_cycles == cycles
+
+
+@pytest.mark.parametrize("value", [True, 0.99])
+def test_a_lone_value_for_a_section_is_told_the_sections_keys(value):
+    with pytest.raises(ConfigError, match="Its keys are decay, warmup"):
+        load_config({"optimizer": {"weight_average": value}})
