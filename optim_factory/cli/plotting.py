@@ -17,7 +17,7 @@ from torch import nn
 
 from optim_factory.cli.checking import rehearse
 from optim_factory.cli.reporting import CommandError, require
-from optim_factory.config import OptimizerConfig, TrainHyperParams
+from optim_factory.config import LRGroupConfig, OptimizerConfig, TrainHyperParams
 from optim_factory.factory import explain
 from optim_factory.plan import rates
 from optim_factory.plan.records import BASE_GROUP
@@ -211,8 +211,16 @@ def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
             rates.starting_values(config, algorithm, group, has_groups=bool(groups))[0],
         )
         for group in (groups if config.train_action_expert_only else [None, *groups])
-        for algorithm in config._algorithms()
+        for algorithm in _algorithms_in(config, group)
     ]
+
+
+def _algorithms_in(config: OptimizerConfig, group: LRGroupConfig | None) -> tuple[str, ...]:
+    """Roles that leave out `matrix` leave a matrix rule only its fallback."""
+    lacks_matrices = group and group.roles and "matrix" not in group.roles
+    if lacks_matrices and not getattr(config, "muon_include", None):
+        return config._algorithms()[-1:]
+    return config._algorithms()
 
 
 def _labelled(groups: list[tuple[str, str, float]]) -> dict[str, Line]:

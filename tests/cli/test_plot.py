@@ -100,3 +100,9 @@ def test_errors_say_what_to_do(cli, monkeypatch):
     assert not Path("lr.txt").exists()
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in cli.error("plot --steps 5 --out lr.png")
+
+
+def test_a_group_whose_roles_leave_out_matrices_has_no_line_for_muon():
+    config = {"optimizer_type": "muon", "lr_groups": [{"name": "a", "roles": ["embedding"]}]}
+    lines = trace(load_config(config), None, 5).lines
+    assert set(lines) == {"base (muon)", "base (adamw)", "a (adamw)"}
