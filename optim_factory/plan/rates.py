@@ -88,6 +88,14 @@ def warn_of_halves(
             f"{main} had {rates[0]} and {fallback} had {rates[1]}. Use lr_scale to keep their "
             "ratio, or give the group an adamw_lr."
         )
+    upper, lower = (starting_values(config, n, group, has_groups=True)[0] for n in (main, fallback))
+    for name in ("min_lr", "lr_start") if set(used) == {fallback} and upper != lower else ():
+        if upper and (value := getattr(group.scheduler, name, None)):
+            warn(
+                f"{key}.scheduler.{name} = {value} is relative to {main}'s rate, {upper:.6g}, but "
+                f"{fallback} takes the whole group at {lower:.6g}, so it comes out as "
+                f"{value * lower / upper:.6g}. Give the group its rate as `lr`."
+            )
     given = [*group.settings, *["adamw_lr"] * (group.adamw_lr is not None)]
     for half, other in ((main, fallback), (fallback, main)):
         idle = [name for name in given if only_reader(config, name) == half]

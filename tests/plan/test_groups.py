@@ -200,3 +200,14 @@ def test_a_subclass_keeps_a_width_of_its_own():
         width: int = 3
 
     assert make_plan(Tiny(), Mine()) == make_plan(Tiny(), AdamWConfig())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_groups_floor_that_refers_to_the_rate_of_a_half_that_it_lacks_is_reported():
+    def plan_with(**rate):
+        group = {"name": "g", "roles": ["embedding"], "scheduler": {"min_lr": 1e-4}, **rate}
+        muon_plan(Tiny(), learning_rate=0.02, lr_groups=[group])
+
+    plan_with(lr=1e-3)
+    with pytest.warns(UserWarning, match=r"min_lr = 0\.0001 .* comes out as 5e-06"):
+        plan_with(adamw_lr=1e-3)
