@@ -5,6 +5,7 @@ from __future__ import annotations
 import sysconfig
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,14 +19,14 @@ from optim_factory import TrainHyperParams, build_optimizer, build_scheduler, lo
 CONFIGS = Path(__file__).parent / "configs"
 OPTIMIZERS = ("adamw", "muon")
 CONTEXT = 64
-HELD_OUT_WINDOWS = 128
+WIDTH = 128
+HEAD_SIZE = 32
 STEPS_BETWEEN_EVALUATIONS = 25
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = heads
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
@@ -34,34 +35,46 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_SIZE))
         mixed = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
 class ByteTransformer(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 3, heads: int = 4) -> None:
+    """At any width, a head's size and the spread of the tables and of the output layer are alike.
+
+    Hidden matrices start with a variance of 1/(3 inputs), and the logits are scaled by 1/width.
+    That is the model's part in keeping the best rate the same under `optimizer.width`.
+    """
+
+    def __init__(self, width: int = WIDTH, depth: int = 3) -> None:
         super().__init__()
+        if width < 1 or width % HEAD_SIZE:
+            raise ValueError(f"The width must be a positive multiple of {HEAD_SIZE}, not {width}.")
         self.tokens = nn.Embedding(256, width)
         self.positions = nn.Embedding(CONTEXT, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, 256, bias=False)
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.1)
+        self.output_scale = WIDTH / width
+        with torch.no_grad():
+            self.head.weight /= self.output_scale**0.5  # Undoes nn.Linear's 1/√width.
 
     def forward(self, windows: Tensor) -> Tensor:
         """The loss, in nats per byte, of predicting each window's bytes from those before them."""
         inputs, targets = windows[:, :-1].long(), windows[:, 1:].long()
         x = self.blocks(self.tokens(inputs) + self.positions.weight)
-        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten())
+        logits = self.head(self.norm(x) * self.output_scale)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 class Text:
     """Windows of a file, or of the standard library's source. The last tenth is held out."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, held_out_windows: int = 128) -> None:
         files = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         data = bytearray().join(file.read_bytes() for file in files)
         window = CONTEXT + 1
@@ -73,7 +86,7 @@ class Text:
         tokens = torch.frombuffer(data, dtype=torch.uint8)
         parts = tokens.tensor_split([len(data) - len(data) // 10])
         self.training, held_out = (part.unfold(0, window, 1) for part in parts)
-        self.held_out = held_out[:: max(1, len(held_out) // HELD_OUT_WINDOWS)][:HELD_OUT_WINDOWS]
+        self.held_out = held_out[:: max(1, len(held_out) // held_out_windows)][:held_out_windows]
 
 
 @dataclass
@@ -91,32 +104,48 @@ def compose(optimizer: str, overrides: Sequence[str] = ()) -> TrainHyperParams:
     return load_config(CONFIGS / "base.yaml", CONFIGS / f"{optimizer}.yaml", overrides=overrides)
 
 
-def train(cfg: TrainHyperParams, text: Text, label: str) -> History:
-    """Trains a new model. One seed gives every optimizer the same weights and batches."""
-    torch.manual_seed(cfg.seed)
-    model = ByteTransformer()
-    optimizer = build_optimizer(model, cfg)
-    scheduler = build_scheduler(optimizer, cfg)
-    history, seconds = History(), 0.0
+class Run:
+    """A new model in training. One seed gives every optimizer the same weights and batches."""
+
+    def __init__(self, cfg: TrainHyperParams, text: Text, width: int = WIDTH) -> None:
+        torch.manual_seed(cfg.seed)
+        self.cfg, self.text = cfg, text
+        self.model = ByteTransformer(width)
+        self.optimizer = build_optimizer(self.model, cfg)
+        self.scheduler = build_scheduler(self.optimizer, cfg)
+        self.batches = torch.Generator().manual_seed(cfg.seed)
+
+    def step(self) -> None:
+        shape = (self.cfg.gradient_accumulation_steps, self.cfg.batch_size_per_gpu)
+        starts = torch.randint(len(self.text.training), shape, generator=self.batches)
+        for batch in self.text.training[starts]:
+            (self.model(batch) / len(starts)).backward()
+        self.optimizer.step()  # Clips the gradients too.
+        self.optimizer.zero_grad()
+        self.scheduler.step()
 
     @torch.no_grad()
+    def held_out_loss(self) -> float:
+        """Of the averaged weights, where the config keeps an average."""
+        with self.optimizer.ema_weights() if self.cfg.optimizer.weight_average else nullcontext():
+            return self.model(self.text.held_out).item()
+
+
+def train(cfg: TrainHyperParams, text: Text, label: str) -> History:
+    run, history, seconds = Run(cfg, text), History(), 0.0
+
     def evaluate(step: int) -> None:
         history.steps.append(step)
         history.seconds.append(seconds)
-        history.losses.append(model(text.held_out).item())
+        history.losses.append(run.held_out_loss())
 
     evaluate(0)
     horizon = cfg.scheduler.horizon()
-    shape = (cfg.gradient_accumulation_steps, cfg.batch_size_per_gpu)
     progress = tqdm(range(1, horizon + 1), desc=label, unit="step", mininterval=0.5)
     for step in progress:
-        history.rates.append(scheduler.get_last_lr()[0])
+        history.rates.append(run.scheduler.get_last_lr()[0])
         start = time.perf_counter()
-        for batch in text.training[torch.randint(len(text.training), shape)]:
-            (model(batch) / cfg.gradient_accumulation_steps).backward()
-        optimizer.step()  # Clips the gradients too.
-        optimizer.zero_grad()
-        scheduler.step()
+        run.step()
         seconds += time.perf_counter() - start
         if step % STEPS_BETWEEN_EVALUATIONS == 0 or step == horizon:
             evaluate(step)

@@ -1,23 +1,11 @@
-"""The demo and the benchmark that shares its loop, on short runs."""
+"""The demo and its model, on short runs."""
 
-import importlib
-import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 from matplotlib.image import imread
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def script(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    for folder in ("examples", "benchmarks"):
-        monkeypatch.syspath_prepend(ROOT / folder)
-    return importlib.import_module
 
 
 def test_held_out_loss_falls_under_both_optimizers(script, capsys):
@@ -53,20 +41,20 @@ def test_bad_input_ends_with_a_message(script, capsys, argv, message):
     assert re.search(message, capsys.readouterr().err)
 
 
-def test_time_to_loss_picks_the_best_rate_and_runs_it_on_every_seed(script):
+def test_the_output_layer_keeps_its_spread_at_any_width(script):
+    module = script("byte_transformer")
+    narrow, wide = (module.ByteTransformer(width, depth=1) for width in (32, 256))
+    assert wide.head.weight.std().item() == pytest.approx(narrow.head.weight.std().item(), rel=0.05)
+    assert narrow.output_scale == 8 * wide.output_scale
+    with pytest.raises(ValueError, match="multiple of 32, not 48"):
+        module.ByteTransformer(48)
+
+
+def test_the_average_is_evaluated_where_there_is_one(script):
+    module = script("byte_transformer")
     Path("text").write_bytes(b"to be or not to be, " * 35)
-    options = "batch_size_per_gpu=2 --text text --steps 3 --factors 0.25 1e-4 --seeds 0 1"
-    script("time_to_loss").main(options.split())
-    results = json.loads(Path("out/time_to_loss.json").read_text())["optimizers"]
-    assert [result["best_rate"] for result in results.values()] == [1e-3, 4e-3]
-    assert [run["reached"]["steps"] for run in results["adamw"]["runs"]] == [3, 3]
-    targets = [run["target"] for run in results["muon"]["runs"]]
-    assert targets == [run["losses"][-1] for run in results["adamw"]["runs"]]
-    assert Path("out/time_to_loss.png").exists()
-
-
-def test_the_crossing_is_interpolated(script):
-    module = script("time_to_loss")
-    history = module.History(steps=[0, 100, 200], seconds=[0, 4, 12], losses=[5, 3, 2])
-    assert module.reach(history, 2.75) == {"steps": 125, "seconds": 6}
-    assert module.reach(history, 1.5) is None
+    frozen = "optimizer.weight_average={decay: 1, warmup: false}"
+    run = module.Run(module.compose("muon", [frozen]), module.Text(Path("text")), width=32)
+    before = run.held_out_loss()
+    run.step()
+    assert run.held_out_loss() == before != run.model(run.text.held_out).item()
