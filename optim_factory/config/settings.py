@@ -119,9 +119,8 @@ def check_fields(config: Any) -> None:
         if field.init:
             with under(field.name):
                 value = coerce(getattr(config, field.name), hints[field.name])
-                limits = field.metadata
-                if (hidden := hidden_key(type(config), field.name)) and limits is hidden.metadata:
-                    limits = {}
+                hidden = hidden_key(type(config), field.name)
+                limits: Any = {} if hidden and field.metadata is hidden.metadata else field.metadata
                 object.__setattr__(config, field.name, _within(value, limits))
 
 
@@ -131,13 +130,10 @@ def hidden_key(cls: Any, key: str) -> dataclasses.Field[Any] | None:
     A default that ours would refuse shows that. Any other may be just a new default for ours.
     """
     field = cls.__dataclass_fields__[key]
-    if not field.kw_only:  # All the newer keys are.
-        return None
     first = next(c for c in reversed(cls.__mro__) if key in getattr(c, "__dataclass_fields__", ()))
     ours: dataclasses.Field[Any] = first.__dataclass_fields__[key]
-    is_required = default_of(field) is dataclasses.MISSING
     is_newer = ours.kw_only and first.__module__.startswith("optim_factory.")
-    if field is ours or is_required or not is_newer:
+    if field is ours or not is_newer or default_of(field) is dataclasses.MISSING:
         return None
     try:
         _within(coerce(default_of(field), field_types(first)[key]), ours.metadata)
