@@ -1,4 +1,4 @@
-# Pre-training from scratch: the best recipe found for the demo's model. See docs/training.md.
+# Pre-training from scratch: the fewest steps found for the demo's model. See docs/training.md.
 # The rates suit that tiny model and a run of a few hundred updates, so tune them for yours.
 optimizer:
   optimizer_type: normuon # Muon, with the updates of a matrix's outputs evened out.
@@ -6,7 +6,7 @@ optimizer:
   momentum: 0.8
   betas: [0.8, 0.95]
   weight_decay: 0.2
-  cautious_weight_decay: true # Spares about half the weights in each update, hence twice the decay.
+  cautious_weight_decay: true # Spares some weights in each update, hence twice the usual decay.
   no_decay_1d: true
   splits:
     - {match: .*qkv, parts: 3}
