@@ -42,9 +42,9 @@ class AdamW(RuleOptimizer):
         norm_group: Ranks that hold different parameters, and share one norm and one skip. Under
             `ZeroRedundancyOptimizer` it is that optimizer's group by default.
         options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `skip_spikes`, `clip_scope`,
-            `precision`, `cautious_weight_decay`, `weight_average`, `track_stats`, `seed`,
-            `unique_group_names`, `resume_settings` and `resume_partial`, which mean what the
-            config keys mean.
+            `precision`, `state_dtype`, `cautious_weight_decay`, `weight_average`, `track_stats`,
+            `seed`, `unique_group_names`, `resume_settings` and `resume_partial`, which mean what
+            the config keys mean.
     """
 
     _rule = adamw.AdamW

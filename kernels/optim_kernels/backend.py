@@ -17,6 +17,7 @@ from optim_kernels.devices import cuda_allows_tf32
 from optim_kernels.newton_schulz import Recipe, newton_schulz, normalize_
 from optim_kernels.operands import ParamShard, StepDecision, chunks
 from optim_kernels.precision import Fp32View
+from optim_kernels.quantization import PIECE_ELEMENTS
 from optim_kernels.updates import Adam, MatrixJob, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
@@ -72,6 +73,8 @@ class Backend:
         adam = update.fused
         if not isinstance(adam, Adam) or update.cautious or self.adam_style == "loop":
             return False
+        if any(shard.scales for shard in shards):  # Those are decoded a piece at a time.
+            return False
         views = [Fp32View(shard, decision) for shard in shards]
         if self.adam_style == "fused" and not all(map(torch_ops.suits_fused_adam, views)):
             return False
@@ -121,13 +124,12 @@ class Backend:
         """Advance the momentum, and write Newton-Schulz's input to each `out` that is given."""
         self.ran["muon_direction", "portable"] += len(jobs)
         for job, out in zip(jobs, outs, strict=True):
-            # The average keeps its place among the moments, emptied so that nothing copies it.
-            own, average = job.update.split_moments(job.shard)
-            shard = job.shard._replace(moments=(*own, *(each[:0] for each in average)))
-            direction = job.update.direction(p := Fp32View(shard, decision))
-            if out is not None:
-                out.copy_(direction)
-            p.store_moments()
+            shard = job.shard._replace(moments=job.update.split_moments(job.shard)[0])
+            for index, piece in shard.pieces(PIECE_ELEMENTS) if shard.scales else [(None, shard)]:
+                direction = job.update.direction(p := Fp32View(piece, decision))
+                if out is not None:
+                    (out if index is None else out[index]).copy_(direction)
+                p.store_moments()
 
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
@@ -136,7 +138,7 @@ class Backend:
         self.ran["muon_descend", "portable"] += len(jobs)
         for job, update in zip(jobs, updates, strict=True):
             _, average = job.update.split_moments(job.shard)
-            p = Fp32View(job.shard._replace(moments=average), decision)
+            p = Fp32View(job.shard._replace(moments=average, scales=()), decision)
             with job.update.averaging([p]):
                 job.update.descend(p, update, job.scale)
             p.store()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from optim_kernels.quantization import BLOCK, PIECE_ELEMENTS
+
 T = TypeVar("T")
+Index = tuple[slice, ...]
+"""Ranges of a tensor's leading dimensions, each with both its ends."""
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 """Kernels that take addresses serve only these: a subclass may keep its data elsewhere."""
@@ -32,13 +37,20 @@ class ParamShard(NamedTuple):
     step: Tensor
     """The number of updates, this one included: an int64 scalar on the weight's device."""
     moments: tuple[Tensor, ...]
-    """The rule's state, each in the weight's dtype or in float32."""
+    """The rule's state, each in the weight's dtype, in float32 or in int8 codes."""
     master: Tensor | None = None
     """The int16 remainder of a bfloat16 weight, or the float32 copy of a float16 one."""
     noise: Noise | None = None
     """Set where the bfloat16 weight and moments are rounded stochastically."""
+    scales: tuple[Tensor | None, ...] = ()
+    """From the first moment to the last that is in codes, each one's scales; see `quantization`."""
 
-    def view(self, view: Callable[[Tensor], Tensor], offset: int = 0) -> ParamShard:
+    def view(
+        self,
+        view: Callable[[Tensor], Tensor],
+        offset: int = 0,
+        view_scales: Callable[[Tensor], Tensor] | None = None,
+    ) -> ParamShard:
         """The same view of every tensor; it starts `offset` elements into this one."""
         return ParamShard(
             view(self.weight),
@@ -47,19 +59,48 @@ class ParamShard(NamedTuple):
             tuple(map(view, self.moments)),
             None if self.master is None else view(self.master),
             self.noise and Noise(self.noise.key, self.noise.offset + offset),
+            tuple(None if each is None else (view_scales or view)(each) for each in self.scales),
         )
 
-    def pieces(self, limit: int) -> Iterator[tuple[slice | None, ParamShard]]:
-        """Runs of rows of at most `limit` elements, or of one row. A small shard stays whole."""
+    @property
+    def row_start(self) -> int | None:
+        """The first dimension of a row of codes. None without codes."""
+        return next((each.ndim - 1 for each in self.scales if each is not None), None)
+
+    def take(self, index: Index) -> ParamShard:
+        """A box of it, which must not cut through a block."""
+        shape, start = self.weight.shape, self.row_start
+        offset = sum(part.start * math.prod(shape[dim + 1 :]) for dim, part in enumerate(index))
+        blocks = None if start is None else itemgetter(scales_index(index, shape, start))
+        return self.view(itemgetter(index), offset, blocks)
+
+    def pieces(self, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
+        """Parts of at most `limit` elements, or else of one row. Codes are cut finer than that."""
+        limit = min(limit, PIECE_ELEMENTS) if self.scales else limit
         if self.weight.numel() <= limit:
             yield None, self
             return
-        height = len(self.weight)
-        width = self.weight.numel() // height
-        step = max(1, limit // width)
-        for top in range(0, height, step):
-            rows = slice(top, min(top + step, height))
-            yield rows, self.view(itemgetter(rows), top * width)
+        for index in cut(self.weight.shape, limit, self.row_start or 0):
+            yield index, self.take(index)
+
+
+def cut(shape: Sequence[int], limit: int, deepest: int, above: Index = ()) -> Iterator[Index]:
+    """Ranges in row-major order, down to the dimension `deepest`, where they keep blocks whole."""
+    dim = len(above)
+    inner = math.prod(shape[dim + 1 :])
+    unit = BLOCK // math.gcd(BLOCK, inner) if 0 < dim == deepest else 1
+    length = max(1, limit // inner // unit) * unit
+    for first in range(0, shape[dim], length):
+        index = (*above, slice(first, min(first + length, shape[dim])))
+        yield from cut(shape, limit, deepest, index) if inner > limit and dim < deepest else [index]
+
+
+def scales_index(index: Index, shape: Sequence[int], start: int) -> Index:
+    """Where the scales of a box of codes lie. Its rows begin at the dimension `start`."""
+    if len(index) <= start:
+        return index
+    part, inner = index[start], math.prod(shape[start + 1 :])
+    return (*index[:start], slice(part.start * inner // BLOCK, -(-part.stop * inner // BLOCK)))
 
 
 class StepDecision(NamedTuple):

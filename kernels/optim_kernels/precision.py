@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from optim_kernels.operands import Noise, ParamShard, StepDecision
+from optim_kernels.quantization import decode, encode, threshold
 
 _Word = TypeVar("_Word", int, Tensor)
 _MASK = 0xFFFFFFFF
@@ -26,7 +28,10 @@ class Fp32View:
         self.shape = shard.weight.shape
         self._weight: Tensor | None = None
         self._grad: Tensor | None = None
-        self.moments = tuple(map(self._widen, shard.moments))
+        self.moments = tuple(
+            self._widen(moment) if scales is None else decode(moment, scales)
+            for moment, scales in zip_longest(shard.moments, shard.scales)
+        )
         self.step: float | Tensor = (
             float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
         )
@@ -48,9 +53,15 @@ class Fp32View:
         return self._grad
 
     def store_moments(self) -> None:
-        pairs = zip(self._shard.moments, self.moments, strict=True)
-        for stream, (moment, value) in enumerate(pairs, 1):
-            self._write(moment, value, stream)
+        shard = self._shard
+        moments = zip_longest(shard.moments, shard.scales, self.moments)
+        for stream, (moment, scales, value) in enumerate(moments, 1):
+            if scales is None:
+                self._write(moment, value, stream)
+            else:
+                new_codes, new_scales = encode(value, scales, threshold(shard.step))
+                StepDecision(skip=self._skip).write(moment, new_codes)
+                StepDecision(skip=self._skip).write(scales, new_scales)
 
     def store(self) -> None:
         self.store_moments()

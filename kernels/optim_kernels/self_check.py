@@ -19,6 +19,7 @@ from optim_kernels.coefficients import resolve
 from optim_kernels.newton_schulz import Recipe
 from optim_kernels.operands import Noise, ParamShard, StepDecision
 from optim_kernels.precision import Fp32View, join_master, split_master
+from optim_kernels.quantization import encode, scales_shape
 from optim_kernels.selection import BackendUnavailable
 from optim_kernels.updates import Adagrad, Adam, Fused, MatrixJob, Muon, Sgd, Update, debias
 
@@ -37,6 +38,7 @@ _FORMATS = (
 )
 _SIZES = (264, 259)  # With and without whole vectors.
 _LONG = 17000  # More than one program's share.
+_CODED_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
 _SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
 
 
@@ -75,6 +77,10 @@ def _cases() -> Iterator[tuple[str, _Case, float | None]]:
     for name, (update, moments) in _updates().items():
         yield name, functools.partial(_step, update, moments, False), None
         yield f"a skipped step of {name}", functools.partial(_step, update, moments, True), 0.0
+        if name in ("Adam with an average", "Muon"):
+            for skip, tolerance in ((False, None), (True, 0.0)):
+                case = functools.partial(_step, update, moments, skip, coded=True)
+                yield f"{'a skipped step of ' * skip}{name}, in int8,", case, tolerance
     yield "the symmetric product", _symmetric_products, 2e-3
     yield "Newton-Schulz", _newton_schulz, 5e-2  # Sound float16 products come to 2e-2.
 
@@ -121,11 +127,11 @@ def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
     """Within `tolerance` of the largest element, or with None as near as the dtype allows."""
     if actual.shape != expected.shape:
         return False
-    if tolerance is None and expected.itemsize == 2:
+    if tolerance is None and expected.itemsize <= 2:
         # Other arithmetic tips few roundings; a wrong rounding rule or hash tips a third or more.
         if (actual != expected).sum() > 0.05 * expected.numel():
             return False
-        tolerance = 2 * torch.finfo(expected.dtype).eps
+        tolerance = 2 * torch.finfo(expected.dtype).eps if expected.itemsize == 2 else 3 / 127
     error = (actual.double() - expected.double()).abs().max()
     return bool(error <= (1e-5 if tolerance is None else tolerance) * expected.double().abs().max())
 
@@ -148,13 +154,18 @@ def _norms(backend: Backend) -> _Results:
     return results
 
 
-def _step(update: Update, moments: int, skip: bool, backend: Backend) -> _Results:
+def _step(
+    update: Update, moments: int, skip: bool, backend: Backend, coded: bool = False
+) -> _Results:
     device, sample = backend.device, _sampler()
-    kinds = [(size, *form) for form in _FORMATS for size in _SIZES] + [(_LONG, *_FORMATS[0])]
+    *sizes, long = _CODED_SHAPES if coded else [(size,) for size in (*_SIZES, _LONG)]
+    kinds = [(size, *form) for form in _FORMATS for size in sizes] + [(long, *_FORMATS[0])]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
     shards = [
         _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
     ]
+    if coded:
+        shards = [_in_codes(shard, moments, sample) for shard in shards]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
     decision = StepDecision(scale, scale.isnan())
     directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
@@ -173,6 +184,7 @@ def _step(update: Update, moments: int, skip: bool, backend: Backend) -> _Result
     ):
         parts = {"step": shard.step, "weight": shard.weight, "gradient": shard.grad}
         parts |= {f"moment {index}": moment for index, moment in enumerate(shard.moments, 1)}
+        parts |= {f"scales {n}": each for n, each in enumerate(shard.scales, 1) if each is not None}
         if shard.master is not None:
             parts["master"] = join_master(shard.weight.cpu(), shard.master.cpu())
         if not skip:
@@ -187,7 +199,7 @@ def _shard(
     moments: int,
     averages: bool,
     steps: int,
-    size: int,
+    size: tuple[int, ...],
     dtype: torch.dtype,
     moment_dtype: torch.dtype,
     precision: str,
@@ -204,6 +216,15 @@ def _shard(
         None if master is None else master.to(device),
         Noise(0xC0FFEE42, 2**32 - 100) if precision == "stochastic" else None,
     )
+
+
+def _in_codes(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> ParamShard:
+    """The first moment has both signs, and the second has one."""
+    shape, device = shard.weight.shape, shard.weight.device
+    like = torch.empty(scales_shape(shape), device=_CPU)
+    pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
+    codes, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
+    return shard._replace(moments=(*codes, *shard.moments[count:]), scales=tuple(scales))
 
 
 def _symmetric_products(backend: Backend) -> _Results:

@@ -35,6 +35,9 @@ class LRGroupConfig(Settings):
     scheduler: SchedulerConfig | None = setting(
         None, "The group's own `scheduler` section. Omitted: the run's."
     )
+    state_dtype: str | None = setting(
+        None, "How the group's moments are stored. Omitted: inherited.", choices=("auto", "int8")
+    )
     settings: dict[str, Any] = setting(
         {}, "Keys of the rule, such as `betas`. A file writes them straight into the group."
     )

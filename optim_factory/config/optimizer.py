@@ -112,6 +112,11 @@ class OptimizerConfig(Settings):
     local_params: list[str] = setting(
         [], "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
     )
+    state_dtype: str = setting(
+        "auto",
+        "`int8` stores each large moment in about one byte. `auto` leaves it to `precision`.",
+        choices=("auto", "int8"),
+    )
     clip_scope: str = setting(
         "global",
         "Clip all gradients together, or a matrix rule's matrices apart from the rest.",

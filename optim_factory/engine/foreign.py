@@ -39,9 +39,11 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
-    """Hooks cannot change how another optimizer rounds or decays."""
+    """Hooks cannot change how another optimizer rounds, decays or stores its state."""
     check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
-    for key in ("precision", "cautious_weight_decay"):
+    if any(group.state_dtype == "int8" for group in config.lr_groups or ()):
+        options = dataclasses.replace(options, state_dtype="int8")
+    for key in ("precision", "cautious_weight_decay", "state_dtype"):
         if (value := getattr(options, key)) != getattr(Options, key):
             raise ConfigError(
                 f"only rules have it, and {config.optimizer_type} is an optimizer of its own",

@@ -45,6 +45,8 @@ class GroupRules:
         rule = (self.fallback if self.fallback and is_fallback else type(self.main))(config)
         if rule._has_amsgrad and group.get("amsgrad"):
             rule._amsgrad = True
+        if "state_dtype" in group and "state_dtype" not in self.keys:
+            rule._state_dtype = group["state_dtype"]
         return rule
 
     def checked(self, group: Group, options: Options) -> Group:
@@ -55,6 +57,8 @@ class GroupRules:
         if shared := [key for key, value in whole.items() if group.get(key, value) != value]:
             fix = "Set it in the config, or as an argument of the optimizer."
             raise ConfigError("holds for the whole optimizer", fix=fix, key=min(shared))
+        if group.get("state_dtype") and "state_dtype" not in self.keys:
+            group = {**group, "state_dtype": Options(state_dtype=group["state_dtype"]).state_dtype}
         given = {key: group[key] for key in self.keys if key in group}
         rate = float(group.get("lr", config.learning_rate))
         if 0 <= rate < 2**64 and all(_is_same(getattr(config, key), given[key]) for key in given):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -99,8 +98,8 @@ class MatrixStep:
         self._small = [
             SmallTensor(info, name, dims, info.name in moving or _is_cut(info, dims))
             for info, _, _, specs in params
-            for name, (_, _, dims) in specs.items()
-            if dims is not None
+            for name, spec in specs.items()
+            if (dims := spec.reduced) is not None
         ]
 
     def run(
@@ -267,8 +266,7 @@ class _Work(NamedTuple):
             flat, extents = slice(start, start + boxes.volume(held)), boxes.extents(held)
             shard = shard.view(lambda tensor: tensor[flat].view(extents), start)
         if part != held:
-            take = operator.itemgetter(boxes.slices(part, held))
-            shard = shard.view(take, boxes.first_index(part, held))
+            shard = shard.take(boxes.slices(part, held))
         if block.swapped:
             shard = shard.view(block.as_matrices)
         return MatrixJob(shard, update, _scale(rule.config, block))

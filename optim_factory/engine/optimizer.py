@@ -23,7 +23,7 @@ from optim_factory.engine.loss_scaling import LossScale, must_unscale, read_loss
 from optim_factory.engine.matrix_step import MatrixParam, MatrixStep, recipe_of
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.saving import SavingOptimizer
-from optim_factory.engine.state import average_decay
+from optim_factory.engine.state import average_decay, scales_of
 from optim_factory.engine.stats import Meter, NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients, in_turn
 from optim_factory.engine.table import ParamTable, real
@@ -208,7 +208,9 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
                     weight, moments = real(weight), tuple(map(real, moments))
                 master = held.get("remainder", held.get("master"))
                 noise = noises.get(info.name) if noises else None
-                own.append((info, ParamShard(weight, grad, held["step"], moments, master, noise)))
+                scales = scales_of(held, names) if self._has_codes else ()
+                shard = ParamShard(weight, grad, held["step"], moments, master, noise, scales)
+                own.append((info, shard))
         return jobs
 
     def _update(

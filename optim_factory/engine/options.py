@@ -22,6 +22,7 @@ class OptionKeys(TypedDict, total=False):
     resume_settings: str
     seed: int
     cautious_weight_decay: bool
+    state_dtype: str
     clip_scope: str
     skip_spikes: Any
     weight_average: Any
@@ -40,6 +41,7 @@ class Options:
     resume_settings: str = "checkpoint"
     seed: int = 42
     cautious_weight_decay: bool = False
+    state_dtype: str = "auto"
     clip_scope: str = "global"
     skip_spikes: SkipSpikesConfig | None = None
     weight_average: WeightAverageConfig | None = None

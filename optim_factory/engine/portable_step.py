@@ -21,7 +21,7 @@ from optim_factory.engine.rule import Axes, ParamView
 from optim_factory.engine.state import State, reduced_dims
 from optim_factory.engine.stats import Meter
 from optim_factory.engine.table import ParamTable
-from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.operands import Index, ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
 
 T = TypeVar("T")
@@ -35,8 +35,15 @@ class Reduced(NamedTuple):
     tensor: Tensor
     dims: tuple[int, ...]
 
-    def rows(self, rows: slice | None) -> Tensor:
-        return self.tensor if rows is None or 0 in self.dims else self.tensor[rows]
+    def part(self, index: Index | None) -> Tensor:
+        """What belongs to one piece of the parameter."""
+        if index is None or not self.tensor.ndim:
+            return self.tensor
+        return self.tensor[tuple(slice(None) if d in self.dims else s for d, s in enumerate(index))]
+
+    def ends_with(self, index: Index | None, shape: torch.Size) -> bool:
+        """Whether no later piece shares that part."""
+        return all(s.stop == shape[d] for d, s in enumerate(index or ()) if d in self.dims)
 
 
 def run(
@@ -78,7 +85,8 @@ class _ParamStep:
         self.passes = stepper.rule.passes()
         self.sums: dict[str, Reduced] = {}
         self._is_absent = shard.step is not local(state["step"])
-        self._pieces = [(slice(0), shard)] if self._is_absent else list(shard.pieces(limit))
+        self._pieces = [((slice(0, 0),), shard)] if self._is_absent else list(shard.pieces(limit))
+        self._shape = shard.weight.shape
         self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
         self._names, reduced = stepper.state_names(info.shape)
         self._reduced = {
@@ -89,10 +97,10 @@ class _ParamStep:
     def run_pass(self, index: int) -> dict[str, Reduced]:
         """This rank's share of the sums that the pass asks for."""
         sums: dict[str, Reduced] = {}
-        for rows, piece in self._pieces:
+        for place, piece in self._pieces:
             view = Fp32View(piece, self._decision)
-            add = functools.partial(self._add, sums, rows, view.shape)
-            self._call(self.passes[index], rows, view, add)
+            add = functools.partial(self._add, sums, place, view.shape)
+            self._call(self.passes[index], place, view, add)
             view.store_moments()
         return sums
 
@@ -100,33 +108,32 @@ class _ParamStep:
         if self._is_absent:
             return
         update = self._stepper.update
-        for rows, piece in self._pieces:
+        for place, piece in self._pieces:
             with meter.watching([piece]):
                 view, direction = Fp32View(piece, self._decision), self._stepper.rule.direction
                 with update.averaging([view]):
-                    update.descend(view, self._call(direction, rows, view, None))
+                    update.descend(view, self._call(direction, place, view, None))
                 view.store()
 
     def _call(
-        self, formula: Callable[[ParamView], T], rows: slice | None, view: Fp32View, add: Any
+        self, formula: Callable[[ParamView], T], place: Index | None, view: Fp32View, add: Any
     ) -> T:
         state = dict(zip(self._names, view.moments, strict=True))
-        state |= {name: each.rows(rows).clone() for name, each in self._reduced.items()}
-        sums = {name: each.rows(rows).to(self._dtype) for name, each in self.sums.items()}
+        state |= {name: each.part(place).clone() for name, each in self._reduced.items()}
+        sums = {name: each.part(place).to(self._dtype) for name, each in self.sums.items()}
         p = ParamView(view, state, self.info.shape, self._stepper.update.lr, sums, add)
         result = formula(p)
         p._keep_assignments()
-        # State that all pieces share must advance once, so only the last piece's copy is stored.
-        is_last = rows is self._pieces[-1][0]
+        # State that pieces share must advance once, so only the last piece's copy is stored.
         for name, each in self._reduced.items():
-            if not self._is_absent and (is_last or 0 not in each.dims):
-                self._decision.write(each.rows(rows), state[name])
+            if not self._is_absent and each.ends_with(place, self._shape):
+                self._decision.write(each.part(place), state[name])
         return result
 
     def _add(
         self,
         sums: dict[str, Reduced],
-        rows: slice | None,
+        place: Index | None,
         shape: torch.Size,
         name: str,
         terms: Tensor,
@@ -139,7 +146,7 @@ class _ParamStep:
         if name not in sums:
             held = boxes.extents(boxes.collapsed(self.info.box, dims))
             sums[name] = Reduced(part.new_zeros(() if axes is None else held), dims)
-        sums[name].rows(rows).add_(part)
+        sums[name].part(place).add_(part)
 
 
 def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -28,8 +28,8 @@ class StateSpec:
     Attributes:
         axes: None for a tensor shaped like the parameter. Otherwise the axes that it keeps, such
             as `("out",)` for one value for each output; along the others it has size 1.
-        dtype: The narrowest dtype to store it in. None leaves that to `precision`. State along
-            `axes` is never narrower than float32.
+        dtype: The narrowest dtype to store it in. None leaves that to `precision` and
+            `state_dtype`. State along `axes` is never narrower than float32.
     """
 
     axes: Axes | None = None
@@ -132,6 +132,8 @@ class Rule:
     _has_amsgrad: ClassVar[bool] = False
     _amsgrad = False
     """Whether the group that is being stepped asks for that variant."""
+    _state_dtype: str | None = None
+    """That group's own, if it has one."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -140,7 +140,7 @@ class SavingOptimizer(StatefulOptimizer):
             if (source := sources.get(info.name)) is None:
                 continue
             specs = self._specs(info, rules[info.group])
-            kept = state.already_loaded(held.pop(info.param, {}), source)
+            kept = state.already_loaded(held.pop(info.param, {}), source, specs)
             held[info.param] = state.make_state(info, specs, source, kept) if source else {}
             if source and state.AVERAGE in specs.keys() - source.keys():
                 self._averaged.late.append(info.param)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,18 @@ from torch import Tensor
 
 from optim_factory._compat import local
 from optim_factory.distributed import boxes
+from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.layouts import is_dtensor, like, placements_of
+from optim_factory.engine import small_state
 from optim_factory.engine.blank import backing, is_blank
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, MatrixRule, Rule, StateSpec
+from optim_factory.engine.small_state import SCALES
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from optim_kernels.operands import PLAIN_TYPES, Noise
+from optim_kernels.quantization import scales_shape
 
 State = dict[str, Tensor]
 
@@ -38,6 +42,34 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     reduced: tuple[int, ...] | None = None
     """The dimensions of size 1. None where the tensor is shaped like the parameter."""
+    is_scales: bool = False
+    """Whether it has one value for each block of a moment's codes."""
+
+    def box(self, info: ParamInfo) -> Box:
+        """The part that this rank holds."""
+        if self.is_scales:
+            return small_state.scales_box(info)
+        return boxes.collapsed(info.box, self.reduced or ())
+
+
+def wants_int8(rule: Rule, options: Options) -> bool:
+    return (rule._state_dtype or options.state_dtype) == "int8"
+
+
+def scales_spec(shape: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(torch.bfloat16, scales_shape(shape), is_scales=True)
+
+
+def is_in_codes(state: State, name: str) -> bool:
+    return getattr(state.get(name), "dtype", None) == torch.int8 and name + SCALES in state
+
+
+def scales_of(state: State, moments: Sequence[str]) -> tuple[Tensor | None, ...]:
+    """`ParamShard.scales`. Codes that have lost theirs raise a KeyError."""
+    scales = [state[n + SCALES] if state[n].dtype == torch.int8 else None for n in moments]
+    while scales and scales[-1] is None:
+        scales.pop()
+    return tuple(scales)
 
 
 def average_decay(rule: Rule, options: Options) -> float | None:
@@ -48,7 +80,7 @@ def average_decay(rule: Rule, options: Options) -> float | None:
 def declared_state(rule: Rule, shape: tuple[int, ...], options: Options) -> Mapping[str, StateSpec]:
     """The rule's own state, then the average that the engine keeps for it."""
     specs = rule.state(shape)
-    if taken := specs.keys() & {"step", AVERAGE, *_MASTERS}:
+    if taken := specs.keys() & {"step", AVERAGE, *_MASTERS, *(name + SCALES for name in specs)}:
         raise ValueError(f"The engine keeps the state {min(taken)!r}. Rename {rule.name}'s.")
     if average_decay(rule, options) is None:
         return specs
@@ -61,10 +93,15 @@ def tensor_specs(
     """All the state of a parameter but its `step`. Only a matrix rule goes by the `view`."""
     wide = torch.promote_types(dtype, torch.float32)
     mastered = options.precision == "master" and dtype in _NARROW
+    as_matrices = view if isinstance(rule, MatrixRule) else MatrixView()
+    in_codes = wants_int8(rule, options) and small_state.suits(shape, dtype, as_matrices)
     specs = {}
     for name, spec in declared_state(rule, shape, options).items():
         stored = wide if mastered or spec.axes is not None else dtype
         stored = torch.promote_types(stored, spec.dtype or stored)
+        if in_codes and spec == StateSpec():
+            specs |= {name: TensorSpec(torch.int8, shape), name + SCALES: scales_spec(shape)}
+            continue
         if spec.axes is None:
             specs[name] = TensorSpec(stored, shape)
             continue
@@ -166,7 +203,19 @@ def make_state(
     for name, value in source.items():
         if name in kept or is_blank(value):
             continue
-        if name in state:
+        if (
+            name in specs
+            and getattr(value, "dtype", None) == torch.int8
+            and name + SCALES not in source
+        ):
+            raise RuntimeError(
+                f"The state of {info.name!r} has lost {name + SCALES}. Clear it all."
+            )
+        if name not in state and name.endswith(SCALES) and name.removesuffix(SCALES) in specs:
+            continue  # Used up with its codes.
+        if name in specs and is_in_codes(source, name) != is_in_codes(state, name):
+            _convert(name, source, state, info, specs[name])
+        elif name in state:
             part = _own_part(torch.as_tensor(value).detach(), info, specs.get(name))
             local(state[name]).copy_(part)
         elif name not in _OPTIONAL:
@@ -175,12 +224,21 @@ def make_state(
     return state
 
 
-def already_loaded(state: State, source: State) -> State:
+def _convert(name: str, source: State, state: State, info: ParamInfo, spec: TensorSpec) -> None:
+    given, scales = _own_part(source[name].detach(), info, spec), None
+    if is_in_codes(source, name):
+        scales = _own_part(source[name + SCALES], info, scales_spec(info.shape))
+    out_scales = None if scales is not None else local(state[name + SCALES])
+    small_state.convert(given, scales, local(state[name]), out_scales)
+
+
+def already_loaded(state: State, source: State, specs: Mapping[str, TensorSpec]) -> State:
     """The tensors that a checkpoint has not copied: DCP loads into those that it was given."""
     return {
         name: tensor
         for name, tensor in state.items()
         if isinstance(tensor, Tensor) and isinstance(source.get(name), Tensor)
+        if name not in specs or tensor.dtype == specs[name].dtype
         if _is_same_memory(local(tensor), backing(local(source[name])))
     }
 
@@ -197,21 +255,19 @@ def zeros(info: ParamInfo, spec: TensorSpec | None, device: torch.device | None 
     device = device or info.device
     if spec is None:
         return torch.zeros((), dtype=torch.int64, device=device)
-    if spec.reduced is None:
+    if spec.reduced is None and not (spec.is_scales or spec.dtype == torch.int8):
         part = torch.zeros_like(local(info.param), dtype=spec.dtype, device=device)
         return like(part, info.param)
-    held = boxes.extents(boxes.collapsed(info.box, spec.reduced))
-    part = torch.zeros(held, dtype=spec.dtype, device=device)
-    return like(part, info.param, spec.shape, spec.reduced)
+    part = torch.zeros(boxes.extents(spec.box(info)), dtype=spec.dtype, device=device)
+    return like(part, info.param, spec.shape, spec.reduced or ())
 
 
 def _own_part(source: Tensor, info: ParamInfo, spec: TensorSpec | None) -> Tensor:
     if spec is None:
         return local(source)
     if not is_dtensor(source):
-        held = boxes.collapsed(info.box, spec.reduced or ())
         is_cut = is_dtensor(info.param)
-        return source[boxes.slices(held, boxes.whole(spec.shape))] if is_cut else source
+        return source[boxes.slices(spec.box(info), boxes.whole(spec.shape))] if is_cut else source
     if source.device_mesh.size() > 1 and not is_own_shard(source, info.param, spec):
         raise ValueError(
             f"Parameter {info.name!r} was resharded during training. Build a new optimizer, and "

@@ -16,7 +16,7 @@ from optim_factory._compat import is_fsdp1_parameter, monitors_group_names
 from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import Wrapping, flattened
-from optim_factory.engine import checkpoint, state
+from optim_factory.engine import checkpoint, small_state, state
 from optim_factory.engine.averaging import AveragedWeights
 from optim_factory.engine.groups import GroupRules, Planner, complete_groups, listed_group
 from optim_factory.engine.guard import Guard
@@ -73,6 +73,7 @@ class StatefulOptimizer(Optimizer):
     def _forget_bindings(self) -> None:
         self._table: ParamTable | None = None
         self._noise: dict[str, Noise] = {}
+        self._has_codes = False
         self._added: dict[int, None] = {}
         """The ids of the parameters that `add_param_group` has seen, in the order given."""
         self._pieces = AddedPieces()
@@ -139,7 +140,11 @@ class StatefulOptimizer(Optimizer):
             raise flattened(info.name)
         if is_matrix_rule and len(info.shape) < 2:
             raise self._rules.not_a_matrix(info.name)
+        if self._wrapping.fsdp1 and state.wants_int8(rule, self._options):
+            raise small_state.flat_refusal("FSDP1")
         specs = self._specs(info, rule).values()
+        if any(spec.is_scales for spec in specs):
+            small_state.check_layout(info)
         if info.param.is_complex() and not state.is_frozen(info.param):
             is_elementwise = not (rule.passes() or any(s.reduced is not None for s in specs))
             if is_matrix_rule or not is_elementwise or is_dtensor(info.param) or info.is_flat:
@@ -163,6 +168,7 @@ class StatefulOptimizer(Optimizer):
         for info in table.params:
             held[info.param] = self._carry_over(info, rules[info.group], held.get(info.param))
         self._table, self._is_bound = table, True
+        self._has_codes = any(state.wants_int8(rule, self._options) for rule in rules)
         stochastic = self._options.precision == "stochastic"
         self._noise = {
             info.name: state.noise(info, self._options.seed)

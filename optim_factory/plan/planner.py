@@ -135,6 +135,8 @@ class _Planner:
             guesses.append(taken.guess)
         lr, decay = rates.starting_values(config, algorithm, group, has_groups=bool(self.groups))
         settings = group.settings if group else {}
+        if group and group.state_dtype:
+            settings = {**settings, "state_dtype": group.state_dtype}
         if group:
             reasons.append(f"in group {group.name}")
             if group.roles and not taken:

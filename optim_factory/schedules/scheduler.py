@@ -21,7 +21,6 @@ from optim_factory.schedules.ramping import RampWriter
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
 from optim_factory.schedules.skips import SkipWatch
 
-
 _UPDATES_BEFORE_WARNING = 3
 
 

@@ -49,6 +49,16 @@ def net(dtype=torch.float32):
     return Net().to(dtype)
 
 
+def wide_net(dtype=torch.float32):
+    """Large enough for int8 state, with rows that are not whole blocks."""
+    model = net()
+    model.embed, model.head = nn.Embedding(61, 70), nn.Linear(70, 61, bias=False)
+    model.up, model.down = nn.Linear(70, 128), nn.Linear(128, 70, bias=False)
+    model.conv, model.small = nn.Conv2d(15, 31, 3), nn.Linear(70, 40)
+    model.head = model._modules.pop("head")
+    return model.to(dtype)
+
+
 def config(rule, **keys):
     """Settings under which clipping, decay and momentum all show."""
     if rule == "dmuon":

@@ -99,6 +99,7 @@ class CpuBackend(Backend):
             update.averages == averages
             and len(shard.moments) == 1 + averages
             and shard.weight.numel() % size == 0
+            and not shard.scales  # Packing goes by tiles, which would cut through blocks.
             for shard, update, _ in jobs
         )
         if not (whole and self.ns_dtype(recipe, rows, cols) == torch.float32):
@@ -298,7 +299,9 @@ def _without_average(job: MatrixJob) -> MatrixJob:
 def _weight_and_average(job: MatrixJob) -> MatrixJob:
     """The descent reads neither gradient nor momentum, so theirs need not be usable."""
     weight, (_, average) = job.shard.weight, job.update.split_moments(job.shard)
-    return job._replace(shard=job.shard._replace(grad=weight, moments=(weight, *average)))
+    return job._replace(
+        shard=job.shard._replace(grad=weight, moments=(weight, *average), scales=())
+    )
 
 
 def _descended(shard: ParamShard) -> Sequence[Tensor]:
@@ -307,4 +310,4 @@ def _descended(shard: ParamShard) -> Sequence[Tensor]:
 
 
 def _moments(shard: ParamShard) -> Sequence[Tensor]:
-    return shard.moments
+    return (*shard.moments, *(each for each in shard.scales if each is not None))

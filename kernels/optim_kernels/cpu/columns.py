@@ -16,13 +16,14 @@ from torch import Tensor
 from optim_kernels.cpu.library import open_library
 from optim_kernels.operands import PLAIN_TYPES
 
-UNUSABLE, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64 = range(-1, 5)  # As in csrc/formats.h.
+UNUSABLE, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64, INT8 = range(-1, 6)  # As in csrc/formats.h.
 FORMATS = {
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.int16: INT16,
     torch.int64: INT64,
+    torch.int8: INT8,
 }
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,16 +16,18 @@ from optim_kernels.cpu.columns import (
     FLOAT16,
     FLOAT32,
     FORMATS,
+    INT8,
     INT16,
     INT64,
     is_plain,
     read,
 )
 from optim_kernels.operands import ParamShard, memory_order, outruns_storage
+from optim_kernels.quantization import BLOCK
 
 _FLOATS = {FLOAT32, BFLOAT16, FLOAT16}
 _MASTERS = {BFLOAT16: INT16, FLOAT16: FLOAT32}
-_SHARD_FIELDS = 16
+_ARRAY_FIELDS, _SHARD_FIELDS = 16, 19
 
 
 class Table(NamedTuple):
@@ -69,7 +72,7 @@ def shard_table(shards: Sequence[ParamShard], averages: bool = False) -> Table:
     """
     count = len(shards)
     tensors: list[Tensor] = []
-    for weight, grad, step, moments, _, _ in shards:  # Shard by shard, as they lie in memory.
+    for weight, grad, step, moments, _, _, _ in shards:  # Shard by shard, as in memory.
         tensors += (step, weight, grad, *moments)
     steps, weights, *others = read(tensors).deal(3 + len(shards[0].moments))
     left = steps.misfits(_repeat(1, count), {INT64})
@@ -82,17 +85,43 @@ def shard_table(shards: Sequence[ParamShard], averages: bool = False) -> Table:
             if size != weights.sizes[i] or code != _MASTERS.get(weights.formats[i]):
                 left.append(i)
     fields = [weights.sizes, steps.addresses, stochastic, keys, offsets, masters]
-    for column in (weights, *others):
+    coded = {i: shard for i, shard in enumerate(shards) if shard.scales}
+    for place, column in enumerate((weights, *others), -2):  # The first moment is at place 0.
         fields += column.addresses, column.formats
-        left += column.misfits(weights.sizes, _FLOATS)
-    if averages:
-        fields[-2:-2] = [_repeat(0, count)] * (_SHARD_FIELDS - len(fields))
+        in_codes = {i for i, shard in coded.items() if 0 <= place < len(shard.scales)}
+        left += set(column.misfits(weights.sizes, _FLOATS)) - in_codes
+        left += in_codes.intersection(column.misfits(weights.sizes, {INT8})) if in_codes else ()
+    gap = len(fields) - 2 * averages
+    fields[gap:gap] = [_repeat(0, count)] * (_ARRAY_FIELDS - len(fields))
+    if coded:
+        fields += (_repeat(0, count) for _ in range(_SHARD_FIELDS - _ARRAY_FIELDS))
+        left += _add_scales(coded, *fields[_ARRAY_FIELDS:])
     for shard in (shards[i] for i in set(left)):
-        if len(shapes := {tuple(tensor.shape) for tensor in (shard.grad, *outputs(shard))}) > 1:
+        arrays = shard.grad, *outputs(shard._replace(scales=()))
+        if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
             raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
         if any(map(outruns_storage, outputs(shard))):
             raise RuntimeError("The storage of the optimizer's state was freed. Restore it first.")
     return _table(fields, left, _SHARD_FIELDS)
+
+
+def _add_scales(
+    shards: Mapping[int, ParamShard], widths: array[int], *addresses: array[int]
+) -> list[int]:
+    """Fills in the last fields of these rows. Returns those whose scales do not fit."""
+    misfits = []
+    for i, shard in shards.items():
+        scales = [each for each in shard.scales if each is not None]
+        shape, start = shard.weight.shape, scales[0].ndim - 1
+        widths[i] = math.prod(shape[start:])
+        blocks = math.prod(shape[:start]) * -(-widths[i] // BLOCK)
+        column = read(scales)
+        wanted = _repeat(blocks, len(shard.scales))
+        if len(scales) < len(shard.scales) or column.misfits(wanted, {BFLOAT16}):
+            misfits.append(i)
+        for field, address in zip(addresses, column.addresses, strict=False):
+            field[i] = address
+    return misfits
 
 
 @contextmanager
@@ -105,11 +134,11 @@ def staged(shard: ParamShard, written: Sequence[Tensor]) -> Iterator[ParamShard]
     if not all(map(is_plain, (shard.grad, *outputs(shard)))):
         yield shard
         return
-    order = range(weight.ndim) if shard.noise else memory_order(weight)  # Noise goes by index.
+    order = None if shard.noise or shard.scales else memory_order(weight)  # Those go by index.
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:
-        view = tensor.permute(*order) if tensor.ndim else tensor
+        view = tensor.permute(*order) if order else tensor
         if view.is_contiguous() and not view.is_neg():
             return view
         if id(tensor) not in copies:
@@ -129,9 +158,10 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def outputs(shard: ParamShard) -> tuple[Tensor, ...]:
-    if shard.master is None:
+    if shard.master is None and not shard.scales:
         return (shard.weight, *shard.moments)
-    return (shard.weight, *shard.moments, shard.master)
+    extras = (each for each in (shard.master, *shard.scales) if each is not None)
+    return (shard.weight, *shard.moments, *extras)
 
 
 def _table(fields: Sequence[array[int]], left: Iterable[int], width: int) -> Table:

@@ -81,7 +81,7 @@ def _norm(tensor: Tensor) -> Tensor:
 
 
 def _suits_adamw(shard: ParamShard) -> bool:
-    return 1 <= shard.weight.ndim <= _MAX_DIMS
+    return 1 <= shard.weight.ndim <= _MAX_DIMS and not shard.scales
 
 
 def _adamw(

@@ -13,6 +13,7 @@ from torch import Tensor
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe
 from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
+from optim_kernels.quantization import BLOCK
 from optim_kernels.triton import elementwise, symmetric
 from optim_kernels.triton.table import WARPS, Row, Table, tables
 from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Scalar, Sgd, Update
@@ -49,30 +50,33 @@ class TritonBackend(Backend):
         if not isinstance(update.fused, Adam | Sgd | Adagrad):
             super().update(update, shards, decision)
             return
-        rows, others = [], []
+        rows: dict[bool, list[Row]] = defaultdict(list)
+        others, is_adam = [], isinstance(update.fused, Adam)
         for shard in shards:
-            if self._takes(shard):
-                rows.append(_row(shard, shard.grad, *update.split_moments(shard)))
+            if self._takes(shard) and len(shard.scales) in (0, 2 * is_adam):
+                row = _row(shard, shard.grad, *update.split_moments(shard))
+                rows[bool(shard.scales)].append(row._replace(scales=_scales(shard)))
             else:
                 others.append(shard)
-        if rows:
+        for is_coded, alike in rows.items():
             kernel, settings = _kernel_for(update.fused, update)
-            self.ran[update.name, self.name] += len(rows)
+            self.ran[update.name, self.name] += len(alike)
             self._run(
                 kernel,
-                rows,
+                alike,
                 *self._decision(decision),
                 *self._rate(update.lr),
                 *map(float, (*settings, *_ema(update))),
+                *[is_coded] * is_adam,
             )
-            _mark_changed(rows)
+            _mark_changed(alike)
         super().update(update, others, decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
         # The shard alone picks the kernel, for replicas agree on it but not on who has an `out`.
-        groups: dict[tuple[float, float], list[Row]] = defaultdict(list)
+        groups: dict[tuple[float, float, bool], list[Row]] = defaultdict(list)
         staged = []
         for job, out in zip(jobs, outs, strict=True):
             shard, fused = job.shard, job.update.fused
@@ -83,8 +87,10 @@ class TritonBackend(Backend):
             if out is not None and not (out.dtype == torch.float32 and _lines_up(out, shard.grad)):
                 target = torch.empty_like(shard.grad, dtype=torch.float32)
                 staged.append((out, target))
-            row = Row((shard.grad, shard.moments[0], target), shard.step, shard.noise)
-            groups[float(fused.momentum), float(fused.nesterov)].append(row)
+            row = Row(
+                (shard.grad, shard.moments[0], target), shard.step, shard.noise, _scales(shard)
+            )
+            groups[float(fused.momentum), float(fused.nesterov), bool(shard.scales)].append(row)
         for settings, rows in groups.items():
             self.ran["muon_direction", self.name] += len(rows)
             self._run(elementwise.muon_direction, rows, *self._decision(decision), *settings)
@@ -97,12 +103,13 @@ class TritonBackend(Backend):
         groups: dict[tuple[Scalar, ...], list[Row]] = defaultdict(list)
         for job, update in zip(jobs, updates, strict=True):
             shard, rule, scale = job
+            _, average = rule.split_moments(shard)
+            shard = shard._replace(moments=average, scales=())
             if not self._takes(shard):
                 super().muon_descend([job], [update], decision)
                 continue
             if not _is_float_like(update, shard.weight):
                 update = torch.empty_like(shard.weight, dtype=torch.float32).copy_(update)
-            _, average = rule.split_moments(shard)
             key = rule.lr, rule.weight_decay, rule.cautious, scale, *_ema(rule)
             groups[key].append(_row(shard, update, (), average))
         skip, _ = self._decision(decision)
@@ -134,14 +141,17 @@ class TritonBackend(Backend):
 
     def _takes(self, shard: ParamShard) -> bool:
         """Whether bare addresses are enough to update this shard."""
-        weight, step = shard.weight, shard.step
+        weight, step, coded = shard.weight, shard.step, len(shard.scales)
         return (
             _is_plain_float(weight)
             and weight.device == step.device == self.device
             and step.dtype == torch.int64
-            # Random bits follow the row-major order, so memory must too.
-            and (weight.is_contiguous() or (shard.noise is None and _is_dense(weight)))
-            and all(_is_float_like(t, weight) for t in (shard.grad, *shard.moments))
+            # Random bits and blocks follow the row-major order, so memory must too.
+            and (weight.is_contiguous() or (not (shard.noise or coded) and _is_dense(weight)))
+            and all(_is_float_like(t, weight) for t in (shard.grad, *shard.moments[coded:]))
+            and all(
+                _are_codes(*pair, weight) for pair in zip(shard.moments, shard.scales, strict=False)
+            )
             and (shard.master is None or _lines_up(shard.master, weight))
         )
 
@@ -192,6 +202,21 @@ def _row(
     gap = (None,) * (2 - len(moments)) if average else ()
     operands = shard.weight, shard.master, grad, *moments, *gap, *average
     return Row(operands, shard.step, shard.noise)
+
+
+def _scales(shard: ParamShard) -> list[Tensor]:
+    return [each for each in shard.scales if each is not None]
+
+
+def _are_codes(codes: Tensor, scales: Tensor | None, dense: Tensor) -> bool:
+    if scales is None or (codes.dtype, scales.dtype) != (torch.int8, torch.bfloat16):
+        return False
+    start = scales.ndim - 1
+    shape = (*dense.shape[:start], -(-math.prod(dense.shape[start:]) // BLOCK))
+    is_array = (scales.shape, scales.device) == (shape, dense.device) and scales.is_contiguous()
+    return (
+        PLAIN_TYPES.issuperset(map(type, (codes, scales))) and is_array and _lines_up(codes, dense)
+    )
 
 
 def _is_plain_float(tensor: Tensor) -> bool:

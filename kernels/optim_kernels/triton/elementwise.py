@@ -12,8 +12,18 @@ import inspect
 import triton
 import triton.language as tl
 
+from optim_kernels.triton.codes import load_moment, store_moment
 from optim_kernels.triton.formats import ABSENT, load, load_weight, store, store_weight
-from optim_kernels.triton.table import TILE, locate, operand, seed, step_of, tile
+from optim_kernels.triton.table import (
+    TILE,
+    locate,
+    operand,
+    scales_of,
+    seed,
+    step_of,
+    tile,
+    tile_of,
+)
 
 
 def _kernel(function):
@@ -53,6 +63,7 @@ def adam(
     cautious,
     ema_rest,
     ema_warmup,
+    CODED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ):
     """A `rest` is 1 − β, taken on the host, where the subtraction loses no digits."""
@@ -66,17 +77,18 @@ def adam(
     factor, rate, step = tl.load(scale), lr * tl.load(lr_factor), step_of(row)
     step_size = tl.div_rn(rate, _debias(log_beta1, step))
     root_factor = tl.div_rn(1.0, tl.sqrt_rn(_debias(log_beta2, step)))
+    codings = scales_of(row, 0), scales_of(row, 1)
     for offset in range(start, stop, TILE):
-        at = tile(offset, stop)
-        g, m, v = load(grad, at), load(first, at), load(second, at)
-        w = load_weight(weight, master, at)
+        at = tile_of(row, offset, stop, ALIGNED, CODED)
+        m, v = load_moment(first, codings[0], at, CODED), load_moment(second, codings[1], at, CODED)
+        g, w = load(grad, at), load_weight(weight, master, at)
         g = _decayed(g * factor, w, l2)
         m += rest1 * (g - m)
         v = beta2 * v + rest2 * g * g
         update = tl.div_rn(m, tl.sqrt_rn(v) * root_factor + eps)
         new = _shrunk(w, update, 1 - rate * decay, cautious) - step_size * update
-        store(first, at, m, seeds[1])
-        store(second, at, v, seeds[2])
+        store_moment(first, codings[0], at, m, seeds[1], CODED)
+        store_moment(second, codings[1], at, v, seeds[2], CODED)
         store_weight(weight, master, at, new, seeds[0])
         _follow(average, at, w, new)
 
@@ -109,7 +121,8 @@ def sgd(
         g, w = load(grad, at), load_weight(weight, master, at)
         g = _decayed(g * factor, w, l2)
         if buffer[1] != ABSENT:
-            g = _accumulate(buffer, at, g, momentum, nesterov, seeds[1])
+            b, g = _accumulate(load(buffer, at), g, momentum, nesterov)
+            store(buffer, at, b, seeds[1])
         new = w - rate * g
         store_weight(weight, master, at, new, seeds[0])
         _follow(average, at, w, new)
@@ -139,17 +152,20 @@ def adagrad(
 
 
 @_kernel
-def muon_direction(table, rows, skip, scale, momentum, nesterov, ALIGNED: tl.constexpr):
+def muon_direction(
+    table, rows, skip, scale, momentum, nesterov, CODED: tl.constexpr, ALIGNED: tl.constexpr
+):
     """The operands are the gradient, the momentum and, if it is wanted, the direction."""
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
     grad, buffer, out = operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
-    factor, buffer_seed = tl.load(scale), seed(row, 1)
+    factor, buffer_seed, coding = tl.load(scale), seed(row, 1), scales_of(row, 0)
     for offset in range(start, stop, TILE):
-        at = tile(offset, stop)
-        g = load(grad, at) * factor
-        direction = _accumulate(buffer, at, g, momentum, nesterov, buffer_seed)
+        at = tile_of(row, offset, stop, ALIGNED, CODED)
+        g, b = load(grad, at) * factor, load_moment(buffer, coding, at, CODED)
+        b, direction = _accumulate(b, g, momentum, nesterov)
+        store_moment(buffer, coding, at, b, buffer_seed, CODED)
         if out[1] != ABSENT:
             store(out, at, direction, buffer_seed)
 
@@ -219,10 +235,10 @@ def _shrunk(w, update, shrink, cautious):
 
 
 @triton.jit
-def _accumulate(buffer, at, g, momentum, nesterov, buffer_seed):
-    b = g + momentum * load(buffer, at)
-    store(buffer, at, b, buffer_seed)
-    return tl.where(nesterov != 0, g + momentum * b, b)
+def _accumulate(buffer, g, momentum, nesterov):
+    """The new buffer, and the direction."""
+    b = g + momentum * buffer
+    return b, tl.where(nesterov != 0, g + momentum * b, b)
 
 
 @triton.jit

@@ -9,14 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
-ABSENT, _FLOAT32, _FLOAT16, _BFLOAT16, _BFLOAT16_STOCHASTIC, _REMAINDER = map(
-    tl.constexpr, range(6)
+ABSENT, _FLOAT32, _FLOAT16, _BFLOAT16, _BFLOAT16_STOCHASTIC, _REMAINDER, _CODES = map(
+    tl.constexpr, range(7)
 )
 NEAREST = {
     torch.float32: _FLOAT32.value,
     torch.float16: _FLOAT16.value,
     torch.bfloat16: _BFLOAT16.value,
     torch.int16: _REMAINDER.value,
+    torch.int8: _CODES.value,
 }
 STOCHASTIC = NEAREST | {torch.bfloat16: _BFLOAT16_STOCHASTIC.value}
 
@@ -27,10 +28,10 @@ def load(operand, tile):
 
     The width that does not apply is masked off. A branch would make each load wait for the last.
     """
-    index, inside = tile
+    index, inside = tile[0], tile[1]
     kind = operand[1]
-    wide = _read(operand, (index, inside & (kind == _FLOAT32)), tl.float32)
-    narrow = _read(operand, (index, inside & (kind != _FLOAT32)), tl.int16)
+    wide = read(operand, (index, inside & (kind == _FLOAT32)), tl.float32)
+    narrow = read(operand, (index, inside & (kind != _FLOAT32)), tl.int16)
     half = narrow.to(tl.float16, bitcast=True).to(tl.float32)
     brain = (narrow.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return tl.where(kind == _FLOAT32, wide, tl.where(kind == _FLOAT16, half, brain))
@@ -40,15 +41,15 @@ def load(operand, tile):
 def store(operand, tile, value, seed):
     kind = operand[1]
     if kind == _FLOAT32:
-        _write(operand, tile, value)
+        write(operand, tile, value)
     elif kind == _FLOAT16:
-        _write(operand, tile, value.to(tl.float16))
+        write(operand, tile, value.to(tl.float16))
     else:
         if kind == _BFLOAT16_STOCHASTIC:
             carry = (mix(tile[0].to(tl.uint32) + seed) >> 16).to(tl.int32)
         else:  # To the nearest, and ties to even.
             carry = 0x7FFF + ((value.to(tl.int32, bitcast=True) >> 16) & 1)
-        _write(operand, tile, _high_half(value, carry))
+        write(operand, tile, _high_half(value, carry))
 
 
 @triton.jit
@@ -56,11 +57,11 @@ def load_weight(weight, master, tile):
     """`precision.join_master`, where there is a master."""
     value = load(weight, tile)
     if master[1] == _REMAINDER:
-        bits = value.to(tl.int32, bitcast=True) + _read(master, tile, tl.int16).to(tl.int32)
+        bits = value.to(tl.int32, bitcast=True) + read(master, tile, tl.int16).to(tl.int32)
         joined = bits.to(tl.float32, bitcast=True)
         value = tl.where(joined == joined, joined, value)
     elif master[1] == _FLOAT32:
-        copy = _read(master, tile, tl.float32)
+        copy = read(master, tile, tl.float32)
         value = tl.where(copy.to(tl.float16).to(tl.float32) == value, copy, value)
     return value
 
@@ -70,12 +71,12 @@ def store_weight(weight, master, tile, value, seed):
     """`precision.split_master`, where there is a master."""
     if master[1] == _REMAINDER:
         remainder = tl.where(value == value, value.to(tl.int32, bitcast=True), 0)
-        _write(weight, tile, _high_half(value, 0x8000))
-        _write(master, tile, remainder.to(tl.int16))
+        write(weight, tile, _high_half(value, 0x8000))
+        write(master, tile, remainder.to(tl.int16))
     else:
         store(weight, tile, value, seed)
         if master[1] == _FLOAT32:
-            _write(master, tile, value)
+            write(master, tile, value)
 
 
 @triton.jit
@@ -94,12 +95,12 @@ def _high_half(value, carry):
 
 
 @triton.jit
-def _read(operand, tile, DTYPE: tl.constexpr):
-    index, inside = tile
+def read(operand, tile, DTYPE: tl.constexpr):
+    index, inside = tile[0], tile[1]
     return tl.load(operand[0].to(tl.pointer_type(DTYPE)) + index, mask=inside, other=0)
 
 
 @triton.jit
-def _write(operand, tile, value):
-    index, inside = tile
+def write(operand, tile, value):
+    index, inside = tile[0], tile[1]
     tl.store(operand[0].to(tl.pointer_type(value.dtype)) + index, value, mask=inside)

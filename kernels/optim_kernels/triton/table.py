@@ -2,12 +2,13 @@
 """One launch over many tensors: the table that the host writes and each program reads.
 
 A row describes tensors that line up element for element. Their formats are data in the row, not
-compile-time constants, so a kernel has only two builds and the self-check can run them all:
-one for rows that allow 16-byte accesses, and one for the rest.
+compile-time constants, so a kernel has few builds and the self-check can run them all: one for
+rows that allow 16-byte accesses and one for the rest, and the same again where it takes int8 codes.
 """
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from optim_kernels import quantization
 from optim_kernels.operands import Noise
 from optim_kernels.triton import formats
 
@@ -24,9 +26,11 @@ from optim_kernels.triton import formats
 WARPS = 8
 TILE = tl.constexpr(4 * 32 * WARPS)
 SPAN = tl.constexpr(16 * TILE.value)  # The elements of one program.
+BLOCK = tl.constexpr(quantization.BLOCK)
 
 # A row's columns. Each operand takes two: its address and its format.
-_FIRST_PROGRAM, _NUMEL, _STEP, _NOISE_KEY, _NOISE_OFFSET, _OPERANDS = map(tl.constexpr, range(6))
+_FIRST_PROGRAM, _NUMEL, _STEP, _NOISE_KEY, _NOISE_OFFSET = map(tl.constexpr, range(5))
+_ROW_LENGTH, _SCALES, _OPERANDS = map(tl.constexpr, (5, 6, 8))
 _MAX_OPERANDS = 6
 _WIDTH = tl.constexpr(_OPERANDS.value + 2 * _MAX_OPERANDS)
 
@@ -37,6 +41,8 @@ class Row(NamedTuple):
     operands: Sequence[Tensor | None]
     step: Tensor | None = None
     noise: Noise | None = None
+    scales: Sequence[Tensor] = ()
+    """Of the moments, if they are in codes. The row then counts each block as a full one."""
 
 
 class Table(NamedTuple):
@@ -51,11 +57,18 @@ def tables(rows: Sequence[Row], device: torch.device) -> Iterator[Table]:
     span, width = SPAN.value, _WIDTH.value
     cells = {True: array("q"), False: array("q")}
     programs = {True: 0, False: 0}
-    for operands, step, noise in rows:
+    for operands, step, noise, scales in rows:
         assert operands[0] is not None
         numel = operands[0].numel()
+        coding = [0, 0, 0]
+        if scales:
+            coding[: 1 + len(scales)] = (
+                math.prod(operands[0].shape[scales[0].ndim - 1 :]),
+                *(each.data_ptr() for each in scales),
+            )
+            numel = BLOCK.value * scales[0].numel()
         codes = formats.NEAREST if noise is None else formats.STOCHASTIC
-        pairs, low_bits = [0] * (2 * _MAX_OPERANDS), 4 * numel
+        pairs, low_bits = [0] * (2 * _MAX_OPERANDS), 4 * (coding[0] or numel)
         for place, tensor in enumerate(operands):
             if tensor is not None:
                 pairs[2 * place] = address = tensor.data_ptr()
@@ -64,7 +77,8 @@ def tables(rows: Sequence[Row], device: torch.device) -> Iterator[Table]:
         aligned = low_bits % 16 == 0
         key, offset = noise or (0, 0)
         counter = 0 if step is None else step.data_ptr()
-        cells[aligned].extend((programs[aligned], numel, counter, key % 2**32, offset, *pairs))
+        cells[aligned].extend((programs[aligned], numel, counter, key % 2**32, offset))
+        cells[aligned].extend((*coding, *pairs))
         programs[aligned] += -(-numel // span)
     for aligned, flat in cells.items():
         if programs[aligned]:
@@ -105,6 +119,31 @@ def locate(table, rows, ALIGNED: tl.constexpr):
 def tile(start, stop):
     index = start + tl.arange(0, TILE).to(tl.int64)
     return index, index < stop
+
+
+@triton.jit
+def tile_of(row, start, stop, ALIGNED: tl.constexpr, CODED: tl.constexpr):
+    """`tile`; or for codes one line for each block, then the blocks' numbers and which exist."""
+    if CODED:
+        length = tl.load(row + _ROW_LENGTH)
+        per_row = tl.cdiv(length, BLOCK)
+        block = start // BLOCK + tl.arange(0, TILE // BLOCK).to(tl.int64)
+        exists, column = block * BLOCK < stop, block % per_row * BLOCK
+        first, size = block // per_row * length + column, tl.where(exists, length - column, 0)
+        if ALIGNED:
+            first, size = tl.multiple_of(first, 4), tl.multiple_of(size, 4)
+        lane = tl.arange(0, BLOCK)[None, :]
+        at = first[:, None] + lane, lane < size[:, None], block, exists
+    else:
+        at = tile(start, stop)
+    return at
+
+
+@triton.jit
+def scales_of(row, PLACE: tl.constexpr):
+    """What `codes.load_moment` and `codes.store_moment` take: the scales and the threshold."""
+    turn = (step_of(row) % 4096 * 2531 % 4096).to(tl.float32)
+    return tl.load(row + _SCALES + PLACE).to(tl.pointer_type(tl.int16)), (turn + 0.5) * (1 / 4096)
 
 
 @triton.jit

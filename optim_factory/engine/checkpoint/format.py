@@ -22,13 +22,13 @@ from optim_factory.engine.guard import Guard
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
-from optim_factory.engine.state import State, TensorSpec
+from optim_factory.engine.state import State, TensorSpec, is_in_codes
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
 from optim_factory.engine.torch_keys import SWITCHES
 from optim_factory.errors import CheckpointError
 
-VERSION = 2
+VERSION = 3
 """The newest format that this release reads."""
 RECORD = "optim_factory"
 LIVE_RECORD = json.dumps({"format": 1})
@@ -80,6 +80,8 @@ class SavedParam(NamedTuple):
     call: int | None = None
     was_unplanned: bool = False
     """Whether it had only a number for a name."""
+    in_codes: Sequence[str] = ()
+    """The moments that were saved in int8."""
 
 
 class Saved(NamedTuple):
@@ -102,8 +104,8 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
     infos = iter(live.params)
     keys = {key for group in packed["param_groups"] for key in group["params"]}
     groups, state = [], {key: value for key, value in packed["state"].items() if key not in keys}
-    held = (value for key, value in packed["state"].items() if key in keys)
-    names = _names_to_unify(held) if live.fsdp1 else []
+    states = (value for key, value in packed["state"].items() if key in keys)
+    names = _names_to_unify(states) if live.fsdp1 else []
     progress = {"update": live.timeline.update, **live.guard.progress(live.options)}
     shared = {
         "format": _format_needed(live),
@@ -127,6 +129,9 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             "views": [live.views.get(info.name) for info in own],
             "has_state": ["step" in packed["state"].get(key, ()) for key in group["params"]],
         }
+        held = (packed["state"].get(key, {}) for key in group["params"])
+        if any(coded := [[name for name in each if is_in_codes(each, name)] for each in held]):
+            record["in_codes"] = coded
         progress.pop("spikes", None)  # It is long, so only the first group has it.
         groups.append({**group, RECORD: json.dumps(record)})
         for key, info in zip(group["params"], own, strict=True):
@@ -136,8 +141,10 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
 
 
 def _format_needed(live: Live) -> int:
-    """2 where a release that knows only format 1 would drop something that moves the weights."""
+    """The oldest one whose readers would neither drop nor misread anything."""
     options = live.options
+    if "int8" in (options.state_dtype, *(group.get("state_dtype") for group in live.groups)):
+        return 3
     newer = options.cautious_weight_decay, options.skip_spikes, options.weight_average
     switches = (key not in live.rules.keys and g.get(key) for g in live.groups for key in SWITCHES)
     is_newer = any(newer) or options.clip_scope != "global" or live.timeline.has_stages
@@ -184,19 +191,20 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
         if record["initial_lr"] is not None:
             settings.setdefault("initial_lr", record["initial_lr"])
         # DCP lists `params` in the live order, and leaves all else in the saved one.
-        described = zip(record["shapes"], record["views"], record["has_state"], strict=True)
+        coded = record.get("in_codes", [()] * len(record["shapes"]))
+        described = zip(record["shapes"], record["views"], record["has_state"], coded, strict=True)
         by_key = any(isinstance(key, str) for key in group["params"])
         order = group.get("param_names", group_names) if by_key else group_names
         details = dict(zip(order, described, strict=False))
         is_numbered = any(name.startswith("#") for name in group.get("param_names", ()))
         place = index, group.get("name"), record.get("added_with"), is_numbered
         for key, name in zip(group["params"], group_names, strict=True):
-            shape, view, has_state = details.get(name, (None, None, True))
+            shape, view, has_state, in_codes = details.get(name, (None, None, True, ()))
             state = checkpoint["state"].get(key) if has_state else {}
             if state and "remainder" in state:
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
             shape = None if shape is None else (*shape,)
-            params[name] = SavedParam(settings, state, shape, view, *place)
+            params[name] = SavedParam(settings, state, shape, view, *place, in_codes)
     options = dict(record["options"])
     is_loose = "uniform" in record
     # The first release took a spelling such as "Master" from `AdamW`, and ran it as native.

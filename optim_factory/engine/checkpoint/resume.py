@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from optim_factory.engine.checkpoint.format import Live, Progress, Saved, SavedP
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
-from optim_factory.engine.state import AVERAGE, State, is_own_shard
+from optim_factory.engine.small_state import SCALES
+from optim_factory.engine.state import AVERAGE, State, TensorSpec, is_own_shard, scales_spec
 from optim_factory.engine.table import Group
 from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
 from optim_factory.errors import CheckpointError, changed_settings, listed
@@ -134,9 +136,9 @@ def _misfits(
         or (param.state is None and not info.param.requires_grad)
     ):
         return
-    specs = live.specs(info, rule, options)
+    specs = _as_stored(param, info, rule, live, options)
     wrote = live.rules.of({**live.groups[info.group], "amsgrad": False, **param.settings})
-    written = specs.keys() & live.specs(info, wrote, options).keys()
+    written = specs.keys() & _as_stored(param, info, wrote, live, options).keys()
     if not saved.options.get("weight_average") and wrote._average_decay() is None:
         written -= {AVERAGE}
     needed = {
@@ -160,6 +162,18 @@ def _misfits(
             yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
 
 
+def _as_stored(
+    param: SavedParam, info: ParamInfo, rule: Rule, live: Live, options: Options
+) -> Mapping[str, TensorSpec]:
+    """The rule's state in the form that the checkpoint has it: the load converts codes."""
+    in_floats = copy.copy(rule)
+    in_floats._state_dtype = "auto"
+    specs = dict(live.specs(info, in_floats, options))
+    for name in specs.keys() & param.in_codes:
+        specs |= {name: TensorSpec(torch.int8, info.shape), name + SCALES: scales_spec(info.shape)}
+    return specs
+
+
 def _settings(index: int, found: list[Group], live: Live) -> Group:
     """The settings that live group `index` goes on with; `found` are those its parameters had."""
     ours = format.settings_of(live.groups[index])
@@ -174,8 +188,9 @@ def _settings(index: int, found: list[Group], live: Live) -> Group:
 
 
 def _with_switches(theirs: Group, ours: Group) -> Group:
-    """A saved group that lacks one of them had it off."""
-    return {key: False for key in SWITCHES if key in ours} | theirs
+    """A saved group that lacks one of them had it off, or inherited it."""
+    absent = {**dict.fromkeys(SWITCHES, False), "state_dtype": None}
+    return {key: value for key, value in absent.items() if key in ours} | theirs
 
 
 def continued(ours: Group, theirs: Group, options: Options) -> Group:

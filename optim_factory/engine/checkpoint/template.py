@@ -133,10 +133,10 @@ def _fit_keys(wanted: dict[str, Any], stored: Mapping[str, Any], by_position: bo
         if size is None or "." in key:
             continue
         dtype = item.properties.dtype
-        if isinstance(target, Tensor) and not (
-            by_position and (target.shape, target.dtype) != (size, dtype)
-        ):
-            continue
+        if isinstance(target, Tensor):
+            is_strict = by_position or torch.int8 in (target.dtype, dtype)  # Never cast codes.
+            if not is_strict or (target.shape, target.dtype) == (size, dtype):
+                continue
         model = next((tensor for tensor in tensors if tensor.shape == size), None)
         if model is None:
             wanted[key] = torch.zeros(size, dtype=dtype)

@@ -27,6 +27,7 @@ from optim_factory.engine.checkpoint.resume import continued, group_edits, repor
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule
+from optim_factory.engine.small_state import flat_refusal
 from optim_factory.engine.stateful import check_options
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
@@ -111,6 +112,10 @@ class PartitionedOptimizer(Optimizer):
                 )
                 raise ConfigError(problem, fix=fix, key="optimizer.local_params")
             _refuse_recipes(options, timeline)
+            if any(
+                states.wants_int8(template._rules.of(g), options) for g in template.param_groups
+            ):
+                raise flat_refusal("DeepSpeed")
             template._timeline = timeline
             check_options(template._rules, options)
             for group in template.param_groups if is_flat else ():

@@ -41,7 +41,8 @@ def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capabil
     instruction, shared_memory = GPUS[capability]
     builds = list(self_check_builds(device, capability).values())
     kernels = {n for n, f in vars(elementwise).items() if getattr(f, "do_not_specialize", None)}
-    assert sorted(b.name for b in builds) == sorted([*kernels] * 2 + ["_lower_triangle"] * 3)
+    expected = [*kernels, "adam", "muon_direction"] * 2 + ["_lower_triangle"] * 3  # Two take codes.
+    assert sorted(b.name for b in builds) == sorted(expected)
     for build in builds:
         ptx = build.asm["ptx"]
         assert build.asm["cubin"]
@@ -66,7 +67,9 @@ def test_no_step_needs_a_build_that_the_self_check_has_not_run(device):
                 for param in model.parameters():
                     param.grad = torch.ones_like(param)
                 config = {"optimizer_type": rule, "precision": precision, "learning_rate": 1}
-                build_optimizer(model, {**config, "skip_nonfinite": False}).step()
+                for state_dtype in ("auto", "int8"):
+                    keys = {"skip_nonfinite": False, "state_dtype": state_dtype}
+                    build_optimizer(model, config | keys).step()
 
     with (
         mock.patch.object(triton, "load", triton.TritonBackend),

@@ -23,6 +23,7 @@ enum { CODE_INT = 0, CODE_FLOAT = 2, CODE_BFLOAT = 4 };
 
 static int64_t format_of(const View *v) {
     if (v->code == CODE_FLOAT) return v->bits == 32 ? FLOAT32 : v->bits == 16 ? FLOAT16 : UNUSABLE;
+    if (v->code == CODE_INT && v->bits == 8) return INT8;
     if (v->code == CODE_INT) return v->bits == 64 ? INT64 : v->bits == 16 ? INT16 : UNUSABLE;
     return v->code == CODE_BFLOAT && v->bits == 16 ? BFLOAT16 : UNUSABLE;
 }

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-enum { UNUSABLE = -1, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64 };  // An Array is of floats.
+enum { UNUSABLE = -1, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64, INT8 };
 
 typedef struct {
     void *data;

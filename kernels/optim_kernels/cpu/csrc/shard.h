@@ -13,6 +13,8 @@ typedef struct {
     void *master;  // NULL, a bfloat16 weight's int16 remainder, or a float16 weight's float32 copy.
     Array weight, grad;
     Array moments[3];  // Those that the rule lacks are NULL.
+    int64_t width;  // Of a row, where moments are in codes; else 0. Only quantized.c reads those.
+    uint16_t *scales[2];
 } ParamShard;
 
 // The vector of a shard that an update is at.
@@ -123,6 +125,8 @@ INLINE void sweep(const ParamShard *shard, float grad_scale, int64_t begin, int6
     sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16});
     sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, BFLOAT16, .stochastic = true});
     sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, FLOAT32, .master = true});
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, FLOAT32});  // Decoded moments.
+    sweep_if(&c, end, formula, constants, (Precision){BFLOAT16, FLOAT32, .stochastic = true});
     sweep_if(&c, end, formula, constants, (Precision){FLOAT16, FLOAT32, .master = true});
     for (c.count = LANES; c.at + LANES <= end; c.at += LANES) formula(&c, constants);
     if ((c.count = end - c.at) > 0) formula(&c, constants);

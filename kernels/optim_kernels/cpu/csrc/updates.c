@@ -4,13 +4,25 @@
 #include <math.h>
 
 #include "chunks.h"
+#include "quantized.h"
 
 // What every pass gets. `settings` is the kernel's struct of doubles, which backend.py fills.
 typedef struct {
     const ParamShard *shards;
     const void *settings;
     float grad_scale;
+    Range *range;
 } Pass;
+
+static double step_chunk(const void *context, Chunk chunk) {
+    const Pass *pass = context;
+    step_range(pass->shards + chunk.row, pass->range, pass, chunk.begin, chunk.end);
+    return 0;
+}
+
+static void run(int threads, int64_t count, Pass pass) {
+    sum_over_chunks(threads, count, pass.shards, sizeof *pass.shards, step_chunk, &pass);
+}
 
 INLINE Floats scaled_sum(float factor, Floats x, Floats y) { return fmadd(splat(factor), x, y); }
 
@@ -73,10 +85,9 @@ INLINE void adam_formula(const Cursor *c, const void *constants) {
     move_weight(c, old, w, k->ema);
 }
 
-static double adam_chunk(const void *context, Chunk chunk) {
+static void adam_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
     const Pass *pass = context;
     const Adam *rule = pass->settings;
-    const ParamShard *shard = pass->shards + chunk.row;
     int64_t step = *shard->step;
     AdamStep k = {
         .l2 = rule->l2,
@@ -91,8 +102,7 @@ static double adam_chunk(const void *context, Chunk chunk) {
         .cautious = rule->cautious,
         .ema = ema_step(rule->ema, shard),
     };
-    sweep(shard, pass->grad_scale, chunk.begin, chunk.end, adam_formula, &k);
-    return 0;
+    sweep(shard, pass->grad_scale, begin, end, adam_formula, &k);
 }
 
 typedef struct {
@@ -112,13 +122,11 @@ INLINE void sgd_formula(const Cursor *c, const void *constants) {
     move_weight(c, w, scaled_sum(-k->rule.lr, g, w), k->ema);
 }
 
-static double sgd_chunk(const void *context, Chunk chunk) {
+static void sgd_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
     const Pass *pass = context;
     const Sgd *rule = pass->settings;
-    const ParamShard *shard = pass->shards + chunk.row;
     SgdStep k = {*rule, ema_step(rule->ema, shard)};
-    sweep(shard, pass->grad_scale, chunk.begin, chunk.end, sgd_formula, &k);
-    return 0;
+    sweep(shard, pass->grad_scale, begin, end, sgd_formula, &k);
 }
 
 typedef struct {
@@ -139,27 +147,24 @@ INLINE void adagrad_formula(const Cursor *c, const void *constants) {
     move_weight(c, w, scaled_sum(-k->rule.lr, g / (root(total) + (float)k->rule.eps), w), k->ema);
 }
 
-static double adagrad_chunk(const void *context, Chunk chunk) {
+static void adagrad_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
     const Pass *pass = context;
     const Adagrad *rule = pass->settings;
-    const ParamShard *shard = pass->shards + chunk.row;
     AdagradStep k = {*rule, ema_step(rule->ema, shard)};
-    sweep(shard, pass->grad_scale, chunk.begin, chunk.end, adagrad_formula, &k);
-    return 0;
+    sweep(shard, pass->grad_scale, begin, end, adagrad_formula, &k);
 }
 
 EXPORT void adam(int threads, int64_t count, const ParamShard *shards, const Adam *rule, double scale) {
-    sum_over_chunks(threads, count, shards, sizeof *shards, adam_chunk, &(Pass){shards, rule, scale});
+    run(threads, count, (Pass){shards, rule, scale, adam_range});
 }
 
 EXPORT void sgd(int threads, int64_t count, const ParamShard *shards, const Sgd *rule, double scale) {
-    sum_over_chunks(threads, count, shards, sizeof *shards, sgd_chunk, &(Pass){shards, rule, scale});
+    run(threads, count, (Pass){shards, rule, scale, sgd_range});
 }
 
 EXPORT void adagrad(int threads, int64_t count, const ParamShard *shards, const Adagrad *rule,
                     double scale) {
-    sum_over_chunks(threads, count, shards, sizeof *shards, adagrad_chunk,
-                    &(Pass){shards, rule, scale});
+    run(threads, count, (Pass){shards, rule, scale, adagrad_range});
 }
 
 EXPORT void advance(int64_t count, int64_t *const *steps) {
@@ -207,12 +212,18 @@ typedef struct {
     void (*range)(const ParamShard *, const Muon *, int64_t, int64_t, Array);
 } MuonPass;
 
-static double muon_chunk(const void *context, Chunk chunk) {
+static void muon_range(const ParamShard *given, const void *context, int64_t begin, int64_t end) {
     const MuonPass *pass = context;
-    ParamShard shard = pass->shards[chunk.row];
-    Array other = shard.moments[1].data ? skip(shard.moments[1], chunk.begin) : (Array){0};
+    ParamShard shard = *given;
+    Array other = shard.moments[1].data ? skip(shard.moments[1], begin) : (Array){0};
     shard.moments[1] = (Array){0};
-    pass->range(&shard, pass->rules + chunk.row, chunk.begin, chunk.end - chunk.begin, other);
+    pass->range(&shard, pass->rules, begin, end - begin, other);
+}
+
+static double muon_chunk(const void *context, Chunk chunk) {
+    MuonPass pass = *(const MuonPass *)context;
+    pass.rules += chunk.row;
+    step_range(pass.shards + chunk.row, muon_range, &pass, chunk.begin, chunk.end);
     return 0;
 }
 
