@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optim_factory import plan as planning
-from optim_factory._compat import device_types, local, monitors_group_names
+from optim_factory._compat import device_types, local
 from optim_factory.config import (
     MatrixKeys,
     OptimizerConfig,
@@ -27,7 +27,7 @@ from optim_factory.engine.matrix_step import recipe_of
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
-from optim_factory.engine.pieces import name_uniquely
+from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.replanning import Replanner
 from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import ConfigError
@@ -102,9 +102,10 @@ def build_optimizer(
         else:
             refuse_engine_options(config, options)
             refuse_unread_keys(config, optimizer)
-            StepHooks(options, wrapping, watch, timeline).install(optimizer)
-        if options.unique_group_names or monitors_group_names():
-            name_uniquely(optimizer.param_groups, timeline)
+            StepHooks(options, wrapping, watch, Replanner(model, config), timeline).install(
+                optimizer
+            )
+        name_pieces(optimizer.param_groups, options, timeline)
     planning.freeze(plan, model)
     return optimizer
 

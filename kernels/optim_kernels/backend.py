@@ -22,6 +22,7 @@ from optim_kernels.updates import Adam, MatrixJob, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
 _AMX_MIN_SIDE = 256
+_FLOAT16_MAX = 65504
 
 
 class Backend:
@@ -129,6 +130,9 @@ class Backend:
                 direction = job.update.direction(p := Fp32View(piece, decision))
                 if out is not None:
                     (out if index is None else out[index]).copy_(direction)
+                for stored, moment in zip(piece.moments, p.moments, strict=True):
+                    if stored.dtype == torch.float16:  # One inf would turn a whole matrix into NaN.
+                        moment.clamp_(-_FLOAT16_MAX, _FLOAT16_MAX)
                 p.store_moments()
 
     def muon_descend(

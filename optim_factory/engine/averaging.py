@@ -115,5 +115,12 @@ class HookedAverage:
         self._loading = []
 
 
+def drop_hooked_average(optimizer: Optimizer) -> None:
+    """It would go stale."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and _COUNT in state:
+            del state[_COUNT], state[AVERAGE]
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import hook_attributes, local, monitors_group_names, step_depth
+from optim_factory._compat import hook_attributes, local, step_depth
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.provenance import warn
 from optim_factory.distributed.wrapping import Wrapping
-from optim_factory.engine.averaging import AveragedWeights, HookedAverage
+from optim_factory.engine.averaging import AveragedWeights, HookedAverage, drop_hooked_average
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
 from optim_factory.engine.checkpoint.template import unpack_groups
@@ -26,12 +27,14 @@ from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.options import Options, check_clip_scope
-from optim_factory.engine.pieces import name_uniquely
+from optim_factory.engine.pieces import name_pieces
+from optim_factory.engine.replanning import Replanner
 from optim_factory.engine.stats import NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
 from optim_factory.engine.table import Group, ParamTable, real
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.records import BASE_GROUP
 from optim_kernels.selection import select
 
 _COPIED = ("_options", "_wrapping", "_watch", "_guard", "_timeline")
@@ -71,11 +74,17 @@ class StepHooks:
     """
 
     def __init__(
-        self, options: Options, wrapping: Wrapping, watch: ModelWatch, timeline: Timeline
+        self,
+        options: Options,
+        wrapping: Wrapping,
+        watch: ModelWatch,
+        planner: Replanner,
+        timeline: Timeline,
     ) -> None:
         self._options, self._wrapping, self._watch = options, wrapping, watch
         self._guard = Guard()
         self.__setstate__({"_timeline": timeline})
+        self._planner = planner
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: vars(self)[key] for key in _COPIED}
@@ -83,6 +92,7 @@ class StepHooks:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._timeline: Timeline = state.get("_timeline") or Timeline()
+        self._planner: Replanner | None = None
         self._table: ParamTable | None = None
         self._live_groups: list[Group] = []
         self._beside: dict[str, Any] = {}
@@ -124,6 +134,7 @@ class StepHooks:
             methods["stats"] = self._read_stats
         if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
             methods["__setstate__"] = self._set_state
+            methods |= {"load_state_dict": self._load} if self._average else {}
         return attributes | {name: bind(method, optimizer) for name, method in methods.items()}
 
     def _publish(self, optimizer: Optimizer) -> None:
@@ -142,17 +153,25 @@ class StepHooks:
         optimizer.__class__.__setstate__(optimizer, state)
         self._after_load(optimizer)
 
+    def _load(self, alive: weakref.ref[Optimizer], state_dict: Any, **keys: Any) -> Any:
+        """Such a one would not show us the averages before it casts them."""
+        optimizer: Any = alive()
+        assert self._average
+        self._average.before_load(state_dict)
+        return optimizer.__class__.load_state_dict(optimizer, state_dict, **keys)
+
     def _add(self, alive: weakref.ref[Optimizer], param_group: Group) -> None:
         """torch wants names on every group or on none, and the plan has named the others."""
         optimizer: Any = alive()
-        groups = optimizer.param_groups
+        groups, given = optimizer.param_groups, set(param_group)
         (group,) = complete_groups(listed_group(param_group), groups, None)
         param_group.update(group)  # torch appends the very dict that it is given.
         if groups and RECORD in groups[0]:
             saving.add_record([param_group])
         optimizer.__class__.add_param_group(optimizer, param_group)
-        if self._options.unique_group_names or monitors_group_names():
-            name_uniquely(optimizer.param_groups, self._timeline)
+        name_pieces(optimizer.param_groups, self._options, self._timeline)
+        if self._planner and self._planner.model is not None:
+            _warn_of_unplanned(self._planner(param_group["params"]), param_group, given)
 
     def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
         optimizer: Any = alive()
@@ -166,9 +185,12 @@ class StepHooks:
 
     def _on_save(self, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         packed = saving.finish(packed, self._progress())
+        if self._timeline.update or not (self._timeline.has_stages or self._average):
+            return packed
         # torch keeps no state for a group that is still waiting.
-        may_differ = self._timeline.has_stages or self._average
-        return as_template(packed) if may_differ and not self._timeline.update else packed
+        configs = enumerate(map(self._timeline.config_of, optimizer.param_groups))
+        waiting = [index for index, config in configs if config and config.start_step]
+        return as_template(packed, waiting, can_regroup=False)
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
         self._beside, self._live_groups = saving.progress_beside(packed), optimizer.param_groups
@@ -183,6 +205,8 @@ class StepHooks:
         saving.restore(optimizer.param_groups, self._live_groups)
         if self._average:
             self._average.after_load(optimizer)
+        else:
+            drop_hooked_average(optimizer)
         self._publish(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
@@ -283,6 +307,18 @@ class StepHooks:
             if param.grad is not None:
                 self._hidden.append((param, param.grad))
                 param.grad = None
+
+
+def _warn_of_unplanned(planned: list[Group], added: Group, given: set[str]) -> None:
+    """Another package's optimizer takes a group as torch does, which the config may not expect."""
+    for piece in planned:
+        keys = piece.keys() - given - {"params", "param_names", "name", "matrices"}
+        if piece["name"] != BASE_GROUP or any(piece[key] != added.get(key) for key in keys):
+            warn(
+                f"add_param_group gives {listed(piece['param_names'])} the optimizer's defaults, "
+                "not what the config's groups and no-decay rules say. Set those in the group, or "
+                "leave the parameters trainable at the build and give them a start_step."
+            )
 
 
 def _is_dry_run(optimizer: Optimizer) -> bool:

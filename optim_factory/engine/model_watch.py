@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
@@ -21,8 +22,8 @@ class ModelWatch:
         self.model = model
         self._names = frozenset(names)
         self._pattern: list[bool] = []
-        self._idle: list[tuple[Mapping[str, Tensor | None], str]] = []
-        """Where the model keeps each of those. The tensors themselves may be replaced."""
+        self._idle: list[tuple[weakref.ref[nn.Module], list[str]]] = []
+        """Where the model keeps those. Nothing here may keep a weight alive."""
         self._steps = 0
         self._warned: set[str] = set()
 
@@ -42,16 +43,20 @@ class ModelWatch:
         self._pattern = pattern
 
     def _has_thawed(self) -> bool:
-        return any(getattr(own.get(key), "grad", None) is not None for own, key in self._idle)
+        modules = ((alive(), keys) for alive, keys in self._idle)
+        params = (
+            own_parameters(m).get(key) for m, keys in modules if m is not None for key in keys
+        )
+        return any(param is not None and param.grad is not None for param in params)
 
     def _compare(self, model: nn.Module, infos: Sequence[ParamInfo], any_grad: bool) -> None:
         live = dict(model.named_parameters())
         ours, theirs = {id(m.param) for m in infos}, set(map(id, live.values()))
+        idle = {id(p) for p in live.values() if id(p) not in ours and p.grad is None}
         self._idle = [
-            (own, key)
-            for own in map(own_parameters, model.modules())
-            for key, param in own.items()
-            if param is not None and id(param) not in ours and param.grad is None
+            (weakref.ref(module), keys)
+            for module in (model.modules() if idle else ())
+            if (keys := [key for key, p in own_parameters(module).items() if id(p) in idle])
         ]
         missed = [name for name, p in live.items() if id(p) not in ours and p.grad is not None]
         if not missed:

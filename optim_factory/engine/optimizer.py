@@ -27,7 +27,7 @@ from optim_factory.engine.state import average_decay, scales_of
 from optim_factory.engine.stats import Meter, NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients, in_turn
 from optim_factory.engine.table import ParamTable, real
-from optim_factory.engine.torch_keys import cycle_momentum, refuse_unknown
+from optim_factory.engine.torch_keys import refuse_unknown
 from optim_kernels.backend import Backend
 from optim_kernels.operands import ParamShard, StepDecision
 
@@ -116,7 +116,7 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
     @torch.no_grad()
     def _step(self, loss_scale: LossScale = LossScale()) -> None:  # noqa: B008
         self._timeline.begin_update()
-        self._pieces.follow(self.param_groups)
+        self._follow_edits()
         table, rules = self._bind(), self._group_rules()
         self._averaged.before_step(vars(self)["state"])
         if table.ranks and not self._ranks_agree:
@@ -138,8 +138,6 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         """From the groups as they are now, whoever has edited them."""
         rules = []
         for group in self.param_groups:
-            if self._rules.fallback and group["algorithm"] == self.algorithm:
-                cycle_momentum(group)
             rules.append(rule := self._rules.of(group))
             refuse_unknown(group, rule, self._rules.keys)
         return rules
@@ -151,7 +149,7 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         largest = math.inf
         if self._rules.fallback and table.dtypes != {torch.float64}:
             # The momentum is a sum, which tends to g/(1 − μ). An inf there becomes NaN weights.
-            momentum = max(rule.config.momentum for rule in rules)
+            momentum = max((rule.config.momentum for rule in rules), default=0)
             largest = _FLOAT32_MAX * max(1 - momentum, 1e-6) / 2
         groups, options = self.param_groups, self._options
         return Step(table, grads, groups, holds_matrices, options, self._timeline, loss, largest)

@@ -9,6 +9,7 @@ from optim_factory.config import OptimizerConfig
 from optim_factory.config.optimizer import SkipSpikesConfig, WeightAverageConfig
 from optim_factory.errors import ConfigError
 
+_FIRST_RELEASE = ("skip_nonfinite", "precision", "resume_settings")
 _UNSAVED = ("resume_settings", "resume_partial", "track_stats", "unique_group_names")
 """These leave the weights as they are, so they always follow the config."""
 
@@ -71,9 +72,10 @@ class Options:
     @classmethod
     def of(cls, config: OptimizerConfig, seed: int) -> Options:
         limit = config.max_grad_norm if config.enable_grad_clip else 0.0
-        shared = config.skip_nonfinite, config.precision, config.resume_settings
-        newer = [field.name for field in dataclasses.fields(cls)][len(shared) + 2 :]
-        return cls(limit, *shared, seed, *map(config._shared_key, newer))
+        first = {key: getattr(config, key) for key in _FIRST_RELEASE}
+        given = {"max_grad_norm": limit, "seed": seed, **first}
+        newer = (field.name for field in dataclasses.fields(cls) if field.name not in given)
+        return cls(**given, **{key: config._shared_key(key) for key in newer})
 
 
 def check_clip_scope(options: Options, has_halves: bool) -> None:

@@ -8,12 +8,16 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
+from optim_factory._compat import monitors_group_names
+from optim_factory.engine.options import Options
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
 
 
-def name_uniquely(groups: Sequence[Group], timeline: Timeline) -> None:
-    """The first group of a name keeps it. Each other adds what sets it apart: `base/no_decay`."""
+def name_pieces(groups: Sequence[Group], options: Options, timeline: Timeline) -> None:
+    """Where names must differ, the first keeps its own and the others grow: `base/no_decay`."""
+    if not (options.unique_group_names or monitors_group_names()):
+        return
     taken = {group.get("name") for group in groups}
     first: dict[str, Group] = {}
     for group in (group for group in groups if "name" in group):
@@ -35,7 +39,7 @@ def _differences(group: Group, first: Group, timeline: Timeline) -> list[str]:
 
 
 class AddedPieces:
-    """Callbacks add one group and then edit `param_groups[-1]["lr"]`: all its pieces follow.
+    """Callbacks add one group and then edit `param_groups[-1]["lr"]`: pieces of one rate follow.
 
     A group is known by its first parameter, since Lightning replaces the dicts when it resumes.
     """
@@ -48,7 +52,7 @@ class AddedPieces:
 
     def link(self, groups: Sequence[Group], pieces: Sequence[Group]) -> None:
         self._calls |= dict.fromkeys((id(g["params"][0]) for g in pieces), self._unused_number())
-        self._note([groups[0], *pieces])
+        self._note(groups)
 
     def _unused_number(self) -> int:
         return next(reversed(self._calls.values()), 0) + 1
@@ -66,39 +70,48 @@ class AddedPieces:
     def follow(self, groups: Sequence[Group]) -> None:
         if not self._calls:
             return
+        known = [group for group in groups if _key(group) in self._rates and _is_float(group)]
         by_call = defaultdict(list)
-        for group in groups:
-            if (call := self.call_of(group)) and _key(group) in self._rates:
-                by_call[call].append(group)
-        for *others, last in by_call.values():
-            for piece in others if self._has_moved(last) else ():
-                self._follow(piece, last, groups[0])
+        for group in known:
+            by_call[self.call_of(group)].append(group)
+        for *others, last in (pieces for call, pieces in by_call.items() if call):
+            if self._was_singled_out(last, known):
+                for piece in others:
+                    self._follow(piece, last, known[0])
         self._note(groups)
 
-    def _follow(self, piece: Group, last: Group, first: Group) -> None:
-        if not isinstance(piece["lr"], int | float):
-            return
-        was, last_was = self._rates[_key(piece)], self._rates[_key(last)]
-        if not self._has_moved(piece) and (last_was or was == last_was):
-            piece["lr"] = last["lr"] if was == last_was else last["lr"] * was / last_was
-        elif was == last_was and piece["lr"] != last["lr"]:
-            first_was = self._rates.get(_key(first))
-            # A scheduler has moved all groups by one factor, and then the last one was edited.
-            if first_was and math.isclose(piece["lr"] * first_was, was * float(first["lr"])):
-                piece["lr"] = last["lr"]
-            else:
-                warnings.warn(
-                    "add_param_group split a group into pieces, whose rates now differ. If that "
-                    "is not meant, set the rate of every group that it appended.",
-                    stacklevel=2,
-                )
+    def _was_singled_out(self, last: Group, groups: Sequence[Group]) -> bool:
+        """Not if a schedule moved it, or an edit of all groups of its kind."""
+        has_moved = last["lr"] != self._rates[_key(last)]
+        return has_moved and not any(self._moved_alike(g, last) for g in groups if g is not last)
 
-    def _has_moved(self, group: Group) -> bool:
-        return isinstance(group["lr"], int | float) and group["lr"] != self._rates[_key(group)]
+    def _moved_alike(self, a: Group, b: Group) -> bool:
+        was_a, was_b = self._rates[_key(a)], self._rates[_key(b)]
+        is_set_alike = a["lr"] == b["lr"] and was_a != a["lr"] and was_b != b["lr"]
+        return is_set_alike or bool(
+            was_a and was_b and math.isclose(a["lr"] * was_b, b["lr"] * was_a)
+        )
+
+    def _follow(self, piece: Group, last: Group, first: Group) -> None:
+        was = self._rates[_key(piece)]
+        is_untouched = piece["lr"] == was or self._moved_alike(piece, first)
+        if is_untouched and was == self._rates[_key(last)]:
+            piece["lr"] = last["lr"]
+        elif is_untouched or was == self._rates[_key(last)]:
+            warnings.warn(
+                "add_param_group split a group into pieces, and the last one's rate has moved "
+                "apart from the others'. If that is not meant, set the rate of every group that "
+                "it appended.",
+                stacklevel=2,
+            )
 
     def _note(self, groups: Sequence[Group]) -> None:
         """Reading a tensor's value might wait for the device, so those are left alone."""
-        self._rates |= {_key(g): g["lr"] for g in groups if isinstance(g["lr"], int | float)}
+        self._rates |= {_key(g): g["lr"] for g in groups if _is_float(g)}
+
+
+def _is_float(group: Group) -> bool:
+    return isinstance(group["lr"], int | float)
 
 
 def _key(group: Group) -> int | None:

@@ -18,6 +18,7 @@ from optim_factory.distributed.layouts import like
 from optim_factory.engine import checkpoint, state
 from optim_factory.engine.blank import BlankTensor, is_blank
 from optim_factory.engine.groups import write_settings
+from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.state import State
 from optim_factory.engine.stateful import StatefulOptimizer
 from optim_factory.engine.table import ParamTable
@@ -28,14 +29,17 @@ class SavingOptimizer(StatefulOptimizer):
         """Plain data, in the format of docs/checkpoints.md. It involves no other rank."""
         is_allocated = self._is_allocated()
         table = self._bind(recheck=True) if is_allocated else self._new_table()
-        self._pieces.follow(self.param_groups)
+        self._follow_edits()
         self._averaged.start_late(vars(self)["state"])
 
         def finish(_: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
             if not is_allocated:
                 packed["state"] |= dict(enumerate(self._blank_state(table)))
             finished = checkpoint.finish(packed, self._snapshot(table))
-            return finished if self._timeline.update else checkpoint.as_template(finished)
+            if self._timeline.update:
+                return finished
+            optional = range(len(self.param_groups)) if self._options.resume_partial else ()
+            return checkpoint.as_template(finished, optional, can_regroup=True)
 
         # As a hook, so that the users' own hooks see the finished checkpoint.
         with self.register_state_dict_post_hook(finish, prepend=True), self._packing(table):
@@ -114,11 +118,13 @@ class SavingOptimizer(StatefulOptimizer):
                 self.param_groups[:], self._views = groups, views
                 raise
             self._go_on_from(resumed, table)
-            self._name_groups()
+            name_pieces(self.param_groups, self._options, self._timeline)
 
     def _go_on_from(self, resumed: checkpoint.Resumed, table: ParamTable) -> None:
         write_settings(self.param_groups, resumed.groups)
         self._pieces.restore(self.param_groups, resumed.calls)
+        self._cycling.accept(self.param_groups)
+        self._timeline.set_stages(resumed.stages)
         if resumed.added:
             self._rules.main.config = dataclasses.replace(self._rules.main.config, **resumed.added)
         self._options, self._guard.resumed_at = resumed.options, resumed.step

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from optim_factory._compat import is_fsdp1_parameter, monitors_group_names
+from optim_factory._compat import is_fsdp1_parameter
 from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import Wrapping, flattened
@@ -23,12 +23,12 @@ from optim_factory.engine.guard import Guard
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.options import Options, check_clip_scope
 from optim_factory.engine.param import ParamInfo
-from optim_factory.engine.pieces import AddedPieces, name_uniquely
+from optim_factory.engine.pieces import AddedPieces, name_pieces
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group, ParamTable
 from optim_factory.engine.timeline import Timeline
-from optim_factory.engine.torch_keys import refuse_unknown
+from optim_factory.engine.torch_keys import MomentumCycle, refuse_unknown
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from optim_factory.registry import OPTIMIZERS
@@ -74,6 +74,7 @@ class StatefulOptimizer(Optimizer):
         self._table: ParamTable | None = None
         self._noise: dict[str, Noise] = {}
         self._has_codes = False
+        self._cycling = MomentumCycle()
         self._added: dict[int, None] = {}
         """The ids of the parameters that `add_param_group` has seen, in the order given."""
         self._pieces = AddedPieces()
@@ -248,16 +249,14 @@ class StatefulOptimizer(Optimizer):
         self._added |= dict.fromkeys(map(id, given))
         self._is_bound = False
         pieces = self.param_groups[len(self.param_groups) - len(groups) :]
-        own_curves = (
-            config and config.scheduler for config in map(self._timeline.config_of, pieces)
-        )
-        if len(pieces) > 1 and not (any(own_curves) or self._timeline.has_stages):
+        if len(pieces) > 1 and self._timeline.have_one_schedule(pieces):
             self._pieces.link(self.param_groups, pieces)
-        self._name_groups()
+        name_pieces(self.param_groups, self._options, self._timeline)
 
-    def _name_groups(self) -> None:
-        if self._options.unique_group_names or monitors_group_names():
-            name_uniquely(self.param_groups, self._timeline)
+    def _follow_edits(self) -> None:
+        """Completes what callbacks and torch's schedulers have written to the groups."""
+        self._pieces.follow(self.param_groups)
+        self._cycling.follow(self.param_groups, self._rules.main.name)
 
     def _check_group(self, group: Group, new: set[int]) -> None:
         rule = self._rules.of(complete := {**self.defaults, **group})
@@ -285,12 +284,16 @@ class StatefulOptimizer(Optimizer):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in _COPIED}}
+        self._averaged.start_late(vars(self)["state"])
+        ours = {name: vars(self)[name] for name in _COPIED}
+        calls = list(map(self._pieces.call_of, self.param_groups))
+        return {**super().__getstate__(), **ours, "_calls": calls}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_bindings()
         self._timeline = Timeline()
         super().__setstate__(state if "_rules" in state else _upgraded(self._rule, state))
+        self._pieces.restore(self.param_groups, vars(self).pop("_calls", ()))
         self.defaults.pop("differentiable")  # torch adds it, and it would become a group key.
         self._added = dict.fromkeys(id(p) for group in self.param_groups for p in group["params"])
 

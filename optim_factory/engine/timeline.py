@@ -69,6 +69,19 @@ class Timeline:
         """Whether some group takes part in only some of the updates."""
         return any(group.start_step or group.stop_step for group in self.groups.values())
 
+    def have_one_schedule(self, groups: Collection[Group]) -> bool:
+        configs = filter(None, map(self.config_of, groups))
+        apart = [c.name for c in configs if c.scheduler or c.start_step or c.stop_step]
+        return not apart or apart == apart[:1] * len(groups)
+
+    def stages(self) -> dict[str, tuple[int, int | None]]:
+        """By lr group, its `start_step` and `stop_step`."""
+        return {name: (group.start_step, group.stop_step) for name, group in self.groups.items()}
+
+    def set_stages(self, stages: Mapping[str, tuple[int, int | None]]) -> None:
+        for name, (start, stop) in stages.items():
+            self.groups[name].start_step, self.groups[name].stop_step = start, stop
+
     def is_active(self, group: Group) -> bool:
         if (config := self.config_of(group)) is None:
             return True

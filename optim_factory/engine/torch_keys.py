@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.table import Group
@@ -32,6 +32,8 @@ def refuse_unknown(group: Group, rule: Rule, own_keys: Collection[str]) -> None:
 def _is_honoured(key: str, group: Group, rule: Rule) -> bool:
     if key == "decoupled_weight_decay":
         return bool(group[key]) == rule.decoupled_decay or not group.get("weight_decay")
+    if key == "adjust_lr_fn":  # None is a choice too.
+        return not isinstance(rule, MatrixRule)
     if key == "maximize" and not isinstance(rule, MatrixRule):
         return True
     return not group[key] or (key == "amsgrad" and rule._has_amsgrad)
@@ -42,10 +44,22 @@ def cycled_keys(group: Group) -> tuple[str, ...]:
     return ("betas", "momentum") if "max_momentum" in group else ()
 
 
-def cycle_momentum(group: Group) -> None:
+class MomentumCycle:
     """Where an optimizer has both keys, those two write only `betas`, which no matrix reads."""
-    if cycled_keys(group) and "betas" in group:
-        group["momentum"] = group["betas"][0]
+
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}
+        """By group. Each write makes a new tuple, so its identity tells of one."""
+
+    def follow(self, groups: Sequence[Group], algorithm: str) -> None:
+        for index, group in enumerate(groups):
+            is_written = cycled_keys(group) and group.get("betas") is not self._seen.get(index)
+            if is_written and group.get("algorithm") == algorithm:
+                self._seen[index] = group["betas"]
+                group["momentum"] = group["betas"][0]
+
+    def accept(self, groups: Sequence[Group]) -> None:
+        self._seen = {index: group.get("betas") for index, group in enumerate(groups)}
 
 
 def translate_muon(keys: Group) -> Group:

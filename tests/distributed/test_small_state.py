@@ -24,9 +24,13 @@ def start(layout, rule="muon", dtype=torch.float32, **keys):
     return model, build_optimizer(model, config(rule, **keys))
 
 
+def wide(tensor):
+    return tensor.int() if tensor.dtype == torch.int16 else tensor  # gloo gathers no int16.
+
+
 def everything(model, optimizer):
     params = named_parameters(model).items()
-    state = {n: {k: zoo.whole(t) for k, t in optimizer.state[p].items()} for n, p in params}
+    state = {n: {k: zoo.whole(wide(t)) for k, t in optimizer.state[p].items()} for n, p in params}
     return zoo.weights(model), state
 
 

@@ -5,17 +5,19 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
 
-from optim_factory import CheckpointError, build_optimizer, build_scheduler
+from optim_factory import AdamW, CheckpointError, build_optimizer, build_scheduler
 from tests.engine.support import (
     RULES,
     assert_same_bits,
     build,
     config,
+    net,
     snapshot,
     through_dcp,
     train,
@@ -82,3 +84,29 @@ def test_regrouping_is_refused_unless_it_is_done_as_the_error_says(tmp_path, inc
         through_dcp(tmp_path / "refused", source, start(include), flat)
     through_dcp(tmp_path / "taken", source, target, flat)
     assert_same_bits(state_by_name(*target), state_by_name(*source))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: AdamW(model.parameters()),
+        lambda model: build_optimizer(model, config("torch.optim.AdamW", weight_average={})),
+    ],
+)
+def test_state_under_other_names_is_missed_and_never_dropped(tmp_path, make):
+    source, target = (
+        nn.ModuleDict({key: nn.Linear(4, 4) for key in keys}) for keys in ("ab", "ac")
+    )
+    train(source, optimizer := make(source), [0])
+    with pytest.raises(CheckpointException, match="Missing key"):
+        through_dcp(tmp_path, (source, optimizer), (target, make(target)))
+
+
+def test_resume_partial_works_through_dcp(tmp_path):
+    source = net()
+    source.up.requires_grad_(False)
+    train(source, optimizer := build_optimizer(source, config("muon")), range(2))
+    model, resumed = build("muon", resume_partial=True)
+    with pytest.warns(UserWarning, match="lacks up.weight"):
+        through_dcp(tmp_path, (source, optimizer), (model, resumed))
+    assert [resumed.state[layer.weight]["step"] for layer in (model.up, model.down)] == [0, 2]

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -73,19 +74,42 @@ def test_all_pieces_of_an_added_group_follow_an_edit_of_the_last(rule):
     assert optimizer.param_groups[0]["lr"] == 0.005
 
 
-def test_pieces_keep_their_ratio_also_after_a_resume():
+@pytest.mark.parametrize("by", ["lightning", "deepcopy"])
+def test_pieces_still_follow_after_a_resume(by):
+    model, optimizer = with_a_late_backbone("muon")
+    optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
+    twin, resumed = copy.deepcopy((model, optimizer))
+    if by == "lightning":  # Its fine-tuning callbacks put new dicts in the groups' place.
+        twin, resumed = with_a_late_backbone("muon")
+        tensors = dict(twin.requires_grad_().named_parameters())
+        resumed.param_groups = [
+            {**group, "params": [tensors[name] for name in group["param_names"]]}
+            for group in optimizer.param_groups
+        ]
+        resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    resumed.param_groups[-1]["lr"] = 0.04
+    train(twin, resumed, [0])
+    assert [group["lr"] for group in resumed.param_groups[-2:]] == [0.04, 0.04]
+
+
+@pytest.mark.parametrize("factor", [0, 10])
+@pytest.mark.filterwarnings("error")
+def test_an_edit_of_all_groups_of_one_kind_leaves_the_other_pieces_alone(factor):
+    model, optimizer = with_a_late_backbone("muon")
+    optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
+    for group in optimizer.param_groups:
+        group["lr"] *= factor if group["algorithm"] == "adamw" else 1
+    train(model, optimizer, [0])
+    assert optimizer.param_groups[-2]["lr"] == 0.01
+
+
+def test_pieces_of_different_rates_do_not_follow_and_say_so():
     model, optimizer = with_a_late_backbone("muon", adamw_lr=0.001)
     optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
-    twin, resumed = with_a_late_backbone("muon", adamw_lr=0.001)
-    tensors = dict(twin.requires_grad_().named_parameters())
-    resumed.param_groups = [  # As Lightning's fine-tuning callbacks restore them.
-        {**group, "params": [tensors[name] for name in group["param_names"]]}
-        for group in optimizer.param_groups
-    ]
-    resumed.load_state_dict(through_disk(optimizer.state_dict()))
-    resumed.param_groups[-1]["lr"] *= 4
-    train(twin, resumed, [0])
-    assert [group["lr"] for group in resumed.param_groups[-2:]] == pytest.approx([0.04, 0.004])
+    optimizer.param_groups[-1]["lr"] = 0.5
+    with pytest.warns(UserWarning, match="add_param_group"):
+        train(model, optimizer, [0])
+    assert optimizer.param_groups[-2]["lr"] == 0.01
 
 
 def test_pieces_that_are_each_given_a_rate_keep_it_with_a_warning():
@@ -320,3 +344,35 @@ def test_a_zero_tensor_is_a_gradient_of_zeros(rule):
         return snapshot(model, optimizer)
 
     assert_same_bits(stepped(torch._efficientzerotensor), stepped(torch.zeros))
+
+
+def test_muons_momentum_saturates_in_float16(kernel):
+    model, optimizer = build("muon", torch.float16, max_grad_norm=0)
+    for _ in range(4):
+        model.up.weight.grad = gradient("up", (19, 6), 0).sign().half() * 3e4
+        optimizer.step()
+    assert model.up.weight.isfinite().all()
+    assert optimizer.state[model.up.weight]["momentum_buffer"].abs().min() == 65504
+
+
+def test_a_momentum_that_is_set_after_a_cycle_holds():
+    model, optimizer = build("muon")
+    train(model, optimizer, [0], OneCycleLR(optimizer, 0.02, total_steps=8))
+    train(model, optimizer, [1])
+    optimizer.param_groups[0]["momentum"] = 0.5
+    train(model, optimizer, [2])
+    assert optimizer.param_groups[0]["momentum"] == 0.5
+
+
+def test_a_registered_optimizer_says_that_it_does_not_plan_an_added_group():
+    model, optimizer = with_a_late_backbone("torch.optim.AdamW")
+    with pytest.warns(UserWarning, match=r"up\.bias the optimizer's defaults"):
+        optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
+
+
+def test_a_frozen_module_that_is_deleted_is_freed():
+    model, optimizer = with_a_late_backbone("adamw")
+    train(model, optimizer, [0])
+    alive = weakref.ref(model.up.weight)
+    del model.up
+    assert alive() is None

@@ -101,6 +101,7 @@ def test_an_average_can_be_started_and_dropped_on_resume(tmp_path, by_dcp):
 
     train(*(plain := build("muon")), range(3))
     model, optimizer = resumed(plain, "a", weight_average={"decay": 0.5, "warmup": False})
+    model, optimizer = copy.deepcopy((model, optimizer))
     train(model, optimizer, [3])
     expected = {name: (w + weights(plain[0])[name]) / 2 for name, w in weights(model).items()}
     torch.testing.assert_close(averaged(model, optimizer), expected)
@@ -299,3 +300,14 @@ def test_a_groups_key_that_a_registered_optimizer_would_not_read_is_refused(monk
     section = {"optimizer_type": "mine", "lr_groups": [{"name": "a", "match": "up", "beta": 0.1}]}
     with pytest.raises(ConfigError, match=r"lr_groups\[0\]\.beta.*does not read"):
         build_optimizer(net(), section)
+
+
+@pytest.mark.parametrize(("whose", "steps"), [("checkpoint", 3), ("config", 6)])
+def test_edited_stages_are_reported_without_a_scheduler_too(whose, steps):
+    train(*(first := build("adamw", lr_groups=STAGED)), range(4))
+    groups = [{**STAGED[0], "stop_step": None}]
+    model, optimizer = build("adamw", lr_groups=groups, resume_settings=whose)
+    with pytest.warns(UserWarning, match=r"stop_step of tower: \(2, 5\) in the checkpoint"):
+        optimizer.load_state_dict(first[1].state_dict())
+    train(model, optimizer, range(4, 8))
+    assert optimizer.state[model.up.weight]["step"] == steps

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optim_kernels.triton.codes import load_moment, store_moment
-from optim_kernels.triton.formats import ABSENT, load, load_weight, store, store_weight
+from optim_kernels.triton.formats import ABSENT, load, load_weight, saturated, store, store_weight
 from optim_kernels.triton.table import (
     TILE,
     locate,
@@ -165,7 +165,7 @@ def muon_direction(
         at = tile_of(row, offset, stop, ALIGNED, CODED)
         g, b = load(grad, at) * factor, load_moment(buffer, coding, at, CODED)
         b, direction = _accumulate(b, g, momentum, nesterov)
-        store_moment(buffer, coding, at, b, buffer_seed, CODED)
+        store_moment(buffer, coding, at, saturated(buffer, b), buffer_seed, CODED)
         if out[1] != ABSENT:
             store(out, at, direction, buffer_seed)
 

@@ -53,6 +53,13 @@ def store(operand, tile, value, seed):
 
 
 @triton.jit
+def saturated(operand, value):
+    """Within float16's range, if that is the operand's format. NaN stays NaN."""
+    held = tl.where(value > 65504, 65504.0, tl.where(value < -65504, -65504.0, value))
+    return tl.where(operand[1] == _FLOAT16, held, value)
+
+
+@triton.jit
 def load_weight(weight, master, tile):
     """`precision.join_master`, where there is a master."""
     value = load(weight, tile)

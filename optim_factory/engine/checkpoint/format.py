@@ -95,6 +95,7 @@ class Saved(NamedTuple):
     uniform: bool = False
     """Whether its state may have other dtypes than the optimizer's, and tensors to spare."""
     ramped: Collection[str] = ()
+    stages: Mapping[str, Sequence[int | None]] = MappingProxyType({})
     extras: Mapping[Any, Any] = MappingProxyType({})
     """What a program has put into `state` under keys that are no parameters."""
 
@@ -112,6 +113,7 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
         "algorithm": live.algorithm,
         "options": live.options.saved() | live.added(),
         "ramped": sorted(live.timeline.ramped),
+        **({"stages": live.timeline.stages()} if live.timeline.has_stages else {}),
         **({"uniform": True} if names else {}),
     }
     for group, call in zip(packed["param_groups"], live.calls, strict=True):
@@ -200,7 +202,7 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
         place = index, group.get("name"), record.get("added_with"), is_numbered
         for key, name in zip(group["params"], group_names, strict=True):
             shape, view, has_state, in_codes = details.get(name, (None, None, True, ()))
-            state = checkpoint["state"].get(key) if has_state else {}
+            state = (checkpoint["state"].get(key) or None) if has_state else {}
             if state and "remainder" in state:
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
             shape = None if shape is None else (*shape,)
@@ -210,9 +212,8 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
     # The first release took a spelling such as "Master" from `AdamW`, and ran it as native.
     if options["precision"] not in ("native", "master", "stochastic"):
         options["precision"], is_loose = None, True
-    return Saved(
-        record["algorithm"], params, options, progress, False, is_loose, record.get("ramped", ())
-    )
+    moving = record.get("ramped", ()), record.get("stages", {})
+    return Saved(record["algorithm"], params, options, progress, False, is_loose, *moving)
 
 
 def settings_of(group: Group) -> Group:

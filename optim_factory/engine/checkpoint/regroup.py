@@ -71,7 +71,8 @@ def _groups(saved: Saved, live: Live) -> list[Group] | None:
     what = f"another algorithm for {listed(p.name for p in moved)}" if moved else "other groups"
     warn(
         f"The checkpoint has {what} than the plan has now, and the run goes on with the "
-        "checkpoint's. `explain` shows what a new run would get."
+        "checkpoint's. `explain` shows what a new run would get. Build one of torch's schedulers "
+        "after this load, since it counts the groups."
     )
     as_saved = {info.name for info in (moved if follows_config else known)}
     old, new = defaultdict(list), defaultdict(list)
@@ -95,6 +96,9 @@ def _restored(members: list[ParamInfo], saved: Saved, live: Live) -> Group:
     )
     algorithm = param.settings.get("algorithm")
     unmoved = next((group for group in mates if group.get("algorithm") == algorithm), None)
+    if unmoved is None and live.options.resume_settings == "config":
+        names = listed(info.name for info in members)
+        warn(f"The config has no {algorithm} settings for {names}, so the checkpoint's hold there.")
     group = unmoved or {**live.groups[members[0].group], **param.settings}
     return {**_with_members(group, members), "name": param.group_name}
 

@@ -35,6 +35,7 @@ class Resumed(NamedTuple):
     added: dict[str, Any]
     """New values for the rule's `added_keys`."""
     progress: Progress
+    stages: dict[str, Any]
     calls: list[int | None]
     extras: Mapping[Any, Any]
     step: int
@@ -53,11 +54,12 @@ def resume(saved: Saved, live: Live) -> Resumed:
             by_group[info.group].append(param.settings)
     groups = [_settings(index, found, live) for index, found in enumerate(by_group)]
     rules = list(map(live.rules.of, groups))
-    options, added = live.options, {}
+    options, added, stages = live.options, {}, {}
     if options.resume_settings == "checkpoint" and not saved.foreign:
         theirs = {key: saved.options[key] for key in options.saved() if key != "precision"}
         options = dataclasses.replace(options, **theirs)
         added = {key: saved.options[key] for key in live.added()}
+        stages = _stages(saved, live)
     _refuse(
         [
             f"{info.name}: {problem}"
@@ -79,7 +81,15 @@ def resume(saved: Saved, live: Live) -> Resumed:
     step = max(
         (int(local(count)) for count in steps if not (count.is_meta or is_blank(count))), default=0
     )
-    return Resumed(state, groups, options, added, saved.progress, calls, saved.extras, step)
+    return Resumed(state, groups, options, added, saved.progress, stages, calls, saved.extras, step)
+
+
+def _stages(saved: Saved, live: Live) -> dict[str, Any]:
+    """The checkpoint's `start_step` and `stop_step`, for each lr group that it had too."""
+    plans = live.timeline.plans
+    names = {plans[name].group for name in plans.keys() & saved.params.keys()}
+    had = () if saved.foreign else names & live.timeline.groups.keys()
+    return {name: tuple(saved.stages.get(name, (0, None))) for name in had}
 
 
 def _own(state: State, names: Container[str]) -> State:
@@ -214,6 +224,8 @@ def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[st
         for theirs in found:
             for key, how in group_edits(theirs, ours, {*saved.ramped, *live.timeline.ramped}):
                 yield f"{key} of {_label(index, live)}: {how}"
+    for name, how in changed_settings(_stages(saved, live), live.timeline.stages()).items():
+        yield f"start_step and stop_step of {name}: {how}"
     views = {name: param.view for name, param in saved.params.items() if param.view}
     for name, how in changed_settings(views, live.views).items():
         yield f"{name}: {how} (this always follows the config)"

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +24,15 @@ class _FirstGroup(dict[str, Any]):
     """A group that notices DCP's walk. It is saved and copied as an ordinary mapping."""
 
     _is_fitted = False
+    optional: Collection[int] = ()
+    can_regroup = False
 
     def items(self) -> Any:
         if not self._is_fitted and (loading := _planned_load()):
             self._is_fitted = True
             root, stored = loading
             for prefix, packed in list(_holders(root, self, "")):
-                _fit(packed, _below(stored, prefix))
+                _fit(packed, _below(stored, prefix), self)
         return super().items()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -46,9 +48,13 @@ class _AllGroups(dict[str, Any]):
     groups: tuple[Group, ...] = ()
 
 
-def as_template(packed: dict[str, Any]) -> dict[str, Any]:
-    groups = packed["param_groups"]
-    groups[:1] = map(_FirstGroup, groups[:1])
+def as_template(
+    packed: dict[str, Any], optional: Collection[int], can_regroup: bool
+) -> dict[str, Any]:
+    """`optional` are the groups whose parameters may have no state in the checkpoint."""
+    if groups := packed["param_groups"]:
+        groups[0] = first = _FirstGroup(groups[0])
+        first.optional, first.can_regroup = optional, can_regroup
     return packed
 
 
@@ -89,33 +95,39 @@ def _below(stored: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     }
 
 
-def _fit(packed: dict[str, Any], stored: Mapping[str, Any]) -> None:
-    by_group: dict[int, dict[str, Any]] = defaultdict(dict)
-    for path, item in _below(stored, "param_groups.").items():
-        place, _, key = path.partition(".")
-        if not place.isdigit():  # The flat form, which DCP's own error describes well enough.
-            return
-        by_group[int(place)][key] = item
-    if not by_group:
+def _fit(packed: dict[str, Any], stored: Mapping[str, Any], first: _FirstGroup) -> None:
+    """Changes nothing where the checkpoint is another run's. DCP then names what it misses."""
+    groups, states = packed["param_groups"], packed["state"]
+    by_group = _by_owner(_below(stored, "param_groups."), str.isdigit)
+    by_param = _by_owner(_below(stored, "state."), set(map(str, states)).__contains__)
+    start = next(index for index, group in enumerate(groups) if group is first)
+    optional = {key for index in first.optional for key in groups[start + index]["params"]}
+    lacks_state = any(str(key) not in by_param for key in states.keys() - optional)
+    if lacks_state or not by_group or (len(by_group) != len(groups) and not first.can_regroup):
         return
-    groups, carrier = packed["param_groups"], _AllGroups()
-    groups[:] = [*groups, *({} for _ in by_group)][: len(by_group)]
-    for index, group in enumerate(groups):
-        _fit_keys(group, by_group[index])
-        group[_ALL_GROUPS] = carrier
-    carrier.groups = tuple(groups)
 
-    by_param: dict[str, dict[str, Any]] = {str(key): {} for key in packed["state"]}
-    for path, item in _below(stored, "state.").items():
+    groups[:] = [*groups, *({} for _ in by_group)][: len(by_group)]
+    carrier = _AllGroups()
+    carrier.groups = tuple(groups)
+    for index, group in enumerate(groups):
+        _fit_keys(group, by_group[str(index)])
+        group[_ALL_GROUPS] = carrier
+    for key, state in states.items():
+        if isinstance(state, dict):
+            states[key] = dict(state)  # It may be the optimizer's own.
+            _fit_keys(states[key], by_param[str(key)], by_position=isinstance(key, int))
+
+
+def _by_owner(stored: Mapping[str, Any], owns: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
+    """Splits each path after its longest start that is an owner: names hold dots too."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, item in stored.items():
         owner = path
-        while owner and owner not in by_param:
+        while owner and not owns(owner):
             owner = owner.rpartition(".")[0]
         if owner:
-            by_param[owner][path[len(owner) + 1 :]] = item
-    for key, state in packed["state"].items():
-        if isinstance(state, dict):
-            packed["state"][key] = state = dict(state)  # It may be the optimizer's own.
-            _fit_keys(state, by_param[str(key)], by_position=isinstance(key, int))
+            found[owner][path[len(owner) + 1 :]] = item
+    return found
 
 
 def _fit_keys(wanted: dict[str, Any], stored: Mapping[str, Any], by_position: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { BLOCK = 32, VECTORS = BLOCK / LANES, RUN_BLOCKS = 32 };
+enum { BLOCK = 32, VECTORS = BLOCK / LANES, RUN = 32 * BLOCK };
 
 #if LANES == 16
 INLINE Ints load_codes(const int8_t *from) {
@@ -64,68 +64,75 @@ INLINE void decode_block(float *to, const int8_t *codes, uint16_t scale) {
     }
 }
 
-// The scale of a block whose largest size has these bits, rounded up to bfloat16.
-INLINE Float scale_for(int32_t peak) {
-    return (Float){.bits = (max(peak, (Float){0x1p-100f}.bits) + 0xFFF0) & -0x10000};
-}
-
-INLINE uint16_t encode_block(int8_t *codes, const float *from, float threshold) {
-    Floats x[VECTORS];
-    Ints sizes[VECTORS], q[VECTORS], peak = {0}, negative = {0};
+// A block's scale. It leaves in `x` what the codes measure: the values within range, or their roots.
+INLINE uint16_t measure_block(float *x) {
+    const Ints limit = each((Float){0x1p118f}.bits);
+    Floats values[VECTORS];
+    Ints peak = {0}, negative = {0};
     UNROLL for (int i = 0; i < VECTORS; i++) {
-        x[i] = load(from + i * LANES, LANES);
-        negative |= x[i] < 0;
+        values[i] = load(x + i * LANES, LANES);
+        negative |= values[i] < 0;
     }
     bool is_signed = any(negative);
     UNROLL for (int i = 0; i < VECTORS; i++) {
-        sizes[i] = smaller(magnitude(x[i]), each((Float){0x1p118f}.bits));
-        if (!is_signed) sizes[i] = (Ints)root((Floats)sizes[i]);
-        peak = larger(peak, sizes[i]);
+        Ints size = smaller(magnitude(values[i]), limit);
+        if (!is_signed) size = (Ints)root((Floats)size);
+        store(x + i * LANES, (Floats)(is_signed ? size | ((Ints)values[i] & INT32_MIN) : size), LANES);
+        peak = larger(peak, size);
     }
-    Float a = scale_for(largest(peak));
-    float gain = 1 / a.value * 255;
-    UNROLL for (int i = 0; i < VECTORS; i++) {
-        Floats size = (Floats)sizes[i];
-        if (is_signed) {
-            Ints code = smaller(rounded_down(254 * size / (a.value + size) + threshold), each(127));
-            Ints sign = (Ints)x[i] >> 31;
+    return (max(largest(peak), (Float){0x1p-100f}.bits) + 0xFFF0) >> 16 | !is_signed << 15;
+}
+
+INLINE void encode_block(int8_t *codes, const float *x, uint16_t scale, float threshold) {
+    float a = (Float){.bits = (scale & 0x7FFF) << 16}.value;
+    Ints q[VECTORS];
+    if (scale >> 15) {
+        float gain = 1 / a * 255;
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            Floats size = load(x + i * LANES, LANES);
+            Ints least = smaller((Ints)size, each(1));
+            q[i] = smaller(larger(rounded_down(size * gain + threshold), least) - 128, each(127));
+        }
+    } else {
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            Floats value = load(x + i * LANES, LANES), size = (Floats)magnitude(value);
+            Ints code = smaller(rounded_down(254 * size / (a + size) + threshold), each(127));
+            Ints sign = (Ints)value >> 31;
             q[i] = (code ^ sign) - sign;
-        } else {
-            Ints code = larger(rounded_down(size * gain + threshold), smaller(sizes[i], each(1)));
-            q[i] = smaller(code, each(255)) - 128;
         }
     }
     store_codes(codes, q);
-    return a.bits >> 16 | !is_signed << 15;
 }
 
-// Consecutive blocks. Block i holds the elements from `starts[i]` to `starts[i + 1]`.
-typedef struct {
-    int64_t first, count, starts[RUN_BLOCKS + 1];
-} Run;
-
-static void decode(float *to, const int8_t *codes, const uint16_t *scales, const Run *run) {
-    for (int64_t i = 0; i < run->count; i++) {
-        int64_t at = run->starts[i], size = run->starts[i + 1] - at;
-        int8_t padded[BLOCK];
-        if (size < BLOCK) memcpy(memset(padded, 0, BLOCK), codes + at, size);
-        prefetch(codes, at + RUN_BLOCKS * BLOCK);
-        decode_block(to + at - run->starts[0], size < BLOCK ? padded : codes + at,
-                     scales[run->first + i]);
-    }
+// The same for the last block of a row, of which only `size` elements exist.
+static uint16_t encode_short_block(int8_t *codes, const float *x, int64_t size, float threshold) {
+    float padded[BLOCK] = {0};
+    int8_t spare[BLOCK];
+    uint16_t scale = measure_block(memcpy(padded, x, 4 * size));
+    encode_block(spare, padded, scale, threshold);
+    memcpy(codes, spare, size);
+    return scale;
 }
 
-static void encode(int8_t *codes, uint16_t *scales, const float *from, const Run *run,
-                   float threshold) {
-    for (int64_t i = 0; i < run->count; i++) {
-        int64_t at = run->starts[i], size = run->starts[i + 1] - at;
-        const float *values = from + at - run->starts[0];
-        float padded[BLOCK];
-        int8_t spare[BLOCK];
-        if (size < BLOCK) values = memcpy(memset(padded, 0, sizeof padded), values, 4 * size);
-        scales[run->first + i] = encode_block(size < BLOCK ? spare : codes + at, values, threshold);
-        if (size < BLOCK) memcpy(codes + at, spare, size);
+static void decode(float *x, const int8_t *codes, const uint16_t *scales, int64_t size) {
+    int64_t whole = size / BLOCK, rest = size % BLOCK;
+    for (int64_t i = 0; i < whole; i++) decode_block(x + i * BLOCK, codes + i * BLOCK, scales[i]);
+    int8_t padded[BLOCK] = {0};
+    if (rest) decode_block(x + size - rest, memcpy(padded, codes + size - rest, rest), scales[whole]);
+}
+
+// Two loops, so that no block waits for its own scale. Memory is idle meanwhile, so it fetches the
+// next run of the codes, and of one more array.
+static void encode(int8_t *codes, uint16_t *scales, float *x, int64_t size, float threshold,
+                   Array next) {
+    int64_t whole = size / BLOCK, rest = size % BLOCK;
+    for (int64_t i = 0; i < whole; i++) scales[i] = measure_block(x + i * BLOCK);
+    for (int64_t i = 0; i < whole; i++) {
+        prefetch(codes, size + i * BLOCK);
+        prefetch(skip(next, i * BLOCK).data, 0), prefetch(skip(next, i * BLOCK + BLOCK / 2).data, 0);
+        encode_block(codes + i * BLOCK, x + i * BLOCK, scales[i], threshold);
     }
+    if (rest) scales[whole] = encode_short_block(codes + size - rest, x + size - rest, rest, threshold);
 }
 
 INLINE int64_t block_of(int64_t element, int64_t width) {
@@ -136,24 +143,24 @@ void step_range(const ParamShard *shard, Range *range, const void *context, int6
                 int64_t end) {
     const int64_t width = shard->width;
     if (!width) return range(shard, context, begin, end);
-    _Alignas(64) float floats[2][(RUN_BLOCKS + 1) * BLOCK];
+    _Alignas(64) float floats[2][RUN];
     const float threshold = (*shard->step % 4096 * 2531 % 4096 + 0.5f) / 4096;
-    int64_t column = begin % width / BLOCK * BLOCK, at = begin - begin % width + column;
-    Run run = {.first = block_of(begin, width)};
-    for (int64_t last = block_of(end, width); run.first < last; run.first += run.count) {
-        run.count = min(RUN_BLOCKS, last - run.first), run.starts[0] = at;
-        for (int64_t i = 1; i <= run.count; i++) {
-            run.starts[i] = at += min(BLOCK, width - column);
-            column = column + BLOCK < width ? column + BLOCK : 0;
-        }
-        ParamShard decoded = *shard;
+    ParamShard decoded = *shard;
+    end -= end % width % BLOCK;
+    for (int64_t at = begin - begin % width % BLOCK, size; at < end; at += size) {
+        // Only a run's last block may be short, so rows that end in one go one at a time.
+        size = min(min(RUN, end - at), width % BLOCK ? width - at % width : RUN);
+        int64_t block = block_of(at, width);
         for (int i = 0; i < 2 && shard->scales[i]; i++) {
-            decode(floats[i], shard->moments[i].data, shard->scales[i], &run);
+            decode(floats[i], (int8_t *)shard->moments[i].data + at, shard->scales[i] + block, size);
             // The formulas count from the start of the shard.
-            decoded.moments[i] = (Array){(void *)((uintptr_t)floats[i] - 4 * run.starts[0]), FLOAT32};
+            decoded.moments[i] = (Array){(void *)((uintptr_t)floats[i] - 4 * at), FLOAT32};
         }
-        range(&decoded, context, run.starts[0], at);
-        for (int i = 0; i < 2 && shard->scales[i]; i++)
-            encode(shard->moments[i].data, shard->scales[i], floats[i], &run, threshold);
+        range(&decoded, context, at, at + size);
+        for (int i = 0; i < 2 && shard->scales[i]; i++) {
+            int8_t *codes = (int8_t *)shard->moments[i].data + at;
+            encode(codes, shard->scales[i] + block, floats[i], size, threshold,
+                   skip(i ? shard->weight : shard->grad, at + size));
+        }
     }
 }

@@ -37,9 +37,14 @@ INLINE Floats shrunk(Floats w, Floats update, float shrink, bool cautious) {
 }
 
 // B ← μB + g; the direction is g + μB with Nesterov, else B.
-INLINE Floats accumulate(const Cursor *c, Floats g, float momentum, bool nesterov) {
-    Floats buffer = scaled_sum(momentum, read_moment(c, 0), g);
-    write_moment(c, 0, buffer);
+// Muon's B saturates in float16, since one inf would turn a whole matrix into NaN.
+INLINE Floats accumulate(const Cursor *c, Floats g, float momentum, bool nesterov, bool saturates) {
+    Floats buffer = scaled_sum(momentum, read_moment(c, 0), g), kept = buffer;
+    if (saturates && c->shard.moments[0].format == FLOAT16) {
+        kept = (Floats)choose(kept > 65504, (Words)splat(65504), (Words)kept);
+        kept = (Floats)choose(kept < -65504, (Words)splat(-65504), (Words)kept);
+    }
+    write_moment(c, 0, kept);
     return nesterov ? scaled_sum(momentum, buffer, g) : buffer;
 }
 
@@ -118,7 +123,7 @@ typedef struct {
 INLINE void sgd_formula(const Cursor *c, const void *constants) {
     const SgdStep *k = constants;
     Floats w = read_weight(c), g = decayed_grad(c, w, k->rule.l2);
-    if (c->shard.moments[0].data) g = accumulate(c, g, k->rule.momentum, k->rule.nesterov);
+    if (c->shard.moments[0].data) g = accumulate(c, g, k->rule.momentum, k->rule.nesterov, false);
     move_weight(c, w, scaled_sum(-k->rule.lr, g, w), k->ema);
 }
 
@@ -181,7 +186,7 @@ typedef struct {
 
 INLINE void direction_formula(const Cursor *c, const void *constants) {
     const MuonRange *k = constants;
-    Floats direction = accumulate(c, read_grad(c), k->rule.momentum, k->rule.nesterov);
+    Floats direction = accumulate(c, read_grad(c), k->rule.momentum, k->rule.nesterov, true);
     if (k->other.data) write_array(k->other, c->at - k->begin, direction, c->count);
 }
 
