@@ -30,7 +30,7 @@ Gradients = Sequence[Sequence[Tensor]]
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=("error", "loss"))
-    parser.add_argument("--steps", type=int, help="default: 100 for error, the demo's for loss")
+    parser.add_argument("--steps", type=int, help="default: 100 for error, 400 for loss")
     parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
     parser.add_argument("--out", type=Path, default=Path("out"), help="for the plot")
     args = parser.parse_args(argv)
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     if "error" in args.parts:
         print(*error_table(text, args.steps or 100), sep="\n", flush=True)
     if "loss" in args.parts:
-        runs = dict(loss_runs(text, args.steps, args.seeds))
+        runs = dict(loss_runs(text, args.steps or 400, args.seeds))
         for (rule, state), histories in runs.items():
             print(f"{rule}, {state}:", *(f"{each.losses[-1]:.4f}" for each in histories))
         args.out.mkdir(parents=True, exist_ok=True)
@@ -94,11 +94,13 @@ def movement(rule: str, grads: Gradients, scale: float, state: str) -> Tensor:
 
 
 def loss_runs(
-    text: Text, steps: int | None, seeds: Sequence[int]
+    text: Text, steps: int, seeds: Sequence[int]
 ) -> Iterator[tuple[tuple[str, str], list[History]]]:
-    length = [f"scheduler.num_training_steps={steps}"] if steps else []
+    length = f"scheduler.num_training_steps={steps}"
     for rule in ("adamw", "muon"):
-        states = {"float32": [], "int8": [INT8], "int8, float32 embeddings": [INT8, FLOAT_TABLES]}
+        states = {"float32": [], "int8": [INT8]}
+        if rule == "adamw":
+            states["int8, float32 embeddings"] = [INT8, FLOAT_TABLES]
         if rule == "adamw" and importlib.util.find_spec("bitsandbytes"):
             ours = compose(rule).optimizer
             states["bitsandbytes"] = [
@@ -106,7 +108,7 @@ def loss_runs(
                 f"optimizer.args={{betas: {list(ours.betas)}}}",
             ]
         for state, keys in states.items():
-            configs = (compose(rule, [*length, *keys, f"seed={seed}"]) for seed in seeds)
+            configs = (compose(rule, [length, *keys, f"seed={seed}"]) for seed in seeds)
             yield (rule, state), [train(cfg, text, f"{rule}, {state}") for cfg in configs]
 
 

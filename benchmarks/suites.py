@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from optim_kernels import orthogonalize
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.selection import select
 
-_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "scaling")
+_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "int8", "scaling")
 _RULES: dict[str, dict[str, Any]] = {
     "adamw, unguarded": {"optimizer_type": "adamw", "max_grad_norm": 0, "skip_nonfinite": False},
     "ema_adamw": {"optimizer_type": "ema_adamw"},
@@ -36,6 +37,7 @@ _PRECISIONS = (
     ("bfloat16", "master"),
     ("float16", "master"),
 )
+_INT8_PRECISIONS = (("float32", "native"), ("bfloat16", "stochastic"), ("bfloat16", "master"))
 
 
 @dataclass
@@ -62,6 +64,7 @@ def cases(settings: SuiteSettings) -> Iterator[Case]:
         "adamw": functools.partial(_steps, "adamw"),
         "rules": _rules,
         "precision": _precision,
+        "int8": _int8,
         "scaling": _scaling,
     }
     for name in settings.suites:
@@ -129,6 +132,20 @@ def _precision(settings: SuiteSettings) -> Iterator[Case]:
             contenders.append(ours._replace(name=f"{dtype} {precision}"))
             if precision == "native":
                 contenders.append(fused._replace(name=f"torch fused, {dtype}"))
+        yield case._replace(contenders=contenders)
+
+
+def _int8(settings: SuiteSettings) -> Iterator[Case]:
+    """Our float32 step, then int8 state under each precision, and other packages' 8-bit AdamW."""
+    for name, kind in itertools.product(settings.sets or ["gpt2"], ("adamw", "muon")):
+        step = functools.partial(_step, "int8", f"{kind} on {name}", SETS[name], settings)
+        case = step("float32", optimizer_type=kind)
+        contenders = [case.contenders[0]._replace(name="float32 state")]
+        for dtype, precision in _INT8_PRECISIONS:
+            keys = {"optimizer_type": kind, "precision": precision, "state_dtype": "int8"}
+            ours, *peers = step(dtype, **keys).contenders
+            contenders.append(ours._replace(name=f"int8, {dtype} {precision}"))
+            contenders += (peer for peer in peers if "8bit" in peer.name and dtype == "float32")
         yield case._replace(contenders=contenders)
 
 

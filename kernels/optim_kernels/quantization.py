@@ -75,7 +75,7 @@ def _rounded_up(peaks: Tensor) -> Tensor:
 def _blocks(tensor: Tensor, scales: Tensor) -> Tensor:
     rows = tensor.flatten(scales.ndim - 1)
     spare = scales.shape[-1] * BLOCK - rows.shape[-1]
-    return (pad(rows, (0, spare)) if spare else rows).unflatten(-1, (scales.shape[-1], BLOCK))
+    return (pad(rows, (0, spare)) if spare else rows).reshape(*scales.shape, BLOCK)
 
 
 def _unblocked(blocks: Tensor, shape: torch.Size) -> Tensor:

@@ -110,18 +110,20 @@ def explain(
     dtype: DType = None,
     meta: Meta = True,
     as_json: Json = False,
+    ranks: Annotated[int, Option(min=1, help="Give the memory for each of so many ranks.")] = 1,
 ) -> None:
-    """Show which parameter gets what and why, and the memory of the optimizer's state."""
+    """Show which parameter gets what and why, the memory that takes, and what would save some."""
     with reported():
         module = load_model(model, meta=meta, dtype=dtype)  # First: its file may register types.
         cfg = _load(sources, dialect)
         plan = factory.explain(module, cfg)
-        sizes = memory.estimate(module, plan, cfg.optimizer)
+        sizes = memory.estimate(module, plan, cfg.optimizer, ranks)
+        savings = memory.savings(module, plan, cfg.optimizer, sizes)
         if as_json:
             data = {"params": list(plan.params.values()), "frozen": plan.frozen, "memory": sizes}
-            _print_json(data | {"recipe": plan.recipe, "notes": plan.notes})
+            _print_json(data | {"recipe": plan.recipe, "notes": plan.notes, "savings": savings})
         else:
-            typer.echo(f"{plan}\n{sizes}")
+            typer.echo("\n".join([str(plan), str(sizes), *memory.describe_savings(savings)]))
 
 
 @app.command(no_args_is_help=True)

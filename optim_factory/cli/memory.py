@@ -18,37 +18,82 @@ from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.table import Group
 from optim_factory.plan import Plan, param_groups
 from optim_factory.registry import OPTIMIZERS
+from optim_factory.rules.adafactor import AdafactorConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes for the whole model, before any sharding."""
+    """Bytes on the fullest rank, where FSDP2 shards everything over `ranks`."""
 
     weights: int
     gradients: int
     state: int | None
     """None for another package's optimizer that cannot step on the meta device."""
+    ranks: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + (self.state or 0)
 
     def __str__(self) -> str:
         state = "unknown" if self.state is None else decimal(self.state)
         weights, gradients = decimal(self.weights), decimal(self.gradients)
-        return f"memory: weights {weights}, gradients {gradients}, optimizer state {state}"
+        label = "memory" if self.ranks == 1 else f"memory on each of {self.ranks} ranks under FSDP2"
+        return f"{label}: weights {weights}, gradients {gradients}, optimizer state {state}"
 
     def check_fit(self, device: torch.device) -> None:
         """Refuses a step that cannot fit, before the system kills the process for trying."""
         if device.type != "cpu" or not hasattr(os, "sysconf"):
             return  # An accelerator raises instead.
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if (needed := self.weights + self.gradients + (self.state or 0)) > capacity:
+        if self.total > capacity:
             raise CommandError(
-                f"A step needs {decimal(needed)}, and {device} has {decimal(capacity)}. "
+                f"A step needs {decimal(self.total)}, and {device} has {decimal(capacity)}. "
                 "Use a model with fewer of the same layers."
             )
 
 
-def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
-    groups = param_groups(plan, model)
-    copies = {param: count for group in groups for param, count in _thin_out(group).items()}
+def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig, ranks: int = 1) -> Memory:
+    return _estimate(model, param_groups(plan, model), config, ranks)
+
+
+def savings(model: nn.Module, plan: Plan, config: OptimizerConfig, now: Memory) -> dict[str, int]:
+    """The bytes that each change would free on a rank, if it were the only one."""
+    if not OPTIMIZERS.rule(config.optimizer_type) and config.optimizer_type != "dmuon":
+        return {}
+
+    def total(dtype: torch.dtype | None = None, **keys: str) -> int:
+        changed = dataclasses.replace(config, **keys)  # type: ignore[arg-type]
+        return _estimate(model, param_groups(plan, model), changed, now.ranks, dtype).total
+
+    params = [param for group in param_groups(plan, model) for param in group["params"]]
+    group = {"params": params, "param_names": list(map(str, range(len(params))))}
+    adafactor = AdafactorConfig(precision=config.precision, weight_average=config.weight_average)
+    is_bfloat16 = all(param.dtype == torch.bfloat16 for param in params)
+    stochastic = "precision: stochastic" + ("" if is_bfloat16 else ", on bfloat16 weights")
+    totals = {
+        "state_dtype: int8": total(state_dtype="int8"),
+        stochastic: total(torch.bfloat16, precision="stochastic"),
+        "optimizer_type: adafactor": _estimate(model, [group], adafactor, now.ranks).total,
+        f"FSDP2 on {2 * now.ranks} ranks": estimate(model, plan, config, 2 * now.ranks).total,
+        "FSDP2's CPU offload": 0,
+    }
+    return {change: now.total - after for change, after in totals.items() if after < now.total}
+
+
+def describe_savings(freed: dict[str, int]) -> list[str]:
+    return [f"  {decimal(size)} less with {change}" for change, size in freed.items()]
+
+
+def _estimate(
+    model: nn.Module,
+    groups: list[Group],
+    config: OptimizerConfig,
+    ranks: int,
+    dtype: torch.dtype | None = None,
+) -> Memory:
+    """`dtype` is that of the floating-point weights, if they were cast."""
+    copies = {param: n for group in groups for param, n in _thin_out(group, dtype).items()}
     builder = OPTIMIZERS.builder(config.optimizer_type)
     try:
         optimizer = builder(groups, copy.deepcopy(config))
@@ -60,21 +105,36 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig) -> Memory:
         sizes = _state_after_a_step(optimizer)
         if sizes and config._shared_key("weight_average"):  # The hooks keep it in 32 bits or more.
             sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
+    states = (_share(sizes[p], p, ranks) * n for p, n in copies.items()) if sizes else ()
+    weights = (_stand_in(param, dtype) for param in model.parameters())
     return Memory(
-        weights=sum(param.nbytes for param in model.parameters()),
-        gradients=sum(param.nbytes * count for param, count in copies.items()),
-        state=None if sizes is None else sum(sizes[param] * n for param, n in copies.items()),
+        weights=sum(_share(param.nbytes, param, ranks) for param in weights),
+        gradients=sum(_share(p.nbytes, p, ranks) * count for p, count in copies.items()),
+        state=None if sizes is None else sum(states),
+        ranks=ranks,
     )
 
 
-def _thin_out(group: Group) -> dict[Tensor, int]:
+def _share(size: int, param: Tensor, ranks: int) -> int:
+    """FSDP2 deals out whole rows, and the first rank gets the most."""
+    rows = len(param) if param.ndim and param.numel() else 1
+    return size * -(-rows // ranks) // rows
+
+
+def _stand_in(param: Tensor, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype if dtype and param.is_floating_point() else param.dtype
+    return torch.empty(param.shape, dtype=dtype, device="meta")
+
+
+def _thin_out(group: Group, dtype: torch.dtype | None) -> dict[Tensor, int]:
     """Leaves one meta stand-in for each shape and dtype, and returns how many each stands for."""
     alike: dict[object, list[int]] = defaultdict(list)
     for place, param in enumerate(group["params"]):
-        alike[param.shape, param.dtype].append(place)
+        view = group["matrices"][place] if "matrices" in group else None
+        alike[param.shape, param.dtype, view].append(place)
     for key in group.keys() & {"params", "param_names", "matrices"}:
         group[key] = [group[key][places[0]] for places in alike.values()]
-    group["params"] = [nn.Parameter(param.detach().to("meta")) for param in group["params"]]
+    group["params"] = [nn.Parameter(_stand_in(param, dtype)) for param in group["params"]]
     return dict(zip(group["params"], map(len, alike.values()), strict=True))
 
 

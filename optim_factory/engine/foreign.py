@@ -83,8 +83,7 @@ class StepHooks:
     ) -> None:
         self._options, self._wrapping, self._watch = options, wrapping, watch
         self._guard = Guard()
-        self.__setstate__({"_timeline": timeline})
-        self._planner = planner
+        self.__setstate__({"_timeline": timeline, "_planner": planner})
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: vars(self)[key] for key in _COPIED}
@@ -92,7 +91,7 @@ class StepHooks:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._timeline: Timeline = state.get("_timeline") or Timeline()
-        self._planner: Replanner | None = None
+        self._planner: Replanner | None = state.get("_planner")
         self._table: ParamTable | None = None
         self._live_groups: list[Group] = []
         self._beside: dict[str, Any] = {}

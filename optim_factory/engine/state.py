@@ -95,7 +95,7 @@ def tensor_specs(
     mastered = options.precision == "master" and dtype in _NARROW
     as_matrices = view if isinstance(rule, MatrixRule) else MatrixView()
     in_codes = wants_int8(rule, options) and small_state.suits(shape, dtype, as_matrices)
-    specs = {}
+    specs: dict[str, TensorSpec] = {}
     for name, spec in declared_state(rule, shape, options).items():
         stored = wide if mastered or spec.axes is not None else dtype
         stored = torch.promote_types(stored, spec.dtype or stored)

@@ -18,6 +18,7 @@ from optim_factory import (
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.cli.built_in import built_in
 from tests.config.helpers import isolate
+from tests.engine.support import wide_net
 
 MUON = "optimizer.optimizer_type=muon"
 LLAMA_70B = {
@@ -105,7 +106,7 @@ def test_a_70b_model_needs_only_its_config(cli):
     lines = cli.text(f"explain model {MUON}").splitlines()
     assert len(lines) < 20
     assert "muon: 560 tensors, 68,451,041,280 weights" in lines
-    assert lines[-1] == "memory: weights 141.1 GB, gradients 141.1 GB, optimizer state 145.3 GB"
+    assert "memory: weights 141.1 GB, gradients 141.1 GB, optimizer state 145.3 GB" in lines
 
 
 @pytest.mark.parametrize("architectures", [["GPT2LMHeadModel"], None])
@@ -179,3 +180,24 @@ def test_a_plug_ins_refusal_is_a_message(cli, monkeypatch):
     SCHEDULERS.register_builder("mine")(lambda config: lambda t: 1 - t)
     assert "Cannot build mine" in cli.error("explain my_models:small optimizer.optimizer_type=mine")
     assert "-1.0 at update 2" in cli.error("plot scheduler.scheduler_type=mine --steps 5")
+
+
+def test_each_saving_is_what_that_change_gives_and_ranks_share_the_rows(cli):
+    def explained(more):
+        data = cli.json(f"explain tests.engine.support:wide_net --json {more}")
+        return sum(data["memory"][key] for key in ("weights", "gradients", "state")), data
+
+    now, data = explained("--ranks 3")
+    changes = {
+        "state_dtype: int8": "--ranks 3 optimizer.state_dtype=int8",
+        "precision: stochastic, on bfloat16 weights": "--ranks 3 --dtype bfloat16",
+        "optimizer_type: adafactor": "--ranks 3 optimizer.optimizer_type=adafactor",
+        "FSDP2 on 6 ranks": "--ranks 6",
+    }
+    expected = {label: now - explained(more)[0] for label, more in changes.items()}
+    assert data["savings"] == expected | {"FSDP2's CPU offload": now}
+    first_shards = (param.chunk(3)[0] for param in wide_net().parameters())
+    assert data["memory"]["weights"] == sum(shard.nbytes for shard in first_shards)
+    int8 = "optimizer.state_dtype=int8"
+    assert explained(int8)[1]["memory"]["state"] == allocated(wide_net(), [int8])
+    assert "less with state_dtype: int8" in cli.text("explain tests.engine.support:wide_net")

@@ -17,7 +17,7 @@ from optim_factory import CheckpointError, ConfigError, build_optimizer, build_s
 from optim_factory.config.values import field_types
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import evaluate, run, sgd
-from tests.engine.support import DECOUPLED, RULES, train
+from tests.engine.support import DECOUPLED, RULES, train, wide_net
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -86,6 +86,8 @@ OPTIMIZER_CASES = {
     "resume_settings": case("config"),
     "cautious_weight_decay": case(True),
     "local_params": case(["absent"]),  # tests/stacks shows what it does among ranks.
+    "state_dtype": case("int8"),
+    "lr_groups.state_dtype": item_case("lr_groups", GROUP, {"state_dtype": "int8"}),
     "clip_scope": case("algorithm"),
     "skip_spikes": case({"window": 4}),
     "skip_spikes.window": case({"window": 4}, skip_spikes={}),
@@ -273,6 +275,12 @@ ONLY_FOR = {
 """The other rules refuse these keys."""
 
 
+def state_bytes(section):
+    section = {**section, "momentum": 0.9} if section["optimizer_type"] == "sgd" else section
+    states = build_optimizer(wide_net(), section).state.values()
+    return sum(tensor.nbytes for state in states for tensor in state.values())
+
+
 def loads_a_part(section):
     model = model_of(torch.float32)
     optimizer = build_optimizer(model, section)
@@ -308,6 +316,8 @@ def test_every_optimizer_key(name, monkeypatch):
         elif key in ("local_params", "stack_order"):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, given)
+        elif key.endswith("state_dtype"):  # Adafactor has no large moment.
+            assert (state_bytes(given) < state_bytes(without)) == (name != "adafactor")
         elif key == "resume_partial":
             assert [loads_a_part(each) for each in (without, given)] == [False, True]
         elif name not in ONLY_FOR.get(key, [name]):

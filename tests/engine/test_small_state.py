@@ -19,6 +19,7 @@ from optim_factory import (
     register_optimizer_config,
     register_rule,
 )
+from optim_factory.cli.bench.probes import peak_bytes
 from optim_factory.registry import OPTIMIZERS
 from optim_kernels import operands
 from tests.config.helpers import isolate
@@ -151,6 +152,16 @@ def test_a_second_moment_decays_by_less_than_one_code_a_step(kernel):
     (_, actual), (_, expected) = largest_steps(gradients, 2000)
     torch.testing.assert_close(actual.mean(), expected.mean(), rtol=0.03, atol=0)
     torch.testing.assert_close(actual, expected, rtol=0.25, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(3000, 4096), (1, 3, 2**22)])
+def test_the_portable_step_needs_under_64_mib_however_large_a_tensor_is(shape):
+    weight = nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    optimizer = AdamW([weight], fused=False, precision="stochastic", state_dtype="int8")
+    assert optimizer.state[weight]["exp_avg"].dtype == torch.int8
+    assert peak_bytes(optimizer.step, weight.device)[1] < 64 << 20
+    assert weight.lt(0).all()
 
 
 class Factored(Rule):

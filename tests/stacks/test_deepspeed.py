@@ -141,6 +141,11 @@ def what_cannot_work_is_refused(deepspeed, folder):
         start(zero(2) | {"checkpoint": {"load_universal": True}}, "adamw")
     with pytest.raises(ConfigError, match="MoE layers"):
         start(zero(2), "adamw", deepspeed.moe.layer.MoE(4, torch.nn.Linear(4, 4), 2, ep_size=2))
+    newer = {"state_dtype": "int8", "skip_spikes": {}, "weight_average": {}, "track_stats": True}
+    newer["lr_groups"] = [{"name": "late", "roles": ["head"], "start_step": 1}]
+    for key, value in newer.items():
+        with pytest.raises(ConfigError, match=f"{key}.*DeepSpeed.*FSDP2"):
+            start(zero(1), "adamw", **{key: value})
     with pytest.raises(ConfigError, match="is no rule"):
         start(zero(1), "torch.optim.RMSprop")
     engine = start(zero(1), "muon")

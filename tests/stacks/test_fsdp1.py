@@ -153,3 +153,12 @@ def refuse(rule):
 @pytest.mark.parametrize("rule", task.FACTORED)
 def test_state_that_it_cannot_save_is_refused_at_the_build(rule):
     world.run(2, refuse, rule)
+
+
+def refuse_int8():
+    with pytest.raises(ConfigError, match=r"state_dtype.*FSDP1.*FSDP2"):
+        start("adamw", state_dtype="int8")
+
+
+def test_int8_state_is_refused_at_the_build():
+    world.run(2, refuse_int8)

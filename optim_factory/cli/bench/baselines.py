@@ -40,6 +40,8 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
         _torch_baseline(torch.optim.AdamW, "fused"),
         _torch_baseline(torch.optim.AdamW, "foreach"),
     ]
+    if config._shared_key("state_dtype") == "int8":
+        baselines += map(_adamw_8bit, filter(_installed, ("bitsandbytes", "torchao")))
     if kind.endswith("lamb") and _installed("pytorch_optimizer"):
         baselines.append(Baseline("pytorch_optimizer Lamb", _pytorch_optimizer_lamb))
     if kind.endswith("adamw") and _installed("heavyball"):
@@ -156,6 +158,13 @@ def _torch_baseline(cls: Callable[..., Optimizer], style: str) -> Baseline:
         return [cls(_bare(groups), **(keys if cls is torch.optim.SGD else {}), **{style: True})]
 
     return Baseline(f"torch {cls.__name__} {style}", build)
+
+
+def _adamw_8bit(package: str) -> Baseline:
+    def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
+        return [importlib.import_module(f"{package}.optim").AdamW8bit(_bare(groups))]
+
+    return Baseline(f"{package} AdamW8bit", build)
 
 
 def _averaged_adamw(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
