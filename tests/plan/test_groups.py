@@ -28,11 +28,17 @@ def members(model=None, **selectors):
         ({"roles": ["matrix"]}, "qkv.weight out.weight"),
         ({"roles": ["vector"], "include": ["qkv"]}, "qkv.bias"),
         ({"match": "blocks", "include": ["weight"], "roles": ["matrix"]}, "qkv.weight out.weight"),
-        ({"match": ".*qkv", "include_1d": True}, "qkv.bias"),
     ],
 )
 def test_each_selector_must_hold(selectors, expected):
     assert members(**selectors) == set(expected.split())
+
+
+@pytest.mark.parametrize("selector", [{"match": "embed"}, {"roles": ["embedding"]}])
+def test_include_1d_adds_the_vectors_to_any_selector(selector):
+    expected = members(roles=["embedding", "vector"])
+    assert members(**selector, include_1d=True) == expected
+    assert members(include=["embed"], include_1d=True) == expected
 
 
 def test_a_tied_head_has_the_embeddings_role():
@@ -194,3 +200,14 @@ def test_a_subclass_keeps_a_width_of_its_own():
         width: int = 3
 
     assert make_plan(Tiny(), Mine()) == make_plan(Tiny(), AdamWConfig())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_groups_floor_that_refers_to_the_rate_of_a_half_that_it_lacks_is_reported():
+    def plan_with(**rate):
+        group = {"name": "g", "roles": ["embedding"], "scheduler": {"min_lr": 1e-4}, **rate}
+        muon_plan(Tiny(), learning_rate=0.02, lr_groups=[group])
+
+    plan_with(lr=1e-3)
+    with pytest.warns(UserWarning, match=r"min_lr = 0\.0001 .* comes out as 5e-06"):
+        plan_with(adamw_lr=1e-3)
