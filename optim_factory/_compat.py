@@ -181,6 +181,11 @@ def step_depth(optimizer: Optimizer) -> int:
     return sum(frame.f_locals.get("self") is optimizer for frame in hooked)
 
 
+def is_dcps_first_step() -> bool:
+    """Whether DCP is having an optimizer make its state, by a step at the rate 0."""
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in _frames())
+
+
 def calling_scaler() -> Any:
     """The GradScaler whose `step` has called ours, or None. It tells only what it found itself."""
     return _caller(torch.amp.GradScaler, "step")

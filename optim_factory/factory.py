@@ -22,7 +22,8 @@ from optim_factory.config import (
 )
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.engine.foreign import StepHooks, refuse_engine_options, refuse_unread_keys
+from optim_factory.engine.foreign import StepHooks
+from optim_factory.engine.foreign_checks import refuse_engine_options, refuse_unread_keys
 from optim_factory.engine.matrix_step import recipe_of
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.optimizer import RuleOptimizer

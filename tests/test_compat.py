@@ -212,3 +212,14 @@ def test_the_kernels_names():
     """The operators are looked up on import, and the kernels' tests run them."""
     assert isinstance(kernels_compat.has_amx(), bool)
     assert "torch" in kernels_compat.TORCH_EXTENSION
+
+
+def test_dcps_first_step_is_told_from_a_real_one():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, seen = torch.nn.Linear(2, 2), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: seen.append(_compat.is_dcps_first_step()))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.step()
+    assert seen == [True, False]

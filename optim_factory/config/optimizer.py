@@ -14,6 +14,7 @@ from optim_factory.config.settings import (
     Settings,
     at_most_one,
     default_of,
+    hidden_key,
     refuse_blanks,
     setting,
     type_name,
@@ -165,9 +166,9 @@ class OptimizerConfig(Settings):
         if group.adamw_lr is not None and len(self._algorithms()) == 1:
             problem = f"{self.optimizer_type} has one rate, where Muon has a second for AdamW"
             raise ConfigError(problem, fix="Use `lr`.", key="adamw_lr", value=group.adamw_lr)
-        if group.settings:
+        if (settings := checked_settings(self, group)) != group.settings:
             group = copy.copy(group)  # It may serve another config too.
-            group._respell("settings", checked_settings(self, group))
+        group._respell("settings", settings)
         group._check_selects()
         return group
 
@@ -189,7 +190,8 @@ class OptimizerConfig(Settings):
         """
         subclasses = (cls for cls in type(self).__mro__ if cls is not OptimizerConfig)
         redeclared = any(key in inspect.get_annotations(cls) for cls in subclasses)
-        is_theirs = redeclared and not OPTIMIZERS.rule(self.optimizer_type)
+        has_builder = not OPTIMIZERS.rule(self.optimizer_type)
+        is_theirs = redeclared and (has_builder or hidden_key(type(self), key))
         ours = OptimizerConfig.__dataclass_fields__[key]
         return default_of(ours) if is_theirs else getattr(self, key)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,57 +13,28 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import hook_attributes, local, step_depth
-from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import warn
+from optim_factory._compat import hook_attributes, is_dcps_first_step, local, step_depth
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine.averaging import AveragedWeights, HookedAverage, drop_hooked_average
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
 from optim_factory.engine.checkpoint.template import unpack_groups
+from optim_factory.engine.foreign_checks import warn_of_unplanned
 from optim_factory.engine.groups import complete_groups, listed_group
 from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
 from optim_factory.engine.model_watch import ModelWatch
-from optim_factory.engine.options import Options, check_clip_scope
+from optim_factory.engine.options import Options
 from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.replanning import Replanner
 from optim_factory.engine.stats import NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
 from optim_factory.engine.table import Group, ParamTable, real
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import ConfigError, listed
-from optim_factory.plan.records import BASE_GROUP
 from optim_kernels.selection import select
 
 _COPIED = ("_options", "_wrapping", "_watch", "_guard", "_timeline")
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
-    """Hooks cannot change how another optimizer rounds, decays or stores its state."""
-    check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
-    if any(group.state_dtype == "int8" for group in config.lr_groups or ()):
-        options = dataclasses.replace(options, state_dtype="int8")
-    for key in ("precision", "cautious_weight_decay", "state_dtype"):
-        if (value := getattr(options, key)) != getattr(Options, key):
-            raise ConfigError(
-                f"only rules have it, and {config.optimizer_type} is an optimizer of its own",
-                fix="Remove the key, or write the update as a Rule.",
-                key=f"optimizer.{key}",
-                value=value,
-            )
-
-
-def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
-    """A builder may pass a key on under another name, or use it up. A group's would do nothing."""
-    for index, group in enumerate(config.lr_groups or ()):
-        for key in sorted(group.settings.keys() - optimizer.defaults.keys()):
-            raise ConfigError(
-                f"{type(optimizer).__name__} does not read it from its parameter groups",
-                fix="Set it for the whole optimizer.",
-                key=f"optimizer.lr_groups[{index}].{key}",
-            )
 
 
 class StepHooks:
@@ -121,11 +91,8 @@ class StepHooks:
         }
 
     def _attributes(self, optimizer: Optimizer, bind: Callable[..., Any]) -> dict[str, Any]:
-        attributes: dict[str, Any] = {
-            "grad_norm": self._guard.norm,
-            "skipped_steps": self._guard.skipped,
-        }
-        attributes |= {"_timeline": self._timeline}
+        attributes: dict[str, Any] = {"grad_norm": self._guard.norm, "_timeline": self._timeline}
+        attributes["skipped_steps"] = self._guard.skipped
         methods: dict[str, Any] = {"__getstate__": self._get_state, "add_param_group": self._add}
         if self._average:
             methods["ema_weights"] = self._ema_weights
@@ -170,7 +137,7 @@ class StepHooks:
         optimizer.__class__.add_param_group(optimizer, param_group)
         name_pieces(optimizer.param_groups, self._options, self._timeline)
         if self._planner and self._planner.model is not None:
-            _warn_of_unplanned(self._planner(param_group["params"]), param_group, given)
+            warn_of_unplanned(self._planner(param_group["params"]), param_group, given)
 
     def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
         optimizer: Any = alive()
@@ -213,8 +180,9 @@ class StepHooks:
         if step_depth(optimizer) > 1:
             return args, kwargs
         self._hidden, self._groups_before = [], []  # The last step may have raised.
+        self._measuring = None
         self._averaged.before_step(optimizer.state)
-        self._is_dry_run = _is_dry_run(optimizer)
+        self._is_dry_run = not optimizer.state and is_dcps_first_step()
         # A hook runs before the closure, which is what makes the gradients.
         if len(args) > 1 and callable(args[1]):
             args = (args[0], functools.partial(self._evaluate, optimizer, args[1]), *args[2:])
@@ -267,11 +235,7 @@ class StepHooks:
             if grad is not None:
                 info.param.grad = grad.coalesce() if grad.is_sparse else grad
         if self._timeline.has_stages and not self._is_dry_run:
-            active = list(map(self._timeline.is_active, groups))
-            idle = [
-                group for group, takes_part in zip(groups, active, strict=True) if not takes_part
-            ]
-            self._hide(idle)
+            self._hide([group for group in groups if not self._timeline.is_active(group)])
         values = [_values(info.param.grad) for info in table.params]
         check_gradients(table.params, values)
         loss, holds_matrices = read_loss_scale(optimizer), ["matrices" in g for g in groups]
@@ -306,25 +270,6 @@ class StepHooks:
             if param.grad is not None:
                 self._hidden.append((param, param.grad))
                 param.grad = None
-
-
-def _warn_of_unplanned(planned: list[Group], added: Group, given: set[str]) -> None:
-    """Another package's optimizer takes a group as torch does, which the config may not expect."""
-    for piece in planned:
-        keys = piece.keys() - given - {"params", "param_names", "name", "matrices"}
-        if piece["name"] != BASE_GROUP or any(piece[key] != added.get(key) for key in keys):
-            warn(
-                f"add_param_group gives {listed(piece['param_names'])} the optimizer's defaults, "
-                "not what the config's groups and no-decay rules say. Set those in the group, or "
-                "leave the parameters trainable at the build and give them a start_step."
-            )
-
-
-def _is_dry_run(optimizer: Optimizer) -> bool:
-    """DCP has an optimizer make its state by a step at the rate 0."""
-    if optimizer.state or any(group.get("lr", 1) for group in optimizer.param_groups):
-        return False
-    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))
 
 
 class _Rebound:

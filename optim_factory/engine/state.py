@@ -61,7 +61,11 @@ def scales_spec(shape: tuple[int, ...]) -> TensorSpec:
 
 
 def is_in_codes(state: State, name: str) -> bool:
-    return getattr(state.get(name), "dtype", None) == torch.int8 and name + SCALES in state
+    return _are_codes(state.get(name)) and name + SCALES in state
+
+
+def _are_codes(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int8
 
 
 def scales_of(state: State, moments: Sequence[str]) -> tuple[Tensor | None, ...]:
@@ -203,14 +207,8 @@ def make_state(
     for name, value in source.items():
         if name in kept or is_blank(value):
             continue
-        if (
-            name in specs
-            and getattr(value, "dtype", None) == torch.int8
-            and name + SCALES not in source
-        ):
-            raise RuntimeError(
-                f"The state of {info.name!r} has lost {name + SCALES}. Clear it all."
-            )
+        if name in specs and _are_codes(value) and name + SCALES not in source:
+            raise RuntimeError(f"{info.name!r} has lost its {name + SCALES}. Clear all its state.")
         if name not in state and name.endswith(SCALES) and name.removesuffix(SCALES) in specs:
             continue  # Used up with its codes.
         if name in specs and is_in_codes(source, name) != is_in_codes(state, name):

@@ -1,4 +1,4 @@
-from benchmarks import small_state
+from benchmarks import memory, small_state
 
 
 def test_the_command_measures_every_rule_and_plots_the_losses(tmp_path, capsys, monkeypatch):
@@ -10,3 +10,9 @@ def test_the_command_measures_every_rule_and_plots_the_losses(tmp_path, capsys, 
     assert 0 < float(printed["adamw"].split("%")[0]) < 3
     assert abs(float(printed["muon, int8"]) - float(printed["muon, float32"])) < 0.01
     assert (tmp_path / "small_state.png").exists()
+
+
+def test_the_bytes_that_are_counted_are_those_of_the_tensors(monkeypatch):
+    monkeypatch.setattr(memory, "RULES", ("adamw",))
+    monkeypatch.setattr(memory, "FORMS", memory.FORMS[::5])
+    assert [line.split()[-1] for line in memory.alone()] == ["16.00", "6.13"]

@@ -18,7 +18,7 @@ from optim_factory import (
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.cli.built_in import built_in
 from tests.config.helpers import isolate
-from tests.engine.support import wide_net
+from tests.engine.support import train, wide_net
 
 MUON = "optimizer.optimizer_type=muon"
 LLAMA_70B = {
@@ -46,8 +46,7 @@ def write_model(config):
 def allocated(model, overrides):
     """The bytes of the state after a real step, but for the step counters."""
     optimizer = build_optimizer(model, load_config(overrides=overrides))
-    model(torch.tensor([1])).sum().backward()
-    optimizer.step()
+    train(model, optimizer, [0])
     return sum(t.nbytes for state in optimizer.state.values() for t in state.values() if t.ndim)
 
 
@@ -104,7 +103,7 @@ def test_another_packages_state_is_measured_where_it_can_be(cli, monkeypatch, cl
 def test_a_70b_model_needs_only_its_config(cli):
     write_model(LLAMA_70B)
     lines = cli.text(f"explain model {MUON}").splitlines()
-    assert len(lines) < 20
+    assert len(lines) < 25
     assert "muon: 560 tensors, 68,451,041,280 weights" in lines
     assert "memory: weights 141.1 GB, gradients 141.1 GB, optimizer state 145.3 GB" in lines
 

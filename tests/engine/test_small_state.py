@@ -164,6 +164,29 @@ def test_the_portable_step_needs_under_64_mib_however_large_a_tensor_is(shape):
     assert weight.lt(0).all()
 
 
+class InputsFirst(nn.Module):
+    """As transformers' Conv1D is."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.nx, self.nf, self.weight = 130, outputs, nn.Parameter(torch.zeros(130, outputs))
+
+
+@pytest.mark.parametrize(("sizes", "is_coded"), [([64, 32, 45], True), ([60, 36, 45], False)])
+def test_a_weight_that_is_split_by_columns_steps_as_its_matrices_would(kernel, sizes, is_coded):
+    fused, apart = InputsFirst(141), nn.ModuleList(map(InputsFirst, sizes))
+    keys = config("muon", max_grad_norm=0, muon_include=[".*"], state_dtype="int8")
+    ours = build_optimizer(fused, keys | {"splits": [{"match": "weight", "sizes": sizes}]})
+    control = build_optimizer(apart, keys | {"state_dtype": "int8" if is_coded else "auto"})
+    for step in range(3):
+        train(fused, ours, [step])
+        for layer, grad in zip(apart, fused.weight.grad.split(sizes, 1), strict=True):
+            layer.weight.grad = grad.contiguous()
+        control.step()
+    assert bool(in_codes(fused, ours)) == is_coded
+    torch.testing.assert_close(fused.weight, torch.cat([each.weight for each in apart], 1))
+
+
 class Factored(Rule):
     """Adam's moments, unmarked, beside state along an axis and a sum."""
 

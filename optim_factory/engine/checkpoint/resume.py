@@ -98,11 +98,16 @@ def _own(state: State, names: Container[str]) -> State:
 
 def _refuse(problems: list[str]) -> None:
     if problems:
-        lines = listed([f"\n  {problem}" for problem in problems], _SHOWN)
+        lines = _lines(problems)
         raise CheckpointError(
             f"The checkpoint does not fit, and nothing was loaded:{lines}\n"
             "Build the optimizer from the model and the config that wrote it."
         )
+
+
+def _lines(items: list[str]) -> str:
+    more = [f"and {len(items) - _SHOWN} more"] * (len(items) > _SHOWN)
+    return "".join(f"\n  {item}" for item in (*items[:_SHOWN], *more))
 
 
 def _other_run(saved: Saved, live: Live) -> Iterator[str]:
@@ -247,7 +252,7 @@ def report(edits: list[str], options: Options) -> None:
             else "The checkpoint's settings hold. To take the new ones and keep the moments, set "
             "`resume_settings: config`."
         )
-        lines = listed([f"\n  {edit}" for edit in edits], _SHOWN)
+        lines = _lines(edits)
         warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
 
 
