@@ -1,4 +1,4 @@
-"""Bytes a parameter that each rank holds after a backward pass: weights, gradients and optimizer state.
+"""Bytes a parameter on each rank after a backward pass: weights, gradients and optimizer state.
 
 Run it alone, or under `torchrun --standalone --nproc-per-node 2 -m benchmarks.memory` for FSDP2
 and, where it is installed, DeepSpeed.

@@ -6,7 +6,7 @@ import sys
 
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.engine import classes
-from optim_factory.engine.foreign import refuse_engine_options
+from optim_factory.engine.foreign_checks import refuse_engine_options
 from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.options import Options
 from optim_factory.engine.stateful import check_options
