@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,52 +13,28 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import hook_attributes, local, monitors_group_names, step_depth
-from optim_factory.config import OptimizerConfig
+from optim_factory._compat import hook_attributes, is_dcps_first_step, local, step_depth
 from optim_factory.distributed.wrapping import Wrapping
-from optim_factory.engine.averaging import AveragedWeights, HookedAverage
+from optim_factory.engine.averaging import AveragedWeights, HookedAverage, drop_hooked_average
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
 from optim_factory.engine.checkpoint.template import unpack_groups
+from optim_factory.engine.foreign_checks import warn_of_unplanned
 from optim_factory.engine.groups import complete_groups, listed_group
 from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
 from optim_factory.engine.model_watch import ModelWatch
-from optim_factory.engine.options import Options, check_clip_scope
-from optim_factory.engine.pieces import name_uniquely
+from optim_factory.engine.options import Options
+from optim_factory.engine.pieces import name_pieces
+from optim_factory.engine.replanning import Replanner
 from optim_factory.engine.stats import NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
 from optim_factory.engine.table import Group, ParamTable, real
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import ConfigError
 from optim_kernels.selection import select
 
 _COPIED = ("_options", "_wrapping", "_watch", "_guard", "_timeline")
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
-    """Hooks cannot change how another optimizer rounds or decays."""
-    check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
-    for key in ("precision", "cautious_weight_decay"):
-        if (value := getattr(options, key)) != getattr(Options, key):
-            raise ConfigError(
-                f"only rules have it, and {config.optimizer_type} is an optimizer of its own",
-                fix="Remove the key, or write the update as a Rule.",
-                key=f"optimizer.{key}",
-                value=value,
-            )
-
-
-def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
-    """A builder may pass a key on under another name, or use it up. A group's would do nothing."""
-    for index, group in enumerate(config.lr_groups or ()):
-        for key in sorted(group.settings.keys() - optimizer.defaults.keys()):
-            raise ConfigError(
-                f"{type(optimizer).__name__} does not read it from its parameter groups",
-                fix="Set it for the whole optimizer.",
-                key=f"optimizer.lr_groups[{index}].{key}",
-            )
 
 
 class StepHooks:
@@ -69,11 +44,16 @@ class StepHooks:
     """
 
     def __init__(
-        self, options: Options, wrapping: Wrapping, watch: ModelWatch, timeline: Timeline
+        self,
+        options: Options,
+        wrapping: Wrapping,
+        watch: ModelWatch,
+        planner: Replanner,
+        timeline: Timeline,
     ) -> None:
         self._options, self._wrapping, self._watch = options, wrapping, watch
         self._guard = Guard()
-        self.__setstate__({"_timeline": timeline})
+        self.__setstate__({"_timeline": timeline, "_planner": planner})
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: vars(self)[key] for key in _COPIED}
@@ -81,6 +61,7 @@ class StepHooks:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._timeline: Timeline = state.get("_timeline") or Timeline()
+        self._planner: Replanner | None = state.get("_planner")
         self._table: ParamTable | None = None
         self._live_groups: list[Group] = []
         self._beside: dict[str, Any] = {}
@@ -110,11 +91,8 @@ class StepHooks:
         }
 
     def _attributes(self, optimizer: Optimizer, bind: Callable[..., Any]) -> dict[str, Any]:
-        attributes: dict[str, Any] = {
-            "grad_norm": self._guard.norm,
-            "skipped_steps": self._guard.skipped,
-        }
-        attributes |= {"_timeline": self._timeline}
+        attributes: dict[str, Any] = {"grad_norm": self._guard.norm, "_timeline": self._timeline}
+        attributes["skipped_steps"] = self._guard.skipped
         methods: dict[str, Any] = {"__getstate__": self._get_state, "add_param_group": self._add}
         if self._average:
             methods["ema_weights"] = self._ema_weights
@@ -122,6 +100,7 @@ class StepHooks:
             methods["stats"] = self._read_stats
         if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
             methods["__setstate__"] = self._set_state
+            methods |= {"load_state_dict": self._load} if self._average else {}
         return attributes | {name: bind(method, optimizer) for name, method in methods.items()}
 
     def _publish(self, optimizer: Optimizer) -> None:
@@ -140,17 +119,25 @@ class StepHooks:
         optimizer.__class__.__setstate__(optimizer, state)
         self._after_load(optimizer)
 
+    def _load(self, alive: weakref.ref[Optimizer], state_dict: Any, **keys: Any) -> Any:
+        """Such a one would not show us the averages before it casts them."""
+        optimizer: Any = alive()
+        assert self._average
+        self._average.before_load(state_dict)
+        return optimizer.__class__.load_state_dict(optimizer, state_dict, **keys)
+
     def _add(self, alive: weakref.ref[Optimizer], param_group: Group) -> None:
         """torch wants names on every group or on none, and the plan has named the others."""
         optimizer: Any = alive()
-        groups = optimizer.param_groups
+        groups, given = optimizer.param_groups, set(param_group)
         (group,) = complete_groups(listed_group(param_group), groups, None)
         param_group.update(group)  # torch appends the very dict that it is given.
         if groups and RECORD in groups[0]:
             saving.add_record([param_group])
         optimizer.__class__.add_param_group(optimizer, param_group)
-        if self._options.unique_group_names or monitors_group_names():
-            name_uniquely(optimizer.param_groups, self._timeline)
+        name_pieces(optimizer.param_groups, self._options, self._timeline)
+        if self._planner and self._planner.model is not None:
+            warn_of_unplanned(self._planner(param_group["params"]), param_group, given)
 
     def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
         optimizer: Any = alive()
@@ -164,9 +151,12 @@ class StepHooks:
 
     def _on_save(self, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         packed = saving.finish(packed, self._progress())
+        if self._timeline.update or not (self._timeline.has_stages or self._average):
+            return packed
         # torch keeps no state for a group that is still waiting.
-        may_differ = self._timeline.has_stages or self._average
-        return as_template(packed) if may_differ and not self._timeline.update else packed
+        configs = enumerate(map(self._timeline.config_of, optimizer.param_groups))
+        waiting = [index for index, config in configs if config and config.start_step]
+        return as_template(packed, waiting, can_regroup=False)
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
         self._beside, self._live_groups = saving.progress_beside(packed), optimizer.param_groups
@@ -181,6 +171,8 @@ class StepHooks:
         saving.restore(optimizer.param_groups, self._live_groups)
         if self._average:
             self._average.after_load(optimizer)
+        else:
+            drop_hooked_average(optimizer)
         self._publish(optimizer)
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
@@ -188,8 +180,9 @@ class StepHooks:
         if step_depth(optimizer) > 1:
             return args, kwargs
         self._hidden, self._groups_before = [], []  # The last step may have raised.
+        self._measuring = None
         self._averaged.before_step(optimizer.state)
-        self._is_dry_run = _is_dry_run(optimizer)
+        self._is_dry_run = not optimizer.state and is_dcps_first_step()
         # A hook runs before the closure, which is what makes the gradients.
         if len(args) > 1 and callable(args[1]):
             args = (args[0], functools.partial(self._evaluate, optimizer, args[1]), *args[2:])
@@ -242,11 +235,7 @@ class StepHooks:
             if grad is not None:
                 info.param.grad = grad.coalesce() if grad.is_sparse else grad
         if self._timeline.has_stages and not self._is_dry_run:
-            active = list(map(self._timeline.is_active, groups))
-            idle = [
-                group for group, takes_part in zip(groups, active, strict=True) if not takes_part
-            ]
-            self._hide(idle)
+            self._hide([group for group in groups if not self._timeline.is_active(group)])
         values = [_values(info.param.grad) for info in table.params]
         check_gradients(table.params, values)
         loss, holds_matrices = read_loss_scale(optimizer), ["matrices" in g for g in groups]
@@ -281,13 +270,6 @@ class StepHooks:
             if param.grad is not None:
                 self._hidden.append((param, param.grad))
                 param.grad = None
-
-
-def _is_dry_run(optimizer: Optimizer) -> bool:
-    """DCP has an optimizer make its state by a step at the rate 0."""
-    if optimizer.state or any(group.get("lr", 1) for group in optimizer.param_groups):
-        return False
-    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))
 
 
 class _Rebound:

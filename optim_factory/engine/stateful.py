@@ -12,23 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from optim_factory._compat import is_fsdp1_parameter, monitors_group_names
+from optim_factory._compat import is_fsdp1_parameter
 from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import Wrapping, flattened
-from optim_factory.engine import checkpoint, state
+from optim_factory.engine import checkpoint, small_state, state
 from optim_factory.engine.averaging import AveragedWeights
 from optim_factory.engine.groups import GroupRules, Planner, complete_groups, listed_group
 from optim_factory.engine.guard import Guard
 from optim_factory.engine.model_watch import ModelWatch
 from optim_factory.engine.options import Options, check_clip_scope
 from optim_factory.engine.param import ParamInfo
-from optim_factory.engine.pieces import AddedPieces, name_uniquely
+from optim_factory.engine.pieces import AddedPieces, name_pieces
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group, ParamTable
 from optim_factory.engine.timeline import Timeline
-from optim_factory.engine.torch_keys import refuse_unknown
+from optim_factory.engine.torch_keys import MomentumCycle, refuse_unknown
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from optim_factory.registry import OPTIMIZERS
@@ -73,6 +73,8 @@ class StatefulOptimizer(Optimizer):
     def _forget_bindings(self) -> None:
         self._table: ParamTable | None = None
         self._noise: dict[str, Noise] = {}
+        self._has_codes = False
+        self._cycling = MomentumCycle()
         self._added: dict[int, None] = {}
         """The ids of the parameters that `add_param_group` has seen, in the order given."""
         self._pieces = AddedPieces()
@@ -139,7 +141,11 @@ class StatefulOptimizer(Optimizer):
             raise flattened(info.name)
         if is_matrix_rule and len(info.shape) < 2:
             raise self._rules.not_a_matrix(info.name)
+        if self._wrapping.fsdp1 and state.wants_int8(rule, self._options):
+            raise small_state.flat_refusal("FSDP1")
         specs = self._specs(info, rule).values()
+        if any(spec.is_scales for spec in specs):
+            small_state.check_layout(info)
         if info.param.is_complex() and not state.is_frozen(info.param):
             is_elementwise = not (rule.passes() or any(s.reduced is not None for s in specs))
             if is_matrix_rule or not is_elementwise or is_dtensor(info.param) or info.is_flat:
@@ -163,6 +169,7 @@ class StatefulOptimizer(Optimizer):
         for info in table.params:
             held[info.param] = self._carry_over(info, rules[info.group], held.get(info.param))
         self._table, self._is_bound = table, True
+        self._has_codes = any(state.wants_int8(rule, self._options) for rule in rules)
         stochastic = self._options.precision == "stochastic"
         self._noise = {
             info.name: state.noise(info, self._options.seed)
@@ -242,16 +249,14 @@ class StatefulOptimizer(Optimizer):
         self._added |= dict.fromkeys(map(id, given))
         self._is_bound = False
         pieces = self.param_groups[len(self.param_groups) - len(groups) :]
-        own_curves = (
-            config and config.scheduler for config in map(self._timeline.config_of, pieces)
-        )
-        if len(pieces) > 1 and not (any(own_curves) or self._timeline.has_stages):
+        if len(pieces) > 1 and self._timeline.have_one_schedule(pieces):
             self._pieces.link(self.param_groups, pieces)
-        self._name_groups()
+        name_pieces(self.param_groups, self._options, self._timeline)
 
-    def _name_groups(self) -> None:
-        if self._options.unique_group_names or monitors_group_names():
-            name_uniquely(self.param_groups, self._timeline)
+    def _follow_edits(self) -> None:
+        """Completes what callbacks and torch's schedulers have written to the groups."""
+        self._pieces.follow(self.param_groups)
+        self._cycling.follow(self.param_groups, self._rules.main.name)
 
     def _check_group(self, group: Group, new: set[int]) -> None:
         rule = self._rules.of(complete := {**self.defaults, **group})
@@ -279,12 +284,16 @@ class StatefulOptimizer(Optimizer):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in _COPIED}}
+        self._averaged.start_late(vars(self)["state"])
+        ours = {name: vars(self)[name] for name in _COPIED}
+        calls = list(map(self._pieces.call_of, self.param_groups))
+        return {**super().__getstate__(), **ours, "_calls": calls}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_bindings()
         self._timeline = Timeline()
         super().__setstate__(state if "_rules" in state else _upgraded(self._rule, state))
+        self._pieces.restore(self.param_groups, vars(self).pop("_calls", ()))
         self.defaults.pop("differentiable")  # torch adds it, and it would become a group key.
         self._added = dict.fromkeys(id(p) for group in self.param_groups for p in group["params"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from optim_factory.engine.checkpoint.format import Live, Progress, Saved, SavedP
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
-from optim_factory.engine.state import AVERAGE, State, is_own_shard
+from optim_factory.engine.small_state import SCALES
+from optim_factory.engine.state import AVERAGE, State, TensorSpec, is_own_shard, scales_spec
 from optim_factory.engine.table import Group
 from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
 from optim_factory.errors import CheckpointError, changed_settings, listed
@@ -33,6 +35,7 @@ class Resumed(NamedTuple):
     added: dict[str, Any]
     """New values for the rule's `added_keys`."""
     progress: Progress
+    stages: dict[str, Any]
     calls: list[int | None]
     extras: Mapping[Any, Any]
     step: int
@@ -51,11 +54,12 @@ def resume(saved: Saved, live: Live) -> Resumed:
             by_group[info.group].append(param.settings)
     groups = [_settings(index, found, live) for index, found in enumerate(by_group)]
     rules = list(map(live.rules.of, groups))
-    options, added = live.options, {}
+    options, added, stages = live.options, {}, {}
     if options.resume_settings == "checkpoint" and not saved.foreign:
         theirs = {key: saved.options[key] for key in options.saved() if key != "precision"}
         options = dataclasses.replace(options, **theirs)
         added = {key: saved.options[key] for key in live.added()}
+        stages = _stages(saved, live)
     _refuse(
         [
             f"{info.name}: {problem}"
@@ -77,7 +81,15 @@ def resume(saved: Saved, live: Live) -> Resumed:
     step = max(
         (int(local(count)) for count in steps if not (count.is_meta or is_blank(count))), default=0
     )
-    return Resumed(state, groups, options, added, saved.progress, calls, saved.extras, step)
+    return Resumed(state, groups, options, added, saved.progress, stages, calls, saved.extras, step)
+
+
+def _stages(saved: Saved, live: Live) -> dict[str, Any]:
+    """The checkpoint's `start_step` and `stop_step`, for each lr group that it had too."""
+    plans = live.timeline.plans
+    names = {plans[name].group for name in plans.keys() & saved.params.keys()}
+    had = () if saved.foreign else names & live.timeline.groups.keys()
+    return {name: tuple(saved.stages.get(name, (0, None))) for name in had}
 
 
 def _own(state: State, names: Container[str]) -> State:
@@ -86,11 +98,16 @@ def _own(state: State, names: Container[str]) -> State:
 
 def _refuse(problems: list[str]) -> None:
     if problems:
-        lines = listed([f"\n  {problem}" for problem in problems], _SHOWN)
+        lines = _lines(problems)
         raise CheckpointError(
             f"The checkpoint does not fit, and nothing was loaded:{lines}\n"
             "Build the optimizer from the model and the config that wrote it."
         )
+
+
+def _lines(items: list[str]) -> str:
+    more = [f"and {len(items) - _SHOWN} more"] * (len(items) > _SHOWN)
+    return "".join(f"\n  {item}" for item in (*items[:_SHOWN], *more))
 
 
 def _other_run(saved: Saved, live: Live) -> Iterator[str]:
@@ -134,9 +151,9 @@ def _misfits(
         or (param.state is None and not info.param.requires_grad)
     ):
         return
-    specs = live.specs(info, rule, options)
+    specs = _as_stored(param, info, rule, live, options)
     wrote = live.rules.of({**live.groups[info.group], "amsgrad": False, **param.settings})
-    written = specs.keys() & live.specs(info, wrote, options).keys()
+    written = specs.keys() & _as_stored(param, info, wrote, live, options).keys()
     if not saved.options.get("weight_average") and wrote._average_decay() is None:
         written -= {AVERAGE}
     needed = {
@@ -160,6 +177,18 @@ def _misfits(
             yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
 
 
+def _as_stored(
+    param: SavedParam, info: ParamInfo, rule: Rule, live: Live, options: Options
+) -> Mapping[str, TensorSpec]:
+    """The rule's state in the form that the checkpoint has it: the load converts codes."""
+    in_floats = copy.copy(rule)
+    in_floats._state_dtype = "auto"
+    specs = dict(live.specs(info, in_floats, options))
+    for name in specs.keys() & param.in_codes:
+        specs |= {name: TensorSpec(torch.int8, info.shape), name + SCALES: scales_spec(info.shape)}
+    return specs
+
+
 def _settings(index: int, found: list[Group], live: Live) -> Group:
     """The settings that live group `index` goes on with; `found` are those its parameters had."""
     ours = format.settings_of(live.groups[index])
@@ -174,8 +203,9 @@ def _settings(index: int, found: list[Group], live: Live) -> Group:
 
 
 def _with_switches(theirs: Group, ours: Group) -> Group:
-    """A saved group that lacks one of them had it off."""
-    return {key: False for key in SWITCHES if key in ours} | theirs
+    """A saved group that lacks one of them had it off, or inherited it."""
+    absent = {**dict.fromkeys(SWITCHES, False), "state_dtype": None}
+    return {key: value for key, value in absent.items() if key in ours} | theirs
 
 
 def continued(ours: Group, theirs: Group, options: Options) -> Group:
@@ -199,6 +229,8 @@ def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[st
         for theirs in found:
             for key, how in group_edits(theirs, ours, {*saved.ramped, *live.timeline.ramped}):
                 yield f"{key} of {_label(index, live)}: {how}"
+    for name, how in changed_settings(_stages(saved, live), live.timeline.stages()).items():
+        yield f"start_step and stop_step of {name}: {how}"
     views = {name: param.view for name, param in saved.params.items() if param.view}
     for name, how in changed_settings(views, live.views).items():
         yield f"{name}: {how} (this always follows the config)"
@@ -220,7 +252,7 @@ def report(edits: list[str], options: Options) -> None:
             else "The checkpoint's settings hold. To take the new ones and keep the moments, set "
             "`resume_settings: config`."
         )
-        lines = listed([f"\n  {edit}" for edit in edits], _SHOWN)
+        lines = _lines(edits)
         warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
 
 
