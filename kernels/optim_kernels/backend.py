@@ -132,7 +132,7 @@ class Backend:
                     (out if index is None else out[index]).copy_(direction)
                 for stored, moment in zip(piece.moments, p.moments, strict=True):
                     if stored.dtype == torch.float16:  # One inf would turn a whole matrix into NaN.
-                        moment.clamp_(-_FLOAT16_MAX, _FLOAT16_MAX)
+                        moment.copy_(moment.clamp(-_FLOAT16_MAX, _FLOAT16_MAX))
                 p.store_moments()
 
     def muon_descend(

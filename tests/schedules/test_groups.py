@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -139,6 +140,8 @@ def test_edits_to_a_groups_schedule_follow_resume_settings(order, whose, edit, w
     run, reference = Run(staged()), Run(edited if whose == "config" else staged())
     run.train(range(2))
     reference.train(range(2))
+    # The optimizer reports a moved stage too.
+    warnings.filterwarnings("ignore", r"Settings differ.*\n  start_step and stop_step.*\nThe ")
     with pytest.warns(UserWarning, match=words):
         twin = run.resumed(order, config=edited)
     assert twin.train(range(2, 10)) == reference.train(range(2, 10))
