@@ -6,6 +6,7 @@ and, where it is installed, DeepSpeed.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib.util
 import os
@@ -98,8 +99,11 @@ def held_by(make: Callable[..., object], *arguments: object) -> float:
 
 def _storages() -> dict[int, torch.UntypedStorage]:
     gc.collect()
-    tensors = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter))
-    return {storage.data_ptr(): storage for storage in map(Tensor.untyped_storage, tensors)}
+    found = {}
+    for tensor in (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter)):
+        with contextlib.suppress(RuntimeError):  # A sparse or undefined tensor has no storage.
+            found[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    return found
 
 
 if __name__ == "__main__":

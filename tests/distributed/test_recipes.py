@@ -7,7 +7,9 @@ import torch.distributed as dist
 from optim_factory import AdamW, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
 from tests.engine.support import assert_same_bits, config, net, through_dcp
+from tests.versions import needs
 
+FSDP2_BACKWARD = needs("torch", "2.7", "a backward pass through nested FSDP2 on a CPU")
 TOWER = {"name": "tower", "match": "up|conv", "lr_scale": 0.1, "start_step": 3}
 RECIPE = {
     "lr_groups": [{**TOWER, "scheduler": {"scheduler_type": "linear", "num_warmup_steps": 2}}],
@@ -80,7 +82,7 @@ def staged_runs(layout, folder):
     return [staged_run(layout, folder, stop) for stop in (None, 2, 3, 4)]
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp2", marks=FSDP2_BACKWARD)])
 def test_a_group_thaws_without_rewrapping_and_resumes_around_the_thaw(tmp_path, layout):
     alone = staged_run(None, tmp_path, None)
     for whole, *resumed in world.run(2, staged_runs, layout, tmp_path):
