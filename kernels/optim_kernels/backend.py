@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optim_kernels import _compat, torch_ops
 from optim_kernels.devices import cuda_allows_tf32
-from optim_kernels.newton_schulz import Recipe, newton_schulz, normalize_
+from optim_kernels.newton_schulz import Recipe, newton_schulz, normalized
 from optim_kernels.operands import ParamShard, StepDecision, chunks
 from optim_kernels.precision import Fp32View
 from optim_kernels.quantization import PIECE_ELEMENTS
@@ -151,7 +151,7 @@ class Backend:
         """Orthogonalize a contiguous 3-D batch; overwrites it. The result is in `ns_dtype`."""
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
-        return self._iterate(normalize_(batch).to(dtype), recipe)
+        return self._iterate(normalized(batch, dtype), recipe)
 
     def _iterate(self, unit: Tensor, recipe: Recipe) -> Tensor:
         if unit.dtype == torch.float32 and self._narrows_float32():

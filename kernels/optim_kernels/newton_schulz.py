@@ -110,6 +110,14 @@ def multiply_adds(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> i
     return sum(3 * n * n * m + (4 * len(run) - 3) * n**3 for run in cut) // 2
 
 
+def normalized(batch: Tensor, dtype: torch.dtype, inverse_norms: Tensor | None = None) -> Tensor:
+    """What `newton_schulz` takes, in the dtype of its products. `batch` may be overwritten."""
+    if inverse_norms is None:
+        return normalize_(batch).to(dtype)
+    unit = batch if dtype == batch.dtype else torch.empty_like(batch, dtype=dtype)
+    return torch.mul(batch, inverse_norms, out=unit)
+
+
 def normalize_(x: Tensor) -> Tensor:
     """Give each matrix a Frobenius norm of 1, at any input scale. Zero stays zero."""
     tiny, dims = torch.finfo(x.dtype).tiny, (-2, -1)

@@ -12,15 +12,12 @@ from torch.autograd.graph import increment_version
 
 from optim_kernels.backend import Backend
 from optim_kernels.cpu import tables
-from optim_kernels.cpu.library import Batch, open_library
+from optim_kernels.cpu.batches import Batch, BatchRunner
+from optim_kernels.cpu.library import open_library
 from optim_kernels.cpu.tables import doubles, integers
-from optim_kernels.newton_schulz import Recipe, multiply_adds, runs
+from optim_kernels.newton_schulz import Recipe
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Sgd, Update
-
-# Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
-# after each product, and enough for that wait to vanish.
-_SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
 """Runs a kernel, given which shards the table's rows stand for."""
@@ -35,7 +32,7 @@ class CpuBackend(Backend):
         self.name = f"cpu/{instruction_set}"
         self._instruction_set = instruction_set
         self._native = open_library(instruction_set)
-        self._kept_scratch: Tensor | None = None
+        self._runner = BatchRunner(self._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -219,44 +216,8 @@ class CpuBackend(Backend):
         return self._sweep(operation, shards, written, launch)
 
     def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
-        cut = runs(recipe, batch.rows, batch.cols, torch.float32)
-        steps = doubles(
-            x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run))
-        )
-        batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
-        threads = torch.get_num_threads()
-        floats = self._native.scratch_floats(batch.rows, batch.cols)
-        work = multiply_adds(recipe, batch.rows, batch.cols, torch.float32)
-        room = 2 * self.batch_bytes // (4 * floats)
-        workers, alone = share_out(batch.count, work, threads, room)
-        scratch = self._scratch(floats * workers)
-        batch.scratch = scratch.data_ptr()
-        self._native.orthogonalize(threads, batch, workers, alone)
+        self._runner.run(batch, recipe, 2 * self.batch_bytes)
         self._count("orthogonalize", batch.count)
-
-    def _scratch(self, floats: int) -> Tensor:
-        """Kept between steps up to twice `batch_bytes`: fresh pages cost as much as a pass."""
-        if self._kept_scratch is not None and len(self._kept_scratch) >= floats:
-            return self._kept_scratch
-        self._kept_scratch = None
-        scratch = torch.empty(floats, dtype=torch.float32, device=self.device)
-        self._native.prefer_huge_pages(scratch.data_ptr(), scratch.nbytes)
-        if scratch.nbytes <= 2 * self.batch_bytes:
-            self._kept_scratch = scratch
-        return scratch
-
-
-def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:
-    """How many threads take whole matrices, and how many they take; all threads share the rest.
-
-    Each matrix costs `work` multiply-adds, and the scratch budget has `room` for so many at once.
-    """
-    speedup = min(threads, work // _SHARING_PAYS)
-    workers = min(threads, count, room)
-    if workers < max(2, speedup) or work >= threads * _SHARING_IS_FREE:
-        return 1, 0
-    rest = count % workers
-    return workers, count if rest > speedup else count - rest
 
 
 def _describe(update: Update, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:

@@ -14,23 +14,6 @@ from optim_kernels.selection import BackendUnavailable
 INSTRUCTION_SETS = ("avx512", "avx2", "plain")
 
 
-class Batch(ctypes.Structure):
-    """Mirrors `Batch` in csrc/newton_schulz.c."""
-
-    _fields_ = (
-        ("count", c_int64),
-        ("rows", c_int64),
-        ("cols", c_int64),
-        ("data", c_void_p),
-        ("shards", c_void_p),
-        ("rules", c_void_p),
-        ("places", c_void_p),
-        ("step_count", c_int64),
-        ("steps", c_void_p),
-        ("scratch", c_void_p),
-    )
-
-
 _TABLE = (c_int, c_int64, c_void_p)  # The threads, the number of rows, and the rows.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "supports_avx2": (c_bool,),
@@ -46,7 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "muon_direction": (None, *_TABLE, c_void_p),
     "muon_descend": (None, *_TABLE, c_void_p),
     "scratch_floats": (c_int64, c_int64, c_int64),
-    "orthogonalize": (None, c_int, ctypes.POINTER(Batch), c_int64, c_int64),
+    "orthogonalize": (None, c_int, c_void_p, c_int64, c_int64),
 }
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import Recipe
+from optim_kernels.newton_schulz import Recipe, normalized
 from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
 from optim_kernels.quantization import BLOCK
 from optim_kernels.triton import elementwise, symmetric
@@ -123,8 +123,7 @@ class TritonBackend(Backend):
             return super().orthogonalize(batch, recipe)
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
-        unit = batch if dtype == batch.dtype else torch.empty_like(batch, dtype=dtype)
-        return self._iterate(torch.mul(batch, self._inverse_norms(batch), out=unit), recipe)
+        return self._iterate(normalized(batch, dtype, self._inverse_norms(batch)), recipe)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         if not (self._has_tensor_cores and _is_plain_float(a) and symmetric.suits(a, b, beta)):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from optim_kernels.cpu.backend import share_out
+from optim_kernels.cpu.batches import share_out
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.operands import StepDecision
 from optim_kernels.updates import MatrixJob
@@ -121,5 +121,5 @@ def test_scratch_does_not_grow_with_the_batch(native):
     sizes = set()
     for count in (4 * torch.get_num_threads(), 40 * torch.get_num_threads()):
         native.orthogonalize(random(count, 16, 24), GRAM)
-        sizes.add(native._kept_scratch.nbytes)
+        sizes.add(native._runner._kept_scratch.nbytes)
     assert len(sizes) == 1

@@ -1,0 +1,78 @@
+"""Runs the native Newton-Schulz on a batch: its steps, its scratch memory and its threads."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from optim_kernels.cpu.tables import doubles
+from optim_kernels.newton_schulz import Recipe, multiply_adds, runs
+
+# Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
+# after each product, and enough for that wait to vanish.
+_SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
+
+
+class Batch(ctypes.Structure):
+    """Mirrors `Batch` in csrc/newton_schulz.c."""
+
+    _fields_ = (
+        ("count", c_int64),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        ("data", c_void_p),
+        ("shards", c_void_p),
+        ("rules", c_void_p),
+        ("places", c_void_p),
+        ("step_count", c_int64),
+        ("steps", c_void_p),
+        ("scratch", c_void_p),
+    )
+
+
+class BatchRunner:
+    def __init__(self, native: ctypes.CDLL) -> None:
+        self._native = native
+        self._kept_scratch: Tensor | None = None
+
+    def run(self, batch: Batch, recipe: Recipe, budget: int) -> None:
+        """`budget` is in bytes of scratch memory. One matrix alone may need more."""
+        cut = runs(recipe, batch.rows, batch.cols, torch.float32)
+        steps = doubles(
+            x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run))
+        )
+        batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
+        threads = torch.get_num_threads()
+        floats = self._native.scratch_floats(batch.rows, batch.cols)
+        work = multiply_adds(recipe, batch.rows, batch.cols, torch.float32)
+        workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
+        scratch = self._scratch(floats * workers, budget)
+        batch.scratch = scratch.data_ptr()
+        self._native.orthogonalize(threads, ctypes.addressof(batch), workers, alone)
+
+    def _scratch(self, floats: int, budget: int) -> Tensor:
+        """Kept between steps, within the budget: fresh pages cost as much as a pass."""
+        if self._kept_scratch is not None and len(self._kept_scratch) >= floats:
+            return self._kept_scratch
+        self._kept_scratch = None
+        scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        self._native.prefer_huge_pages(scratch.data_ptr(), scratch.nbytes)
+        if scratch.nbytes <= budget:
+            self._kept_scratch = scratch
+        return scratch
+
+
+def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:
+    """How many threads take whole matrices, and how many they take; all threads share the rest.
+
+    Each matrix costs `work` multiply-adds, and the scratch budget has `room` for so many at once.
+    """
+    speedup = min(threads, work // _SHARING_PAYS)
+    workers = min(threads, count, room)
+    if workers < max(2, speedup) or work >= threads * _SHARING_IS_FREE:
+        return 1, 0
+    rest = count % workers
+    return workers, count if rest > speedup else count - rest
