@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +57,19 @@ def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank stores."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def all_local(tensors: Sequence[Any]) -> list[Any]:
+    """`local` of each, with no Python for each. None stays None."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def all_specs(tensors: Sequence[Any]) -> list[Any]:
+    """Each DTensor's record of its mesh, placements and shape; None for anything else."""
+    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
+
+
+foreach_copy_ = torch._foreach_copy_
 
 
 def is_fsdp1_parameter(param: Tensor) -> bool:

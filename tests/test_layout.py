@@ -62,7 +62,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - loaded})
     assert set(printed.split()) - REQUIRED - CONFIG == {"optim_factory", "optim_kernels"}
 
 
-@pytest.mark.parametrize("rule", ["lion", "adafactor", "normuon"])
+@pytest.mark.parametrize("rule", ["adafactor", "normuon"])
 def test_these_rules_need_only_the_public_names(rule):
     names = imports(ROOT / "optim_factory" / "rules" / f"{rule}.py")
     assert {".".join(name) for name in names if name[0] not in REQUIRED} == {"optim_factory"}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 
 foreach_add = torch._foreach_add
@@ -23,3 +25,15 @@ TORCH_EXTENSION = torch._C.__file__
 def has_amx() -> bool:
     """Whether the CPU has matrix units, and the system lets this process use them."""
     return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+
+
+IS_NEG_SYMBOL = "_ZN2at6native6is_negERKNS_6TensorE"
+"""`at::native::is_neg`, which torch's stable C interface lacks."""
+
+
+def tensor_offset() -> int | None:
+    """Where a tensor's Python object holds its `at::Tensor`, in bytes. It differs by release."""
+    sample, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
+    offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, word)
+    words = {ctypes.c_void_p.from_address(id(sample) + at).value: at for at in offsets}
+    return words.get(sample._cdata)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from optim_kernels import _compat, torch_ops
+from optim_kernels import _compat, torch_ops, trust_ratio
 from optim_kernels.devices import cuda_allows_tf32
 from optim_kernels.newton_schulz import Recipe, newton_schulz, normalized
 from optim_kernels.operands import ParamShard, StepDecision, chunks
@@ -85,6 +85,22 @@ class Backend:
         for p in views:
             p.store()
         return True
+
+    def lamb_measure(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> Tensor:
+        """Advance LAMB's moments. Returns a row of ‖w‖² and ‖a‖² for each non-empty shard."""
+        self.ran["lamb_measure", "portable"] += len(shards)
+        limit = self.piece_elements
+        return torch.stack([trust_ratio.measure(update, s, decision, limit) for s in shards])
+
+    def lamb_descend(
+        self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
+    ) -> None:
+        """Step each shard along a, times its trust ratio."""
+        self.ran["lamb_descend", "portable"] += len(shards)
+        for shard, trust in zip(shards, trusts.unbind(), strict=True):
+            trust_ratio.descend(update, shard, trust, decision, self.piece_elements)
 
     def muon(
         self,

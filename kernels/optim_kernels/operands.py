@@ -63,6 +63,12 @@ class ParamShard(NamedTuple):
         )
 
     @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """All that an update may write."""
+        extras = (each for each in (self.master, *self.scales) if each is not None)
+        return (self.weight, *self.moments, *extras)
+
+    @property
     def row_start(self) -> int | None:
         """The first dimension of a row of codes. None without codes."""
         return next((each.ndim - 1 for each in self.scales if each is not None), None)

@@ -47,6 +47,24 @@ class Adagrad(NamedTuple):
     l2: float
 
 
+class Lion(NamedTuple):
+    """Moments: m. The kernels also cover both kinds of decoupled decay."""
+
+    beta1: float
+    beta2: float
+
+
+class Lamb(NamedTuple):
+    """Moments: m and v. It takes two passes; see `trust_ratio`."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    bias_correction: bool
+    max_weight_norm: float
+
+
 class Muon(NamedTuple):
     """Moments: the buffer."""
 
@@ -54,7 +72,7 @@ class Muon(NamedTuple):
     nesterov: bool
 
 
-Fused = Adam | Sgd | Adagrad | Muon
+Fused = Adam | Sgd | Adagrad | Lion | Lamb | Muon
 
 
 class Update(NamedTuple):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optim_factory._compat import foreach_copy_
 from optim_factory.distributed import boxes
 from optim_factory.distributed.owners import Part, Round, Task
 from optim_factory.distributed.rank_group import RankGroup
@@ -27,6 +28,32 @@ class Transfer(NamedTuple):
         return self.task.block.as_parameter(block)[index]
 
 
+class Views(NamedTuple):
+    """Where some views lie in a contiguous tensor, to make them again in another, quickly."""
+
+    shapes: list[torch.Size]
+    strides: list[tuple[int, ...]]
+    offsets: list[int]
+
+    @classmethod
+    def of(cls, views: Iterable[Tensor]) -> Views:
+        views = list(views)
+        offsets = [int(view.storage_offset()) for view in views]
+        return cls([view.shape for view in views], [view.stride() for view in views], offsets)
+
+    def on(self, tensor: Tensor) -> list[Tensor]:
+        start = int(tensor.storage_offset())
+        return list(
+            map(tensor.as_strided, self.shapes, self.strides, map(start.__add__, self.offsets))
+        )
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one call, and on a GPU in a few launches. The sources have one dtype."""
+    if targets:
+        foreach_copy_(targets, sources)
+
+
 class Packing:
     """Where each transfer lies in a flat buffer that is ordered by peer."""
 
@@ -40,7 +67,9 @@ class Packing:
             self.splits[peer] += part.numel
             packed += part.numel
 
-    def unpack(self, buffer: Tensor) -> Iterator[tuple[Transfer, Tensor]]:
+    def places(self) -> Iterator[tuple[Transfer, Tensor]]:
+        """Each transfer's view of a buffer on the meta device."""
+        buffer = torch.empty(sum(self.splits), device="meta")
         for transfer, offset in zip(self.transfers, self._offsets, strict=True):
             flat = buffer[offset : offset + transfer.part.numel]
             yield transfer, flat.view(boxes.extents(transfer.part.box))
@@ -97,8 +126,9 @@ class Bucket:
         self._buffer = torch.empty(sum(route.send.splits), dtype=route.dtype, device=device)
         self._work: dist.Work | None = None
 
-    def outgoing(self) -> Iterator[tuple[Transfer, Tensor]]:
-        return self._route.send.unpack(self._buffer)
+    @property
+    def outgoing(self) -> Tensor:
+        return self._buffer
 
     def start(self) -> Bucket:
         route = self._route
@@ -118,8 +148,8 @@ class Bucket:
             )
         return self
 
-    def incoming(self) -> Iterator[tuple[Transfer, Tensor]]:
+    def incoming(self) -> Tensor:
         if self._work is not None:
             self._work.wait()
             self._work = None  # It keeps the send buffer alive.
-        return self._route.receive.unpack(self._buffer.to(self._device))
+        return self._buffer.to(self._device)

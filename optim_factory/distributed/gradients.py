@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress, count, repeat
+from operator import ne
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import local
+from optim_factory._compat import all_specs, local
 from optim_factory.distributed.layouts import is_dtensor, like
 
 
@@ -27,8 +29,9 @@ class Placer:
     def place(self, grads: list[Tensor | None]) -> None:
         """Replace each such gradient in the list by one that is placed like its parameter."""
         unsummed = {}
-        for index, (param, grad) in enumerate(zip(self._params, grads, strict=True)):
-            if not (is_dtensor(param) and is_dtensor(grad)) or grad.placements == param.placements:
+        for index in compress(count(), map(ne, _placements(self._params), _placements(grads))):
+            param, grad = self._params[index], grads[index]
+            if not (is_dtensor(param) and is_dtensor(grad)):
                 continue
             pairs = list(zip(param.placements, grad.placements, strict=True))
             dims = tuple(dim for dim, (wanted, found) in enumerate(pairs) if wanted != found)
@@ -50,6 +53,10 @@ class Placer:
             for index, part, summed in zip(indices, parts, sums, strict=True):
                 if index in unsummed:
                     grads[index] = like(summed.view(part.shape).to(part.dtype), self._params[index])
+
+
+def _placements(tensors: Sequence[Tensor | None]) -> Iterator[Any]:
+    return map(getattr, all_specs(tensors), repeat("placements"), repeat(None))
 
 
 def _is_unsummed(placement: Any) -> bool:

@@ -16,13 +16,14 @@ Fingerprint = dict[str, object]
 
 def rank_fingerprint(
     table: ParamTable,
+    grads: Sequence[Tensor | None],
     groups: Sequence[Group],
     options: Options,
     timeline: Timeline,
     resumed_at: int,
 ) -> Fingerprint:
     """This rank's settings, as far as the host can read them without waiting for a device."""
-    facts = table.describe_gradients() | options.effective()
+    facts = table.describe_gradients(grads) | options.effective()
     facts["the parameters"] = table.digest
     if timeline.has_stages or options.track_stats:
         facts["the update that the run is at"] = timeline.update

@@ -29,7 +29,7 @@ from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.replanning import Replanner
 from optim_factory.engine.stats import NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
-from optim_factory.engine.table import Group, ParamTable, real
+from optim_factory.engine.table import Group, ParamTable, real, with_storage
 from optim_factory.engine.timeline import Timeline
 from optim_kernels.selection import select
 
@@ -229,7 +229,7 @@ class StepHooks:
         if table is None or not table.matches(groups):
             table = self._table = ParamTable(groups, self._wrapping, select, table)
         self._timeline.begin_update()
-        grads = table.gradients()
+        grads = [with_storage(grad) for grad in table.gradients()]
         self._watch.check(table.params, grads)
         for info, grad in zip(table.params, grads, strict=True):
             if grad is not None:
@@ -237,7 +237,7 @@ class StepHooks:
         if self._timeline.has_stages and not self._is_dry_run:
             self._hide([group for group in groups if not self._timeline.is_active(group)])
         values = [_values(info.param.grad) for info in table.params]
-        check_gradients(table.params, values)
+        check_gradients(table.params, values, range(len(values)))
         loss, holds_matrices = read_loss_scale(optimizer), ["matrices" in g for g in groups]
         options = self._options
         if self._is_dry_run:

@@ -20,6 +20,7 @@ from optim_factory.engine.replicas import ReplicaWatch
 from optim_factory.engine.spikes import SpikeWindow
 from optim_factory.engine.table import Group, ParamTable, digest
 from optim_factory.engine.timeline import Timeline
+from optim_kernels.lists import pick, where_none, without
 from optim_kernels.operands import StepDecision
 
 logger = logging.getLogger("optim_factory")
@@ -172,7 +173,9 @@ class Guard:
         """One all-gather: the global norms, whether to skip, and whether the ranks disagree."""
         table, groups = step.table, step.groups
         assert table.ranks
-        fingerprint = rank_fingerprint(table, groups, step.options, step.timeline, self.resumed_at)
+        fingerprint = rank_fingerprint(
+            table, step.grads, groups, step.options, step.timeline, self.resumed_at
+        )
         rates = rates_on_device(groups, norms[0])
         facts = torch.stack([skip.to(norms), torch.full_like(rates, digest(fingerprint)), rates])
         rows = table.ranks.gather(torch.cat([facts, _padded(norms)]))
@@ -237,8 +240,9 @@ def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
 
     Every replica reads its own copy, so an overflow on any one of them is seen.
     """
-    batches = {
-        key: [grad for index in indices if (grad := grads[index]) is not None]
+    absent = where_none(grads)
+    batches: dict[tuple[torch.device, int], list[Any]] = {
+        key: pick(grads, without(indices, absent))
         for key, indices in (table.by_replication.items() if grads else ())
     }
     norms = [

@@ -3,22 +3,106 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optim_factory._compat import all_local
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, ParamView, Rule, fused_kernel
-from optim_factory.engine.state import average_decay, declared_state
-from optim_factory.engine.table import Group
-from optim_kernels.operands import ParamShard, StepDecision
+from optim_factory.engine.state import NARROW, State, average_decay, declared_state, scales_of
+from optim_factory.engine.stats import Meter
+from optim_factory.engine.storage import in_turn
+from optim_factory.engine.table import Group, ParamTable, real
+from optim_kernels.lists import pick
+from optim_kernels.operands import Noise, ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
+from optim_kernels.shards import Shards, transposed
 from optim_kernels.updates import Scalar, Update
 
 Job = tuple[ParamInfo, ParamShard]
+
+
+class Jobs(NamedTuple):
+    """The parameters of one group and device that have a gradient."""
+
+    places: Sequence[int]
+    """Their indices in the table."""
+    shards: Shards
+
+    def each(self, table: ParamTable) -> list[Job]:
+        return list(zip(pick(table.params, self.places), self.shards, strict=True))
+
+    def with_elements(self, table: ParamTable) -> Jobs:
+        """Less those of which this rank holds nothing."""
+        if table.empty.isdisjoint(self.places):
+            return self
+        kept = [index for index, place in enumerate(self.places) if place not in table.empty]
+        return Jobs(pick(self.places, kept), self.shards.select(kept))
+
+    def in_turn(
+        self, table: ParamTable, aliased: frozenset[str], meter: Meter
+    ) -> Iterator[Sequence[int]]:
+        """Consecutive runs of shards whose weights may move at once."""
+        indices = range(len(self.places))
+        for run in in_turn(indices, aliased, lambda index: table.params[self.places[index]].name):
+            limit = table.backend(table.params[self.places[0]].device).batch_bytes
+            yield from meter.runs(run, self.shards, limit)
+
+
+class Operands(NamedTuple):
+    """What a step reads of every parameter in the table."""
+
+    table: ParamTable
+    weights: Sequence[Tensor]
+    grads: Sequence[Any]
+    states: Sequence[State]
+    noises: Sequence[Noise | None] | None
+    has_codes: bool
+
+    def jobs(self, stepper: Stepper, places: Sequence[int]) -> Jobs:
+        """Raises a KeyError where some state is missing."""
+        table, states = self.table, pick(self.states, places)
+        if stepper.update.fused:  # Its state is the same for every shape.
+            names = [stepper.state_names(()).moments] * len(places)
+            moments = tuple(_entries(states, name) for name in names[0]) if places else ()
+        else:
+            shapes = (table.params[place].shape for place in places)
+            names = list(map(_moment_names, states, map(stepper.state_names, shapes)))
+            moments = transposed(map(pick, states, names))  # type: ignore[arg-type]
+        has_masters = not table.dtypes.isdisjoint(NARROW)
+        shards = Shards(
+            pick(self.weights, places),
+            pick(self.grads, places),
+            _entries(states, "step"),
+            moments,
+            [s.get("remainder", s.get("master")) for s in states] if has_masters else None,
+            pick(self.noises, places) if self.noises else None,
+            transposed(map(scales_of, states, names)) if self.has_codes else (),
+        )
+        if table.has_dtensors:
+            shards = shards.with_state(all_local)
+        if table.has_complex:
+            moments = tuple(
+                [None if m is None else real(m) for m in each] for each in shards.moments
+            )
+            shards = replace(shards, weights=list(map(real, shards.weights)), moments=moments)
+        return Jobs(places, shards)
+
+
+def _entries(states: Sequence[State], name: str) -> list[Any]:
+    return list(map(itemgetter(name), states))
+
+
+def _moment_names(state: State, names: StateNames) -> tuple[str, ...]:
+    if missing := names.reduced.keys() - state.keys():
+        raise KeyError(*missing)
+    return names.moments
 
 
 class StateNames(NamedTuple):
@@ -47,6 +131,7 @@ class Stepper:
             fused,
             options.weight_average is None or options.weight_average.warmup,
         )
+        self._by_shape: dict[tuple[int, ...], Update] = {}
         self.maximizes = bool(group.get("maximize")) and not hasattr(rule.config, "maximize")
 
     def decision(self, shared: StepDecision) -> StepDecision:
@@ -58,11 +143,12 @@ class Stepper:
         return StepDecision(scale, skip)
 
     def update_for(self, shape: tuple[int, ...]) -> Update:
-        """`update`, for a rule that may ask for the whole parameter's shape. Fused ones do not."""
-        if self.update.fused:
-            return self.update
-        arguments = self.rule, self.state_names, self.update.lr, shape
-        return self.update._replace(direction=functools.partial(_direction, *arguments))
+        """`update`, for a rule that may ask for the whole parameter's shape."""
+        if shape not in self._by_shape:
+            arguments = self.rule, self.state_names, self.update.lr, shape
+            direction = functools.partial(_direction, *arguments)
+            self._by_shape[shape] = self.update._replace(direction=direction)
+        return self._by_shape[shape]
 
 
 def _state_names(rule: Rule, options: Options, shape: tuple[int, ...]) -> StateNames:

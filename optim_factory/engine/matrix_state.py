@@ -39,9 +39,8 @@ class SmallTensor(NamedTuple):
         return whole if self.travels else self.held
 
     def is_first_holder(self, rank: int) -> bool:
-        assert self.info.layout
-        is_first_replica = self.info.layout.grid.position[rank][0] == 0
-        return is_first_replica and not any(self.info.box[dim][0] for dim in self.dims)
+        is_first_part = not any(self.info.box[dim][0] for dim in self.dims)
+        return is_first_part and self.info.is_first_replica(rank)
 
 
 class MatrixState:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,11 +14,19 @@ from torch.profiler import record_function
 from optim_factory.config import MatrixKeys
 from optim_factory.distributed import boxes
 from optim_factory.distributed.blocks import Block
-from optim_factory.distributed.boxes import Box
-from optim_factory.distributed.exchange import Bucket, Route, routes
+from optim_factory.distributed.exchange import Bucket, Route, copy_all, routes
 from optim_factory.distributed.owners import Matrices, Round, plan_exchange
 from optim_factory.distributed.rank_group import RankGroup
-from optim_factory.engine.jobs import Job, Stepper
+from optim_factory.engine.jobs import Jobs, Stepper
+from optim_factory.engine.matrix_batches import (
+    Batcher,
+    GroupKeys,
+    Kind,
+    Parts,
+    Return,
+    RoundPlan,
+    Tile,
+)
 from optim_factory.engine.matrix_state import MatrixState, SmallTensor
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import MatrixRule, fused_kernel
@@ -29,9 +36,11 @@ from optim_factory.engine.storage import in_turn
 from optim_factory.engine.table import ParamTable
 from optim_factory.plan import MatrixView
 from optim_kernels.backend import Backend, direction_dtype
+from optim_kernels.lists import pick
 from optim_kernels.newton_schulz import Recipe, make_recipe
-from optim_kernels.operands import ParamShard, StepDecision, chunks
-from optim_kernels.updates import MatrixJob, Update
+from optim_kernels.operands import StepDecision
+from optim_kernels.shards import MatrixJobs, Shards
+from optim_kernels.updates import Update
 
 
 class MatrixParam(NamedTuple):
@@ -41,32 +50,12 @@ class MatrixParam(NamedTuple):
     specs: Mapping[str, TensorSpec]
 
 
-class _Request(NamedTuple):
-    """A parameter that has a gradient. One without keeps its place in the buckets, unused."""
-
-    shard: ParamShard
-    update: Update
-    rule: MatrixRule
-    recipe: Recipe
-
-
-class _Tile(NamedTuple):
-    """A box of a parameter that this rank holds."""
-
-    box: Box
-    start: int | None
-    """Where it starts in a flat shard. None where it is all of an ordinary one."""
-
-
-class _Batch(NamedTuple):
-    """What matrices have in common that are transformed together."""
-
-    rows: int
-    cols: int
-    recipe: Recipe
-    rule: MatrixRule | None = None
-    """None for Muon itself, whose batches may mix groups and orientations."""
-    inputs_first: bool = False
+class _Plan(NamedTuple):
+    wanted: list[tuple[GroupKeys, Sequence[int]]]
+    """What it was made for: each group's settings, and its parameters that have a gradient."""
+    names: frozenset[str]
+    in_place: list[tuple[Kind, Parts]]
+    rounds: list[RoundPlan]
 
 
 def recipe_of(config: MatrixKeys) -> Recipe:
@@ -81,6 +70,7 @@ class MatrixStep:
         self, params: Sequence[MatrixParam], table: ParamTable, device: torch.device
     ) -> None:
         self._backend, self._device, self._ranks = table.backend(device), device, table.ranks
+        self._params = table.params
         self._held = {p.info.name: _tiles(p.info, table.ranks) for p in params}
         matrices = {
             info.name: Matrices(
@@ -101,44 +91,58 @@ class MatrixStep:
             for name, spec in specs.items()
             if (dims := spec.reduced) is not None
         ]
+        self._plan: _Plan | None = None
 
     def run(
         self,
-        jobs: Mapping[Stepper, Sequence[Job]],
+        jobs: Mapping[Stepper, Jobs],
         state: Mapping[Tensor, State],
         decision: StepDecision,
         aliased: frozenset[str],
         meter: Meter,
     ) -> None:
-        requests = {}
+        """`jobs` are those of the matrix rule's groups on this device."""
+        plan = self._plan_for([(_keys(stepper), own.places) for stepper, own in jobs.items()])
+        updates: list[Update] = []
         for stepper, own in jobs.items():
-            if stepper.device == self._device and isinstance(rule := stepper.rule, MatrixRule):
-                recipe = recipe_of(rule.config)
-                for info, shard in own:
-                    update = stepper.update_for(info.shape)
-                    requests[info.name] = _Request(shard, update, rule, recipe)
+            if stepper.update.fused:
+                updates += [stepper.update] * len(own.places)
+            else:
+                updates += (stepper.update_for(self._params[place].shape) for place in own.places)
+        shards = Shards.joined([own.shards for own in jobs.values()])
+        rules = {s.index: s.rule for s in jobs if isinstance(s.rule, MatrixRule)}
         small = MatrixState(self._small, state, self._ranks)
-        self._exchange(_Work(self._backend, requests, self._held, small, decision, aliased, meter))
-        small.store(requests, decision)
+        work = _Work(self._backend, shards, updates, rules, small, decision, aliased, meter)
+        self._exchange(plan, work)
+        small.store(plan.names, decision)
 
-    def _exchange(self, work: _Work) -> None:
+    def _plan_for(self, wanted: list[tuple[GroupKeys, Sequence[int]]]) -> _Plan:
+        if self._plan is None or self._plan.wanted != wanted:
+            named = ((self._params[p].name, keys) for keys, places in wanted for p in places)
+            asked = {name: (row, keys) for row, (name, keys) in enumerate(named)}
+            batcher = Batcher(asked, self._held, self._backend.batch_bytes)
+            rounds = [batcher.round(*each) for each in self._rounds]
+            self._plan = _Plan(wanted, frozenset(asked), batcher.in_place(self._local), rounds)
+        return self._plan
+
+    def _exchange(self, plan: _Plan, work: _Work) -> None:
         """While a round is transformed, the next is on its way in, and the last on its way out."""
-        gathers = (work.gather(self._bucket(inbound), each) for each, inbound, _ in self._rounds)
+        gathers = (work.gather(self._bucket(each.route), each) for each in plan.rounds)
         arriving = next(gathers, None)
-        work.step_in_place(self._local)
-        returning: deque[Bucket] = deque()
-        for _, _, outbound in self._rounds:
+        work.step_in_place(plan.in_place)
+        returning: deque[tuple[Bucket, Return]] = deque()
+        for round in plan.rounds:
             assert arriving
             arrived, arriving = arriving, next(gathers, None)
-            updates = work.transform(arrived)
+            results = work.transform(arrived, round)
             del arrived
-            for route in outbound:
-                returning.append(work.scatter(self._bucket(route), updates))
+            for back in round.returns:
+                returning.append((work.scatter(self._bucket(back.route), back, results), back))
                 if len(returning) > 1:
-                    work.descend(returning.popleft())
-            del updates
+                    work.descend(*returning.popleft())
+            del results
         while returning:
-            work.descend(returning.popleft())
+            work.descend(*returning.popleft())
 
     def _bucket(self, route: Route) -> Bucket:
         assert self._ranks
@@ -149,143 +153,98 @@ class _Work(NamedTuple):
     """The stages of one step."""
 
     backend: Backend
-    requests: Mapping[str, _Request]
-    held: Mapping[str, Sequence[_Tile]]
+    shards: Shards
+    updates: Sequence[Update]
+    rules: Mapping[int, MatrixRule]
     small: MatrixState
     decision: StepDecision
     aliased: frozenset[str]
     meter: Meter
 
     @record_function("optim_factory.muon")
-    def step_in_place(self, blocks: Iterable[Block]) -> None:
+    def step_in_place(self, batches: Sequence[tuple[Kind, Parts]]) -> None:
         """The whole update of blocks that lie on this rank alone."""
-        for batch, alike in self._batches(blocks):
-            for run in in_turn(alike, self.aliased, lambda block: block.name):
-                jobs = [self._job(block, block.box) for block in run]
-                with self.meter.watching(job.shard for job in jobs):
-                    self._step_batch(batch, run, jobs)
-
-    def _step_batch(self, batch: _Batch, blocks: list[Block], jobs: list[MatrixJob]) -> None:
-        rows, cols, recipe, rule, _ = batch
-        if rule is None:
-            self.backend.muon(jobs, rows, cols, recipe, self.decision)
-            return
-        transform, dtype = (
-            functools.partial(self._transformed, batch, blocks),
-            direction_dtype(recipe),
-        )
-        self.backend.matrix_update(jobs, rows, cols, dtype, transform, self.decision)
+        for kind, parts in batches:
+            rows, cols, recipe, own_transform, _ = kind
+            for run, jobs in self._in_turn(parts):
+                if own_transform is None:
+                    self.backend.muon(jobs, rows, cols, recipe, self.decision)
+                    continue
+                transform = functools.partial(self._transformed, kind, pick(parts.blocks, run))
+                dtype = direction_dtype(recipe)
+                self.backend.matrix_update(jobs, rows, cols, dtype, transform, self.decision)
 
     @record_function("optim_factory.gather")
-    def gather(self, bucket: Bucket, round: Round) -> Bucket:
+    def gather(self, bucket: Bucket, round: RoundPlan) -> Bucket:
         """Advance the state of all that this rank holds, and send the owners their parts."""
-        outs = {
-            (t.task.block, t.part.box): t.task.block.as_matrices(out)
-            for t, out in bucket.outgoing()
-        }
-        parts = [
-            (block, part)
-            for block in (task.block for task in round.tasks)
-            if block.name in self.requests
-            for tile in self.held[block.name]
-            if (part := boxes.overlap(block.box, tile.box))
-        ]
-        if parts:
-            jobs = [self._job(*each) for each in parts]
-            self.backend.muon_direction(jobs, list(map(outs.get, parts)), self.decision)
+        unsent = [None] * len(round.kept.rows)
+        for parts, outs in ((round.sent, round.outs.on(bucket.outgoing)), (round.kept, unsent)):
+            if outs:
+                jobs = parts.jobs(self.shards, self.updates)
+                self.backend.muon_direction(jobs, outs, self.decision)
         return bucket.start()
 
     @record_function("optim_factory.muon")
-    def transform(self, bucket: Bucket) -> dict[Block, Tensor]:
-        parts = defaultdict(list)
-        for transfer, part in bucket.incoming():
-            parts[transfer.task.block].append((transfer, part))
-        updates: dict[Block, Tensor] = {}
-        for batch, blocks in self._batches(parts):
-            counts = [block.count for block in blocks]
-            x = parts[blocks[0]][0][1].new_empty(sum(counts), batch.rows, batch.cols)
-            for block, matrices in zip(blocks, x.split(counts), strict=True):
-                for transfer, part in parts[block]:
-                    transfer.within(matrices).copy_(part)
-            results = self._transformed(batch, blocks, x).contiguous()
-            updates.update(zip(blocks, results.split(counts), strict=True))
-        return updates
+    def transform(self, bucket: Bucket, round: RoundPlan) -> list[Tensor]:
+        arrived, results = bucket.incoming(), []
+        for kind, blocks, shape, copies in round.batches:
+            x = arrived.new_empty(shape)
+            copy_all(copies.batch.on(x), copies.bucket.on(arrived))
+            results.append(self._transformed(kind, blocks, x).contiguous())
+        return results
 
     @record_function("optim_factory.scatter")
-    def scatter(self, bucket: Bucket, updates: Mapping[Block, Tensor]) -> Bucket:
-        for transfer, out in bucket.outgoing():
-            if transfer.task.block in updates:
-                out.copy_(transfer.within(updates[transfer.task.block]))
+    def scatter(self, bucket: Bucket, back: Return, results: Sequence[Tensor]) -> Bucket:
+        for copies, result in zip(back.copies, results, strict=True):
+            copy_all(copies.bucket.on(bucket.outgoing), copies.batch.on(result))
         return bucket.start()
 
     @record_function("optim_factory.descend")
-    def descend(self, bucket: Bucket) -> None:
-        arrived = [(t.task.block, t.part.box, update) for t, update in bucket.incoming()]
-        arrived = [each for each in arrived if each[0].name in self.requests]
-        for run in in_turn(arrived, self.aliased, lambda each: each[0].name):
-            jobs = [self._job(block, part) for block, part, _ in run]
-            updates = [block.as_matrices(update) for block, _, update in run]
-            with self.meter.watching(job.shard for job in jobs):
-                self.backend.muon_descend(jobs, updates, self.decision)
+    def descend(self, bucket: Bucket, back: Return) -> None:
+        updates = back.updates.on(bucket.incoming())
+        for run, jobs in self._in_turn(back.parts):
+            self.backend.muon_descend(jobs, pick(updates, run), self.decision)
 
-    def _transformed(self, batch: _Batch, blocks: Sequence[Block], x: Tensor) -> Tensor:
-        if batch.rule is None:
-            return self.backend.orthogonalize(x, batch.recipe)
+    def _in_turn(self, parts: Parts) -> Iterator[tuple[Sequence[int], MatrixJobs]]:
+        """Runs of jobs whose weights may move at once. The meter watches each as it does."""
+        jobs = parts.jobs(self.shards, self.updates)
+        for run in in_turn(range(len(jobs)), self.aliased, lambda i: parts.blocks[i].name):
+            some = jobs.select(run)
+            with self.meter.watching(some.shards):
+                yield run, some
+
+    def _transformed(self, kind: Kind, blocks: Sequence[Block], x: Tensor) -> Tensor:
+        if kind.own_transform is None:
+            return self.backend.orthogonalize(x, kind.recipe)
 
         def orthogonalize(matrices: Tensor) -> Tensor:
             copy = matrices.new_empty(matrices.shape, dtype=x.dtype).copy_(matrices)
-            return self.backend.orthogonalize(copy, batch.recipe).to(x.dtype)
+            return self.backend.orthogonalize(copy, kind.recipe).to(x.dtype)
 
-        given = x.mT if batch.inputs_first else x
+        rule, given = self.rules[kind.own_transform], x.mT if kind.inputs_first else x
         with self.small.batched(blocks, x.dtype) as state:
-            result = batch.rule.transform(given, state, orthogonalize)
+            result = rule.transform(given, state, orthogonalize)
         if result.shape != given.shape:
             raise ValueError(
-                f"The transform of {batch.rule.name} turned the shape {tuple(given.shape)} into "
+                f"The transform of {rule.name} turned the shape {tuple(given.shape)} into "
                 f"{tuple(result.shape)}. It must keep it."
             )
-        return result.mT if batch.inputs_first else result
-
-    def _batches(self, blocks: Iterable[Block]) -> Iterator[tuple[_Batch, list[Block]]]:
-        alike: dict[_Batch, list[Block]] = defaultdict(list)
-        for block in blocks:
-            if request := self.requests.get(block.name):
-                details = () if request.update.fused else (request.rule, block.inputs_first)
-                alike[_Batch(block.rows, block.cols, request.recipe, *details)].append(block)
-        for batch, same in alike.items():
-            for chunk in chunks(same, lambda block: 4 * block.numel, self.backend.batch_bytes):
-                yield batch, chunk
-
-    def _job(self, block: Block, part: Box) -> MatrixJob:
-        """The job for a box of a block, which lies in one of this rank's tiles."""
-        (shard, update, rule, _), tiles = self.requests[block.name], self.held[block.name]
-        held, start = (
-            tiles[0] if len(tiles) == 1 else next(t for t in tiles if boxes.overlap(part, t.box))
-        )
-        if start is not None:
-            flat, extents = slice(start, start + boxes.volume(held)), boxes.extents(held)
-            shard = shard.view(lambda tensor: tensor[flat].view(extents), start)
-        if part != held:
-            shard = shard.take(boxes.slices(part, held))
-        if block.swapped:
-            shard = shard.view(block.as_matrices)
-        return MatrixJob(shard, update, _scale(rule.config, block))
+        return result.mT if kind.inputs_first else result
 
 
-def _scale(config: MatrixKeys, block: Block) -> float:
-    """s: an update with the RMS of AdamW's, or √max(1, out/in)."""
-    if config.update_scale == "match_adamw":
-        return config.matched_adamw_rms * math.sqrt(max(block.rows, block.cols))
-    ratio = block.cols / block.rows if block.inputs_first else block.rows / block.cols
-    return math.sqrt(max(1.0, ratio))
+def _keys(stepper: Stepper) -> GroupKeys:
+    config, own_transform = stepper.rule.config, None if stepper.update.fused else stepper.index
+    return GroupKeys(
+        recipe_of(config), config.update_scale, config.matched_adamw_rms, own_transform
+    )
 
 
-def _tiles(info: ParamInfo, ranks: RankGroup | None) -> list[_Tile]:
+def _tiles(info: ParamInfo, ranks: RankGroup | None) -> list[Tile]:
     if not (info.is_flat and info.layout and ranks):
-        return [_Tile(info.box, None)]
+        return [Tile(info.box, None)]
     whole, ((first, _),) = boxes.whole(info.shape), info.box
     held = info.layout.tiles[ranks.rank]
-    return [_Tile(box, boxes.first_index(box, whole) - first) for box in held]
+    return [Tile(box, boxes.first_index(box, whole) - first) for box in held]
 
 
 def _is_cut(info: ParamInfo, dims: tuple[int, ...]) -> bool:

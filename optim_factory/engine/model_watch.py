@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from optim_factory._compat import own_parameters
 from optim_factory.engine.param import ParamInfo
 from optim_factory.errors import listed
+from optim_kernels.lists import where_none
 
 _FIX = "Build the optimizer after the model is final: wrapped, materialized and with its adapters."
 _EVERY = 100  # Steps between walks of the model while the same parameters get gradients.
@@ -21,7 +22,7 @@ class ModelWatch:
     def __init__(self, model: nn.Module | None = None, names: Collection[str] = ()) -> None:
         self.model = model
         self._names = frozenset(names)
-        self._pattern: list[bool] = []
+        self._pattern: object = None
         self._idle: list[tuple[weakref.ref[nn.Module], list[str]]] = []
         """Where the model keeps those. Nothing here may keep a weight alive."""
         self._steps = 0
@@ -31,16 +32,17 @@ class ModelWatch:
         return ModelWatch, ()  # A copy's parameters are not this model's.
 
     def check(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None]) -> None:
-        pattern = [grad is not None for grad in grads]
+        absent = where_none(grads)
+        any_grad = len(absent) < len(grads)
         self._steps += 1
-        is_usual = pattern == self._pattern and self._steps % _EVERY and any(pattern)
+        is_usual = (len(grads), absent) == self._pattern and self._steps % _EVERY and any_grad
         if is_usual and (self._steps % _IDLE_EVERY or not self._has_thawed()):
             return
         if self.model is not None:
-            self._compare(self.model, infos, any(pattern))
-        if not any(pattern):
+            self._compare(self.model, infos, any_grad)
+        if not any_grad:
             self._warn(f"step() found no gradient at all. Call backward() first. {_FIX}")
-        self._pattern = pattern
+        self._pattern = len(grads), absent
 
     def _has_thawed(self) -> bool:
         modules = ((alive(), keys) for alive, keys in self._idle)

@@ -9,27 +9,31 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from optim_factory._compat import UnscalesInStep, disable_dynamo, local
-from optim_factory.engine import portable_step
+from optim_factory._compat import UnscalesInStep, all_local, disable_dynamo
+from optim_factory.engine import lamb_step, portable_step
 from optim_factory.engine.guard import Step
-from optim_factory.engine.jobs import Job, Stepper
+from optim_factory.engine.jobs import Jobs, Operands, Stepper
 from optim_factory.engine.loss_scaling import LossScale, must_unscale, read_loss_scale
 from optim_factory.engine.matrix_step import MatrixParam, MatrixStep, recipe_of
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.saving import SavingOptimizer
-from optim_factory.engine.state import average_decay, scales_of
+from optim_factory.engine.state import average_decay
 from optim_factory.engine.stats import Meter, NormMeter, Stats, read_stats
-from optim_factory.engine.storage import check_gradients, in_turn
-from optim_factory.engine.table import ParamTable, real
+from optim_factory.engine.storage import check_gradients
+from optim_factory.engine.table import ParamTable, real, with_storage
 from optim_factory.engine.torch_keys import refuse_unknown
 from optim_kernels.backend import Backend
-from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.columns import ABSENT, FLOATS, read
+from optim_kernels.lists import where_none, without
+from optim_kernels.operands import StepDecision
+from optim_kernels.updates import Lamb
 
 logger = logging.getLogger("optim_factory")
 
@@ -163,19 +167,16 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
                 g if active[p.group] else None for p, g in zip(table.params, grads, strict=True)
             ]
         if table.has_dtensors:
-            grads = [None if grad is None else local(grad) for grad in grads]
-        for info, grad in zip(table.params, grads, strict=True):
-            if grad is not None and grad.layout is not torch.strided:
-                raise TypeError(
-                    f"The gradient of {info.name!r} is sparse. Make it dense: build its "
-                    "embedding with sparse=False."
-                )
-        check_gradients(table.params, grads)
+            grads = all_local(grads)
+        unusual = read(grads, table.home).outside({ABSENT, *FLOATS})
+        for index in unusual:
+            grads[index] = _dense(grads[index], table.params[index].name)
+        check_gradients(table.params, grads, unusual)
         return [None if g is None else real(g) for g in grads] if table.has_complex else grads
 
     def _jobs(
         self, table: ParamTable, grads: Sequence[Tensor | None], rules: list[Rule]
-    ) -> dict[Stepper, list[Job]]:
+    ) -> dict[Stepper, Jobs]:
         """The parameters that have a gradient, by group and device."""
         try:
             return self._read_jobs(table, grads, rules)
@@ -184,37 +185,19 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
 
     def _read_jobs(
         self, table: ParamTable, grads: Sequence[Tensor | None], rules: list[Rule]
-    ) -> dict[Stepper, list[Job]]:
-        state, noises = vars(self)["state"], self._noise
-        jobs: dict[Stepper, list[Job]] = {}
+    ) -> dict[Stepper, Jobs]:
+        states, absent = table.states(vars(self)["state"]), where_none(grads)
+        operands = Operands(table, table.weights(), grads, states, self._noises, self._has_codes)
+        jobs = {}
         for (index, device), places in table.by_group.items():
-            group = self.param_groups[index]
-            stepper = Stepper(rules[index], index, group, device, self._options)
-            jobs[stepper] = own = []
-            for place in places:
-                if (grad := grads[place]) is None:
-                    continue
-                info = table.params[place]
-                weight, held = info.param, state[info.param]
-                if table.has_dtensors:
-                    weight, held = local(weight), {name: local(t) for name, t in held.items()}
-                names, reduced = stepper.state_names(info.shape)
-                moments = tuple(map(held.__getitem__, names))
-                if reduced and not held.keys() >= reduced.keys():
-                    raise KeyError(*reduced)
-                if table.has_complex:
-                    weight, moments = real(weight), tuple(map(real, moments))
-                master = held.get("remainder", held.get("master"))
-                noise = noises.get(info.name) if noises else None
-                scales = scales_of(held, names) if self._has_codes else ()
-                shard = ParamShard(weight, grad, held["step"], moments, master, noise, scales)
-                own.append((info, shard))
+            stepper = Stepper(rules[index], index, self.param_groups[index], device, self._options)
+            jobs[stepper] = operands.jobs(stepper, without(places, absent))
         return jobs
 
     def _update(
         self,
         table: ParamTable,
-        jobs: dict[Stepper, list[Job]],
+        jobs: dict[Stepper, Jobs],
         by_group: list[StepDecision],
         aliased: frozenset[str],
         meter: Meter,
@@ -224,28 +207,29 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         decisions = {stepper: stepper.decision(by_group[stepper.index]) for stepper in jobs}
         for device in table.devices:
             here = [stepper for stepper in jobs if stepper.device == device]
-            if steps := [shard.step for stepper in here for _, shard in jobs[stepper]]:
+            if steps := list(chain.from_iterable(jobs[stepper].shards.steps for stepper in here)):
                 table.backend(device).advance(steps, decisions[here[0]])
 
-        portable, matrices = {}, {}
+        portable, lambs = {}, {}
+        matrices: dict[torch.device, dict[Stepper, Jobs]] = defaultdict(dict)
         for stepper, own in jobs.items():
             if isinstance(stepper.rule, MatrixRule):
-                matrices[stepper] = own
+                matrices[stepper.device][stepper] = own
             elif stepper.update.fused is None:
                 portable[stepper] = own
+            elif isinstance(stepper.update.fused, Lamb):
+                lambs[stepper] = own
             else:
-                backend = table.backend(stepper.device)
-                for run in in_turn(own, aliased, lambda job: job[0].name):
-                    shards = [shard for _, shard in run if shard.weight.numel()]
-                    for batch in meter.batches(shards, backend.batch_bytes):
-                        with meter.watching(batch):
-                            backend.update(stepper.update, batch, decisions[stepper])
+                backend, own = table.backend(stepper.device), own.with_elements(table)
+                for shards in map(own.shards.select, own.in_turn(table, aliased, meter)):
+                    with meter.watching(shards):
+                        backend.update(stepper.update, shards, decisions[stepper])
+        lamb_step.run(lambs, table, decisions, aliased, meter)
         portable_step.run(portable, state, table, decisions, meter)
-        for device in table.devices:
-            if first := next((stepper for stepper in matrices if stepper.device == device), None):
-                with torch.autocast(device.type, enabled=False):
-                    step = self._matrix_step(table, device)
-                    step.run(matrices, state, decisions[first], aliased, meter)
+        for device in filter(matrices.__contains__, table.devices):
+            step, alike = self._matrix_step(table, device), matrices[device]
+            with torch.autocast(device.type, enabled=False):
+                step.run(alike, state, decisions[next(iter(alike))], aliased, meter)
 
     def _matrix_step(self, table: ParamTable, device: torch.device) -> MatrixStep:
         """Owners are assigned once for each table and routing."""
@@ -270,7 +254,7 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         facts |= {key: getattr(rule.config, key) for key in rule.added_keys}
         facts |= {f"the matrices of {name}": view for name, view in self._describe_views().items()}
         facts |= {"ns_dtype": getattr(rule.config, "ns_dtype", None)}
-        facts |= table.describe() | table.describe_gradients()
+        facts |= table.describe() | table.describe_gradients([None] * len(table.params))
         table.ranks.agree(facts, "Give every rank the same config, model and gradients.")
         names = table.ranks.share(table.backend(table.home).name)
         if len(set(names)) > 1:
@@ -282,3 +266,12 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
             if len(set(table.ranks.share(str(dtype)))) > 1:
                 rule.config = dataclasses.replace(rule.config, ns_dtype="float32")
         self._ranks_agree = True
+
+
+def _dense(grad: Tensor | None, name: str) -> Tensor | None:
+    if grad is not None and grad.layout is not torch.strided:
+        raise TypeError(
+            f"The gradient of {name!r} is sparse. Make it dense: build its embedding with "
+            "sparse=False."
+        )
+    return with_storage(grad)

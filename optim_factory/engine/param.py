@@ -28,6 +28,9 @@ class ParamInfo(NamedTuple):
     def replicas(self) -> int:
         return self.layout.grid.replicas if self.layout else 1
 
+    def is_first_replica(self, rank: int) -> bool:
+        return self.layout is not None and self.layout.grid.position[rank][0] == 0
+
     @property
     def is_flat(self) -> bool:
         return self.layout is not None and self.layout.flattened is not None

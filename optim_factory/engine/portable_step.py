@@ -15,7 +15,7 @@ from torch import Tensor
 from optim_factory._compat import local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.rank_group import RankGroup
-from optim_factory.engine.jobs import Job, Stepper
+from optim_factory.engine.jobs import Job, Jobs, Stepper
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Axes, ParamView
 from optim_factory.engine.state import State, reduced_dims
@@ -23,10 +23,9 @@ from optim_factory.engine.stats import Meter
 from optim_factory.engine.table import ParamTable
 from optim_kernels.operands import Index, ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
+from optim_kernels.sums import wide_sum
 
 T = TypeVar("T")
-
-_ONE_THREAD = 1 << 15  # torch shares a longer sum between threads, so its bits would vary.
 
 
 class Reduced(NamedTuple):
@@ -47,14 +46,15 @@ class Reduced(NamedTuple):
 
 
 def run(
-    jobs: Mapping[Stepper, Sequence[Job]],
+    jobs: Mapping[Stepper, Jobs],
     state: Mapping[Tensor, State],
     table: ParamTable,
     decisions: Mapping[Stepper, StepDecision],
     meter: Meter,
 ) -> None:
     steps: list[_ParamStep] = []
-    for stepper, own in jobs.items():
+    for stepper in jobs:
+        own = jobs[stepper].each(table)
         backend, decision = table.backend(stepper.device), decisions[stepper]
         backend.ran.update({(stepper.update.name, "portable"): len(own)} if own else {})
         steps += (
@@ -142,21 +142,11 @@ class _ParamStep:
         if axes is not None and self.info.is_flat:
             raise RuntimeError(f"FSDP1's and ZeRO's flat shards have no axes {axes}. Use FSDP2.")
         dims = reduced_dims(axes, len(self.info.box))
-        part = _sum(terms.expand(shape), dims)
+        part = wide_sum(terms.expand(shape), dims)
         if name not in sums:
             held = boxes.extents(boxes.collapsed(self.info.box, dims))
             sums[name] = Reduced(part.new_zeros(() if axes is None else held), dims)
         sums[name].part(place).add_(part)
-
-
-def _sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """In float64 where the device has it, so that how a parameter is cut changes next to no bit."""
-    if terms.ndim - 1 in dims and terms.ndim > 1 and terms.shape[-1] <= _ONE_THREAD:
-        terms = terms.sum(-1, keepdim=True)
-    dtype = torch.float64 if terms.device.type in ("cpu", "cuda") else terms.dtype
-    if len(dims) == terms.ndim:
-        return terms.sum(dtype=dtype)
-    return terms.sum(dims, keepdim=True, dtype=dtype) if dims else terms.to(dtype, copy=True)
 
 
 def _with_absent(
@@ -190,7 +180,7 @@ def _add_up_over_ranks(
             box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
             held = boxes.slices(boxes.collapsed(info.box, dims), box)
             wholes.append(whole := part.new_zeros(boxes.extents(box)))
-            if info.layout.grid.position[ranks.rank][0] == 0:
+            if info.is_first_replica(ranks.rank):
                 whole[held] = part
             parts.append((part, held))
     if wholes:

@@ -31,8 +31,8 @@ AVERAGE = "ema"
 _MASTERS = ("remainder", "master")
 _OPTIONAL = (*_MASTERS, AVERAGE)
 """What the engine keeps under some settings only."""
-_NARROW = (torch.bfloat16, torch.float16)
-_STEPPED = (*_NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128)
+NARROW = (torch.bfloat16, torch.float16)
+_STEPPED = (*NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class TensorSpec(NamedTuple):
@@ -96,7 +96,7 @@ def tensor_specs(
 ) -> dict[str, TensorSpec]:
     """All the state of a parameter but its `step`. Only a matrix rule goes by the `view`."""
     wide = torch.promote_types(dtype, torch.float32)
-    mastered = options.precision == "master" and dtype in _NARROW
+    mastered = options.precision == "master" and dtype in NARROW
     as_matrices = view if isinstance(rule, MatrixRule) else MatrixView()
     in_codes = wants_int8(rule, options) and small_state.suits(shape, dtype, as_matrices)
     specs: dict[str, TensorSpec] = {}
@@ -168,8 +168,10 @@ def check_dtype(name: str, param: Tensor, precision: str) -> None:
         raise ConfigError(problem, fix=fix, key="optimizer.precision", value=precision)
 
 
-def noise(info: ParamInfo, seed: int) -> Noise:
+def noise(info: ParamInfo, seed: int) -> Noise | None:
     """By name and global position, so that it depends on neither the rank nor the grouping."""
+    if info.param.dtype != torch.bfloat16:
+        return None
     key = zlib.crc32(f"{seed}:{info.name}".encode())
     return Noise(key, boxes.first_index(info.box, boxes.whole(info.stored_shape)))
 

@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
@@ -72,7 +71,7 @@ class StatefulOptimizer(Optimizer):
 
     def _forget_bindings(self) -> None:
         self._table: ParamTable | None = None
-        self._noise: dict[str, Noise] = {}
+        self._noises: list[Noise | None] | None = None
         self._has_codes = False
         self._cycling = MomentumCycle()
         self._added: dict[int, None] = {}
@@ -170,12 +169,9 @@ class StatefulOptimizer(Optimizer):
             held[info.param] = self._carry_over(info, rules[info.group], held.get(info.param))
         self._table, self._is_bound = table, True
         self._has_codes = any(state.wants_int8(rule, self._options) for rule in rules)
-        stochastic = self._options.precision == "stochastic"
-        self._noise = {
-            info.name: state.noise(info, self._options.seed)
-            for info in table.params
-            if stochastic and info.param.dtype == torch.bfloat16
-        }
+        self._noises = None
+        if self._options.precision == "stochastic":
+            self._noises = [state.noise(info, self._options.seed) for info in table.params]
         return table
 
     def _follow_swaps(self, previous: ParamTable, table: ParamTable) -> None:

@@ -15,6 +15,7 @@ from optim_factory._compat import local
 from optim_factory.engine.table import Group, ParamTable, real
 from optim_kernels.operands import ParamShard, chunks
 from optim_kernels.precision import join_master
+from optim_kernels.shards import Shards
 
 NORMS = ("grad_norm", "update_norm", "weight_norm")
 _UNWATCHED = contextlib.nullcontext()
@@ -56,9 +57,9 @@ class Meter:
         """Goes around whatever moves these weights."""
         return _UNWATCHED
 
-    def batches(self, shards: list[ParamShard], limit: int) -> Iterable[list[ParamShard]]:
+    def runs(self, indices: Sequence[int], shards: Shards, limit: int) -> Iterable[Sequence[int]]:
         """The shards to step and watch together, so that their copies fit in `limit` bytes."""
-        return [shards] if shards else []
+        return [indices]
 
 
 class NormMeter(Meter):
@@ -88,8 +89,8 @@ class NormMeter(Meter):
         for shard, before in copies:
             self.add_update(self._rows[id(shard.step)], before, _weight(shard))
 
-    def batches(self, shards: list[ParamShard], limit: int) -> Iterable[list[ParamShard]]:
-        return chunks(shards, lambda shard: 4 * shard.weight.numel(), limit)
+    def runs(self, indices: Sequence[int], shards: Shards, limit: int) -> Iterable[Sequence[int]]:
+        return chunks(indices, lambda index: 4 * shards.weights[index].numel(), limit)
 
     def add_update(self, row: int, before: Tensor, after: Tensor) -> None:
         """Overwrites `before`."""

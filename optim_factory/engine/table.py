@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import is_zero_tensor, local
+from optim_factory._compat import all_local, is_zero_tensor, local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.gradients import Placer
 from optim_factory.distributed.layouts import is_dtensor
@@ -22,10 +21,14 @@ from optim_factory.distributed.wrapping import Wrapping, flattened
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.storage import WeightMemory
 from optim_kernels.backend import Backend
+from optim_kernels.lists import as_range, partition, pick, where_none, without
 
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 Group = dict[str, Any]
 
 _TRAITS = attrgetter("__class__", "dtype", "device", "shape")
+_GRAD = attrgetter("grad")
 
 
 class ParamTable:
@@ -58,14 +61,19 @@ class ParamTable:
             shape = shape if layout is None or layout.flattened is None else layout.flattened
             device = local(param).device
             self.params.append(ParamInfo(name, param, index, device, shape, layout, box))
-        self.by_replication: dict[tuple[torch.device, int], list[int]] = defaultdict(list)
-        """(device, replicas) → the indices of the parameters of which this rank holds something."""
-        self.by_group: dict[tuple[int, torch.device], list[int]] = defaultdict(list)
+        self.empty = {i for i, param in enumerate(self._tensors) if not local(param).numel()}
+        """The indices of the parameters of which this rank holds nothing."""
+        self.by_group = _indices((info.group, info.device) for info in self.params)
         """(group, device) → the indices of its parameters."""
-        for index, info in enumerate(self.params):
-            self.by_group[info.group, info.device].append(index)
-            if local(info.param).numel():
-                self.by_replication[info.device, info.replicas].append(index)
+        self.by_replication = {
+            key: without(indices, self.empty)
+            for key, indices in _indices((p.device, p.replicas) for p in self.params).items()
+        }
+        """(device, replicas) → the indices of the parameters of which this rank holds something."""
+        self.sharded = [i for i, p in enumerate(self.params) if p.layout and p.layout.cut_dims]
+        self.first_replicas = [
+            i for i, p in enumerate(self.params) if group and p.is_first_replica(group.rank())
+        ]
         self.has_dtensors = any(map(is_dtensor, self._tensors))
         self.has_flat = any(info.is_flat for info in self.params)
         self.devices = list(dict.fromkeys(info.device for info in self.params))
@@ -86,18 +94,27 @@ class ParamTable:
         self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
         self._select, self._wrapping = select, wrapping
         self._placer = Placer(self._tensors)
-        self.memory = WeightMemory(self.params)
+        self.memory = WeightMemory(self.params, self.home)
         self.digest = digest(self.describe()) if group else 0
 
     def matches(self, groups: Sequence[Group]) -> bool:
         """False once a parameter is added, swapped, moved, cast or reshaped."""
-        # Lazily, because thousands of live tuples would set off the garbage collector.
         params = itertools.chain.from_iterable(group["params"] for group in groups)
         return (
             self._sizes == [len(group["params"]) for group in groups]
             and all(map(is_, params, self._tensors))
-            and all(map(tuple.__eq__, self._traits, map(_TRAITS, self._tensors)))
+            and all(self._traits[i] == _TRAITS(self._tensors[i]) for i in self.memory.suspects())
         )
+
+    def weights(self) -> list[Tensor]:
+        """This rank's part of each parameter."""
+        return all_local(self._tensors) if self.has_dtensors else self._tensors
+
+    def states(self, state: Mapping[Tensor, T]) -> list[T]:
+        """Each parameter's entry."""
+        if len(state) == len(self._tensors) and all(map(is_, state, self._tensors)):
+            return list(state.values())  # A look-up would hash the tensor, in Python.
+        return list(map(state.__getitem__, self._tensors))
 
     def backend(self, device: torch.device) -> Backend:
         if device not in self.backends:
@@ -108,9 +125,7 @@ class ParamTable:
         """Each parameter's gradient, placed like the parameter."""
         if self.ranks:
             self._wrapping.refuse_join()
-        grads = [param.grad for param in self._tensors]
-        if any(is_zero_tensor(grad) for grad in grads if grad is not None):
-            grads = [_with_storage(grad) for grad in grads]
+        grads: list[Tensor | None] = list(map(_GRAD, self._tensors))
         for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
             param = self._tensors[index]
             grads[index] = param.detach() if param.requires_grad else None
@@ -129,14 +144,18 @@ class ParamTable:
         }
         return {**facts, "the order of the parameters": digest(list(facts))}
 
-    def describe_gradients(self) -> dict[str, object]:
-        missing = [
-            p.name for p in self.params if p.layout and p.param.grad is None and not p.is_flat
-        ]
+    def describe_gradients(self, grads: Sequence[Tensor | None]) -> dict[str, object]:
+        absent = pick(self.params, where_none(grads))
+        missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
         return {"which parameters have no gradient": missing}
 
 
-def _with_storage(grad: Tensor | None) -> Tensor | None:
+def _indices(keys: Iterable[K]) -> dict[K, Sequence[int]]:
+    return {key: as_range(indices) for key, indices in partition(list(keys)).items()}
+
+
+def with_storage(grad: Tensor | None) -> Tensor | None:
+    """Autograd may give a gradient of zeros that has none."""
     if grad is None or not is_zero_tensor(grad):
         return grad
     return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)

@@ -17,6 +17,7 @@ from optim_factory import (
     register_rule,
     setting,
 )
+from optim_kernels import updates
 from optim_kernels.updates import debias
 
 _BIAS_CORRECTION = "Correct the moments for starting at zero, as Adam does."
@@ -84,3 +85,7 @@ class Lamb(Rule):
         else:
             root = v.sqrt().add_(self.config.eps)
         return (m / root).add_(p.weight, alpha=self.config.weight_decay)
+
+    def _fused(self) -> updates.Lamb:
+        c, cap = self.config, self.config.max_weight_norm or torch.inf
+        return updates.Lamb(*c.betas, c.eps, c.weight_decay, c.bias_correction, cap)

@@ -15,6 +15,7 @@ from optim_factory import (
     register_rule,
     setting,
 )
+from optim_kernels import updates
 
 
 @register_optimizer_config("lion")
@@ -43,3 +44,6 @@ class Lion(Rule):
         u = m.lerp(p.grad, 1 - beta1).sign_()
         m.lerp_(p.grad, 1 - beta2)
         return u
+
+    def _fused(self) -> updates.Lion:
+        return updates.Lion(*self.config.betas)

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from optim_kernels.addresses import interleaved
 from optim_kernels.backend import Backend
+from optim_kernels.columns import repeated
 from optim_kernels.cpu import tables
 from optim_kernels.cpu.batches import Batch, BatchRunner
 from optim_kernels.cpu.library import open_library
-from optim_kernels.cpu.tables import doubles, integers
+from optim_kernels.cpu.tables import doubles
+from optim_kernels.lists import pick, where_none, without
 from optim_kernels.newton_schulz import Recipe
 from optim_kernels.operands import ParamShard, StepDecision
-from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Sgd, Update
+from optim_kernels.shards import MatrixJobs, Shards
+from optim_kernels.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Sgd, Update
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
 """Runs a kernel, given which shards the table's rows stand for."""
 Written = Callable[[ParamShard], Sequence[Tensor]]
+
+_MUON_FIELDS, _MUON_SCALE = 9, 5
 
 
 class CpuBackend(Backend):
@@ -59,27 +68,56 @@ class CpuBackend(Backend):
             super().advance(steps, decision)
         else:
             self._native.advance(len(steps), table.rows)
-            increment_version(steps)
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
         if decision.skip or not shards:
             return
-        described = _describe(update, {len(shard.moments) - update.averages for shard in shards})
+        shards = Shards.of(shards)
+        described = _describe(update, len(shards.moments) - update.averages)
         if described is None:
             super().update(update, shards, decision)
             return
         operation, fields = described
-        kernel, settings, scale = (
-            getattr(self._native, operation),
-            doubles(fields),
-            _scale(decision),
-        )
+        kernel, settings = getattr(self._native, operation), doubles((*fields, *_ema(update)))
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
-            kernel(torch.get_num_threads(), len(indices), rows, settings, scale)
+            kernel(torch.get_num_threads(), len(indices), rows, settings, _scale(decision))
 
-        if left := self._sweep(operation, shards, tables.outputs, launch, update.averages):
-            super().update(update, [shards[i] for i in left], decision)
+        if left := self._sweep(operation, shards, _outputs, launch, update.averages):
+            super().update(update, shards.select(left), decision)
+
+    def lamb_measure(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> Tensor:
+        squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
+        if decision.skip or not shards:
+            return squares
+        shards, settings = Shards.of(shards), _lamb_settings(update)
+
+        def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
+            sums = squares.new_zeros(len(indices), 2)
+            arguments = rows, settings, _scale(decision), sums.data_ptr()
+            self._native.lamb_measure(torch.get_num_threads(), len(indices), *arguments)
+            squares[_as_index(indices)] = sums
+
+        if left := self._sweep("lamb_measure", shards, _moments, launch, update.averages):
+            squares[left] = super().lamb_measure(update, shards.select(left), decision)
+        return squares
+
+    def lamb_descend(
+        self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
+    ) -> None:
+        if decision.skip or not shards:
+            return
+        shards, settings = Shards.of(shards), _lamb_settings(update)
+
+        def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
+            own = trusts[_as_index(indices)].double().contiguous()
+            arguments = rows, settings, own.data_ptr()
+            self._native.lamb_descend(torch.get_num_threads(), len(indices), *arguments)
+
+        if left := self._sweep("lamb_descend", shards, _outputs, launch, update.averages):
+            super().lamb_descend(update, shards.select(left), trusts[left], decision)
 
     def muon(
         self,
@@ -91,62 +129,61 @@ class CpuBackend(Backend):
     ) -> None:
         if decision.skip or not jobs:
             return
-        size, shards, averages = rows * cols, [job.shard for job in jobs], jobs[0].update.averages
-        whole = all(
-            update.averages == averages
-            and len(shard.moments) == 1 + averages
-            and shard.weight.numel() % size == 0
-            and not shard.scales  # Packing goes by tiles, which would cut through blocks.
-            for shard, update, _ in jobs
-        )
-        if not (whole and self.ns_dtype(recipe, rows, cols) == torch.float32):
+        jobs = MatrixJobs.of(jobs)
+        shards, averages = jobs.shards, jobs.updates[0].averages
+        # Packing goes by tiles, which would cut through blocks of codes.
+        is_packed = _is_plain_muon(jobs) and not shards.scales
+        if not (is_packed and self.ns_dtype(recipe, rows, cols) == torch.float32):
             super().muon(jobs, rows, cols, recipe, decision)
             return
         table = tables.shard_table(shards, averages)
-        if fused := [jobs[i] for i in table.taken]:
-            places = integers(
-                value
-                for index, job in enumerate(fused)
-                for begin in range(0, job.shard.weight.numel(), size)
-                for value in (index, begin)
-            )
-            arrays: list[Any] = [table.rows, _muon_rules(fused, decision), places]
-            batch = Batch(len(places) // 2, rows, cols, None, *map(ctypes.addressof, arrays))
-            self._run_batch(batch, recipe)
-            increment_version([tensor for job in fused for tensor in tables.outputs(job.shard)])
+        if any(size % (rows * cols) for size in set(table.sizes)):
+            super().muon(jobs, rows, cols, recipe, decision)
+            return
+        if table.taken:
+            fused = jobs.select(table.taken)
+            places = _places(pick(table.sizes, table.taken), rows * cols)
+            rules = _muon_rules(fused, decision)
+            arrays = ctypes.addressof(table.rows), rules.buffer_info()[0], places.buffer_info()[0]
+            self._run_batch(Batch(len(places) // 2, rows, cols, None, *arrays), recipe)
+            increment_version(fused.shards.weights)
             self._count("muon_direction", len(fused))
             self._count("muon_descend", len(fused))
         if table.left:
-            super().muon([jobs[i] for i in table.left], rows, cols, recipe, decision)
+            super().muon(jobs.select(table.left), rows, cols, recipe, decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
-        if decision.skip:
+        if decision.skip or not jobs:
             return
-        if not all(u.fused and len(shard.moments) == 1 + u.averages for shard, u, _ in jobs):
+        jobs = MatrixJobs.of(jobs)
+        if not all(isinstance(update.fused, Muon) for update, _ in jobs.by_update()):
             super().muon_direction(jobs, outs, decision)
             return
-        for sends in (True, False):
-            chosen = [i for i, out in enumerate(outs) if (out is not None) == sends]
-            some, targets = [jobs[i] for i in chosen], [outs[i] for i in chosen]
-            bare = list(map(_without_average, some))
-            if left := self._muon_pass("muon_direction", bare, targets, decision, _moments):
-                super().muon_direction(
-                    [some[i] for i in left], [targets[i] for i in left], decision
-                )
+        unsent = where_none(outs)
+        for chosen, sends in ((without(range(len(jobs)), unsent), True), (unsent, False)):
+            if not chosen:
+                continue
+            some, targets = jobs.select(chosen), pick(outs, chosen)
+            shards = replace(some.shards, moments=(some.shards.moments[0], *[targets] * sends))
+            if left := self._muon_pass("muon_direction", some, shards, decision, _moments):
+                super().muon_direction(some.select(left), pick(targets, left), decision)
 
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
     ) -> None:
-        if decision.skip:
+        if decision.skip or not jobs:
             return
-        for averages in {job.update.averages for job in jobs}:
-            chosen = [i for i, job in enumerate(jobs) if job.update.averages == averages]
-            some, moves = [jobs[i] for i in chosen], [updates[i] for i in chosen]
-            bare = list(map(_weight_and_average, some))
-            if left := self._muon_pass("muon_descend", bare, moves, decision, _descended):
-                super().muon_descend([some[i] for i in left], [moves[i] for i in left], decision)
+        jobs = MatrixJobs.of(jobs)
+        for update, chosen in jobs.by_update():
+            some, moves = jobs.select(chosen), pick(updates, chosen)
+            # The descent reads neither gradient nor momentum, so theirs need not be usable.
+            weights, average = some.shards.weights, some.shards.averages(update)
+            moments: Any = weights, moves, *average
+            shards = replace(some.shards, grads=weights, moments=moments, scales=())
+            if left := self._muon_pass("muon_descend", some, shards, decision, _descended):
+                super().muon_descend(some.select(left), pick(moves, left), decision)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
@@ -162,57 +199,50 @@ class CpuBackend(Backend):
 
     def _sum_squares(self, tensors: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
         """Over the tensors that native code takes as they are; the others are returned."""
-        rows, taken, left = tables.gradient_table(tensors)
+        rows, taken, left, _ = tables.gradient_table(tensors)
         self._count("norm", len(taken))
         total = self._native.total_squares(torch.get_num_threads(), len(taken), rows)
-        return total, [tensors[i] for i in left]
+        return total, pick(tensors, left)
 
     def _sweep(
         self,
         operation: str,
-        shards: Sequence[ParamShard],
+        shards: Shards,
         written: Written,
         launch: Launch,
         averages: bool = False,
     ) -> list[int]:
         """Launch an elementwise kernel on the shards that it takes; return the others' indices."""
-        rows, taken, odd = tables.shard_table(shards, averages)
+        rows, taken, odd, _ = tables.shard_table(shards, averages)
         launch(taken, rows)
-        done, left = [shards[index] for index in taken], []
+        left = []
         for index in odd:
             with tables.staged(shards[index], written(shards[index])) as shard:
-                rows, taken, _ = tables.shard_table([shard], averages)
-                if taken:
+                rows, taken, _, _ = tables.shard_table(Shards.of([shard]), averages)
+                if taken and len(shard.moments) == len(shards.moments):
                     launch([index], rows)
-                    done.append(shards[index])
                 else:
                     left.append(index)
-        # So that autograd notices a weight that changed under a live graph.
-        increment_version([tensor for shard in done for tensor in written(shard)])
-        self._count(operation, len(done))
+        if written is not _moments:  # Autograd must notice a weight that changed under a graph.
+            increment_version(shards.weights)
+        self._count(operation, len(shards) - len(left))
         return left
 
     def _muon_pass(
         self,
         operation: str,
-        jobs: Sequence[MatrixJob],
-        others: Sequence[Tensor | None],
+        jobs: MatrixJobs,
+        shards: Shards,
         decision: StepDecision,
         written: Written,
     ) -> Sequence[int]:
         """Newton-Schulz's input or output travels in the place of a second moment."""
-        if not jobs:
-            return []
         kernel = getattr(self._native, operation)
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
-            rules = _muon_rules([jobs[i] for i in indices], decision)
-            kernel(torch.get_num_threads(), len(indices), rows, rules)
+            rules = _muon_rules(jobs.select(indices), decision)
+            kernel(torch.get_num_threads(), len(indices), rows, rules.buffer_info()[0])
 
-        shards = [
-            s if other is None else s._replace(moments=(s.moments[0], other, *s.moments[1:]))
-            for (s, _, _), other in zip(jobs, others, strict=True)
-        ]
         return self._sweep(operation, shards, written, launch)
 
     def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
@@ -220,16 +250,24 @@ class CpuBackend(Backend):
         self._count("orthogonalize", batch.count)
 
 
-def _describe(update: Update, moments: set[int]) -> tuple[str, Sequence[float | Tensor]] | None:
-    """The kernel and the fields of its struct in csrc/updates.c, given the rule's moment counts."""
-    fused, lr, ema = update.fused, update.lr, _ema(update)
-    if isinstance(fused, Adam) and moments == {2}:
-        return "adam", (lr, *fused, update.weight_decay, update.cautious, *ema)
-    if isinstance(fused, Sgd) and moments in ({0}, {1}):
-        return "sgd", (lr, *fused, *ema)
-    if isinstance(fused, Adagrad) and moments == {1}:
-        return "adagrad", (lr, *fused, *ema)
+def _describe(update: Update, moments: int) -> tuple[str, Sequence[float | Tensor]] | None:
+    """The kernel and the first fields of its struct in csrc/updates.c."""
+    fused, lr, decay = update.fused, update.lr, (update.weight_decay, update.cautious)
+    if isinstance(fused, Adam) and moments == 2:
+        return "adam", (lr, *fused, *decay)
+    if isinstance(fused, Lion) and moments == 1:
+        return "lion", (lr, *fused, *decay)
+    if isinstance(fused, Sgd) and moments in (0, 1):
+        return "sgd", (lr, *fused)
+    if isinstance(fused, Adagrad) and moments == 1:
+        return "adagrad", (lr, *fused)
     return None
+
+
+def _lamb_settings(update: Update) -> ctypes.Array[ctypes.c_double]:
+    """`Lamb` of csrc/lamb.c."""
+    assert isinstance(update.fused, Lamb)
+    return doubles((update.lr, *update.fused, *_ema(update)))
 
 
 def _ema(update: Update) -> tuple[float, bool]:
@@ -240,29 +278,38 @@ def _scale(decision: StepDecision) -> float:
     return 1.0 if decision.scale is None else float(decision.scale)
 
 
-def _muon_rules(jobs: Sequence[MatrixJob], decision: StepDecision) -> ctypes.Array[ctypes.c_double]:
+def _as_index(indices: Sequence[int]) -> slice | Sequence[int]:
+    return slice(indices.start, indices.stop) if isinstance(indices, range) else indices
+
+
+def _is_plain_muon(jobs: MatrixJobs) -> bool:
+    """Whether every job has the one buffer of Muon itself, and all or none an average."""
+    moments = jobs.shards.moments
+    return all(u.fused and len(moments) == 1 + u.averages for u, _ in jobs.by_update())
+
+
+def _places(sizes: Sequence[int], size: int) -> array[int]:
+    """For each matrix of `size` elements, its shard and its first element there."""
+    if set(sizes) == {size}:
+        return interleaved([array("q", range(len(sizes))), repeated(0, len(sizes))])
+    pairs = ((index, begin) for index, held in enumerate(sizes) for begin in range(0, held, size))
+    return array("q", (value for pair in pairs for value in pair))
+
+
+def _muon_rules(jobs: MatrixJobs, decision: StepDecision) -> array[float]:
     """`Muon` of csrc/updates.h, for each job."""
-    grad_scale = _scale(decision)
-    fields: list[float | Tensor] = []
-    for _, update, scale in jobs:
+    rows = {}
+    for update, _ in jobs.by_update():
         momentum = update.fused or Muon(0, False)  # Any rule may use the pass that descends.
-        fields += update.lr, *momentum, update.weight_decay, update.cautious, scale, grad_scale
-        fields += _ema(update)
-    return doubles(fields)
+        fields = update.lr, *momentum, update.weight_decay, update.cautious, 0, _scale(decision)
+        rows[id(update)] = bytes(doubles((*fields, *_ema(update))))
+    rules = array("d", b"".join(map(rows.__getitem__, map(id, jobs.updates))))
+    if jobs:
+        rules[_MUON_SCALE::_MUON_FIELDS] = array("d", jobs.scales)
+    return rules
 
 
-def _without_average(job: MatrixJob) -> MatrixJob:
-    if not job.update.averages:
-        return job
-    return job._replace(shard=job.shard._replace(moments=job.shard.moments[:-1]))
-
-
-def _weight_and_average(job: MatrixJob) -> MatrixJob:
-    """The descent reads neither gradient nor momentum, so theirs need not be usable."""
-    weight, (_, average) = job.shard.weight, job.update.split_moments(job.shard)
-    return job._replace(
-        shard=job.shard._replace(grad=weight, moments=(weight, *average), scales=())
-    )
+_outputs: Written = attrgetter("outputs")
 
 
 def _descended(shard: ParamShard) -> Sequence[Tensor]:

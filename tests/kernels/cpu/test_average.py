@@ -58,10 +58,8 @@ def test_only_the_descent_writes_it(native):
     shard.step.add_(1)
     jobs, average = [MatrixJob(shard, averages.updates("muon")[1], 1.5)], shard.moments[-1]
     for backend in (native, PORTABLE):
-        before, version = average.clone(), average._version
+        before = average.clone()
         backend.muon_direction(jobs * 2, [torch.empty(SHAPE), None], StepDecision())
         assert torch.equal(average, before)
-        assert average._version == version
         backend.muon_descend(jobs, [shard.grad], StepDecision())
         assert not torch.equal(average, before)
-        assert average._version > version

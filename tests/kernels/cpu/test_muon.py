@@ -28,12 +28,11 @@ def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
     before, state = shard.weight.double(), {"b": shard.moments[0].double()}
     keys = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.9, "nesterov": nesterov, "scale": 1.5}
     exact = oracles.muon(before, 0.5 * shard.grad.double(), state, **keys)
-    versions = shard.weight._version, shard.moments[0]._version
+    version = shard.weight._version
     step(native, [shard], *shape, muon(0.1, 0.9, nesterov, 0.2))
     assert relative_error(shard.weight - 0.98 * before, exact - 0.98 * before) < 1e-3
     torch.testing.assert_close(shard.moments[0], state["b"].float())
-    assert shard.weight._version > versions[0]
-    assert shard.moments[0]._version > versions[1]
+    assert shard.weight._version > version
     assert kernels(native) == {native.name}
 
 

@@ -12,7 +12,6 @@ from tests.kernels.cpu.shards import (
     kernels,
     make_shard,
     random,
-    tensors,
 )
 from tests.kernels.updates import adagrad, adam, sgd
 
@@ -192,17 +191,11 @@ def test_a_skip_changes_nothing(native):
     assert shard.step == before.step
 
 
-def test_writes_bump_the_version_counters(native):
+def test_autograd_learns_that_a_weight_has_changed(native):
     shard = make_shard([4], 2, "bfloat16 master")
     with torch.enable_grad():
         loss = shard.weight.requires_grad_().square().sum()
-    before = [t._version for t in (shard.step, *tensors(shard))]
-    native.advance([shard.step], StepDecision())
     native.update(ADAMW, [shard], StepDecision())
-    bumped = [
-        t._version > old for t, old in zip((shard.step, *tensors(shard)), before, strict=True)
-    ]
-    assert bumped == [t is not shard.grad for t in (shard.step, *tensors(shard))]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-enum { UNUSABLE = -1, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64, INT8 };
+enum { ABSENT = -2, UNUSABLE, FLOAT32, BFLOAT16, FLOAT16, INT16, INT64, INT8, FORMATS };
 
 typedef struct {
     void *data;

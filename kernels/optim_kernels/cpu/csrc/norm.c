@@ -1,17 +1,7 @@
 // The global norm, in one read of the gradients.
 #include "chunks.h"
+#include "squares.h"
 #include "updates.h"
-
-typedef double Doubles __attribute__((vector_size(4 * LANES)));
-
-INLINE void add_squares(Doubles sums[2], Floats x) {
-    typedef double Wide __attribute__((vector_size(8 * LANES)));
-    union {
-        Wide all;
-        Doubles halves[2];
-    } wide = {__builtin_convertvector(x, Wide)};
-    UNROLL for (int i = 0; i < 2; i++) sums[i] += wide.halves[i] * wide.halves[i];
-}
 
 // One core reads several distant streams faster than it reads one.
 enum { STREAMS = 4 };
@@ -27,9 +17,7 @@ INLINE double sum_squares_of(Array array, int64_t count) {
         add_squares(sums[0], read_array(array, at, min(LANES, count - at)));
     Doubles lanes = {0};
     UNROLL for (int s = 0; s < STREAMS; s++) lanes += sums[s][0] + sums[s][1];
-    double total = 0;
-    for (int i = 0; i < LANES / 2; i++) total += lanes[i];
-    return total;
+    return sum_of_lanes(lanes);
 }
 
 double sum_squares(Array array, int64_t count) {
@@ -43,11 +31,11 @@ typedef struct {
     Array array;
 } Gradient;
 
-static double sum_chunk(const void *context, Chunk chunk) {
+static Sums sum_chunk(const void *context, Chunk chunk) {
     const Gradient *gradient = (const Gradient *)context + chunk.row;
-    return sum_squares(skip(gradient->array, chunk.begin), chunk.end - chunk.begin);
+    return (Sums){sum_squares(skip(gradient->array, chunk.begin), chunk.end - chunk.begin)};
 }
 
 EXPORT double total_squares(int threads, int64_t count, const Gradient *rows) {
-    return sum_over_chunks(threads, count, rows, sizeof *rows, sum_chunk, rows);
+    return sum_over_chunks(threads, count, rows, sizeof *rows, sum_chunk, rows, NULL)[0];
 }

@@ -139,8 +139,8 @@ INLINE int64_t block_of(int64_t element, int64_t width) {
     return element / width * divide_up(width, BLOCK) + element % width / BLOCK;
 }
 
-void step_range(const ParamShard *shard, Range *range, const void *context, int64_t begin,
-                int64_t end) {
+static void visit(const ParamShard *shard, Range *range, const void *context, int64_t begin,
+                  int64_t end, bool writes) {
     const int64_t width = shard->width;
     if (!width) return range(shard, context, begin, end);
     _Alignas(64) float floats[2][RUN];
@@ -157,10 +157,20 @@ void step_range(const ParamShard *shard, Range *range, const void *context, int6
             decoded.moments[i] = (Array){(void *)((uintptr_t)floats[i] - 4 * at), FLOAT32};
         }
         range(&decoded, context, at, at + size);
-        for (int i = 0; i < 2 && shard->scales[i]; i++) {
+        for (int i = 0; writes && i < 2 && shard->scales[i]; i++) {
             int8_t *codes = (int8_t *)shard->moments[i].data + at;
             encode(codes, shard->scales[i] + block, floats[i], size, threshold,
                    skip(i ? shard->weight : shard->grad, at + size));
         }
     }
+}
+
+void step_range(const ParamShard *shard, Range *range, const void *context, int64_t begin,
+                int64_t end) {
+    visit(shard, range, context, begin, end, true);
+}
+
+void read_range(const ParamShard *shard, Range *range, const void *context, int64_t begin,
+                int64_t end) {
+    visit(shard, range, context, begin, end, false);
 }

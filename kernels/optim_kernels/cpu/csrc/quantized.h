@@ -10,3 +10,7 @@ typedef void Range(const ParamShard *shard, const void *context, int64_t begin, 
 // the cache. Both ends move down to the start of their block, so ranges that meet still do.
 void step_range(const ParamShard *shard, Range *range, const void *context, int64_t begin,
                 int64_t end);
+
+// For a `range` that leaves the moments as they are, so that their codes need no encoding.
+void read_range(const ParamShard *shard, Range *range, const void *context, int64_t begin,
+                int64_t end);

@@ -36,6 +36,7 @@ INLINE Words mix(Words x) { return mix_high(x) ^ mix_high(x) >> 16; }
 
 INLINE Cursor cursor_on(const ParamShard *shard, float grad_scale) {
     Cursor c = {.shard = *shard, .grad_scale = grad_scale};
+    if (!shard->stochastic) return c;
     Words streams = mix((Words){LANE_INDICES} + (uint32_t)(4 * *shard->step));
     streams = mix(streams + (uint32_t)shard->noise_key) + (uint32_t)shard->noise_offset;
     UNROLL for (int i = 0; i < 4; i++) c.noise[i] = streams[i];

@@ -1,9 +1,6 @@
 // The fused kernels of updates.py, each in one pass over memory with the clip factor folded in.
-#include "updates.h"
-
-#include <math.h>
-
 #include "chunks.h"
+#include "formulas.h"
 #include "quantized.h"
 
 // What every pass gets. `settings` is the kernel's struct of doubles, which backend.py fills.
@@ -12,19 +9,18 @@ typedef struct {
     const void *settings;
     float grad_scale;
     Range *range;
+    Debias usual;
 } Pass;
 
-static double step_chunk(const void *context, Chunk chunk) {
+static Sums step_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
     step_range(pass->shards + chunk.row, pass->range, pass, chunk.begin, chunk.end);
-    return 0;
+    return (Sums){0};
 }
 
 static void run(int threads, int64_t count, Pass pass) {
-    sum_over_chunks(threads, count, pass.shards, sizeof *pass.shards, step_chunk, &pass);
+    sum_over_chunks(threads, count, pass.shards, sizeof *pass.shards, step_chunk, &pass, NULL);
 }
-
-INLINE Floats scaled_sum(float factor, Floats x, Floats y) { return fmadd(splat(factor), x, y); }
 
 INLINE Floats decayed_grad(const Cursor *c, Floats w, float l2) {
     return l2 ? scaled_sum(l2, w, read_grad(c)) : read_grad(c);
@@ -46,25 +42,6 @@ INLINE Floats accumulate(const Cursor *c, Floats g, float momentum, bool nestero
     }
     write_moment(c, 0, kept);
     return nesterov ? scaled_sum(momentum, buffer, g) : buffer;
-}
-
-typedef struct {
-    float gain;
-    bool first;
-} EmaStep;
-
-INLINE EmaStep ema_step(Ema ema, const ParamShard *shard) {
-    if (!shard->moments[AVERAGE].data) return (EmaStep){0};
-    int64_t step = *shard->step;
-    return (EmaStep){fmax(ema.warmup ? 9.0 / (10 + step) : 0, 1 - ema.decay), step == 1};
-}
-
-// Stores the new weight, and moves the average towards it. The average starts as the old weight.
-INLINE void move_weight(const Cursor *c, Floats old, Floats w, EmaStep ema) {
-    write_weight(c, w);
-    if (!c->shard.moments[AVERAGE].data) return;
-    Floats average = ema.first ? read_moment(c, AVERAGE) + old : read_moment(c, AVERAGE);
-    write_moment(c, AVERAGE, scaled_sum(ema.gain, w - average, average));
 }
 
 typedef struct {
@@ -93,7 +70,7 @@ INLINE void adam_formula(const Cursor *c, const void *constants) {
 static void adam_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
     const Pass *pass = context;
     const Adam *rule = pass->settings;
-    int64_t step = *shard->step;
+    Debias debias = debias_at(*shard->step, rule->beta1, rule->beta2, &pass->usual);
     AdamStep k = {
         .l2 = rule->l2,
         .shrink = 1 - rule->lr * rule->weight_decay,
@@ -101,13 +78,49 @@ static void adam_range(const ParamShard *shard, const void *context, int64_t beg
         .gain1 = 1 - rule->beta1,
         .beta2 = rule->beta2,
         .gain2 = 1 - rule->beta2,
-        .debias2 = 1 / sqrt(1 - pow(rule->beta2, step)),
+        .debias2 = 1 / sqrt(debias.second),
         .eps = rule->eps,
-        .rate = rule->lr / (1 - pow(rule->beta1, step)),
+        .rate = rule->lr / debias.first,
         .cautious = rule->cautious,
         .ema = ema_step(rule->ema, shard),
     };
     sweep(shard, pass->grad_scale, begin, end, adam_formula, &k);
+}
+
+typedef struct {
+    double lr, beta1, beta2, weight_decay, cautious;
+    Ema ema;
+} Lion;
+
+typedef struct {
+    float gain1, gain2, shrink, rate;
+    bool cautious;
+    EmaStep ema;
+} LionStep;
+
+INLINE Floats sign(Floats x) { return __builtin_convertvector((x < 0) - (x > 0), Floats); }
+
+INLINE void lion_formula(const Cursor *c, const void *constants) {
+    const LionStep *k = constants;
+    Floats old = read_weight(c), m = read_moment(c, 0), gap = read_grad(c) - m;
+    Floats update = sign(scaled_sum(k->gain1, gap, m));
+    Floats w = scaled_sum(-k->rate, update, shrunk(old, update, k->shrink, k->cautious));
+    write_moment(c, 0, scaled_sum(k->gain2, gap, m));
+    move_weight(c, old, w, k->ema);
+}
+
+static void lion_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
+    const Pass *pass = context;
+    const Lion *rule = pass->settings;
+    LionStep k = {
+        .gain1 = 1 - rule->beta1,
+        .gain2 = 1 - rule->beta2,
+        .shrink = 1 - rule->lr * rule->weight_decay,
+        .rate = rule->lr,
+        .cautious = rule->cautious,
+        .ema = ema_step(rule->ema, shard),
+    };
+    sweep(shard, pass->grad_scale, begin, end, lion_formula, &k);
 }
 
 typedef struct {
@@ -160,7 +173,12 @@ static void adagrad_range(const ParamShard *shard, const void *context, int64_t 
 }
 
 EXPORT void adam(int threads, int64_t count, const ParamShard *shards, const Adam *rule, double scale) {
-    run(threads, count, (Pass){shards, rule, scale, adam_range});
+    Debias usual = debias_at(count ? *shards->step : 0, rule->beta1, rule->beta2, NULL);
+    run(threads, count, (Pass){shards, rule, scale, adam_range, usual});
+}
+
+EXPORT void lion(int threads, int64_t count, const ParamShard *shards, const Lion *rule, double scale) {
+    run(threads, count, (Pass){shards, rule, scale, lion_range});
 }
 
 EXPORT void sgd(int threads, int64_t count, const ParamShard *shards, const Sgd *rule, double scale) {
@@ -225,19 +243,19 @@ static void muon_range(const ParamShard *given, const void *context, int64_t beg
     pass->range(&shard, pass->rules, begin, end - begin, other);
 }
 
-static double muon_chunk(const void *context, Chunk chunk) {
+static Sums muon_chunk(const void *context, Chunk chunk) {
     MuonPass pass = *(const MuonPass *)context;
     pass.rules += chunk.row;
     step_range(pass.shards + chunk.row, muon_range, &pass, chunk.begin, chunk.end);
-    return 0;
+    return (Sums){0};
 }
 
 EXPORT void muon_direction(int threads, int64_t count, const ParamShard *shards, const Muon *rules) {
     MuonPass pass = {shards, rules, muon_direction_range};
-    sum_over_chunks(threads, count, shards, sizeof *shards, muon_chunk, &pass);
+    sum_over_chunks(threads, count, shards, sizeof *shards, muon_chunk, &pass, NULL);
 }
 
 EXPORT void muon_descend(int threads, int64_t count, const ParamShard *shards, const Muon *rules) {
     MuonPass pass = {shards, rules, muon_descend_range};
-    sum_over_chunks(threads, count, shards, sizeof *shards, muon_chunk, &pass);
+    sum_over_chunks(threads, count, shards, sizeof *shards, muon_chunk, &pass, NULL);
 }

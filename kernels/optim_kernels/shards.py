@@ -1,0 +1,159 @@
+"""Many shards or jobs at once: one list for each field, so that none needs its own object."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from optim_kernels.lists import partition, pick, where_none
+from optim_kernels.operands import Noise, ParamShard
+from optim_kernels.updates import MatrixJob, Update
+
+Tensors = list[Tensor | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Shards(Sequence[ParamShard]):
+    """The fields of `ParamShard`. None stands for what a shard lacks, or for what all do."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    steps: list[Tensor]
+    moments: tuple[Tensors, ...] = ()
+    masters: Tensors | None = None
+    noises: list[Noise | None] | None = None
+    scales: tuple[Tensors, ...] = ()
+
+    @classmethod
+    def of(cls, shards: Sequence[ParamShard]) -> Shards:
+        if isinstance(shards, Shards):
+            return shards
+        fields = ([shard[place] for shard in shards] for place in range(len(ParamShard._fields)))
+        weights, grads, steps, moments, masters, noises, scales = fields
+        return cls(
+            weights,  # type: ignore[arg-type]
+            grads,  # type: ignore[arg-type]
+            steps,  # type: ignore[arg-type]
+            transposed(moments),  # type: ignore[arg-type]
+            _unless_empty(masters),
+            _unless_empty(noises),
+            transposed(scales),  # type: ignore[arg-type]
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Shards]) -> Shards:
+        """One after the other."""
+        if len(parts) == 1:
+            return parts[0]
+
+        def join(lists: Iterable[Any]) -> list[Any]:
+            pairs = zip(lists, parts, strict=True)
+            return list(chain.from_iterable(items or [None] * len(part) for items, part in pairs))
+
+        return cls(
+            join(part.weights for part in parts),
+            join(part.grads for part in parts),
+            join(part.steps for part in parts),
+            tuple(map(join, zip_longest(*(part.moments for part in parts)))),
+            _unless_empty(join(part.masters for part in parts)),
+            _unless_empty(join(part.noises for part in parts)),
+            tuple(map(join, zip_longest(*(part.scales for part in parts)))),
+        )
+
+    def select(self, indices: Sequence[int]) -> Shards:
+        if indices == range(len(self)):
+            return self
+        take: Callable[[list[Any]], list[Any]] = functools.partial(pick, indices=indices)
+        return replace(
+            self.with_state(take),
+            weights=take(self.weights),
+            grads=take(self.grads),
+            noises=self.noises and take(self.noises),
+        )
+
+    def averages(self, update: Update) -> tuple[Tensors, ...]:
+        """The weights' averages, if `update` keeps any: each shard's last moment."""
+        if not update.averages:
+            return ()
+        last = list(self.moments[-1])
+        for index in where_none(last):
+            last[index] = self[index].moments[-1]
+        return (last,)
+
+    def with_state(self, change: Callable[[list[Any]], list[Any]]) -> Shards:
+        """With each list of the state put through `change`."""
+        moments, scales = tuple(map(change, self.moments)), tuple(map(change, self.scales))
+        masters = self.masters and change(self.masters)
+        return replace(
+            self, steps=change(self.steps), moments=moments, masters=masters, scales=scales
+        )
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, i: int) -> ParamShard:  # type: ignore[override]
+        scales = [each[i] for each in self.scales]
+        while scales and scales[-1] is None:
+            scales.pop()
+        return ParamShard(
+            self.weights[i],
+            self.grads[i],
+            self.steps[i],
+            tuple(moment for each in self.moments if (moment := each[i]) is not None),
+            self.masters[i] if self.masters else None,
+            self.noises[i] if self.noises else None,
+            tuple(scales),
+        )
+
+    def __iter__(self) -> Iterator[ParamShard]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixJobs(Sequence[MatrixJob]):
+    """The fields of `MatrixJob`."""
+
+    shards: Shards
+    updates: Sequence[Update]
+    scales: Sequence[float]
+
+    @classmethod
+    def of(cls, jobs: Sequence[MatrixJob]) -> MatrixJobs:
+        if isinstance(jobs, MatrixJobs):
+            return jobs
+        shards = Shards.of([job.shard for job in jobs])
+        return cls(shards, [job.update for job in jobs], [job.scale for job in jobs])
+
+    def select(self, indices: Sequence[int]) -> MatrixJobs:
+        if indices == range(len(self)):
+            return self
+        shards = self.shards.select(indices)
+        return MatrixJobs(shards, pick(self.updates, indices), pick(self.scales, indices))
+
+    def by_update(self) -> list[tuple[Update, Sequence[int]]]:
+        """Each update, with the indices of its jobs."""
+        indices = partition(list(map(id, self.updates))).values()
+        return [(self.updates[each[0]], each) for each in indices]
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getitem__(self, i: int) -> MatrixJob:  # type: ignore[override]
+        return MatrixJob(self.shards[i], self.updates[i], self.scales[i])
+
+    def __iter__(self) -> Iterator[MatrixJob]:
+        return map(MatrixJob, self.shards, self.updates, self.scales)
+
+
+def transposed(rows: Iterable[Sequence[Tensor | None]]) -> tuple[Tensors, ...]:
+    """One list for each place, from one row for each shard. Short rows end in None."""
+    return tuple(map(list, zip_longest(*rows)))
+
+
+def _unless_empty(items: list[Any]) -> list[Any] | None:
+    return items if set(map(type, items)) - {type(None)} else None

@@ -1,0 +1,67 @@
+"""LAMB's fused step: one pass measures, the ranks add up their sums, and a second pass descends."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from optim_factory.engine.jobs import Jobs, Stepper
+from optim_factory.engine.stats import Meter
+from optim_factory.engine.table import ParamTable
+from optim_kernels.operands import StepDecision
+from optim_kernels.trust_ratio import trust_ratios
+from optim_kernels.updates import Lamb
+
+
+def run(
+    jobs: Mapping[Stepper, Jobs],
+    table: ParamTable,
+    decisions: Mapping[Stepper, StepDecision],
+    aliased: frozenset[str],
+    meter: Meter,
+) -> None:
+    jobs = {stepper: own.with_elements(table) for stepper, own in jobs.items()}
+    squares = {
+        stepper: table.backend(stepper.device).lamb_measure(
+            stepper.update, own.shards, decisions[stepper]
+        )
+        for stepper, own in jobs.items()
+        if own.places
+    }
+    if jobs and table.sharded:
+        squares = _added_up_over_ranks(squares, jobs, table)
+    for stepper, sums in squares.items():
+        lamb = stepper.update.fused
+        assert isinstance(lamb, Lamb)
+        backend, own, trusts = (
+            table.backend(stepper.device),
+            jobs[stepper],
+            trust_ratios(lamb, sums),
+        )
+        for run in own.in_turn(table, aliased, meter):
+            shards, some = own.shards.select(run), trusts[run[0] : run[-1] + 1]
+            with meter.watching(shards):
+                backend.lamb_descend(stepper.update, shards, some, decisions[stepper])
+
+
+def _added_up_over_ranks(
+    squares: Mapping[Stepper, Tensor], jobs: Mapping[Stepper, Jobs], table: ParamTable
+) -> dict[Stepper, Tensor]:
+    """One all-reduce, with a row for every sharded parameter, to which one replica contributes.
+
+    So ranks that disagree on which gradients exist still send as much, and live to report it.
+    """
+    assert table.ranks
+    whole = torch.zeros(len(table.params), 2, dtype=table.wide, device=table.home)
+    for stepper, sums in squares.items():
+        whole[_index(jobs[stepper].places, table)] = sums.to(whole)
+    sharded, counted = (_index(rows, table) for rows in (table.sharded, table.first_replicas))
+    sent = torch.zeros_like(whole).index_copy_(0, counted, whole[counted])
+    (whole[sharded],) = table.ranks.totals([sent[sharded]])
+    return {s: whole[_index(jobs[s].places, table)].to(sums) for s, sums in squares.items()}
+
+
+def _index(rows: Sequence[int], table: ParamTable) -> Tensor:
+    return torch.tensor(rows, dtype=torch.int64, device="cpu").to(table.home, non_blocking=True)
