@@ -69,23 +69,61 @@ INLINE Shorts to_float16(Floats x) {
 }
 #endif
 
-// Adds `carry` to the low 16 bits, then drops them. A NaN out of arithmetic is quiet, so it stays
+// bfloat16 is the high half of a float32. AVX2 moves those halves fastest as bytes.
+#if LANES == 8
+#define HALF(i) 2 * i, 2 * i + 1
+#define NONE -1, -1
+INLINE Floats from_bfloat16(Shorts x) {
+    __m256i order = _mm256_setr_epi8(NONE, HALF(0), NONE, HALF(1), NONE, HALF(2), NONE, HALF(3),
+                                     NONE, HALF(4), NONE, HALF(5), NONE, HALF(6), NONE, HALF(7));
+    return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), order);
+}
+INLINE Shorts high_halves(Words x) {
+    __m256i order = _mm256_setr_epi8(HALF(1), HALF(3), HALF(5), HALF(7), NONE, NONE, NONE, NONE,
+                                     NONE, NONE, NONE, NONE, HALF(1), HALF(3), HALF(5), HALF(7));
+    __m256i both = _mm256_shuffle_epi8((__m256i)x, order);
+    return (Shorts)(_mm256_castsi256_si128(both) | _mm256_extracti128_si256(both, 1));
+}
+#else
+INLINE Floats from_bfloat16(Shorts x) { return (Floats)(widen(x) << 16); }
+INLINE Shorts high_halves(Words x) { return narrow(x >> 16); }
+#endif
+
+// Adds `carry` to the low 16 bits, which are then dropped. A NaN out of arithmetic is quiet, so it stays
 // one as long as nothing is carried into it.
-INLINE Shorts to_bfloat16(Floats x, Words carry) {
-    return narrow(((Words)x + (carry & (Words)(x == x))) >> 16);
+INLINE Words carried(Floats x, Words carry) { return (Words)x + (carry & (Words)(x == x)); }
+INLINE Shorts to_bfloat16(Floats x, Words carry) { return high_halves(carried(x, carry)); }
+INLINE Words to_nearest_even(Floats x) { return 0x7FFF + ((Words)x >> 16 & 1); }
+
+// A vector of words is also two vectors of bfloat16, its even elements and its odd ones. Taken so,
+// they widen and narrow without crossing lanes.
+INLINE Floats read_alternate(const void *data, int64_t at, bool odd) {
+    Words pairs;
+    if (!odd) prefetch(data, 2 * at + PREFETCH_BYTES);
+    memcpy(&pairs, (const uint16_t *)data + at, sizeof pairs);
+    return (Floats)(odd ? pairs & 0xFFFF0000 : pairs << 16);
+}
+
+INLINE void write_pairs(void *data, int64_t at, Words even, Words odd) {
+#if LANES == 8
+    Words pairs = (Words)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xAA);
+#else
+    Words pairs = even >> 16 | (odd & 0xFFFF0000);
+#endif
+    memcpy((uint16_t *)data + at, &pairs, sizeof pairs);
 }
 
 INLINE Floats read_array(Array array, int64_t at, int count) {
     if (array.format == FLOAT32) return load_floats(array.data, at, count);
     Shorts x = load_shorts(array.data, at, count);
-    return array.format == BFLOAT16 ? (Floats)(widen(x) << 16) : from_float16(x);
+    return array.format == BFLOAT16 ? from_bfloat16(x) : from_float16(x);
 }
 
 INLINE void write_array(Array array, int64_t at, Floats x, int count) {
     if (array.format == FLOAT32)
         store((float *)array.data + at, x, count);
     else if (array.format == BFLOAT16)
-        store_shorts(array.data, at, to_bfloat16(x, 0x7FFF + ((Words)x >> 16 & 1)), count);
+        store_shorts(array.data, at, to_bfloat16(x, to_nearest_even(x)), count);
     else
         store_shorts(array.data, at, to_float16(x), count);
 }

@@ -84,7 +84,9 @@ static void adam_range(const ParamShard *shard, const void *context, int64_t beg
         .cautious = rule->cautious,
         .ema = ema_step(rule->ema, shard),
     };
-    sweep(shard, pass->grad_scale, begin, end, adam_formula, &k);
+    if (k.l2 || k.cautious) return sweep(shard, pass->grad_scale, begin, end, adam_formula, &k);
+    k.l2 = 0, k.cautious = false;  // Plain AdamW gets loops without those tests.
+    sweep_any_order(shard, pass->grad_scale, begin, end, adam_formula, &k);
 }
 
 typedef struct {
@@ -120,7 +122,7 @@ static void lion_range(const ParamShard *shard, const void *context, int64_t beg
         .cautious = rule->cautious,
         .ema = ema_step(rule->ema, shard),
     };
-    sweep(shard, pass->grad_scale, begin, end, lion_formula, &k);
+    sweep_any_order(shard, pass->grad_scale, begin, end, lion_formula, &k);
 }
 
 typedef struct {
@@ -144,7 +146,7 @@ static void sgd_range(const ParamShard *shard, const void *context, int64_t begi
     const Pass *pass = context;
     const Sgd *rule = pass->settings;
     SgdStep k = {*rule, ema_step(rule->ema, shard)};
-    sweep(shard, pass->grad_scale, begin, end, sgd_formula, &k);
+    sweep_any_order(shard, pass->grad_scale, begin, end, sgd_formula, &k);
 }
 
 typedef struct {
@@ -169,7 +171,7 @@ static void adagrad_range(const ParamShard *shard, const void *context, int64_t 
     const Pass *pass = context;
     const Adagrad *rule = pass->settings;
     AdagradStep k = {*rule, ema_step(rule->ema, shard)};
-    sweep(shard, pass->grad_scale, begin, end, adagrad_formula, &k);
+    sweep_any_order(shard, pass->grad_scale, begin, end, adagrad_formula, &k);
 }
 
 EXPORT void adam(int threads, int64_t count, const ParamShard *shards, const Adam *rule, double scale) {
