@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +14,22 @@ from torch import Tensor, nn
 from benchmarks.shapes import LARGE_MATRICES, MATRICES, SETS, blocks
 from optim_factory import ConfigError, setting
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
-from optim_factory.cli.bench.baselines import plain_newton_schulz
+from optim_factory.cli.bench.baselines import Baseline, deepspeed_baselines, plain_newton_schulz
 from optim_factory.cli.bench.steps import floor, plain_seconds
 from optim_kernels import orthogonalize
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.selection import select
 
-_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "int8", "scaling")
+_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "offload", "int8", "scaling")
+_UNGUARDED = {"max_grad_norm": 0, "skip_nonfinite": False}
 _RULES: dict[str, dict[str, Any]] = {
-    "adamw, unguarded": {"optimizer_type": "adamw", "max_grad_norm": 0, "skip_nonfinite": False},
+    "adamw, unguarded": {"optimizer_type": "adamw", **_UNGUARDED},
     "ema_adamw": {"optimizer_type": "ema_adamw"},
     "adam": {"optimizer_type": "adam"},
     "sgd": {"optimizer_type": "sgd"},
     "sgd, momentum": {"optimizer_type": "sgd", "momentum": 0.9},
     "adagrad": {"optimizer_type": "adagrad"},
+    "lion": {"optimizer_type": "lion"},
     "lamb": {"optimizer_type": "lamb"},
 }
 _PRECISIONS = (
@@ -37,6 +39,7 @@ _PRECISIONS = (
     ("bfloat16", "master"),
     ("float16", "master"),
 )
+_OFFLOADED = (("float32", "native"), ("bfloat16", "native"), ("bfloat16", "master"))
 _INT8_PRECISIONS = (("float32", "native"), ("bfloat16", "stochastic"), ("bfloat16", "master"))
 
 
@@ -64,6 +67,7 @@ def cases(settings: SuiteSettings) -> Iterator[Case]:
         "adamw": functools.partial(_steps, "adamw"),
         "rules": _rules,
         "precision": _precision,
+        "offload": _offload,
         "int8": _int8,
         "scaling": _scaling,
     }
@@ -123,7 +127,7 @@ def _rules(settings: SuiteSettings) -> Iterator[Case]:
 
 
 def _precision(settings: SuiteSettings) -> Iterator[Case]:
-    """AdamW under each precision, with torch's fused step where it has that precision."""
+    """AdamW under each precision, with torch's fused step where it has one; then Lion and LAMB."""
     for name in settings.sets or ["gpt2"]:
         contenders = []
         for dtype, precision in _PRECISIONS:
@@ -132,7 +136,21 @@ def _precision(settings: SuiteSettings) -> Iterator[Case]:
             contenders.append(ours._replace(name=f"{dtype} {precision}"))
             if precision == "native":
                 contenders.append(fused._replace(name=f"torch fused, {dtype}"))
+        for kind in ("lion", "lamb"):
+            ours, *_ = _step(
+                "", name, SETS[name], settings, "float32", optimizer_type=kind
+            ).contenders
+            contenders.append(ours._replace(name=f"float32 {kind}"))
         yield case._replace(contenders=contenders)
+
+
+def _offload(settings: SuiteSettings) -> Iterator[Case]:
+    """The bare AdamW step that an engine runs on the host, having clipped for itself."""
+    peers = deepspeed_baselines(settings.torch_device)
+    for name, (dtype, precision) in itertools.product(settings.sets or ["gpt2"], _OFFLOADED):
+        title, keys = f"{dtype} {precision} on {name}", {"precision": precision, **_UNGUARDED}
+        case = _step("offload", title, SETS[name], settings, dtype, peers, **keys)
+        yield case._replace(contenders=[c for c in case.contenders if "foreach" not in c.name])
 
 
 def _int8(settings: SuiteSettings) -> Iterator[Case]:
@@ -166,9 +184,10 @@ def _step(
     make_model: Callable[[], nn.Module],
     settings: SuiteSettings,
     dtype: str | None = None,
+    peers: Iterable[Baseline] = (),
     **keys: Any,
 ) -> Case:
     with torch.device("meta"):
         model = make_model().to(getattr(torch, dtype or settings.dtype))
     cfg = {"optimizer": {**settings.optimizer, **keys}}
-    return step_case(name, model, cfg, settings, suite=suite)
+    return step_case(name, model, cfg, settings, suite=suite, extra_baselines=peers)

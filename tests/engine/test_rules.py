@@ -119,6 +119,8 @@ def test_lamb_moves_a_zero_weight():
 @pytest.mark.parametrize("precision", ["master", "stochastic"])
 @pytest.mark.parametrize("rule", ["lamb", "lion", "adafactor", "ema_adamw"])
 def test_a_rule_in_pieces_equals_it_on_whole_tensors(monkeypatch, rule, precision):
+    monkeypatch.setenv("OPTIM_KERNEL", "portable")
+
     def run():
         keys = {"fused": False} if rule == "ema_adamw" else {}
         model, optimizer = build(rule, torch.bfloat16, precision=precision, **keys)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from ctypes import c_bool, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,11 @@ def instruction_sets() -> tuple[str, ...]:
 def open_library(instruction_set: str) -> ctypes.CDLL:
     """ctypes releases the GIL for each call."""
     path = _path(instruction_set)
+    if not path.exists() and sys.platform == "win32":
+        raise BackendUnavailable(
+            "The native CPU kernels do not build on Windows, with any compiler. They do under "
+            "WSL. Set OPTIM_KERNEL=portable to go without them and without this message."
+        )
     if not path.exists():
         raise BackendUnavailable(
             "The native CPU kernels were not built. "

@@ -51,6 +51,17 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
     return baselines
 
 
+def deepspeed_baselines(device: torch.device) -> list[Baseline]:
+    """It compiles when it is first built. It keeps float32 moments where `master` does."""
+
+    def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
+        cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+        return [cls(_bare(groups), fp32_optimizer_states=config.precision == "master")]
+
+    is_usable = device.type == "cpu" and _installed("deepspeed")
+    return [Baseline("DeepSpeedCPUAdam", build)] * is_usable
+
+
 def muon_baseline(
     name: str, orthogonalize: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
 ) -> Baseline:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,13 @@ def test_without_a_library_the_portable_kernels_run_and_say_why(library_folder, 
     assert instruction_sets() == ()
     with pytest.raises(BackendUnavailable, match=cause):
         orthogonalize(x, kernel="cpu")
+
+
+def test_on_windows_no_compiler_is_recommended(library_folder, monkeypatch):
+    monkeypatch.setattr(library, "sys", mock.Mock(platform="win32"))
+    with pytest.warns(UserWarning, match="do not build on Windows.*WSL.*portable") as caught:
+        selection.select(CPU)
+    assert "GCC" not in str(caught[0].message)
 
 
 def test_the_build_succeeds_without_a_compiler(tmp_path):
