@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import compress, count, repeat
-from operator import ne
+from collections.abc import Sequence
+from itertools import compress, count
+from operator import is_not
 from typing import Any
 
 import torch
@@ -24,14 +24,17 @@ class Placer:
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._params = params
+        self._accepted: list[Any] = [None] * len(params)
+        """The spec of each one's last gradient that needed nothing. DTensor reuses its specs."""
         self._partial: dict[int, tuple[Any, ...]] = {}
 
     def place(self, grads: list[Tensor | None]) -> None:
         """Replace each such gradient in the list by one that is placed like its parameter."""
-        unsummed = {}
-        for index in compress(count(), map(ne, _placements(self._params), _placements(grads))):
+        unsummed, specs = {}, all_specs(grads)
+        for index in compress(count(), map(is_not, specs, self._accepted)):
             param, grad = self._params[index], grads[index]
-            if not (is_dtensor(param) and is_dtensor(grad)):
+            if not (is_dtensor(param) and is_dtensor(grad)) or grad.placements == param.placements:
+                self._accepted[index] = specs[index]
                 continue
             pairs = list(zip(param.placements, grad.placements, strict=True))
             dims = tuple(dim for dim, (wanted, found) in enumerate(pairs) if wanted != found)
@@ -53,10 +56,6 @@ class Placer:
             for index, part, summed in zip(indices, parts, sums, strict=True):
                 if index in unsummed:
                     grads[index] = like(summed.view(part.shape).to(part.dtype), self._params[index])
-
-
-def _placements(tensors: Sequence[Tensor | None]) -> Iterator[Any]:
-    return map(getattr, all_specs(tensors), repeat("placements"), repeat(None))
 
 
 def _is_unsummed(placement: Any) -> bool:

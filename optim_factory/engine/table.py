@@ -27,7 +27,6 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 Group = dict[str, Any]
 
-_TRAITS = attrgetter("__class__", "dtype", "device", "shape")
 _GRAD = attrgetter("grad")
 
 
@@ -52,7 +51,7 @@ class ParamTable:
         if len(set(map(id, self._tensors))) < len(named):
             raise ValueError("A parameter is in the optimizer twice. Pass it once.")
         self._sizes = [len(group["params"]) for group in groups]
-        self._traits = list(map(_TRAITS, self._tensors))
+        self._traits = list(map(_traits, self._tensors))
         group, layouts = wrapping.locate(params)
         self.params = []
         for name, param, index in named:
@@ -98,12 +97,12 @@ class ParamTable:
         self.digest = digest(self.describe()) if group else 0
 
     def matches(self, groups: Sequence[Group]) -> bool:
-        """False once a parameter is added, swapped, moved, cast or reshaped."""
+        """False once a parameter is added, swapped, moved, cast, reshaped or resharded."""
         params = itertools.chain.from_iterable(group["params"] for group in groups)
         return (
             self._sizes == [len(group["params"]) for group in groups]
             and all(map(is_, params, self._tensors))
-            and all(self._traits[i] == _TRAITS(self._tensors[i]) for i in self.memory.suspects())
+            and all(self._traits[i] == _traits(self._tensors[i]) for i in self.memory.suspects())
         )
 
     def weights(self) -> list[Tensor]:
@@ -148,6 +147,10 @@ class ParamTable:
         absent = pick(self.params, where_none(grads))
         missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
         return {"which parameters have no gradient": missing}
+
+
+def _traits(param: Tensor) -> tuple[object, ...]:
+    return type(param), param.dtype, param.device, param.shape, getattr(param, "placements", None)
 
 
 def _indices(keys: Iterable[K]) -> dict[K, Sequence[int]]:
