@@ -26,6 +26,7 @@ _SMALLEST = 1e-3  # The table is the fit for singular values in [1e-3, 1].
 _CUSHION = 0.02407327424182761  # Fitting below this share of the top sends middle values to 0.
 _SAFETY = 1.05  # Rounding may push a singular value this far past its bound.
 _CONVERGED: Row = (15 / 8, -10 / 8, 3 / 8)
+_GRID = 256
 
 NAMES = ("default", "polar_express", "jordan", "wallx_muon")
 
@@ -49,6 +50,15 @@ def resolve(coefficients: Coefficients, steps: int) -> tuple[Row, ...]:
     if len(rows) not in (1, steps):
         raise ValueError(f"got {len(rows)} triples for {steps} steps; give one, or one a step")
     return rows * (steps // len(rows))
+
+
+def top_singular_values(rows: Sequence[Row]) -> list[float]:
+    """The largest that any input of norm 1 has before each step, or inf once they diverge."""
+    tops = [1.0]
+    for row in rows[:-1]:
+        grid = (tops[-1] * i / _GRID for i in range(_GRID + 1))
+        tops.append(max(abs(_evaluate(x, row)) for x in grid) if tops[-1] < 1e6 else math.inf)
+    return tops
 
 
 @functools.cache

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from optim_kernels.coefficients import Coefficients, Row, resolve
+from optim_kernels.coefficients import Coefficients, Row, resolve, top_singular_values
 
 METHODS = ("gram", "direct")
 
@@ -17,6 +19,7 @@ METHODS = ("gram", "direct")
 _MAX_GAIN = {torch.float64: 1e6, torch.float32: 1e3, torch.float16: 35.0, torch.bfloat16: 0.0}
 _NEARLY_SQUARE = 1.1
 _THIN = 32
+_FLOAT16_ROOT = 2**7.5  # Its square is half of the largest float16.
 
 
 class Recipe(NamedTuple):
@@ -47,38 +50,70 @@ class Products(Protocol):
         """alpha·ab + beta·a, known to be symmetric: one triangle, mirrored exactly."""
 
 
+class _Step(NamedTuple):
+    """A row of coefficients, and the powers of two by which X and R are stored before it."""
+
+    row: Row
+    x_scale: float
+    r_scale: float
+
+
 def newton_schulz(x: Tensor, recipe: Recipe, ops: Products) -> Tensor:
-    """Orthogonalize a batch of matrices whose Frobenius norms are at most 1."""
+    """Orthogonalize a batch of matrices that comes from `normalized`."""
     rows, cols = x.shape[-2:]
     wide = x if rows <= cols else x.mT
+    steps = _scaled_steps(recipe.coefficients, x.dtype)
     for run in runs(recipe, rows, cols, x.dtype):
-        wide = _direct(wide, run[0], ops) if len(run) == 1 else _gram(wide, run, ops)
+        now, steps = steps[: len(run)], steps[len(run) :]
+        rescale = steps[0].x_scale / now[0].x_scale if steps else 1.0
+        r = ops.symmetric(wide, wide.mT, alpha=now[0].r_scale / now[0].x_scale ** 2)
+        wide = (_direct if len(run) == 1 else _gram)(wide, r, now, rescale, ops)
+    if now[0].x_scale != 1:  # Not in the last product, which may flush a low-rank result.
+        wide.mul_(1 / now[0].x_scale)
     return wide if rows <= cols else wide.mT
 
 
-def _direct(x: Tensor, row: Row, ops: Products) -> Tensor:
-    """A = XXᵀ; X ← aX + (bA + cA²)X."""
-    a, b, c = row
-    gram = ops.symmetric(x, x.mT)
-    return ops.product(ops.symmetric(gram, gram, alpha=c, beta=b), x, beta=a)
+def _direct(x: Tensor, r: Tensor, steps: Sequence[_Step], rescale: float, ops: Products) -> Tensor:
+    """From R = XXᵀ: X ← aX + (bR + cR²)X, times `rescale`."""
+    (((a, b, c), _, scale),) = steps
+    z = ops.symmetric(r, r, alpha=rescale * c / scale**2, beta=rescale * b / scale)
+    return ops.product(z, x, beta=rescale * a)
 
 
-def _gram(x: Tensor, rows: tuple[Row, ...], ops: Products) -> Tensor:
+def _gram(x: Tensor, r: Tensor, steps: Sequence[_Step], rescale: float, ops: Products) -> Tensor:
     """The same polynomial on the small side: Z = aI + bR + cR², Q ← QZ, R ← ZRZ; then QX.
 
     `z` leaves out aI, which each product adds in its accumulator, where it rounds less.
     """
-    r = ops.symmetric(x, x.mT)
-    for step, (a, b, c) in enumerate(rows, 1):
-        z = ops.symmetric(r, r, alpha=c, beta=b)
-        if step == 1:
+    for done, ((a, b, c), _, scale) in enumerate(steps, 1):
+        z = ops.symmetric(r, r, alpha=c / scale**2, beta=b / scale)
+        if done == 1:
             q = z.clone()
             q.diagonal(dim1=-2, dim2=-1).add_(a)
         else:
-            q = ops.symmetric(q, z, beta=a)
-        if step < len(rows):
-            r = ops.symmetric(ops.symmetric(r, z, beta=a), z, beta=a)
+            by = rescale if done == len(steps) else 1.0
+            q = ops.symmetric(q, z, alpha=by, beta=by * a)
+        if done < len(steps):
+            by = steps[done].r_scale / scale
+            r = ops.symmetric(ops.symmetric(r, z, beta=a), z, alpha=by, beta=by * a)
     return ops.product(q, x)
+
+
+@functools.lru_cache(maxsize=64)
+def _scaled_steps(rows: tuple[Row, ...], dtype: torch.dtype) -> tuple[_Step, ...]:
+    tops = zip(rows, top_singular_values(rows), strict=True)
+    return tuple(_Step(row, _scale(dtype, top), _scale(dtype, top * top)) for row, top in tops)
+
+
+def _scale(dtype: torch.dtype, top: float = 1.0) -> float:
+    """The power of two by which to store a matrix whose spectral norm is at most `top`.
+
+    At norm 1 the elements of a large matrix are subnormal in float16, and some devices multiply
+    those as zeros. Others round a product before they apply alpha, so the square must fit too.
+    """
+    if dtype != torch.float16 or top >= _FLOAT16_ROOT:
+        return 1.0
+    return 2.0 ** math.floor(math.log2(_FLOAT16_ROOT / max(top, 1.0)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,17 +146,24 @@ def multiply_adds(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> i
 
 
 def normalized(batch: Tensor, dtype: torch.dtype, inverse_norms: Tensor | None = None) -> Tensor:
-    """What `newton_schulz` takes, in the dtype of its products. `batch` may be overwritten."""
+    """What `newton_schulz` takes, in the dtype of its products. `batch` may be overwritten.
+
+    Each matrix has a Frobenius norm of 1, or of 128 in float16.
+    """
+    scale = _scale(dtype)
     if inverse_norms is None:
-        return normalize_(batch).to(dtype)
+        return normalize_(batch, scale).to(dtype)
+    if scale != 1:
+        inverse_norms = (scale * inverse_norms).clamp_max(torch.finfo(inverse_norms.dtype).max)
     unit = batch if dtype == batch.dtype else torch.empty_like(batch, dtype=dtype)
     return torch.mul(batch, inverse_norms, out=unit)
 
 
-def normalize_(x: Tensor) -> Tensor:
-    """Give each matrix a Frobenius norm of 1, at any input scale. Zero stays zero."""
+def normalize_(x: Tensor, norm: float = 1.0) -> Tensor:
+    """Give each matrix this Frobenius norm, at any input scale. Zero stays zero."""
     tiny, dims = torch.finfo(x.dtype).tiny, (-2, -1)
     peak = torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True))
     x.div_(peak.clamp_min_(tiny))  # Now the squares neither overflow nor vanish.
     by_row = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # Two short sums round less.
-    return x.div_(torch.linalg.vector_norm(by_row, dim=-2, keepdim=True).clamp_min_(tiny))
+    total = torch.linalg.vector_norm(by_row, dim=-2, keepdim=True)
+    return x.div_((total if norm == 1 else total / norm).clamp_min_(tiny))
