@@ -59,6 +59,8 @@ class Document:
     classes: dict[KeyPath, type] = field(default_factory=dict)
     """The classes of the config objects that the data came from."""
     from_command_line: bool = False
+    program: tuple[str, ...] = ()
+    """The words of a command before its flags, such as `("swift", "sft")`, where they are known."""
 
     def nested(self, *path: str) -> Document:
         """The same document, moved down under `path`."""
@@ -97,6 +99,7 @@ class Document:
             top.origins | kept | set_by_top,
             self.classes | top.classes,
             self.from_command_line or top.from_command_line,
+            top.program or self.program,
         )
 
 
