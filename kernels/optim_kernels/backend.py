@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from optim_kernels import _compat, torch_ops
+from optim_kernels import _compat, torch_adam, torch_ops
 from optim_kernels.devices import cuda_allows_tf32
 from optim_kernels.newton_schulz import Recipe, newton_schulz, normalized
-from optim_kernels.operands import ParamShard, StepDecision, chunks
+from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.pieces import pieces
 from optim_kernels.precision import Fp32View
-from optim_kernels.quantization import PIECE_ELEMENTS
 from optim_kernels.updates import Adam, MatrixJob, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
@@ -37,12 +37,25 @@ class Backend:
         unchecked = (device.type, adam_style) == ("npu", "fused")
         self.adam_style = "foreach" if unchecked else adam_style
         """Which of torch's operators run Adam here: "fused", "foreach" or "loop"."""
+        self.adam_operator = torch_adam.OPERATORS.get(device.type, torch_adam.Operator())
         self.batch_bytes = CPU_BATCH_BYTES if device.type == "cpu" else DEVICE_BATCH_BYTES
         """The most float32 input in one batch. Scratch memory is a small multiple of it."""
-        self.piece_elements = self.batch_bytes // 32
+        self.piece_elements = 1 << 20 if device.type == "cpu" else 1 << 22
         """How much of a large tensor a formula sees at once, which bounds its temporaries."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""
+        self.failed: Mapping[str, str] = {}
+        """Kernel → how it failed the self-check. A subclass hands those to `super()`."""
+
+    def retire(self, failed: Mapping[str, str]) -> None:
+        """Do without these kernels. That changes the bits, and so the name."""
+        self.failed = failed
+        if failed:
+            self.name = f"{type(self).name} without {', '.join(sorted(failed))}"
+
+    def variants(self, kernel: str) -> Sequence[Backend]:
+        """For the self-check: a back end for each build of a kernel that its cases might miss."""
+        return [self]
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """The L2 norm over non-empty tensors: a float64 scalar, float32 where there is none."""
@@ -57,34 +70,24 @@ class Backend:
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
         """Apply an elementwise update to non-empty shards whose steps have been advanced."""
-        for chunk in chunks(shards, lambda shard: 4 * shard.weight.numel(), self.batch_bytes // 8):
-            if self._run_torchs_adam(update, chunk, decision):
-                self.ran[update.name, f"portable/{self.adam_style}"] += len(chunk)
+        is_adam = isinstance(update.fused, Adam) and not update.cautious
+        style, limit = self.adam_style if is_adam else "loop", self.piece_elements
+        listed = []
+        for shard in shards:
+            suits = style == "foreach" or (style == "fused" and self.adam_operator.takes(shard))
+            if suits and not shard.scales:
+                listed.append(shard)
                 continue
-            self.ran[update.name, "portable"] += len(chunk)
-            for shard in chunk:
-                for _, piece in shard.pieces(self.piece_elements):
-                    update.apply(p := Fp32View(piece, decision))
-                    p.store()
-
-    def _run_torchs_adam(
-        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
-    ) -> bool:
-        """Returns False, having changed nothing, where torch's operators do not cover the case."""
-        adam = update.fused
-        if not isinstance(adam, Adam) or update.cautious or self.adam_style == "loop":
-            return False
-        if any(shard.scales for shard in shards):  # Those are decoded a piece at a time.
-            return False
-        views = [Fp32View(shard, decision) for shard in shards]
-        if self.adam_style == "fused" and not all(map(torch_ops.suits_fused_adam, views)):
-            return False
-        operator = torch_ops.fused_adam if self.adam_style == "fused" else torch_ops.foreach_adam
-        with update.averaging(views):
-            operator(adam, update, views)
-        for p in views:
-            p.store()
-        return True
+            self.ran[update.name, "portable"] += 1
+            for _, piece in pieces(shard, limit):
+                update.apply(p := Fp32View(piece, decision))
+                p.store()
+        if listed:
+            self.ran[update.name, f"portable/{style}"] += len(listed)
+            if style == "fused":
+                torch_adam.fused(self.adam_operator, update, listed, decision, limit)
+            else:
+                torch_adam.foreach(update, listed, decision, limit)
 
     def muon(
         self,
@@ -126,7 +129,8 @@ class Backend:
         self.ran["muon_direction", "portable"] += len(jobs)
         for job, out in zip(jobs, outs, strict=True):
             shard = job.shard._replace(moments=job.update.split_moments(job.shard)[0])
-            for index, piece in shard.pieces(PIECE_ELEMENTS) if shard.scales else [(None, shard)]:
+            is_cut = job.update.fused or shard.scales  # A rule's own formula may span the shard.
+            for index, piece in pieces(shard, self.piece_elements) if is_cut else [(None, shard)]:
                 direction = job.update.direction(p := Fp32View(piece, decision))
                 if out is not None:
                     (out if index is None else out[index]).copy_(direction)
@@ -142,14 +146,16 @@ class Backend:
         self.ran["muon_descend", "portable"] += len(jobs)
         for job, update in zip(jobs, updates, strict=True):
             _, average = job.update.split_moments(job.shard)
-            p = Fp32View(job.shard._replace(moments=average, scales=()), decision)
-            with job.update.averaging([p]):
-                job.update.descend(p, update, job.scale)
-            p.store()
+            shard = job.shard._replace(moments=average, scales=())
+            for index, piece in pieces(shard, self.piece_elements):
+                with job.update.averaging([p := Fp32View(piece, decision)]):
+                    job.update.descend(p, update if index is None else update[index], job.scale)
+                p.store()
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         """Orthogonalize a contiguous 3-D batch; overwrites it. The result is in `ns_dtype`."""
-        self.ran["orthogonalize", self.name] += len(batch)
+        kernel = "portable" if "orthogonalize" in self.failed else self.name
+        self.ran["orthogonalize", kernel] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
         return self._iterate(normalized(batch, dtype), recipe)
 
@@ -167,7 +173,7 @@ class Backend:
         if recipe.dtype is not None:
             return recipe.dtype
         if self.device.type != "cpu":
-            return torch.float16
+            return torch.float32 if "float16" in self.failed else torch.float16
         # Without matrix units a CPU multiplies 16-bit floats several times slower than float32.
         fast = min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()
         return torch.bfloat16 if fast else torch.float32

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from itertools import zip_longest
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from optim_kernels.operands import Noise, ParamShard, StepDecision
+from optim_kernels.noise import random_bits, stream_starts
+from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.quantization import decode, encode, threshold
-
-_Word = TypeVar("_Word", int, Tensor)
-_MASK = 0xFFFFFFFF
 
 
 class Fp32View:
     """A shard in float32 (float64 stays), its gradient scaled. Change it in place, then `store`.
 
     Where the shard needs neither widening nor a guard against a skip, these are its own tensors.
+    The first `self_skipping` of the weight and the moments need no guard: their kernel obeys it.
     """
 
-    def __init__(self, shard: ParamShard, decision: StepDecision) -> None:
-        self._shard, self._skip = shard, decision.skip
+    def __init__(self, shard: ParamShard, decision: StepDecision, self_skipping: int = 0) -> None:
+        self._shard, self._skip, self._self_skipping = shard, decision.skip, self_skipping
         self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
         self._scale = decision.scale
         self.shape = shard.weight.shape
         self._weight: Tensor | None = None
         self._grad: Tensor | None = None
+        self._starts: Tensor | None = None
         self.moments = tuple(
-            self._widen(moment) if scales is None else decode(moment, scales)
-            for moment, scales in zip_longest(shard.moments, shard.scales)
+            self._widen(moment, stream) if scales is None else decode(moment, scales)
+            for stream, (moment, scales) in enumerate(zip_longest(shard.moments, shard.scales), 1)
         )
         self.step: float | Tensor = (
             float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
@@ -48,8 +48,13 @@ class Fp32View:
     def grad(self) -> Tensor:
         """Read-only: it may be the user's own gradient."""
         if self._grad is None:
-            grad = self._shard.grad.to(self._dtype)
-            self._grad = grad if self._scale is None else grad * self._scale
+            grad, scale = self._shard.grad, self._scale
+            if scale is None:
+                self._grad = grad.to(self._dtype)
+            elif grad.itemsize == 2 and (scale.dtype, scale.device) == (self._dtype, grad.device):
+                self._grad = grad * scale.view((1,) * grad.ndim)  # With dimensions, it widens too.
+            else:
+                self._grad = grad.to(self._dtype) * scale
         return self._grad
 
     def store_moments(self) -> None:
@@ -73,19 +78,26 @@ class Fp32View:
             self._write(shard.weight, weight)
             self._write(shard.master, master)
 
-    def _widen(self, stored: Tensor) -> Tensor:
+    def _widen(self, stored: Tensor, stream: int = 0) -> Tensor:
         wide = stored.to(self._dtype)  # torch-npu ignores `copy=True` beside a dtype alone.
-        return wide.clone() if wide is stored and self._skip is not None else wide
+        guarded = self._skip is not None and stream >= self._self_skipping
+        return wide.clone() if wide is stored and guarded else wide
 
     def _write(self, stored: Tensor, value: Tensor, stream: int = 0) -> None:
         if value is stored:
             return
-        noise = self._shard.noise
-        if noise is not None and stored.dtype == torch.bfloat16:
-            value = round_stochastically(value, random_bits(value, noise, self._shard.step, stream))
-        if self._skip is not None:
-            value = torch.where(self._skip, stored, value.to(stored.dtype))
-        stored.copy_(value)
+        shard = self._shard
+        if shard.noise is not None and stored.dtype == torch.bfloat16:
+            if self._starts is None:
+                self._starts = stream_starts(shard.noise, shard.step, 1 + len(shard.moments))
+            value = round_stochastically(value, random_bits(value, self._starts[stream]))
+        if self._skip is None:
+            stored.copy_(value)
+            return
+        value = value.to(stored.dtype)
+        if stored.dtype == torch.int16:  # Ascend would select among those on its AI CPU.
+            stored, value = (each.unsqueeze(-1).view(torch.int8) for each in (stored, value))
+        torch.where(self._skip, stored, value, out=stored)
 
 
 def join_master(weight: Tensor, master: Tensor) -> Tensor:
@@ -103,35 +115,16 @@ def split_master(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The nearest 16-bit weight (bfloat16 ties round away from zero), and what restores `value`."""
     if dtype == torch.float16:
         return value.half(), value
-    bits = value.view(torch.int32)
-    weight = _truncate(value, 0x8000)
-    return weight.bfloat16(), (bits - weight.view(torch.int32)).to(torch.int16)
+    bits = _bits(value)
+    weight = (bits + 0x8000).bitwise_and_(-0x10000)
+    return weight.view(torch.float32).bfloat16(), bits.sub_(weight).to(torch.int16)
 
 
 def round_stochastically(value: Tensor, bits: Tensor) -> Tensor:
-    """float32 to bfloat16, away from zero with the probability that leaves no bias."""
-    return _truncate(value, bits).bfloat16()
+    """To a float32 that bfloat16 holds, away from zero with the probability that leaves no bias."""
+    return _bits(value).add_(bits).bitwise_and_(-0x10000).view(torch.float32)
 
 
-def _truncate(value: Tensor, carry: int | Tensor) -> Tensor:
-    """Add `carry` to the low 16 bits, then clear them. NaN stays NaN."""
-    cut = ((value.view(torch.int32) + carry) & -0x10000).view(torch.float32)
-    return torch.where(value.isnan(), value, cut)
-
-
-def random_bits(like: Tensor, noise: Noise, step: Tensor, stream: int) -> Tensor:
-    """16 bits for each element, from a hash: no generator has to be saved, shared or disturbed.
-
-    In uint32 arithmetic, mix(offset + index + mix(key + mix(4·step + stream))) >> 16, where
-    stream 0 rounds the weight and stream i the i-th moment.
-    """
-    start = mix(mix((4 * step + stream) & _MASK) + noise.key & _MASK) + noise.offset
-    index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    return (mix(index + start & _MASK) >> 16).int()
-
-
-def mix(x: _Word) -> _Word:
-    """Chris Wellons' 32-bit integer hash, lowbias32, on values held in 64 bits."""
-    x = (x ^ x >> 16) * 0x7FEB352D & _MASK
-    x = (x ^ x >> 15) * 0x846CA68B & _MASK
-    return x ^ x >> 16
+def _bits(value: Tensor) -> Tensor:
+    """A copy in int32, where NaN is the one that stays NaN whatever is added to its low half."""
+    return value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
+from collections.abc import Mapping
 
 import torch
 
@@ -20,21 +21,31 @@ class BackendUnavailable(RuntimeError):
 
 
 def select(device: torch.device, kernel: str = "auto") -> Backend:
-    """A new back end. `auto` defers to $OPTIM_KERNEL, then falls back with one warning."""
+    """A new back end. `auto` defers to $OPTIM_KERNEL, and does without what fails, warning once."""
     if kernel == "auto":
         kernel = os.environ.get("OPTIM_KERNEL") or "auto"
     if kernel not in KERNELS:
         raise ValueError(f"There is no kernel {kernel!r}. Use one of {', '.join(KERNELS)}.")
     if kernel != "auto":
-        return _load(kernel, device)
+        backend = _load(kernel, device)
+        if backend.failed:
+            raise BackendUnavailable(_describe(backend.failed))
+        return backend
     fastest = {served: name for name, served in _DEVICE_TYPES.items()}.get(device.type, "portable")
     try:
-        return _load(fastest, device)
+        backend = _load(fastest, device)
+        fault = backend.failed and f"{_describe(backend.failed)} Slower ones take their place."
     except BackendUnavailable as error:
-        if fastest not in _reported:
-            _reported.add(fastest)
-            warnings.warn(f"{error} The slower portable kernels run instead.", stacklevel=2)
-        return Backend(device)
+        backend, fault = Backend(device), f"{error} The slower portable kernels run instead."
+    if fault and fastest not in _reported:
+        _reported.add(fastest)
+        warnings.warn(fault, stacklevel=2)
+    return backend
+
+
+def _describe(failed: Mapping[str, str]) -> str:
+    """The first fault is often the cause of the others, as a missing compiler is."""
+    return f"{next(iter(failed.values()))} The kernels that failed: {', '.join(failed)}."
 
 
 def _load(name: str, device: torch.device) -> Backend:

@@ -1,129 +1,84 @@
 """Before a back end serves an accelerator, it must agree there with the portable one on the CPU.
 
-The cases cover every fused kernel, and each storage format and layout that one tells apart.
+A kernel that does not is retired: the back end goes on without it.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from optim_kernels.backend import Backend
-from optim_kernels.coefficients import resolve
-from optim_kernels.newton_schulz import Recipe
-from optim_kernels.operands import Noise, ParamShard, StepDecision
-from optim_kernels.precision import Fp32View, join_master, split_master
-from optim_kernels.quantization import encode, scales_shape
+from optim_kernels.check_cases import Case, Results, cases
 from optim_kernels.selection import BackendUnavailable
-from optim_kernels.updates import Adagrad, Adam, Fused, MatrixJob, Muon, Sgd, Update, debias
-
-_CPU = torch.device("cpu")
-_Results = dict[str, Tensor]
-_Case = Callable[[Backend], _Results]
-
-# The dtype of the weight, that of its moments, and the precision.
-_FORMATS = (
-    (torch.float32, torch.float32, "native"),
-    (torch.float16, torch.float16, "native"),
-    (torch.bfloat16, torch.bfloat16, "native"),
-    (torch.float16, torch.float32, "master"),
-    (torch.bfloat16, torch.float32, "master"),
-    (torch.bfloat16, torch.bfloat16, "stochastic"),
-)
-_SIZES = (264, 259)  # With and without whole vectors.
-_LONG = 17000  # More than one program's share.
-_CODED_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
-_SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
 
 
 def checked(kind: type[Backend], device: torch.device) -> Backend:
-    """A new back end of a kind that has passed on this device. The check runs once a process."""
+    """A new back end, less the kernels that fail on this device. The check runs once a process."""
     device = torch.empty(0, device=device).device  # With the index that its tensors have.
-    fault = _first_fault(kind, device)  # type: ignore[arg-type]
-    if fault is not None:
-        raise BackendUnavailable(fault)
-    return kind(device)
+    failed = _failures(kind, device)  # type: ignore[arg-type]
+    if isinstance(failed, str):
+        raise BackendUnavailable(failed)
+    return _without(kind, device, failed)
 
 
 @functools.cache
-def _first_fault(kind: type[Backend], device: torch.device) -> str | None:
-    reference = Backend(_CPU, adam_style="loop")
+def _failures(kind: type[Backend], device: torch.device) -> dict[str, str] | str:
+    """Kernel → its fault; or the first fault that retiring kernels does not cure."""
+    reference = Backend(torch.device("cpu"), adam_style="loop")
+    failed: dict[str, str] = {}
     with (
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast(device.type, enabled=False),
     ):
-        for name, case, tolerance in _cases():
-            expected = case(reference)
-            try:
-                actual = case(kind(device))
-                wrong = [k for k in expected if not _agree(actual[k].cpu(), expected[k], tolerance)]
-                fault = f"disagrees with the portable kernel on {wrong[0]}" if wrong else None
-            except Exception as error:  # Compilers and drivers raise all sorts.
-                fault = f"did not run ({type(error).__name__}: {str(error).strip()[-500:]})"
-            if fault is not None:
-                return f"The {kind.name} back end failed its check on {device}: {name} {fault}."
+        for case in cases():
+            attempt = functools.partial(_fault, case, case.run(reference), kind, device)
+            if (fault := attempt(failed)) is None:
+                continue
+            fault = f"The {kind.name} back end failed its check on {device}: {case.name} {fault}."
+            suspects = [kernel for kernel in case.kernels if kernel not in failed]
+            fewest_first = (
+                failed | dict.fromkeys(retired, fault)
+                for count in range(1, len(suspects) + 1)
+                for retired in itertools.combinations(suspects, count)
+            )
+            cure = next((each for each in fewest_first if attempt(each) is None), None)
+            if cure is None:
+                return f"{fault} It fails without that kernel too, so do not trust this device."
+            failed = cure
+    return failed
+
+
+def _without(kind: type[Backend], device: torch.device, failed: Mapping[str, str]) -> Backend:
+    backend = kind(device)
+    backend.retire(failed)
+    return backend
+
+
+def _fault(
+    case: Case,
+    expected: Results,
+    kind: type[Backend],
+    device: torch.device,
+    failed: Mapping[str, str],
+) -> str | None:
+    try:
+        for backend in _without(kind, device, failed).variants(case.kernels[0]):
+            actual = case.run(backend)
+            for key, value in expected.items():
+                if not agree(actual[key].cpu(), value, case.tolerance):
+                    return f"disagrees with the portable kernel on {key}"
+    except Exception as error:  # Compilers and drivers raise all sorts.
+        return f"did not run ({type(error).__name__}: {str(error).strip()[-500:]})"
     return None
 
 
-def _cases() -> Iterator[tuple[str, _Case, float | None]]:
-    yield "the norm", _norms, None
-    for name, (update, moments) in _updates().items():
-        yield name, functools.partial(_step, update, moments, False), None
-        yield f"a skipped step of {name}", functools.partial(_step, update, moments, True), 0.0
-        if name in ("Adam with an average", "Muon"):
-            for skip, tolerance in ((False, None), (True, 0.0)):
-                case = functools.partial(_step, update, moments, skip, coded=True)
-                yield f"{'a skipped step of ' * skip}{name}, in int8,", case, tolerance
-    yield "the symmetric product", _symmetric_products, 2e-3
-    yield "Newton-Schulz", _newton_schulz, 5e-2  # Sound float16 products come to 2e-2.
-
-
-def _updates() -> dict[str, tuple[Update, int]]:
-    """Each with the rule's number of moments. Large settings make a fault show in 16 bits."""
-
-    def update(fused: Fused, **options: Any) -> Update:
-        direction = functools.partial(_expected_direction, fused)
-        return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
-
-    fixed_average = {"ema_decay": 0.7, "ema_warmup": False}
-    return {
-        "AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4), 2),
-        "cautious AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4, cautious=True), 2),
-        "Adam with an average": (update(Adam(0.8, 0.9, 0.1, l2=0.4), ema_decay=0.7), 2),
-        "SGD": (update(Sgd(0.0, False, l2=0.4)), 0),
-        "SGD with momentum": (update(Sgd(0.8, False, l2=0.0)), 1),
-        "SGD with an average": (update(Sgd(0.0, False, l2=0.4), **fixed_average), 0),
-        "Adagrad": (update(Adagrad(0.1, l2=0.4)), 1),
-        "Adagrad with an average": (update(Adagrad(0.1, l2=0.0), ema_decay=0.7), 1),
-        "Muon": (update(Muon(0.8, True), weight_decay=0.4), 1),
-        "cautious Muon": (update(Muon(0.8, False), weight_decay=0.4, cautious=True), 1),
-        "Muon with an average": (update(Muon(0.8, True), **fixed_average), 1),
-    }
-
-
-def _expected_direction(fused: Fused, p: Fp32View) -> Tensor:
-    """The check's own statement of what each kernel computes: this package knows no rules."""
-    g = p.grad if isinstance(fused, Muon) else p.grad + fused.l2 * p.weight
-    if isinstance(fused, Adam):
-        m = p.moments[0].lerp_(g, 1 - fused.beta1) / debias(fused.beta1, p.step)
-        v = p.moments[1].lerp_(g * g, 1 - fused.beta2) / debias(fused.beta2, p.step)
-        return m / (v.sqrt() + fused.eps)
-    if isinstance(fused, Adagrad):
-        return g / (p.moments[0].add_(g * g).sqrt() + fused.eps)
-    if not fused.momentum:
-        return g
-    buffer = p.moments[0].mul_(fused.momentum).add_(g)
-    return g + fused.momentum * buffer if fused.nesterov else buffer
-
-
-def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
+def agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
     """Within `tolerance` of the largest element, or with None as near as the dtype allows."""
     if actual.shape != expected.shape:
         return False
@@ -134,120 +89,3 @@ def _agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
         tolerance = 2 * torch.finfo(expected.dtype).eps if expected.itemsize == 2 else 3 / 127
     error = (actual.double() - expected.double()).abs().max()
     return bool(error <= (1e-5 if tolerance is None else tolerance) * expected.double().abs().max())
-
-
-def _sampler() -> Callable[..., Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return functools.partial(torch.randn, generator=generator, dtype=torch.float32, device=_CPU)
-
-
-def _norms(backend: Backend) -> _Results:
-    sample = _sampler()
-    tensors = [
-        sample(size).to(backend.device, dtype)
-        for dtype in (torch.float32, torch.float16, torch.bfloat16)
-        for size in (*_SIZES, _LONG)
-    ]
-    results = {"finite gradients": backend.norm(tensors)}
-    for bad in (math.inf, math.nan):
-        results[f"a gradient of {bad}"] = backend.norm([tensors[0], tensors[1] * bad]).isfinite()
-    return results
-
-
-def _step(
-    update: Update, moments: int, skip: bool, backend: Backend, coded: bool = False
-) -> _Results:
-    device, sample = backend.device, _sampler()
-    *sizes, long = _CODED_SHAPES if coded else [(size,) for size in (*_SIZES, _LONG)]
-    kinds = [(size, *form) for form in _FORMATS for size in sizes] + [(long, *_FORMATS[0])]
-    steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
-    shards = [
-        _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
-    ]
-    if coded:
-        shards = [_in_codes(shard, moments, sample) for shard in shards]
-    scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
-    decision = StepDecision(scale, scale.isnan())
-    directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
-    backend.advance([shard.step for shard in shards], decision)
-    if isinstance(update.fused, Muon):
-        jobs = [MatrixJob(shard, update, 1.5) for shard in shards]
-        backend.muon_direction(jobs, directions, decision)
-        backend.muon_descend(
-            jobs, [sample(s.grad.shape).half().to(device) for s in shards], decision
-        )
-    else:
-        backend.update(update, shards, decision)
-    results: _Results = {}
-    for (size, dtype, _, precision), shard, direction in zip(
-        kinds, shards, directions, strict=True
-    ):
-        parts = {"step": shard.step, "weight": shard.weight, "gradient": shard.grad}
-        parts |= {f"moment {index}": moment for index, moment in enumerate(shard.moments, 1)}
-        parts |= {f"scales {n}": each for n, each in enumerate(shard.scales, 1) if each is not None}
-        if shard.master is not None:
-            parts["master"] = join_master(shard.weight.cpu(), shard.master.cpu())
-        if not skip:
-            parts["direction"] = direction
-        results |= {f"the {part} ({size} of {dtype}, {precision})": parts[part] for part in parts}
-    return results
-
-
-def _shard(
-    sample: Callable[..., Tensor],
-    device: torch.device,
-    moments: int,
-    averages: bool,
-    steps: int,
-    size: tuple[int, ...],
-    dtype: torch.dtype,
-    moment_dtype: torch.dtype,
-    precision: str,
-) -> ParamShard:
-    weight, master = sample(size), None
-    if precision == "master":
-        weight, master = split_master(weight, dtype)
-    moment_dtypes = [moment_dtype] * moments + [torch.float32] * averages
-    return ParamShard(
-        weight.to(device, dtype),
-        sample(size).to(device, dtype),
-        torch.full((), steps, dtype=torch.int64, device=device),
-        tuple(sample(size).abs().to(device, each) for each in moment_dtypes),
-        None if master is None else master.to(device),
-        Noise(0xC0FFEE42, 2**32 - 100) if precision == "stochastic" else None,
-    )
-
-
-def _in_codes(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> ParamShard:
-    """The first moment has both signs, and the second has one."""
-    shape, device = shard.weight.shape, shard.weight.device
-    like = torch.empty(scales_shape(shape), device=_CPU)
-    pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
-    codes, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
-    return shard._replace(moments=(*codes, *shard.moments[count:]), scales=tuple(scales))
-
-
-def _symmetric_products(backend: Backend) -> _Results:
-    """Each pair of layouts, with and without the addend; then whether the mirror is exact."""
-    sample = _sampler()
-    dtype = torch.float32 if type(backend) is Backend else torch.float16
-    wide = sample(2, _SIDE, _OTHER_SIDE).half().to(backend.device, dtype)
-    tall = wide.mT.contiguous()
-    square = sample(2, _SIDE, _SIDE)
-    square = (square + square.mT).half().to(backend.device, dtype)
-    products = {
-        "a wide matrix": backend.symmetric(wide, wide.mT),
-        "a tall matrix": backend.symmetric(tall.mT, tall),
-        "a square": backend.symmetric(square, square, alpha=0.25, beta=-3.0),
-    }
-    return products | {f"the mirror of {name}": x == x.mT for name, x in products.items()}
-
-
-def _newton_schulz(backend: Backend) -> _Results:
-    """In the dtype that the back end chooses, on matrices of very different scales."""
-    sample, recipe = _sampler(), Recipe(resolve("default", 5))
-    results = {}
-    for rows, cols in ((32, 96), (75, 21), (35, 35)):
-        batch = torch.stack([sample(rows, cols) * scale for scale in (1e-12, 0.0, 1e12)])
-        results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), recipe)
-    return results

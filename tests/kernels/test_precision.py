@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from optim_kernels import precision
+from optim_kernels import noise, precision
 from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.operands import Noise, ParamShard, StepDecision
@@ -22,12 +22,51 @@ def test_a_bfloat16_weight_and_its_remainder_are_exactly_the_master():
     assert torch.equal(weight[untied], value.bfloat16()[untied])
 
 
+def expected_bits(where, step, stream, index):
+    """The released formula, in Python's integers."""
+
+    def mix(x):
+        x %= 2**32
+        x = (x ^ x >> 16) * 0x7FEB352D % 2**32
+        x = (x ^ x >> 15) * 0x846CA68B % 2**32
+        return x ^ x >> 16
+
+    return mix(where.offset + index + mix(where.key + mix(4 * step + stream))) >> 16
+
+
+def assert_draws_the_released_bits(device):
+    """On both sides of each carry from the low half of the word, and of its wrap."""
+    for step, key, count in [(1, 7, 1), (2**29 + 3, 2**32 - 5, 2**16), (2**33, 2**31, 2**17 + 9)]:
+        counter, like = torch.tensor(step).to(device), torch.empty(count)
+        unmoved = int(noise.stream_starts(Noise(key), counter, 3).cpu()[2])
+        for first in (0, 2**16 - 3, 2**31 - 3, 2**40 - 3):
+            where = Noise(key, first - unmoved)
+            bits = noise.random_bits(like, noise.stream_starts(where, counter, 3)[2]).cpu()
+            near = {(edge + i) % count for edge in (0, 2**16, 2**17) for i in range(-5, 6)}
+            indices = [*near, *range(0, count, 997)]
+            assert bits[indices].tolist() == [expected_bits(where, step, 2, i) for i in indices]
+
+
+def test_the_random_bits_are_the_released_ones():
+    assert_draws_the_released_bits(torch.device("cpu"))
+
+
+def test_every_nan_stays_nan_and_every_inf_stays_inf():
+    words = [0x7FFFFFFF, -1, 0x7F800001, 0x7F800000, -0x800000]
+    value = torch.tensor(words, dtype=torch.int32).view(torch.float32)
+    rounded = precision.round_stochastically(value, torch.tensor(0xFFFF, dtype=torch.int32))
+    joined = precision.join_master(*precision.split_master(value, torch.bfloat16))
+    for each in (rounded, joined):
+        torch.testing.assert_close(each, value, equal_nan=True)
+
+
 @pytest.mark.parametrize("value", [1.001, -0.3, 1.0])
 def test_stochastic_rounding_is_unbiased_over_elements_and_over_steps(value):
     many = torch.full((100_000,), value)
-    over_elements = precision.random_bits(many, Noise(7), torch.tensor(1), 0)
-    over_steps = precision.random_bits(many[:1], Noise(7), torch.arange(100_000), 0)
-    for bits in (over_elements, over_steps):
+    start = noise.stream_starts(Noise(7), torch.tensor(1), 1)[0]
+    over_elements = noise.random_bits(many, start)
+    over_steps = torch.tensor([expected_bits(Noise(7), step, 0, 0) for step in range(100_000)])
+    for bits in (over_elements, over_steps.int()):
         rounded = precision.round_stochastically(many, bits).double()
         assert rounded.mean().item() == pytest.approx(value, rel=5e-5)
         assert len(rounded.unique()) <= 2

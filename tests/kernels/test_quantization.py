@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optim_kernels import self_check
+from optim_kernels import check_cases, self_check
 from optim_kernels.backend import Backend
 from optim_kernels.cpu.backend import CpuBackend
 from optim_kernels.cpu.library import instruction_sets
@@ -98,11 +98,11 @@ def test_native_codes_have_the_portable_bits(instruction_set, shape, extreme):
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_native_kernels_pass_the_self_checks_int8_cases(instruction_set):
-    cases = [case for case in self_check._cases() if "int8" in case[0]]
+    cases = [case for case in check_cases.cases() if "int8" in case.name]
     assert len(cases) == 4
-    for name, case, tolerance in cases:
+    for name, _, case, tolerance in cases:
         actual, expected = case(backend := CpuBackend(CPU, instruction_set)), case(Backend(CPU))
-        assert all(self_check._agree(actual[k], expected[k], tolerance) for k in expected), name
+        assert all(self_check.agree(actual[k], expected[k], tolerance) for k in expected), name
         assert {kernel for _, kernel in backend.ran} <= {backend.name}
 
 

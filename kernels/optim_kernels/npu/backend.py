@@ -11,17 +11,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from optim_kernels import _compat
+from optim_kernels import _compat, torch_adam
 from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import Recipe, normalize_
-from optim_kernels.operands import ParamShard, StepDecision, chunks
-from optim_kernels.precision import Fp32View
-from optim_kernels.torch_ops import launch_fused_adam
+from optim_kernels.newton_schulz import Recipe, normalized
+from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.pieces import split
+from optim_kernels.torch_ops import COPY_ELEMENTS
 from optim_kernels.updates import Adam, Update
 
 _CUBE_SIDE = 16  # The matrix unit multiplies 16 × 16 blocks of float16.
 _MIN_PADDED_SIDE = 32  # Padding a thinner matrix would hide that it needs a restart at every step.
+_MIN_GRAM_SIDE = 128  # Each product rounds before its addend. Too few such errors do not cancel.
 _MAX_DIMS = 8
+# It takes float16 too, but there a scaled gradient could vanish.
+_ADAMW = torch_adam.Operator(narrow=(torch.bfloat16,), strided=True)
 
 
 class NpuBackend(Backend):
@@ -32,7 +35,10 @@ class NpuBackend(Backend):
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """One pass, in float32: a norm above 1e19 comes out as inf, and its step is skipped."""
+        if "norm" in self.failed:
+            return super().norm(tensors)
         self.ran["norm", self.name] += len(tensors)
+        tensors = list(split(tensors, COPY_ELEMENTS))
         # The foreach operator would first copy all 16-bit tensors to float32, at once.
         wide = [tensor for tensor in tensors if tensor.dtype == torch.float32]
         norms = [*_compat.foreach_norm(wide)] if wide else []
@@ -40,39 +46,58 @@ class NpuBackend(Backend):
         return _norm(torch.cat([norm.view(1) for norm in norms]))  # Its results may be vectors.
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
-        adam, has_options = update.fused, update.cautious or update.averages
-        if not isinstance(adam, Adam) or adam.l2 or has_options or isinstance(update.lr, Tensor):
-            super().update(update, shards, decision)
-            return
-        fused = [shard for shard in shards if _suits_adamw(shard)]
-        for chunk in chunks(fused, lambda shard: 4 * shard.weight.numel(), self.batch_bytes // 4):
-            self.ran["adam", self.name] += len(chunk)
-            _adamw(adam, update, chunk, decision)
-        super().update(update, [shard for shard in shards if not _suits_adamw(shard)], decision)
+        adam, others = update.fused, shards
+        plain = isinstance(adam, Adam) and not (adam.l2 or update.cautious)
+        if plain and not isinstance(update.lr, Tensor) and "adam" not in self.failed:
+            others = [shard for shard in shards if not _suits_adamw(shard)]
+            if fused := list(filter(_suits_adamw, shards)):
+                self.ran[update.name, self.name] += len(fused)
+                torch_adam.fused(_ADAMW, update, fused, decision, self.piece_elements)
+        super().update(update, others, decision)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         """Pad once to whole blocks, so that no product has to. Zero rows and columns stay zero."""
         count, rows, cols = batch.shape
-        if rows % _CUBE_SIDE == cols % _CUBE_SIDE == 0 or min(rows, cols) < _MIN_PADDED_SIDE:
+        is_whole = rows % _CUBE_SIDE == cols % _CUBE_SIDE == 0
+        if is_whole or min(rows, cols) < _MIN_PADDED_SIDE or "orthogonalize" in self.failed:
             return super().orthogonalize(batch, recipe)
         self.ran["orthogonalize", self.name] += count
-        shape = count, rows + -rows % _CUBE_SIDE, cols + -cols % _CUBE_SIDE
-        padded = batch.new_zeros(shape, dtype=self.ns_dtype(recipe, rows, cols))
-        padded[:, :rows, :cols] = normalize_(batch)
+        unit = normalized(batch, self.ns_dtype(recipe, rows, cols))
+        padded = unit.new_zeros(count, rows + -rows % _CUBE_SIDE, cols + -cols % _CUBE_SIDE)
+        padded[:, :rows, :cols] = unit
         return self._iterate(padded, recipe)[:, :rows, :cols].contiguous()
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         """One whole product for the batch: Ascend's operators would copy each strided strip."""
+        if "symmetric" in self.failed:
+            return super().symmetric(a, b, alpha, beta)
         self.ran["symmetric", self.name] += len(a)
-        if beta:
-            full = torch.baddbmm(a, a, b, beta=beta, alpha=alpha)
-        else:
-            full = torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b).mul_(alpha)
+        full = _multiply(a, b, alpha, beta, a)
         lower = torch.ones(full.shape[1:], dtype=torch.bool, device=self.device).tril_()
         return torch.where(lower, full, full.mT)
 
+    def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
+        if "product" in self.failed:
+            return super().product(a, b, beta)
+        self.ran["product", self.name] += len(a)
+        if not b.is_contiguous() and b.mT.is_contiguous():
+            return _multiply(b.mT, a, 1.0, beta, b.mT).mT
+        return _multiply(a, b, 1.0, beta, b)
+
+    def _iterate(self, unit: Tensor, recipe: Recipe) -> Tensor:
+        is_small = unit.dtype == torch.float16 and min(unit.shape[1:]) < _MIN_GRAM_SIDE
+        if is_small and recipe.method == "gram":
+            recipe = recipe._replace(method="direct")
+        return super()._iterate(unit, recipe)
+
     def _narrows_float32(self) -> bool:
         return bool(torch.get_device_module(self.device).matmul.allow_hf32)
+
+
+def _multiply(a: Tensor, b: Tensor, alpha: float, beta: float, addend: Tensor) -> Tensor:
+    """CANN's `baddbmm` makes as many passes, but rounds beta·addend, which Gram steps amplify."""
+    full = torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b).mul_(alpha)
+    return full.add_(addend, alpha=beta) if beta else full
 
 
 def _norm(tensor: Tensor) -> Tensor:
@@ -81,37 +106,4 @@ def _norm(tensor: Tensor) -> Tensor:
 
 
 def _suits_adamw(shard: ParamShard) -> bool:
-    return 1 <= shard.weight.ndim <= _MAX_DIMS and not shard.scales
-
-
-def _adamw(
-    adam: Adam, update: Update, shards: Sequence[ParamShard], decision: StepDecision
-) -> None:
-    in_place = [shard for shard in shards if _needs_no_widening(shard)]
-    views = [Fp32View(shard, decision) for shard in shards if not _needs_no_widening(shard)]
-    changed = [tensor for shard in in_place for tensor in (shard.weight, *shard.moments)]
-    # The operator cannot be told to skip, so a skipped step is undone.
-    before = [] if decision.skip is None else [tensor.clone() for tensor in changed]
-    operands = [
-        (
-            s.weight,
-            s.grad if decision.scale is None else s.grad * decision.scale,
-            *s.moments,
-            s.step,
-        )
-        for s in in_place
-    ] + [(p.weight, p.grad, *p.moments, p.step) for p in views]
-    launch_fused_adam(adam, update, operands)
-    if decision.skip is not None:
-        for tensor, old in zip(changed, before, strict=True):
-            torch.where(decision.skip, old, tensor, out=tensor)
-    for p in views:
-        p.store()
-    torch.autograd.graph.increment_version([shard.weight for shard in shards])
-
-
-def _needs_no_widening(shard: ParamShard) -> bool:
-    """The operator wants one dtype throughout. In float16 a scaled gradient could vanish."""
-    dtype = shard.weight.dtype
-    plain = shard.master is None and shard.noise is None and dtype != torch.float16
-    return plain and all(tensor.dtype == dtype for tensor in (shard.grad, *shard.moments))
+    return 1 <= shard.weight.ndim <= _MAX_DIMS and not shard.scales and _ADAMW.takes(shard)

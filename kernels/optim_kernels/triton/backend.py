@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from optim_kernels.backend import Backend
 from optim_kernels.newton_schulz import Recipe, normalized
 from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
 from optim_kernels.quantization import BLOCK
-from optim_kernels.triton import elementwise, symmetric
+from optim_kernels.triton import elementwise, symmetric, tilings
 from optim_kernels.triton.table import WARPS, Row, Table, tables
 from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Scalar, Sgd, Update
 
@@ -30,10 +31,21 @@ class TritonBackend(Backend):
         self._one = torch.ones((), dtype=torch.float32, device=device)
         self._never = torch.zeros((), dtype=torch.bool, device=device)
         # The product's tiles are sized for the tensor cores and shared memory of Ampere and later.
-        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
-        self._has_tensor_cores = ampere and torch.version.hip is None
+        capability = torch.cuda.get_device_capability(device)
+        self._has_tensor_cores = capability >= (8, 0) and torch.version.hip is None
+        self.tilings = tilings.for_gpu(capability)
+
+    def variants(self, kernel: str) -> Sequence[Backend]:
+        if kernel != "symmetric":
+            return [self]
+        each = {tiling: copy.copy(self) for tiling in self.tilings.values()}
+        for tiling, backend in each.items():
+            backend.tilings = {(1, 1): tiling}
+        return list(each.values())
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        if "norm" in self.failed:
+            return super().norm(tensors)
         rows, others = [], []
         for tensor in tensors:
             if _is_plain_float(tensor) and tensor.device == self.device and _is_dense(tensor):
@@ -47,7 +59,7 @@ class TritonBackend(Backend):
         return torch.cat(squares).sum().sqrt()
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
-        if not isinstance(update.fused, Adam | Sgd | Adagrad):
+        if not isinstance(update.fused, Adam | Sgd | Adagrad) or update.name in self.failed:
             super().update(update, shards, decision)
             return
         rows: dict[bool, list[Row]] = defaultdict(list)
@@ -80,7 +92,9 @@ class TritonBackend(Backend):
         staged = []
         for job, out in zip(jobs, outs, strict=True):
             shard, fused = job.shard, job.update.fused
-            if not (isinstance(fused, Muon) and self._takes(shard)):
+            if "muon_direction" in self.failed or not (
+                isinstance(fused, Muon) and self._takes(shard)
+            ):
                 super().muon_direction([job], [out], decision)
                 continue
             target = out
@@ -105,7 +119,7 @@ class TritonBackend(Backend):
             shard, rule, scale = job
             _, average = rule.split_moments(shard)
             shard = shard._replace(moments=average, scales=())
-            if not self._takes(shard):
+            if "muon_descend" in self.failed or not self._takes(shard):
                 super().muon_descend([job], [update], decision)
                 continue
             if not _is_float_like(update, shard.weight):
@@ -119,18 +133,21 @@ class TritonBackend(Backend):
             _mark_changed(rows)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        if batch.dtype != torch.float32 or type(batch) not in PLAIN_TYPES:
+        is_plain = batch.dtype == torch.float32 and type(batch) in PLAIN_TYPES
+        if "orthogonalize" in self.failed or not is_plain:
             return super().orthogonalize(batch, recipe)
         self.ran["orthogonalize", self.name] += len(batch)
         dtype = self.ns_dtype(recipe, *batch.shape[1:])
         return self._iterate(normalized(batch, dtype, self._inverse_norms(batch)), recipe)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-        if not (self._has_tensor_cores and _is_plain_float(a) and symmetric.suits(a, b, beta)):
+        suits = self._has_tensor_cores and _is_plain_float(a) and symmetric.suits(a, b, beta)
+        tiling = tilings.nearest(self.tilings, *a.shape[1:]) if suits else None
+        if "symmetric" in self.failed or tiling is None:
             return super().symmetric(a, b, alpha, beta)
         self.ran["symmetric", self.name] += len(a)
         with torch.cuda.device(self.device):
-            return symmetric.symmetric(a, b, alpha, beta)
+            return symmetric.symmetric(a, b, alpha, beta, tiling)
 
     def _inverse_norms(self, batch: Tensor) -> Tensor:
         # Matrices of one size in a fresh batch are all aligned or none is: one table, in order.

@@ -4,28 +4,40 @@ The operators and their schemas are from `csrc/aten/npu_native_functions_by_code
 wheel. The behaviour is from its C++ sources, and from CANN's manual for aclnnApplyAdamWV2.
 """
 
+import functools
+
 import torch
 
 aten = torch.ops.aten
 
 # Those that a step uses. torch-npu runs an operator that it lacks on the CPU, which waits.
 _KERNELS = """
-__rshift__.Scalar _amp_foreach_non_finite_check_and_unscale_ _foreach_add_.Scalar
+_amp_foreach_non_finite_check_and_unscale_ _foreach_add_.Scalar
 _foreach_addcmul_.Scalar _foreach_div.List _foreach_lerp_.Scalar _foreach_mul_.List
 _foreach_mul_.Scalar _foreach_norm.Scalar _foreach_sqrt_ _foreach_sub_.List _fused_adamw_ _to_copy
 abs add.Tensor add.out add_.Tensor addcmul_ amax amin any arange baddbmm bitwise_and.Scalar
-bitwise_and.Tensor bitwise_not bitwise_or.Tensor bitwise_xor.Tensor bmm cat clamp clamp_max
+bitwise_and.Tensor bitwise_not bitwise_or.Tensor bitwise_xor_.Tensor bmm cat clamp clamp_max
 clamp_min clamp_min_ clone copy_ div.Tensor div_.Tensor empty.memory_format empty_strided eq.Scalar
 eq.Tensor expm1 fill_.Scalar gt.Scalar isnan lerp_.Scalar lerp_.Tensor linalg_vector_norm maximum
 mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub.Scalar sqrt sqrt_
 stack sub.Tensor sub_.Tensor sum sum.dim_IntList tril_ where.self where.self_out zero_
 ge.Scalar lerp.Scalar lerp.Tensor mean.dim ones_like pow_.Scalar reciprocal rsqrt_ sign_
+bitwise_and_.Scalar floor_divide_.Tensor nan_to_num
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.
 COMPOSITES = {"_foreach_add_.Tensor", "_foreach_div.Tensor", "_foreach_mul_.Tensor"}
-COMPOSITES |= {"new_ones", "full_like", "new_empty", "new_zeros", "zeros_like"}
+COMPOSITES |= {"new_ones", "full_like", "new_empty", "new_full", "new_zeros", "zeros_like"}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+# The dtypes that Atlas A2 and A3 compute on their AI Cores, from CANN's sources. The slow AI CPU
+# takes the others, and every shift.
+_NUMBERS = {*_FLOATS, torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
+_WORDS = {torch.bool, torch.int16, torch.int32, torch.int64}
+AI_CORE = dict.fromkeys(("add", "mul", "where"), _NUMBERS)
+AI_CORE |= dict.fromkeys(("bitwise_and", "bitwise_xor"), _WORDS)
+AI_CORE |= {"floor_divide": _NUMBERS - {torch.int64}, "nan_to_num": set(_FLOATS)}
+AI_CORE |= {"arange": {*_FLOATS, torch.int32, torch.int64}, "rshift": set(), "irshift": set()}
 
 
 def check(operator, arguments, tensors):
@@ -33,6 +45,12 @@ def check(operator, arguments, tensors):
     assert all(tensor.dtype != torch.float64 for tensor in tensors), f"{name} got float64"
     if name.startswith("_foreach") and name in KERNELS:
         assert all(tensor.dtype != torch.int64 for tensor in tensors), f"{name} got int64"
+    if (family := name.partition(".")[0].strip("_")) in AI_CORE:
+        dtypes = [tensor.dtype for tensor in tensors]
+        if family == "floor_divide" and isinstance(arguments[1], int):
+            dtypes.append(torch.int64)
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        assert dtype in AI_CORE[family], f"{name} would run on the AI CPU in {dtype}"
     if operator.namespace == "c10d":
         _check_collective(name, arguments, tensors)
     elif not operator.is_view:
@@ -73,7 +91,14 @@ def _foreach_norm(tensors, *arguments, **keys):
     return [norm.view(1) for norm in norms] if fast and arguments[:1] in ((), (2,)) else norms
 
 
+def _baddbmm(addend, a, b, beta=1, alpha=1):
+    """The product and beta·self are each rounded before they are added."""
+    product = torch.bmm(a, b) * alpha
+    return product + addend * beta if beta else product
+
+
 QUIRKS = {aten._fused_adamw_.default: _fused_adamw_, aten._foreach_norm.Scalar: _foreach_norm}
+QUIRKS[aten.baddbmm.default] = _baddbmm
 
 
 class GradScaler(torch.amp.GradScaler):

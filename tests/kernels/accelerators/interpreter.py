@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import numpy
 import torch
 
 from optim_kernels import selection
+from optim_kernels.backend import Backend
 
 
 def set_up():
@@ -15,11 +17,16 @@ def set_up():
     return serve_the_cpu()
 
 
+def accelerators_dtype(backend, *arguments):
+    with mock.patch.object(backend, "device", torch.device("cuda")):
+        return Backend.ns_dtype(backend, *arguments)
+
+
 def serve_the_cpu():
     """Replace the few calls that need a CUDA driver, and make the choices that a GPU gets."""
     from optim_kernels.triton import TritonBackend
 
-    TritonBackend.ns_dtype = lambda self, recipe, rows, cols: recipe.dtype or torch.float16
+    TritonBackend.ns_dtype = accelerators_dtype
     torch.cuda.get_device_capability = lambda device: (9, 0)
     torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.cuda.is_current_stream_capturing = lambda: False

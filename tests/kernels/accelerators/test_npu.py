@@ -35,6 +35,9 @@ def test_the_stand_in_refuses_what_ascend_would(device):
         ("both the CPU and the NPU", lambda: x + torch.ones(4)),
         ("float64", x.double),
         ("int64", lambda: torch._foreach_add_([x.long()], 1)),
+        ("AI CPU", lambda: x.int() >> 1),
+        ("AI CPU", lambda: x.int() // 2),
+        ("AI CPU", lambda: torch.where(x > 0, x.short(), x.short())),
         ("not known", x.lgamma),
         ("not known", lambda: torch._fused_adamw_(*[[x]] * 4, [], [step], lr=step, **settings)),
     ]:
@@ -126,8 +129,8 @@ def train_on_a_rank(device, rank, store, rule, sharded, broken):
             shard_the_rows(run)
         config = support.config(rule, **KEYS)
         run.optimizer = build_optimizer(run.model, config, process_group=dist.group.WORLD)
-        first_fault = (lambda *_: "It is broken.") if broken else self_check._first_fault
-        with mock.patch.object(self_check, "_first_fault", first_fault), warnings.catch_warnings():
+        failures = (lambda *_: {"symmetric": "It is broken."}) if broken else self_check._failures
+        with mock.patch.object(self_check, "_failures", failures), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             run.step()
         torch.npu.calls.clear()
@@ -152,7 +155,7 @@ def train_on_a_rank(device, rank, store, rule, sharded, broken):
     [("muon", False, None), ("muon", True, None), ("lamb", True, None), ("muon", False, 1)],
 )
 def test_two_ranks_exchange_what_hccl_takes_and_stay_equal(tmp_path, rule, sharded, broken):
-    """`broken` is a rank whose back end fails its self-check."""
+    """`broken` is a rank on which one kernel fails the self-check."""
     shared = {"store": (tmp_path / "store").as_uri(), "rule": rule, "sharded": sharded}
     ranks = ({"rank": rank, "broken": rank == broken, **shared} for rank in range(2))
     first, second = targets.run("stand_in", train_on_a_rank, *ranks)

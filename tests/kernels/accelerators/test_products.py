@@ -60,7 +60,7 @@ def test_the_accuracy_contract_on_the_triton_product(device):
 
 
 @on("stand_in")
-@pytest.mark.parametrize("shape", [(40, 100), (100, 20)])
+@pytest.mark.parametrize("shape", [(40, 100), (100, 20), (130, 500)])
 def test_padding_keeps_the_accuracy_contract(device, shape):
     assert_meets_the_contract(device, shape, torch.float16)
 

@@ -1,22 +1,27 @@
 """A wrong or unbuildable kernel is found before it touches a weight."""
 
 import contextlib
+import functools
 import warnings
 from unittest import mock
 
 import pytest
 import torch
 
-from optim_kernels import BackendUnavailable, selection, self_check
+from optim_kernels import BackendUnavailable, check_cases, newton_schulz, selection, self_check
 from optim_kernels.backend import Backend
 from optim_kernels.operands import StepDecision
-from tests.engine import support
 from tests.kernels.accelerators import ascend
 from tests.kernels.accelerators.checks import backend_name
+from tests.kernels.accelerators.interpreter import accelerators_dtype
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import Run
+from tests.kernels.test_float16_range import Flushing
 
 CPU = torch.device("cpu")
+TRITON = ["norm", "adam", "sgd", "adagrad", "muon_direction", "muon_descend"]
+TRITON += ["symmetric", "orthogonalize"]
+UNCACHED_STEPS = newton_schulz._scaled_steps.__wrapped__
 
 
 def faulty(method, change):
@@ -97,31 +102,74 @@ def test_the_check_runs_once_and_leaves_no_trace():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_rounding_each_term_as_cann_does_leaves_a_margin():
+    class Cann(Flushing):
+        def _multiply(self, a, b, alpha, addend):
+            return (a.float() @ b.float()).half() * alpha + addend.half()
+
+    with mock.patch.object(Cann, "ns_dtype", return_value=torch.float16):
+        for case in check_cases.cases():
+            if "float16" in case.kernels:
+                actual, expected = case.run(Cann()), case.run(Backend(CPU))
+                half = case.tolerance / 2
+                assert all(self_check.agree(actual[k], expected[k], half) for k in expected)
+
+
+class FlushingDevice(Backend):
+    name, ns_dtype = "flushing", accelerators_dtype
+
+    def product(self, a, b, beta=0.0):
+        return (Flushing() if a.itemsize == 2 else super()).product(a, b, beta)
+
+    def symmetric(self, a, b, alpha=1.0, beta=0.0):
+        return (Flushing() if a.itemsize == 2 else super()).symmetric(a, b, alpha, beta)
+
+
+def test_an_iteration_that_needs_subnormals_gets_float32_where_they_are_flushed():
+    with as_in_a_new_process():
+        assert not self_check.checked(FlushingDevice, CPU).failed
+        with (
+            mock.patch.object(newton_schulz, "_scale", return_value=1.0),
+            mock.patch.object(newton_schulz, "_scaled_steps", UNCACHED_STEPS),
+        ):
+            backend = self_check.checked(FlushingDevice, CPU)
+    assert backend.name == "flushing without float16"
+    assert "subnormals" in backend.failed["float16"]
+    assert backend.ns_dtype(newton_schulz.Recipe(()), 1024, 4096) == torch.float32
+
+
 @contextlib.contextmanager
-def as_in_a_new_process():
+def as_in_a_new_process(failures=self_check._failures.__wrapped__):
     with (
-        mock.patch.object(self_check, "_first_fault", self_check._first_fault.__wrapped__),
+        mock.patch.object(self_check, "_failures", failures),
         mock.patch.object(selection, "_reported", set()),
     ):
         yield
 
 
-def assert_falls_back_once_and_raises_by_name(device, reason):
-    with as_in_a_new_process():
+def assert_only_these_fall_back(device, reason, failed):
+    """Under `auto` with one warning; a back end that is asked for by name raises."""
+    family, check = backend_name(device), self_check._failures.__wrapped__
+    with as_in_a_new_process(functools.cache(check)):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            runs = [Run(device, rule) for rule in ("adamw", "sgd")]
+            runs = [Run(device, rule) for rule in ("muon", "sgd")]
             for run in runs:
                 run.step()
         (warning,) = caught
         assert reason in str(warning.message), warning.message
+        assert f"failed: {', '.join(failed)}." in str(warning.message), warning.message
+        name = f"{family} without {', '.join(sorted(failed))}"
+        assert selection.select(device).name == name
+        own = TRITON if family == "triton" else ["norm", "adam", "orthogonalize"]
+        ran = runs[0].optimizer.kernels | runs[1].optimizer.kernels
+        for operation in ran.keys() & {*own} - {"symmetric"}:
+            (kernel,) = ran[operation]
+            assert kernel.startswith("portable") if operation in failed else kernel == name, ran
         for run in runs:
             run.assert_follows_the_oracle()
-            assert all(
-                kernel.startswith("portable") for kernel in support.kernels_of(run.optimizer)
-            )
         with pytest.raises(BackendUnavailable, match=reason):
-            Run(device, "muon", ns_kernel=backend_name(device)).step()
+            Run(device, "muon", ns_kernel=family).step()
 
 
 @on("interpreter")
@@ -129,7 +177,17 @@ def test_a_triton_kernel_that_misreads_its_input(device):
     from optim_kernels.triton import formats
 
     with mock.patch.dict(formats.NEAREST, {torch.float16: formats.NEAREST[torch.bfloat16]}):
-        assert_falls_back_once_and_raises_by_name(device, "the norm disagrees")
+        failed = [kernel for kernel in TRITON if kernel not in ("symmetric", "orthogonalize")]
+        assert_only_these_fall_back(device, "the norm disagrees", failed)
+
+
+@on("interpreter")
+@pytest.mark.parametrize("kernel", ["sgd", "muon_descend"])
+def test_one_triton_kernel_that_does_nothing(device, kernel):
+    from optim_kernels.triton import elementwise
+
+    with mock.patch.object(elementwise, kernel):
+        assert_only_these_fall_back(device, "disagrees", [kernel])
 
 
 @on("compiler")
@@ -137,7 +195,7 @@ def test_a_triton_kernel_that_cannot_be_built(device):
     from triton.runtime import JITFunction
 
     with mock.patch.object(JITFunction, "run", side_effect=RuntimeError("no C compiler")):
-        assert_falls_back_once_and_raises_by_name(device, "no C compiler")
+        assert_only_these_fall_back(device, "no C compiler", TRITON)
 
 
 @on("stand_in")
@@ -149,4 +207,4 @@ def test_an_ascend_operator_that_counts_steps_differently(device):
         right(*operands[:-1], [step + 1 for step in operands[-1]], **settings)
 
     with mock.patch.dict(ascend.QUIRKS, {operator: wrong}):
-        assert_falls_back_once_and_raises_by_name(device, "AdamW disagrees")
+        assert_only_these_fall_back(device, "AdamW disagrees", ["adam"])

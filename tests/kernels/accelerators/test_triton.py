@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_factory import build_optimizer
-from optim_kernels import self_check
+from optim_kernels import check_cases
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.selection import select
 from tests.kernels.accelerators import compiler
@@ -29,8 +29,12 @@ GPUS = {
 def self_check_builds(device, capability):
     from optim_kernels.triton import TritonBackend
 
-    cases = [case for _, case, _ in self_check._cases()]
-    return compiler.builds(capability, lambda: [case(TritonBackend(device)) for case in cases])
+    def check():
+        for case in check_cases.cases():
+            for backend in TritonBackend(device).variants(case.kernels[0]):
+                case.run(backend)
+
+    return compiler.builds(capability, check)
 
 
 @on("compiler")

@@ -158,7 +158,7 @@ def test_each_rule_follows_float64_on_ragged_sizes_and_writes_nothing_else(devic
     ]
     assert_follows_the_oracle(backend, name, shards)
     assert margins() == before
-    fused = backend.name == "triton" or name == "adamw"
+    fused = backend.name == "triton" or name in ("adamw", "ema_adamw")
     assert {kernel for _, kernel in backend.ran} == {backend.name if fused else "portable"}
 
 

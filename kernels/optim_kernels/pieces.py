@@ -1,0 +1,42 @@
+"""Views of bounded size, so that a step's scratch memory does not grow with a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from optim_kernels.operands import Index, ParamShard, chunks, cut
+
+
+def pieces(shard: ParamShard, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
+    """`ParamShard.pieces`, which here also cuts a row that is too long, such as one expert."""
+    shape = shard.weight.shape
+    if shard.scales or shape.numel() <= limit:
+        return shard.pieces(limit)
+    return ((index, shard.take(index)) for index in cut(shape, limit, len(shape) - 1))
+
+
+def batches(shards: Iterable[ParamShard], limit: int) -> Iterator[list[ParamShard]]:
+    """Lists of pieces with at most `limit` elements in all. No shard may have codes."""
+    parts = (piece for shard in shards for _, piece in pieces(_flat(shard, limit), limit))
+    return chunks(parts, lambda piece: piece.weight.numel(), limit)
+
+
+def split(tensors: Iterable[Tensor], limit: int) -> Iterator[Tensor]:
+    """Each tensor whole, or in views of at most `limit` elements."""
+    for tensor in tensors:
+        if tensor.numel() <= limit:
+            yield tensor
+        elif tensor.is_contiguous():
+            yield from tensor.view(-1).split(limit)
+        else:
+            yield from (tensor[index] for index in cut(tensor.shape, limit, tensor.ndim - 1))
+
+
+def _flat(shard: ParamShard, limit: int) -> ParamShard:
+    """Flat pieces are aligned, and end in no partial vector that the whole would not have."""
+    tensors = shard.weight, shard.grad, shard.master, *shard.moments
+    if shard.weight.numel() > limit and all(t is None or t.is_contiguous() for t in tensors):
+        return shard.view(Tensor.flatten)
+    return shard
