@@ -7,6 +7,7 @@ benchmarks, and `tiny` and `minutes`. Exits with 1 if a check fails; a missed sp
 from __future__ import annotations
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -30,6 +31,11 @@ from tests.kernels.accelerators import checks
 ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = {"cuda": "triton", "npu": "npu", "cpu": "auto"}
 TARGETS = {("muon", "torch.optim.Muon"): 1.5, ("adamw", "torch AdamW fused"): 1.3}
+BYTE_RATIOS = {("adamw", "torch AdamW fused"): 1.25}
+BYTE_RATIO_NOTE = (
+    "- AdamW's target lies above the byte ratio: torch's clip and step read or write each tensor's "
+    "size 10 times, and ours 8. Beyond 1.25×, our kernels must reach more of the bandwidth."
+)
 
 
 @dataclass
@@ -37,7 +43,7 @@ class CheckSettings(BenchSettings):
     out: str = setting("out/gpu-check", "The folder for the report.")
     seconds: float = setting(3.0, "A contender takes no more turns after this long.", gt=0)
     tiny: bool = setting(False, "Rehearse on small shapes, without compiled baselines.")
-    minutes: float = setting(8.0, "No benchmark starts after this long.", gt=0)
+    minutes: float = setting(12.0, "No benchmark starts after this long.", gt=0)
 
 
 class Section(NamedTuple):
@@ -94,9 +100,40 @@ def host_syncs(settings: CheckSettings, deadline: float) -> Section:
     return Section(passed, _table(["Rule", "Kernels", "Two steps without a sync"], rows))
 
 
+def tilings(settings: CheckSettings, deadline: float) -> Section:
+    device = settings.torch_device
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    if not is_nvidia or torch.cuda.get_device_capability(device) < (8, 0):
+        return Section(True, ["Not run: the Triton product needs Ampere or a later NVIDIA GPU."])
+    with torch.cuda.device(device):
+        return sweep(device, -math.inf if settings.tiny else (time.monotonic() + deadline) / 2)
+
+
+def sweep(device: torch.device, deadline: float) -> Section:
+    """At least one shape is timed."""
+    from scripts import gpu_sweep  # It imports Triton.
+
+    found, rows, notes = {}, [], []
+    for n, k in gpu_sweep.SHAPES:
+        if rows and time.monotonic() > deadline:
+            notes.append("- Time ran out before the other shapes. Raise `minutes` to run them.")
+            break
+        timings = found[n, k] = gpu_sweep.time_shape(n, k, device)
+        times, best = timings.milliseconds, timings.best
+        gains = (times.get(other, math.nan) / times[best] for other in (gpu_sweep.DEFAULT, None))
+        cells = best or "vendor", f"{times[best]:.3f}", *(f"{gain:.2f}×" for gain in gains)
+        rows.append([f"{n}×{k}", *cells])
+        notes += (f"- {_word(False)}: {tiling} is wrong on {n}×{k}." for tiling in timings.wrong)
+    header = ["Product", "Best", "ms", "Gain on the default", "Gain on GEMM and mirror"]
+    entry = gpu_sweep.entry(torch.cuda.get_device_capability(device), found)
+    paste = ["Append this to kernels/optim_kernels/triton/tilings.py:", "", "```python", *entry]
+    passed = not any(timings.wrong for timings in found.values())
+    return Section(passed, [*_table(header, rows), "", *paste, "```", "", *notes])
+
+
 def speed(settings: CheckSettings, deadline: float) -> Section:
     results: list[Result] = []
-    notes = []
+    notes = [BYTE_RATIO_NOTE]
     for make_case in gpu_cases.cases(settings, settings.tiny):
         if time.monotonic() > deadline:
             notes.append("- Time ran out before the other cases. Raise `minutes` to run them.")
@@ -113,9 +150,14 @@ def _speed_row(result: Result) -> list[str]:
     if result.median is None or result.ratio is None:
         return [*names, "", "", f"skipped: {result.skipped}"]
     note = ", ".join(result.kernels)
-    target = TARGETS.get((result.suite, result.contender))
-    if target and result.case.startswith("llama_8b"):
-        note = f"target {target}×: {'met' if result.ratio >= target else 'MISSED'}"
+    key = result.suite, result.contender
+    if key in TARGETS and result.case.startswith("llama_8b"):
+        bars = {"target": TARGETS[key], "byte ratio": BYTE_RATIOS.get(key)}
+        note = "; ".join(
+            f"{name} {bar}×: {'met' if result.ratio >= bar else 'MISSED'}"
+            for name, bar in bars.items()
+            if bar
+        )
     return [*names, f"{1e3 * result.median:.3f}", f"{result.ratio:.2f}×", note]
 
 
@@ -133,6 +175,7 @@ PARTS: dict[str, Callable[[CheckSettings, float], Section]] = {
     "Device tests": device_tests,
     "Accuracy contract": accuracy,
     "Host syncs": host_syncs,
+    "Tilings": tilings,
     "Speed": speed,
 }
 

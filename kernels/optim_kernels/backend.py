@@ -40,7 +40,7 @@ class Backend:
         self.adam_operator = torch_adam.OPERATORS.get(device.type, torch_adam.Operator())
         self.batch_bytes = CPU_BATCH_BYTES if device.type == "cpu" else DEVICE_BATCH_BYTES
         """The most float32 input in one batch. Scratch memory is a small multiple of it."""
-        self.piece_elements = 1 << 20 if device.type == "cpu" else 1 << 22
+        self.piece_elements = self.batch_bytes // (32 if device.type == "cpu" else 64)
         """How much of a large tensor a formula sees at once, which bounds its temporaries."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""

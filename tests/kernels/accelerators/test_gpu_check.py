@@ -42,6 +42,12 @@ def test_a_target_is_judged(ratio, verdict):
     assert row[-1] == f"target 1.5×: {verdict}"
 
 
+def test_adamw_is_judged_against_the_byte_ratio_too():
+    names = "adamw", "llama_8b, float32", "torch AdamW fused", "peer"
+    row = gpu_check._speed_row(gpu_check.Result(*names, seconds=[0.03], ratio=1.27))
+    assert row[-1] == "target 1.3×: MISSED; byte ratio 1.25×: met"
+
+
 @on("stand_in")
 def test_the_sync_check_finds_a_sync(device):
     settings, rules = mock.Mock(torch_device=device), ["adamw"]

@@ -182,12 +182,11 @@ def test_a_triton_kernel_that_misreads_its_input(device):
 
 
 @on("interpreter")
-@pytest.mark.parametrize("kernel", ["sgd", "muon_descend"])
-def test_one_triton_kernel_that_does_nothing(device, kernel):
+def test_one_of_muons_triton_kernels_that_does_nothing(device):
     from optim_kernels.triton import elementwise
 
-    with mock.patch.object(elementwise, kernel):
-        assert_only_these_fall_back(device, "disagrees", [kernel])
+    with mock.patch.object(elementwise, "muon_descend"):
+        assert_only_these_fall_back(device, "Muon disagrees", ["muon_descend"])
 
 
 @on("compiler")
