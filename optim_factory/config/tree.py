@@ -45,6 +45,8 @@ class Origin(NamedTuple):
     place: str
     is_default: bool = False
     """The value is a dataclass's default, and gives way to that of another type."""
+    reading: Any = None
+    """How a source in another framework's format was read."""
 
 
 Origins = dict[KeyPath, Origin]
@@ -106,17 +108,17 @@ class Document:
 class SizeGuard:
     """Counts values as they are read or expanded, and refuses a tree far beyond any real config."""
 
-    def __init__(self) -> None:
-        self._values = 0
+    def __init__(self, fix: str = "Look for aliases that repeat other aliases.") -> None:
+        self.values, self._fix = 0, fix
 
     def count(self, values: int, depth: int) -> None:
-        self._values += values
+        self.values += values
         if depth > MAX_DEPTH:
             fix = "Flatten it, and check that nothing contains itself."
             raise ConfigError(f"nested deeper than the limit of {MAX_DEPTH} levels", fix=fix)
-        if self._values > MAX_VALUES:
+        if self.values > MAX_VALUES:
             problem = f"expands past the limit of {MAX_VALUES:,} values"
-            raise ConfigError(problem, fix="Look for aliases that repeat other aliases.")
+            raise ConfigError(problem, fix=self._fix)
 
 
 def as_node(data: dict[str, Any]) -> DictConfig:
