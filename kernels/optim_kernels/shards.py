@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from optim_kernels.lists import partition, pick, where_none
 from optim_kernels.operands import Noise, ParamShard
 from optim_kernels.updates import MatrixJob, Update
 
+K = TypeVar("K")
 Tensors = list[Tensor | None]
 
 
@@ -93,6 +95,14 @@ class Shards(Sequence[ParamShard]):
             self, steps=change(self.steps), moments=moments, masters=masters, scales=scales
         )
 
+    def views_of(self, batch: Tensor) -> Sequence[Tensor]:
+        """A batch's elements in row-major order, dealt out in the shapes of the weights."""
+        shapes = list(map(attrgetter("shape"), self.weights))
+        if set(shapes) == {batch.shape[1:]}:
+            return batch.contiguous().unbind()
+        parts = batch.reshape(-1).split([shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
     def __len__(self) -> int:
         return len(self.weights)
 
@@ -139,6 +149,11 @@ class MatrixJobs(Sequence[MatrixJob]):
         """Each update, with the indices of its jobs."""
         indices = partition(list(map(id, self.updates))).values()
         return [(self.updates[each[0]], each) for each in indices]
+
+    def keys(self, key: Callable[[Update], K]) -> list[K]:
+        """For each job, a function of its update. It is called once for each update."""
+        known = {id(update): key(update) for update, _ in self.by_update()}
+        return list(map(known.__getitem__, map(id, self.updates)))
 
     def __len__(self) -> int:
         return len(self.shards)

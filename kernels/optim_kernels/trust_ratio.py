@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.pieces import pieces
 from optim_kernels.precision import Fp32View
 from optim_kernels.sums import wide_sum
 from optim_kernels.updates import Lamb, Update, debias
@@ -23,7 +24,7 @@ def measure(update: Update, shard: ParamShard, decision: StepDecision, limit: in
     lamb = update.fused
     assert isinstance(lamb, Lamb)
     own, sums = shard._replace(moments=update.split_moments(shard)[0]), []
-    for _, piece in own.pieces(limit):
+    for _, piece in pieces(own, limit):
         p = Fp32View(piece, decision)
         p.moments[0].lerp_(p.grad, 1 - lamb.beta1)
         p.moments[1].mul_(lamb.beta2).addcmul_(p.grad, p.grad, value=1 - lamb.beta2)
@@ -38,7 +39,7 @@ def descend(
 ) -> None:
     lamb = update.fused
     assert isinstance(lamb, Lamb)
-    for _, piece in shard.pieces(limit):
+    for _, piece in pieces(shard, limit):
         direction = _adam(lamb, Fp32View(piece, StepDecision())).mul_(trust)
         p = Fp32View(piece._replace(moments=update.split_moments(piece)[1], scales=()), decision)
         with update.averaging([p]):

@@ -19,6 +19,7 @@ from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.exchange import Packing, Route, Transfer, Views
 from optim_factory.distributed.owners import Round
+from optim_kernels.backend import Backend
 from optim_kernels.lists import pick
 from optim_kernels.newton_schulz import Recipe
 from optim_kernels.operands import ParamShard, chunks
@@ -131,12 +132,12 @@ class Batcher(NamedTuple):
     asked: Mapping[str, tuple[int, GroupKeys]]
     """By name, where the parameter stands among the step's shards, and its group's settings."""
     held: Mapping[str, Sequence[Tile]]
-    batch_bytes: int
+    backend: Backend
 
     def in_place(self, blocks: Iterable[Block]) -> list[tuple[Kind, Parts]]:
         return [
             (kind, self._parts([(block, block.box) for block in alike]))
-            for kind, alike in self._batches(blocks)
+            for kind, alike in self._batches(blocks, self.backend.muon_batch_bytes)
         ]
 
     def round(self, round: Round, inbound: Route, outbound: Sequence[Route]) -> RoundPlan:
@@ -149,8 +150,8 @@ class Batcher(NamedTuple):
             if (part := boxes.overlap(block.box, tile.box))
         ]
         sent = [each for each in held if each in outs]
-        batches = []
-        for kind, blocks in self._batches({t.task.block: 0 for t in inbound.receive.transfers}):
+        owned, batches = dict.fromkeys(t.task.block for t in inbound.receive.transfers), []
+        for kind, blocks in self._batches(owned, self.backend.batch_bytes):
             shape = sum(block.count for block in blocks), kind.rows, kind.cols
             batches.append(OwnedBatch(kind, blocks, shape, _copies(inbound.receive, blocks, shape)))
         return RoundPlan(
@@ -176,7 +177,9 @@ class Batcher(NamedTuple):
             if transfer.task.block.name in self.asked:
                 yield transfer, transfer.task.block.as_matrices(view)
 
-    def _batches(self, blocks: Iterable[Block]) -> Iterator[tuple[Kind, list[Block]]]:
+    def _batches(
+        self, blocks: Iterable[Block], muon_bytes: int
+    ) -> Iterator[tuple[Kind, list[Block]]]:
         alike: dict[Kind, list[Block]] = defaultdict(list)
         for block in (block for block in blocks if block.name in self.asked):
             _, keys = self.asked[block.name]
@@ -184,7 +187,8 @@ class Batcher(NamedTuple):
             kind = Kind(block.rows, block.cols, keys.recipe, keys.own_transform, inputs_first)
             alike[kind].append(block)
         for kind, same in alike.items():
-            for chunk in chunks(same, lambda block: 4 * block.numel, self.batch_bytes):
+            limit = muon_bytes if kind.own_transform is None else self.backend.batch_bytes
+            for chunk in chunks(same, lambda block: 4 * block.numel, limit):
                 yield kind, chunk
 
     def _parts(self, wanted: Sequence[tuple[Block, Box]]) -> Parts:

@@ -120,7 +120,7 @@ class MatrixStep:
         if self._plan is None or self._plan.wanted != wanted:
             named = ((self._params[p].name, keys) for keys, places in wanted for p in places)
             asked = {name: (row, keys) for row, (name, keys) in enumerate(named)}
-            batcher = Batcher(asked, self._held, self._backend.batch_bytes)
+            batcher = Batcher(asked, self._held, self._backend)
             rounds = [batcher.round(*each) for each in self._rounds]
             self._plan = _Plan(wanted, frozenset(asked), batcher.in_place(self._local), rounds)
         return self._plan

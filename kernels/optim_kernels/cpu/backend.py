@@ -298,12 +298,13 @@ def _places(sizes: Sequence[int], size: int) -> array[int]:
 
 def _muon_rules(jobs: MatrixJobs, decision: StepDecision) -> array[float]:
     """`Muon` of csrc/updates.h, for each job."""
-    rows = {}
-    for update, _ in jobs.by_update():
+
+    def packed(update: Update) -> bytes:
         momentum = update.fused or Muon(0, False)  # Any rule may use the pass that descends.
         fields = update.lr, *momentum, update.weight_decay, update.cautious, 0, _scale(decision)
-        rows[id(update)] = bytes(doubles((*fields, *_ema(update))))
-    rules = array("d", b"".join(map(rows.__getitem__, map(id, jobs.updates))))
+        return bytes(doubles((*fields, *_ema(update))))
+
+    rules = array("d", b"".join(jobs.keys(packed)))
     if jobs:
         rules[_MUON_SCALE::_MUON_FIELDS] = array("d", jobs.scales)
     return rules

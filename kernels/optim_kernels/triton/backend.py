@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from optim_kernels.backend import Backend
+from optim_kernels.addresses import Addresses
+from optim_kernels.backend import Backend, direction_dtype
+from optim_kernels.columns import ABSENT, FLOAT32, FLOATS, Column, is_plain, read, repeated
+from optim_kernels.lists import partition, pick, without
 from optim_kernels.newton_schulz import Recipe, normalized
 from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
-from optim_kernels.quantization import BLOCK
-from optim_kernels.triton import elementwise, symmetric
-from optim_kernels.triton.table import WARPS, Row, Table, tables
-from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Scalar, Sgd, Update
+from optim_kernels.shards import MatrixJobs, Shards
+from optim_kernels.triton import elementwise, lamb, symmetric, tilings
+from optim_kernels.triton.rows import Located, Table, tables
+from optim_kernels.triton.table import WARPS
+from optim_kernels.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Scalar, Sgd, Update
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# With no fused multiply-adds to choose, a kernel's two builds give the same bits.
+_OPTIONS = {"enable_fp_fusion": False, "num_warps": WARPS}
 
 
 class TritonBackend(Backend):
@@ -26,133 +34,230 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self.muon_batch_bytes *= 2  # `muon` frees the float32 batch before it multiplies.
         # These stand in for absent scalars, so that a kernel need not be built without them.
         self._one = torch.ones((), dtype=torch.float32, device=device)
         self._never = torch.zeros((), dtype=torch.bool, device=device)
         # The product's tiles are sized for the tensor cores and shared memory of Ampere and later.
-        ampere = torch.cuda.get_device_capability(device) >= (8, 0)
-        self._has_tensor_cores = ampere and torch.version.hip is None
+        capability = torch.cuda.get_device_capability(device)
+        self._has_tensor_cores = capability >= (8, 0) and torch.version.hip is None
+        self.tilings = tilings.for_gpu(capability)
+
+    def variants(self, kernel: str) -> Sequence[Backend]:
+        if kernel != "symmetric":
+            return [self]
+        each = {tiling: copy.copy(self) for tiling in self.tilings.values()}
+        for tiling, backend in each.items():
+            backend.tilings = {(1, 1): tiling}
+        return list(each.values())
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        rows, others = [], []
-        for tensor in tensors:
-            if _is_plain_float(tensor) and tensor.device == self.device and _is_dense(tensor):
-                rows.append(Row((tensor,)))
-            else:
-                others.append(tensor)
-        squares = [super().norm(others).square().view(1)] if others else []
-        if rows:
-            self.ran["norm", self.name] += len(rows)
-            squares += map(self._sum_squares, tables(rows, self.device))
+        if "norm" in self.failed:
+            return super().norm(tensors)
+        if odd := (column := read(tensors, self.device)).outside(FLOATS):
+            tensors = list(tensors)
+            for index in filter(lambda i: is_plain(tensors[i]), odd):  # Dense in another order?
+                tensors[index] = tensors[index].permute(memory_order(tensors[index]))
+            odd = (column := read(tensors, self.device)).outside(FLOATS)
+        squares = [super().norm(pick(tensors, odd)).square().view(1)] if odd else []
+        if taken := without(range(len(tensors)), odd):
+            self.ran["norm", self.name] += len(taken)
+            squares += map(self._sum_squares, tables([column], taken, self.device))
         return torch.cat(squares).sum().sqrt()
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
-        if not isinstance(update.fused, Adam | Sgd | Adagrad):
+        fused, shards = update.fused, Shards.of(shards)
+        is_covered = isinstance(fused, Adam | Lion | Sgd | Adagrad)
+        if not (is_covered and shards) or update.name in self.failed:
             super().update(update, shards, decision)
             return
-        rows: dict[bool, list[Row]] = defaultdict(list)
-        others, is_adam = [], isinstance(update.fused, Adam)
-        for shard in shards:
-            if self._takes(shard) and len(shard.scales) in (0, 2 * is_adam):
-                row = _row(shard, shard.grad, *update.split_moments(shard))
-                rows[bool(shard.scales)].append(row._replace(scales=_scales(shard)))
-            else:
-                others.append(shard)
-        for is_coded, alike in rows.items():
-            kernel, settings = _kernel_for(update.fused, update)
-            self.ran[update.name, self.name] += len(alike)
-            self._run(
-                kernel,
-                alike,
-                *self._decision(decision),
-                *self._rate(update.lr),
-                *map(float, (*settings, *_ema(update))),
-                *[is_coded] * is_adam,
-            )
-            _mark_changed(alike)
-        super().update(update, others, decision)
+        kernel, settings, coded_moments = _kernel_for(update)
+        located = Located.of(shards, self.device)
+        kinds, left = located.by_coding(coded_moments)
+        arguments = (
+            *self._decision(decision),
+            *self._rate(update.lr),
+            *_floats(*settings, *_ema(update)),
+        )
+        for is_coded, indices in kinds.items():
+            self.ran[update.name, self.name] += len(indices)
+            operands = _operands(located.at, update)
+            for table in tables(operands, indices, self.device, located.at, is_coded):
+                self._launch(kernel, table, *arguments, *[is_coded] * bool(coded_moments))
+        increment_version(
+            shards.weights
+        )  # Autograd must notice a weight that changed under a graph.
+        super().update(update, shards.select(left), decision)
+
+    def lamb_measure(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> Tensor:
+        rule, shards = update.fused, Shards.of(shards)
+        assert isinstance(rule, Lamb)
+        own, left = self._lamb_tables("lamb_measure", update, shards)
+        squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
+        settings = _floats(*_lamb(rule), 1 - rule.beta1, rule.beta2, 1 - rule.beta2)
+        for table in own:
+            sums = squares.new_zeros(table.programs, 2)
+            self._launch(lamb.lamb_measure, table, *self._decision(decision), sums, *settings)
+            with torch.cuda.device(self.device):
+                lamb.lamb_totals[(table.rows,)](table.cells, sums, squares, **_OPTIONS)
+        for index in left:
+            squares[index] = super().lamb_measure(update, [shards[index]], decision)[0]
+        return squares
+
+    def lamb_descend(
+        self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
+    ) -> None:
+        rule, shards = update.fused, Shards.of(shards)
+        assert isinstance(rule, Lamb)
+        own, left = self._lamb_tables("lamb_descend", update, shards)
+        (skip, _), settings = self._decision(decision), _floats(*_lamb(rule), *_ema(update))
+        for table in own:
+            rates = *self._rate(update.lr), trusts.float().contiguous()
+            self._launch(lamb.lamb_descend, table, skip, *rates, *settings)
+        increment_version(shards.weights)
+        for index in left:
+            super().lamb_descend(update, [shards[index]], trusts[index : index + 1], decision)
+
+    def _lamb_tables(
+        self, operation: str, update: Update, shards: Shards
+    ) -> tuple[Iterable[Table], Sequence[int]]:
+        if "lamb" in self.failed:
+            return (), range(len(shards))
+        located = Located.of(shards, self.device)
+        kinds, left = located.by_coding(None)
+        if taken := kinds.get(False, ()):
+            self.ran[operation, self.name] += len(taken)
+        return tables(_operands(located.at, update), taken, self.device, located.at), left
+
+    def muon(
+        self,
+        jobs: Sequence[MatrixJob],
+        rows: int,
+        cols: int,
+        recipe: Recipe,
+        decision: StepDecision,
+    ) -> None:
+        if "orthogonalize" in self.failed or direction_dtype(recipe) != torch.float32:
+            super().muon(jobs, rows, cols, recipe, decision)
+            return
+        jobs = MatrixJobs.of(jobs)
+        unit = self._normalized(self._directions(jobs, rows, cols, torch.float32, decision), recipe)
+        self.muon_descend(jobs, jobs.shards.views_of(self._iterate(unit, recipe)), decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
     ) -> None:
-        # The shard alone picks the kernel, for replicas agree on it but not on who has an `out`.
-        groups: dict[tuple[float, float, bool], list[Row]] = defaultdict(list)
-        staged = []
-        for job, out in zip(jobs, outs, strict=True):
-            shard, fused = job.shard, job.update.fused
-            if not (isinstance(fused, Muon) and self._takes(shard)):
-                super().muon_direction([job], [out], decision)
-                continue
-            target = out
-            if out is not None and not (out.dtype == torch.float32 and _lines_up(out, shard.grad)):
-                target = torch.empty_like(shard.grad, dtype=torch.float32)
-                staged.append((out, target))
-            row = Row(
-                (shard.grad, shard.moments[0], target), shard.step, shard.noise, _scales(shard)
-            )
-            groups[float(fused.momentum), float(fused.nesterov), bool(shard.scales)].append(row)
-        for settings, rows in groups.items():
-            self.ran["muon_direction", self.name] += len(rows)
-            self._run(elementwise.muon_direction, rows, *self._decision(decision), *settings)
-        for out, target in staged:
-            out.copy_(target)
+        jobs = MatrixJobs.of(jobs)
+        for fused, chosen in partition(jobs.keys(lambda update: update.fused)).items():
+            some, own = jobs.select(chosen), pick(outs, chosen)
+            left: Sequence[int] = range(len(some))
+            if isinstance(fused, Muon) and "muon_direction" not in self.failed:
+                left = self._direct(some.shards, own, fused, decision)
+            if left:
+                super().muon_direction(some.select(left), pick(own, left), decision)
+
+    def _direct(
+        self, shards: Shards, outs: Sequence[Tensor | None], muon: Muon, decision: StepDecision
+    ) -> Sequence[int]:
+        """The shard alone picks the kernel, for replicas agree on it but not on who has an `out`."""
+        located = Located.of(replace(shards, moments=shards.moments[:1]), self.device)
+        (kinds, left), at = located.by_coding(1), located.at
+        outs, column, staged = self._lined_up(located, outs, left, {ABSENT, FLOAT32})
+        for is_coded, indices in kinds.items():
+            self.ran["muon_direction", self.name] += len(indices)
+            arguments = *self._decision(decision), *_floats(*muon), is_coded
+            for table in tables(
+                [at.grads, *at.moments, column], indices, self.device, at, is_coded
+            ):
+                self._launch(elementwise.muon_direction, table, *arguments)
+        for index, stand_in in staged.items():
+            outs[index].copy_(stand_in)
+        return left
 
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
     ) -> None:
-        groups: dict[tuple[Scalar, ...], list[Row]] = defaultdict(list)
-        for job, update in zip(jobs, updates, strict=True):
-            shard, rule, scale = job
-            _, average = rule.split_moments(shard)
-            shard = shard._replace(moments=average, scales=())
-            if not self._takes(shard):
-                super().muon_descend([job], [update], decision)
-                continue
-            if not _is_float_like(update, shard.weight):
-                update = torch.empty_like(shard.weight, dtype=torch.float32).copy_(update)
-            key = rule.lr, rule.weight_decay, rule.cautious, scale, *_ema(rule)
-            groups[key].append(_row(shard, update, (), average))
-        skip, _ = self._decision(decision)
-        for (lr, *settings), rows in groups.items():
-            self.ran["muon_descend", self.name] += len(rows)
-            self._run(elementwise.muon_descend, rows, skip, *self._rate(lr), *map(float, settings))
-            _mark_changed(rows)
+        jobs = MatrixJobs.of(jobs)
+        keys = jobs.keys(lambda u: (u.lr, u.weight_decay, u.cautious, u.ema_decay, u.ema_warmup))
+        for chosen in partition(list(zip(keys, jobs.scales, strict=True))).values():
+            some, own = jobs.select(chosen), pick(updates, chosen)
+            left = (
+                range(len(some))
+                if "muon_descend" in self.failed
+                else self._descend(some, own, decision)
+            )
+            if left:
+                super().muon_descend(some.select(left), pick(own, left), decision)
+
+    def _descend(
+        self, jobs: MatrixJobs, updates: Sequence[Tensor], decision: StepDecision
+    ) -> Sequence[int]:
+        """These jobs have the same settings. The descent reads neither gradient nor momentum."""
+        rule, shards = jobs.updates[0], jobs.shards
+        bare = replace(shards, grads=shards.weights, moments=shards.averages(rule), scales=())
+        at = (located := Located.of(bare, self.device)).at
+        given, column, staged = self._lined_up(located, updates, at.left, FLOATS)
+        for index, stand_in in staged.items():
+            stand_in.copy_(given[index])
+        if taken := without(range(len(jobs)), at.left):
+            self.ran["muon_descend", self.name] += len(taken)
+        settings = _floats(rule.weight_decay, rule.cautious, jobs.scales[0], *_ema(rule))
+        arguments = self._decision(decision)[0], *self._rate(rule.lr), *settings
+        for table in tables(_operands(at._replace(grads=column), rule), taken, self.device, at):
+            self._launch(elementwise.muon_descend, table, *arguments)
+        increment_version(shards.weights)
+        return at.left
+
+    def _lined_up(
+        self,
+        located: Located,
+        tensors: Sequence[Tensor | None],
+        left: Sequence[int],
+        formats: Iterable[int],
+    ) -> tuple[list[Any], Column, dict[int, Tensor]]:
+        """These tensors in the shards' order, their column, and stand-ins for those unfit for it."""
+        views = located.alike(tensors)
+        column = read(views, self.device)
+        staged = {
+            index: torch.empty_like(located.shards.weights[index], dtype=torch.float32)
+            for index in without(column.misfits(located.at.weights, set(formats)), left)
+        }
+        if staged:
+            column = read([staged.get(i, view) for i, view in enumerate(views)], self.device)
+        return views, column, staged
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        if batch.dtype != torch.float32 or type(batch) not in PLAIN_TYPES:
+        is_plain = batch.dtype == torch.float32 and type(batch) in PLAIN_TYPES
+        if "orthogonalize" in self.failed or not is_plain:
             return super().orthogonalize(batch, recipe)
+        return self._iterate(self._normalized(batch, recipe), recipe)
+
+    def _normalized(self, batch: Tensor, recipe: Recipe) -> Tensor:
         self.ran["orthogonalize", self.name] += len(batch)
-        dtype = self.ns_dtype(recipe, *batch.shape[1:])
-        return self._iterate(normalized(batch, dtype, self._inverse_norms(batch)), recipe)
+        return normalized(
+            batch, self.ns_dtype(recipe, *batch.shape[1:]), self._inverse_norms(batch)
+        )
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-        if not (self._has_tensor_cores and _is_plain_float(a) and symmetric.suits(a, b, beta)):
+        suits = self._has_tensor_cores and is_plain(a) and symmetric.suits(a, b, beta)
+        tiling = tilings.nearest(self.tilings, *a.shape[1:]) if suits else None
+        if "symmetric" in self.failed or tiling is None:
             return super().symmetric(a, b, alpha, beta)
         self.ran["symmetric", self.name] += len(a)
         with torch.cuda.device(self.device):
-            return symmetric.symmetric(a, b, alpha, beta)
+            return symmetric.symmetric(a, b, alpha, beta, tiling)
 
     def _inverse_norms(self, batch: Tensor) -> Tensor:
         # Matrices of one size in a fresh batch are all aligned or none is: one table, in order.
-        (table,) = tables([Row((matrix,)) for matrix in batch.unbind()], self.device)
+        count, size, start = len(batch), batch[0].numel(), batch.data_ptr()
+        addresses = array("q", range(start, start + batch.nbytes, size * batch.itemsize))
+        facts = (repeated(value, count) for value in (size, FLOAT32, 0))
+        matrices = Column(addresses, *facts, frozenset({FLOAT32}))  # type: ignore[call-arg, arg-type]
+        (table,) = tables([matrices], range(count), self.device)
         squares = self._sum_squares(table).view(len(batch), 1, -1).sum(-1, keepdim=True)
         return squares.rsqrt_().clamp_max_(torch.finfo(torch.float32).max).float()
-
-    def _takes(self, shard: ParamShard) -> bool:
-        """Whether bare addresses are enough to update this shard."""
-        weight, step, coded = shard.weight, shard.step, len(shard.scales)
-        return (
-            _is_plain_float(weight)
-            and weight.device == step.device == self.device
-            and step.dtype == torch.int64
-            # Random bits and blocks follow the row-major order, so memory must too.
-            and (weight.is_contiguous() or (not (shard.noise or coded) and _is_dense(weight)))
-            and all(_is_float_like(t, weight) for t in (shard.grad, *shard.moments[coded:]))
-            and all(
-                _are_codes(*pair, weight) for pair in zip(shard.moments, shard.scales, strict=False)
-            )
-            and (shard.master is None or _lines_up(shard.master, weight))
-        )
 
     def _decision(self, decision: StepDecision) -> tuple[Tensor, Tensor]:
         skip = self._never if decision.skip is None else decision.skip.to(self._never)
@@ -168,78 +273,46 @@ class TritonBackend(Backend):
         self._launch(elementwise.sum_squares, table, sums)
         return sums
 
-    def _run(self, kernel: Any, rows: Sequence[Row], *arguments: Scalar) -> None:
-        for table in tables(rows, self.device):
-            self._launch(kernel, table, *arguments)
-
     def _launch(self, kernel: Any, table: Table, *arguments: Scalar) -> None:
-        # With no fused multiply-adds to choose, a kernel's two builds give the same bits.
-        options = {"enable_fp_fusion": False, "num_warps": WARPS}
         with torch.cuda.device(self.device):
-            kernel[(table.programs,)](table.cells, table.rows, *arguments, table.aligned, **options)
+            kernel[(table.programs,)](
+                table.cells, table.rows, *arguments, table.aligned, **_OPTIONS
+            )
 
 
-def _kernel_for(fused: Adam | Sgd | Adagrad, update: Update) -> tuple[Any, tuple[float, ...]]:
-    if isinstance(fused, Sgd):
-        return elementwise.sgd, fused
-    if isinstance(fused, Adagrad):
-        return elementwise.adagrad, fused
-    logs = (math.log(beta) if beta else -math.inf for beta in (fused.beta1, fused.beta2))
-    moments = 1 - fused.beta1, fused.beta2, 1 - fused.beta2
-    decays = fused.l2, update.weight_decay, update.cautious
-    return elementwise.adam, (*logs, *moments, fused.eps, *decays)
+def _kernel_for(update: Update) -> tuple[Any, Sequence[float], int | None]:
+    """The kernel, its own settings, and how many moments its build for codes takes."""
+    fused, decay = update.fused, (update.weight_decay, update.cautious)
+    if isinstance(fused, Adam):
+        logs, moments = map(_log, fused[:2]), (1 - fused.beta1, fused.beta2, 1 - fused.beta2)
+        return elementwise.adam, (*logs, *moments, fused.eps, fused.l2, *decay), 2
+    if isinstance(fused, Lion):
+        return elementwise.lion, (1 - fused.beta1, 1 - fused.beta2, *decay), 1
+    assert fused is not None
+    return elementwise.sgd if isinstance(fused, Sgd) else elementwise.adagrad, fused, None
+
+
+def _lamb(rule: Lamb) -> Sequence[float]:
+    """The settings that both passes take. With a β of 0 the bias correction divides by 1."""
+    logs = (_log(beta * rule.bias_correction) for beta in (rule.beta1, rule.beta2))
+    return *logs, rule.eps, rule.weight_decay
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf
 
 
 def _ema(update: Update) -> tuple[float, bool]:
     return 1 - (update.ema_decay or 0), update.ema_warmup
 
 
-def _row(
-    shard: ParamShard, grad: Tensor, moments: Sequence[Tensor], average: Sequence[Tensor]
-) -> Row:
-    """The operands of an update. The average has the same place whatever the rule."""
-    gap = (None,) * (2 - len(moments)) if average else ()
-    operands = shard.weight, shard.master, grad, *moments, *gap, *average
-    return Row(operands, shard.step, shard.noise)
+def _floats(*settings: float) -> list[float]:
+    """Triton would build anew for an int or a bool."""
+    return list(map(float, settings))
 
 
-def _scales(shard: ParamShard) -> list[Tensor]:
-    return [each for each in shard.scales if each is not None]
-
-
-def _are_codes(codes: Tensor, scales: Tensor | None, dense: Tensor) -> bool:
-    if scales is None or (codes.dtype, scales.dtype) != (torch.int8, torch.bfloat16):
-        return False
-    start = scales.ndim - 1
-    shape = (*dense.shape[:start], -(-math.prod(dense.shape[start:]) // BLOCK))
-    is_array = (scales.shape, scales.device) == (shape, dense.device) and scales.is_contiguous()
-    return (
-        PLAIN_TYPES.issuperset(map(type, (codes, scales))) and is_array and _lines_up(codes, dense)
-    )
-
-
-def _is_plain_float(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.dtype in _FLOATS
-
-
-def _is_float_like(tensor: Tensor, dense: Tensor) -> bool:
-    return _is_plain_float(tensor) and _lines_up(tensor, dense)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(memory_order(tensor)).is_contiguous()
-
-
-def _lines_up(tensor: Tensor, dense: Tensor) -> bool:
-    """Whether the i-th element in memory is the same element of both."""
-    if tensor.shape != dense.shape or tensor.device != dense.device:
-        return False
-    return tensor.stride() == dense.stride() or (tensor.is_contiguous() and dense.is_contiguous())
-
-
-def _mark_changed(rows: Sequence[Row]) -> None:
-    """Let autograd notice a backward pass through weights that have since been updated."""
-    torch.autograd.graph.increment_version([row.operands[0] for row in rows])  # type: ignore[misc]
+def _operands(at: Addresses, update: Update) -> list[Column | None]:
+    """Those of an update. The average has the same place whatever the rule."""
+    own = len(at.moments) - update.averages
+    gap = [None] * (2 - own)
+    return [at.weights, at.masters, at.grads, *at.moments[:own], *gap, *at.moments[own:]]

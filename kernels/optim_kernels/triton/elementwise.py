@@ -26,13 +26,13 @@ from optim_kernels.triton.table import (
 )
 
 
-def _kernel(function):
+def kernel(function):
     """Triton would build anew for each argument that is 1, or a multiple of 16."""
     names = [name for name in inspect.signature(function).parameters if name.islower()]
     return triton.jit(function, do_not_specialize=names)
 
 
-@_kernel
+@kernel
 def sum_squares(table, rows, sums, ALIGNED: tl.constexpr):
     """One sum for each program, in float64, where no square overflows or vanishes."""
     row, start, stop = locate(table, rows, ALIGNED)
@@ -44,7 +44,7 @@ def sum_squares(table, rows, sums, ALIGNED: tl.constexpr):
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 
-@_kernel
+@kernel
 def adam(
     table,
     rows,
@@ -70,13 +70,13 @@ def adam(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
-    average = _average(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1), seed(row, 2)
     factor, rate, step = tl.load(scale), lr * tl.load(lr_factor), step_of(row)
-    step_size = tl.div_rn(rate, _debias(log_beta1, step))
-    root_factor = tl.div_rn(1.0, tl.sqrt_rn(_debias(log_beta2, step)))
+    step_size = tl.div_rn(rate, debias(log_beta1, step))
+    root_factor = tl.div_rn(1.0, tl.sqrt_rn(debias(log_beta2, step)))
     codings = scales_of(row, 0), scales_of(row, 1)
     for offset in range(start, stop, TILE):
         at = tile_of(row, offset, stop, ALIGNED, CODED)
@@ -90,10 +90,35 @@ def adam(
         store_moment(first, codings[0], at, m, seeds[1], CODED)
         store_moment(second, codings[1], at, v, seeds[2], CODED)
         store_weight(weight, master, at, new, seeds[0])
-        _follow(average, at, w, new)
+        follow(average, at, w, new)
 
 
-@_kernel
+@kernel
+def lion(
+    table, rows, skip, scale, lr, lr_factor, rest1, rest2, decay, cautious, ema_rest, ema_warmup,
+    CODED: tl.constexpr, ALIGNED: tl.constexpr,
+):  # fmt: skip
+    if tl.load(skip):
+        return
+    row, start, stop = locate(table, rows, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
+    moment, coding = operand(row, 3, ALIGNED), scales_of(row, 0)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
+    seeds = seed(row, 0), seed(row, 1)
+    factor, rate = tl.load(scale), lr * tl.load(lr_factor)
+    for offset in range(start, stop, TILE):
+        at = tile_of(row, offset, stop, ALIGNED, CODED)
+        m = load_moment(moment, coding, at, CODED)
+        gap, w = load(grad, at) * factor - m, load_weight(weight, master, at)
+        mixed = m + rest1 * gap
+        update = (mixed > 0).to(tl.float32) - (mixed < 0).to(tl.float32)
+        new = _shrunk(w, update, 1 - rate * decay, cautious) - rate * update
+        store_moment(moment, coding, at, m + rest2 * gap, seeds[1], CODED)
+        store_weight(weight, master, at, new, seeds[0])
+        follow(average, at, w, new)
+
+
+@kernel
 def sgd(
     table,
     rows,
@@ -111,9 +136,9 @@ def sgd(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     buffer = operand(row, 3, ALIGNED)
-    average = _average(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, rate = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -125,19 +150,19 @@ def sgd(
             store(buffer, at, b, seeds[1])
         new = w - rate * g
         store_weight(weight, master, at, new, seeds[0])
-        _follow(average, at, w, new)
+        follow(average, at, w, new)
 
 
-@_kernel
+@kernel
 def adagrad(
     table, rows, skip, scale, lr, lr_factor, eps, l2, ema_rest, ema_warmup, ALIGNED: tl.constexpr
 ):
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     squares = operand(row, 3, ALIGNED)
-    average = _average(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, rate = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -148,10 +173,10 @@ def adagrad(
         store(squares, at, total, seeds[1])
         new = w - rate * tl.div_rn(g, tl.sqrt_rn(total) + eps)
         store_weight(weight, master, at, new, seeds[0])
-        _follow(average, at, w, new)
+        follow(average, at, w, new)
 
 
-@_kernel
+@kernel
 def muon_direction(
     table, rows, skip, scale, momentum, nesterov, CODED: tl.constexpr, ALIGNED: tl.constexpr
 ):
@@ -170,7 +195,7 @@ def muon_direction(
             store(out, at, direction, buffer_seed)
 
 
-@_kernel
+@kernel
 def muon_descend(
     table,
     rows,
@@ -188,32 +213,32 @@ def muon_descend(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, update = _parameter(row, ALIGNED)
-    average = _average(row, ema_rest, ema_warmup, ALIGNED)
+    weight, master, update = parameter_of(row, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     rate, weight_seed = lr * tl.load(lr_factor), seed(row, 0)
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         o, w = load(update, at), load_weight(weight, master, at)
         new = _shrunk(w, o, 1 - rate * decay, cautious) - rate * update_scale * o
         store_weight(weight, master, at, new, weight_seed)
-        _follow(average, at, w, new)
+        follow(average, at, w, new)
 
 
 @triton.jit
-def _parameter(row, ALIGNED: tl.constexpr):
+def parameter_of(row, ALIGNED: tl.constexpr):
     return operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
 
 
 @triton.jit
-def _average(row, rest, warmup, ALIGNED: tl.constexpr):
-    """What `_follow` takes: the operand, the new weight's share, and whether this is update 1."""
+def average_of(row, rest, warmup, ALIGNED: tl.constexpr):
+    """What `follow` takes: the operand, the new weight's share, and whether this is update 1."""
     step = step_of(row)
     share = tl.maximum(tl.div_rn(9.0 * warmup, 10 + step.to(tl.float32)), rest)
     return operand(row, 5, ALIGNED), share, step == 1
 
 
 @triton.jit
-def _follow(average, at, old, new):
+def follow(average, at, old, new):
     """Moves the average, if there is one, towards the new weight. It starts as the old one."""
     target, share, is_first = average
     if target[1] != ABSENT:
@@ -242,6 +267,6 @@ def _accumulate(buffer, g, momentum, nesterov):
 
 
 @triton.jit
-def _debias(log_beta, step):
+def debias(log_beta, step):
     """1 − β^step. In float32 the subtraction would cancel."""
     return (1 - tl.exp(step.to(tl.float64) * log_beta)).to(tl.float32)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""One launch over many tensors: the table that the host writes and each program reads.
+"""One launch over many tensors: the table that `rows` writes and each program reads.
 
 A row describes tensors that line up element for element. Their formats are data in the row, not
 compile-time constants, so a kernel has few builds and the self-check can run them all: one for
@@ -8,18 +8,10 @@ rows that allow 16-byte accesses and one for the rest, and the same again where 
 
 from __future__ import annotations
 
-import math
-from array import array
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from optim_kernels import quantization
-from optim_kernels.operands import Noise
 from optim_kernels.triton import formats
 
 # With four elements a thread, 16-bit and 32-bit accesses share one layout of the registers.
@@ -29,71 +21,10 @@ SPAN = tl.constexpr(16 * TILE.value)  # The elements of one program.
 BLOCK = tl.constexpr(quantization.BLOCK)
 
 # A row's columns. Each operand takes two: its address and its format.
-_FIRST_PROGRAM, _NUMEL, _STEP, _NOISE_KEY, _NOISE_OFFSET = map(tl.constexpr, range(5))
-_ROW_LENGTH, _SCALES, _OPERANDS = map(tl.constexpr, (5, 6, 8))
-_MAX_OPERANDS = 6
-_WIDTH = tl.constexpr(_OPERANDS.value + 2 * _MAX_OPERANDS)
-
-
-class Row(NamedTuple):
-    """Dense tensors of one size and element order. Any but the first may be absent."""
-
-    operands: Sequence[Tensor | None]
-    step: Tensor | None = None
-    noise: Noise | None = None
-    scales: Sequence[Tensor] = ()
-    """Of the moments, if they are in codes. The row then counts each block as a full one."""
-
-
-class Table(NamedTuple):
-    cells: Tensor
-    rows: int
-    programs: int
-    aligned: bool
-
-
-def tables(rows: Sequence[Row], device: torch.device) -> Iterator[Table]:
-    """The rows that are aligned, then the others, each in the order given."""
-    span, width = SPAN.value, _WIDTH.value
-    cells = {True: array("q"), False: array("q")}
-    programs = {True: 0, False: 0}
-    for operands, step, noise, scales in rows:
-        assert operands[0] is not None
-        numel = operands[0].numel()
-        coding = [0, 0, 0]
-        if scales:
-            coding[: 1 + len(scales)] = (
-                math.prod(operands[0].shape[scales[0].ndim - 1 :]),
-                *(each.data_ptr() for each in scales),
-            )
-            numel = BLOCK.value * scales[0].numel()
-        codes = formats.NEAREST if noise is None else formats.STOCHASTIC
-        pairs, low_bits = [0] * (2 * _MAX_OPERANDS), 4 * (coding[0] or numel)
-        for place, tensor in enumerate(operands):
-            if tensor is not None:
-                pairs[2 * place] = address = tensor.data_ptr()
-                pairs[2 * place + 1] = codes[tensor.dtype]
-                low_bits |= address
-        aligned = low_bits % 16 == 0
-        key, offset = noise or (0, 0)
-        counter = 0 if step is None else step.data_ptr()
-        cells[aligned].extend((programs[aligned], numel, counter, key % 2**32, offset))
-        cells[aligned].extend((*coding, *pairs))
-        programs[aligned] += -(-numel // span)
-    for aligned, flat in cells.items():
-        if programs[aligned]:
-            yield Table(_upload(flat, device), len(flat) // width, programs[aligned], aligned)
-
-
-def _upload(cells: array[int], device: torch.device) -> Tensor:
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "The triton back end cannot be captured in a CUDA graph, whose replays would read "
-            "stale addresses. Call it outside the graph."
-        )
-    # From pageable memory the copy would wait for the stream. torch keeps pinned memory out of
-    # use until the copy is done.
-    return torch.frombuffer(cells, dtype=torch.int64).pin_memory().to(device, non_blocking=True)
+_FIRST_PROGRAM, _INDEX, _NUMEL, _STEP, _NOISE_KEY, _NOISE_OFFSET = map(tl.constexpr, range(6))
+_ROW_LENGTH, _SCALES, _OPERANDS = map(tl.constexpr, (6, 7, 9))
+MAX_OPERANDS = 6
+_WIDTH = tl.constexpr(_OPERANDS.value + 2 * MAX_OPERANDS)
 
 
 @triton.jit
@@ -107,12 +38,29 @@ def locate(table, rows, ALIGNED: tl.constexpr):
         begun = tl.load(table + middle * _WIDTH + _FIRST_PROGRAM) <= program
         low = tl.where(begun, middle, low)
         high = tl.where(begun, high, middle)
-    row = table + low * _WIDTH
+    row = row_at(table, low)
     start = (program - tl.load(row + _FIRST_PROGRAM)) * SPAN
     stop = tl.minimum(start + SPAN, tl.load(row + _NUMEL))
     if ALIGNED:
         stop = tl.multiple_of(stop, 4)
     return row, start, stop
+
+
+@triton.jit
+def row_at(table, place):
+    return table + place * _WIDTH
+
+
+@triton.jit
+def index_of(row):
+    """Its place among the shards that the host was given."""
+    return tl.load(row + _INDEX)
+
+
+@triton.jit
+def programs_of(row):
+    first = tl.load(row + _FIRST_PROGRAM)
+    return first, first + tl.cdiv(tl.load(row + _NUMEL), SPAN)
 
 
 @triton.jit

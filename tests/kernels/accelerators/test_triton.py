@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_factory import build_optimizer
-from optim_kernels import self_check
+from optim_kernels import check_cases
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.selection import select
 from tests.kernels.accelerators import compiler
@@ -29,19 +29,25 @@ GPUS = {
 def self_check_builds(device, capability):
     from optim_kernels.triton import TritonBackend
 
-    cases = [case for _, case, _ in self_check._cases()]
-    return compiler.builds(capability, lambda: [case(TritonBackend(device)) for case in cases])
+    def check():
+        for case in check_cases.cases():
+            for backend in TritonBackend(device).variants(case.kernels[0]):
+                case.run(backend)
+
+    return compiler.builds(capability, check)
 
 
 @on("compiler")
 @pytest.mark.parametrize("capability", GPUS)
 def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capability):
-    from optim_kernels.triton import elementwise
+    from optim_kernels.triton import elementwise, lamb
 
     instruction, shared_memory = GPUS[capability]
     builds = list(self_check_builds(device, capability).values())
-    kernels = {n for n, f in vars(elementwise).items() if getattr(f, "do_not_specialize", None)}
-    expected = [*kernels, "adam", "muon_direction"] * 2 + ["_lower_triangle"] * 3  # Two take codes.
+    members = (vars(elementwise) | vars(lamb)).items()
+    kernels = {n for n, f in members if getattr(f, "do_not_specialize", None)} - {"lamb_totals"}
+    takes_codes = ["adam", "lion", "muon_direction"]
+    expected = [*kernels, *takes_codes] * 2 + ["lamb_totals"] + ["_lower_triangle"] * 3
     assert sorted(b.name for b in builds) == sorted(expected)
     for build in builds:
         ptx = build.asm["ptx"]
@@ -60,7 +66,7 @@ def test_no_step_needs_a_build_that_the_self_check_has_not_run(device):
     from optim_kernels import triton
 
     def train():
-        for rule in ("muon", "ema_adamw", "adam", "sgd", "adagrad"):
+        for rule in ("muon", "ema_adamw", "adam", "sgd", "adagrad", "lion", "lamb"):
             for dtype, precision in ((torch.float32, "native"), (torch.bfloat16, "master")):
                 sides = [(256, 512), (512, 256), (256, 256), (1, 17), (3, 1), (16, 16)]
                 model = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in sides).to(dtype)

@@ -14,7 +14,7 @@ from optim_kernels.updates import MatrixJob, Muon
 from tests import oracles
 from tests.kernels.accelerators.checks import backend_name, bits, no_host_sync
 from tests.kernels.accelerators.targets import everywhere, on
-from tests.kernels.updates import adagrad, adam, muon, sgd
+from tests.kernels.updates import adagrad, adam, muon, sgd, update_of
 
 STEP, SCALE, MARGIN = 4, 0.37, 16
 ADAM = {"lr": 0.2, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}
@@ -59,6 +59,11 @@ RULES = {
         adagrad(0.2, 1e-3, 0.3),
         functools.partial(oracles.adagrad, lr=0.2, eps=1e-3, weight_decay=0.3),
         ("sum",),
+    ),
+    "lion": (
+        update_of("lion", 0.2, 0.3, betas=(0.83, 0.91)),
+        functools.partial(oracles.lion, lr=0.2, betas=(0.83, 0.91), weight_decay=0.3),
+        "m",
     ),
     "muon": (muon(0.2, 0.9, True, 0.3), muon_around_a_given_update, "b"),
 }
@@ -158,7 +163,7 @@ def test_each_rule_follows_float64_on_ragged_sizes_and_writes_nothing_else(devic
     ]
     assert_follows_the_oracle(backend, name, shards)
     assert margins() == before
-    fused = backend.name == "triton" or name == "adamw"
+    fused = backend.name == "triton" or name in ("adamw", "ema_adamw")
     assert {kernel for _, kernel in backend.ran} == {backend.name if fused else "portable"}
 
 
