@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -11,11 +12,18 @@ from typing import Any, NoReturn
 
 import yaml
 
+from optim_factory.config.provenance import warn
 from optim_factory.config.tree import MAX_DEPTH, Deferred, KeyPath, SizeGuard
 from optim_factory.errors import ConfigError, did_you_mean
 
 MAX_BYTES = 2**20
 
+_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub")
+_UNREAD = {
+    ".toml": ("TOML", "Load it with tomllib"),
+    ".py": ("Python", "Import it yourself"),
+    ".ini": ("INI", "Load it with configparser"),
+}
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -28,12 +36,36 @@ _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")  # One, or a thousand? The key's type decides.
 _NO_SPACE = re.compile(r"[A-Za-z_][\w.-]*(:[^\s/\\]|：|=)")
 _NO_SPACE_ERROR = "a key needs a colon and a space after it", "Write `key: value`."
+_SECOND_MERGE = (
+    "a second `<<` is merged over the first, which other parsers may drop. "
+    "Write one `<<: [*a, *b]`, in which the first wins."
+)
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200d\u202f\u3000]")
 
 
-def read_file(path: Path) -> tuple[Any, dict[KeyPath, int]]:
-    """The data in a file, and the line of each key."""
-    text = _decode(_read_bytes(path))
+def read_text(path: Path) -> str:
+    return _decode(_read_bytes(path))
+
+
+def is_script(path: Path, text: str) -> bool:
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return False
+    return path.suffix.lower() in _SCRIPTS or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
+
+
+def read_data(path: Path, text: str) -> tuple[Any, dict[KeyPath, int]]:
+    """The data in a file's text, and the line of each key."""
+    if (unread := _UNREAD.get(path.suffix.lower())) is None:
+        return _parse_file(path, text)
+    with contextlib.suppress(ConfigError):  # It may be YAML under another name.
+        data, lines = _parse_file(path, text)
+        if isinstance(data, dict) and all(key.isidentifier() for key in data):
+            return data, lines
+    fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
+    raise ConfigError(f"{unread[0]} files are not read", fix=fix)
+
+
+def _parse_file(path: Path, text: str) -> tuple[Any, dict[KeyPath, int]]:
     if (as_yaml := _json_as_yaml(text, path)) is not None:
         text = as_yaml
     return parse(text, str(path))
@@ -69,7 +101,9 @@ def _read_bytes(path: Path) -> bytes:
         fix = near or f"A relative path starts from {Path.cwd()}."
         raise ConfigError("no such file", fix=fix) from None
     except (OSError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"cannot be read ({error})", fix="Name a YAML or JSON file.") from None
+        raise ConfigError(
+            f"cannot be read ({error})", fix="Name a YAML, JSON or shell file."
+        ) from None
     if len(raw) > MAX_BYTES:
         fix = "Check that this is the config file."
         raise ConfigError(f"larger than the limit of {MAX_BYTES:,} bytes", fix=fix)
@@ -208,7 +242,9 @@ class _Composer:
             event = next(self._events)
             value = self._value(event, (*path, key))
             if key == "<<":
-                inherited = self._inherit(value, line) | inherited
+                if inherited:  # Parsers differ: some merge both, and some drop the first.
+                    warn(f"{self._name}, line {line}: {_SECOND_MERGE}")
+                inherited |= self._inherit(value, line)
                 continue
             if value is None and _NO_SPACE.match(key):
                 raise self.error(line, *_NO_SPACE_ERROR, key=key)

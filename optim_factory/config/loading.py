@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import functools
 import itertools
+import typing
 from collections.abc import Iterable
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from optim_factory.config import dialects, files
+from optim_factory.config import dialects
+from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
+from optim_factory.config.merging import (
+    ROOT,
+    apply_override,
+    given_later,
+    merge,
+    own_origins,
+    scope_of,
+)
 from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember, warn
-from optim_factory.config.sources import plain, read_source
+from optim_factory.config.scripts import settle
+from optim_factory.config.sources import read_source
+from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.tree import (
     Deferred,
     Document,
@@ -22,17 +31,13 @@ from optim_factory.config.tree import (
     KeyPath,
     Origin,
     Origins,
-    SizeGuard,
-    as_node,
     children,
-    from_node,
     lookup,
     split_key,
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
 from optim_factory.errors import ConfigError, listed
 
-ROOT = "hyperparams"
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
 _SPELLINGS = (
     ("num_warmup_steps", "warmup_ratio"),
@@ -48,12 +53,13 @@ def load_config(
     """Merges the sources left to right, applies the overrides and validates the result.
 
     Args:
-        sources: YAML or JSON paths, dicts, `DictConfig`s, dataclasses, namespaces or argv lists.
-            Where one has a `hyperparams:` section, only that is read.
+        sources: Paths of YAML, JSON or launch scripts, dicts, `DictConfig`s, dataclasses, pydantic
+            models, namespaces or argv lists. Where one has a `hyperparams:` section, only that is
+            read.
         overrides: `key.path=value` strings that address the result, such as
             `optimizer.learning_rate=3e-4`.
-        dialect: `native`, `mindspeed_mm`, `mindspeed`, `archai` or `hf`. `auto` reads our own
-            format unless a source has keys that only another framework uses.
+        dialect: `native`, or a framework's name from docs/frameworks.md, such as `hf`. `auto`
+            reads our own format unless a source has keys that only another framework uses.
 
     Raises:
         ConfigError: With the source, the key, the value and the fix.
@@ -78,10 +84,15 @@ def load_on_top(
 
 def _combined(sources: Iterable[object], overrides: Iterable[str] | None, dialect: str) -> Document:
     merged = Document({ROOT: {}}, {(): Origin("load_config")})
-    for layer in _layers([read_source(source) for source in sources], dialect):
-        merged = _merge(merged, layer)
-    for override in [overrides] if isinstance(overrides, str) else overrides or ():
-        merged = _override(merged, override)
+    documents = [read_source(source) for source in sources]
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    for index, document in enumerate(documents):
+        if document.program:
+            settle(document.data, functools.partial(given_later, documents[index + 1 :], overrides))
+    for layer in _layers(documents, dialect):
+        merged = merge(merged, layer)
+    for override in overrides:
+        merged = apply_override(merged, override)
     return merged
 
 
@@ -107,7 +118,7 @@ def _load_for(kind: str, cfg: object) -> TrainHyperParams:
         raise ConfigError(f"has no {kind} settings", fix=fix, source=document.origins[()].place)
     if not _is_ours(document) and _reads_as_section(document, kind):
         document = document.nested(kind)
-    return _build(_merge(Document({ROOT: {}}), _layers([document], "auto")[0]))
+    return _build(merge(Document({ROOT: {}}), _layers([document], "auto")[0]))
 
 
 def _lone_section(document: Document) -> str | None:
@@ -119,6 +130,8 @@ def _is_ours(document: Document) -> bool:
     data = document.data
     if ROOT in data:
         return True
+    if dialects.is_claimed(document):
+        return False
     if document.from_command_line and not any(isinstance(data.get(k), dict) for k in SECTIONS):
         return False
     has_section = any(isinstance(data.get(k), dict | Interpolation | Deferred) for k in SECTIONS)
@@ -128,7 +141,7 @@ def _is_ours(document: Document) -> bool:
 def _reads_as_section(document: Document, kind: str) -> bool:
     """Whether flat keys are more likely one of our sections than another framework's file."""
     keys = document.data.keys()
-    if keys <= field_types(TrainHyperParams).keys():
+    if dialects.is_claimed(document) or keys <= field_types(TrainHyperParams).keys():
         return False
     only_ours = (keys & SECTIONS[kind].known_keys()) - dialects.known_keys()
     return len(only_ours) >= len(dialects.foreign_keys(document))
@@ -154,23 +167,29 @@ def _under_root(document: Document) -> Document:
     if ROOT not in document.data:
         kind = _lone_section(document)
         return document.nested(ROOT, kind) if kind else document.nested(ROOT)
-    own = document.data[ROOT] or {}
+    own, told = document.data[ROOT] or {}, []
     for kind, section in SECTIONS.items():
         keys = children(document.data.get(kind)).keys()
-        if isinstance(own, dict) and kind not in own and keys and keys <= section.known_keys():
+        # A section that the inner one refers to, or is an alias of, is read through it.
+        inner = repr(lookup(own, (kind,)))
+        is_read = f"${{{kind}" in inner or repr(document.data.get(kind)) == inner
+        if isinstance(own, dict) and keys & section.known_keys() and not is_read:
             place = place_of(kind, document.origins)
-            warn(f"{place}: {kind} is outside {ROOT}, so it is not read. Indent it.")
-    return document
+            fix = f"Move its keys to {ROOT}.{kind}." if kind in own else "Indent it."
+            if kind in own or keys <= section.known_keys():
+                warn(f"{place}: {kind} is outside {ROOT}, so it is not read. {fix}")
+                told.append(kind)
+    return dialects.surveyed(document, ROOT, told)
 
 
 def _translated(document: Document, dialect: str, earlier: list[Document]) -> Document:
-    translation = read_source(dialects.translate(document, dialect))
-    origin = Origin(f"{document.origins[()].place} (read as {dialect})")
+    translation = dialects.read(document, dialect)
+    origin = translation.origins[()]
     defaults = dialects.DIALECTS[dialect]().translate()
     reset = {
         ".".join(key): None
         for layer in earlier
-        for key, at in _own_origins(layer).items()
+        for key, at in own_origins(layer).items()
         if key in translation.origins and not at.is_default and len(key) < 3
         if not isinstance(value := lookup(translation.data, key), dict)
         if lookup(defaults, key) == value != lookup(layer.data, (ROOT, *key))
@@ -180,75 +199,13 @@ def _translated(document: Document, dialect: str, earlier: list[Document]) -> Do
             f"{origin.place} is a whole config, and resets {listed(reset)} of the sources before "
             f"it to {dialect}'s defaults. Put it first, or write it in our own format."
         )
-    return Document(translation.data, dict.fromkeys(translation.origins, origin))
-
-
-def _merge(merged: Document, layer: Document) -> Document:
-    for path in [(ROOT,), *((ROOT, kind) for kind in SECTIONS)]:
-        parent = lookup(layer.data, path[:-1])
-        if isinstance(parent, dict) and parent.get(path[-1], ...) is None:
-            del parent[path[-1]]  # A heading with nothing under it must not wipe earlier sources.
-        for side, other in ((merged, layer), (layer, merged)):
-            if isinstance(section := lookup(other.data, path), dict) and section:
-                _expand(side, path, merged.data | layer.data | side.data)
-    return merged.merged(layer)
-
-
-def _expand(document: Document, path: KeyPath, context: dict[str, Any]) -> None:
-    """Resolves a section given as `${preset}`, so that other keys can merge into it."""
-    parent = lookup(document.data, path[:-1])
-    if isinstance(lookup(document.data, path), Interpolation | Deferred):
-        with blame_origins(_own_origins(document)):
-            parent[path[-1]] = plain(resolve(_scope(context), path, hide=1))
-
-
-def _override(merged: Document, override: object) -> Document:
-    origin = Origin(f"override {override!r:.100}")
-    key, equals, text = str(override).partition("=")
-    path = (ROOT, *split_key(key.strip().lstrip("+")))
-    with blame_origins({(): origin}):
-        if not isinstance(override, str) or not equals or len(path) == 1 or not text.strip():
-            fix = "Write key.path=value, such as optimizer.learning_rate=3e-4."
-            raise ConfigError("not an assignment", fix=fix)
-        SizeGuard().count(1, len(path))
-        value = files.parse(text, origin.place, numbered=False)[0]
-        for length in range(1, len(path)):
-            _expand(merged, path[:length], merged.data)
-        assignment = read_source(Document({path[-1]: value}, {(): origin}).nested(*path[:-1]).data)
-        assignment.origins = {
-            key: origin
-            for key in assignment.origins
-            if key[: len(path)] == path or key not in merged.origins
-        } | {(): merged.origins[()]}
-        if len(path) > 3 and merged.origins.get(setting := path[:3], origin).is_default:
-            assignment.origins[setting] = origin  # With one item changed, it is a default no more.
-        if not any(isinstance(lookup(merged.data, path[:n]), list) for n in range(len(path))):
-            return _merge(merged, assignment)
-        node = as_node({ROOT: merged.data[ROOT]})
-        try:
-            OmegaConf.update(node, ".".join(path), lookup(assignment.data, path))
-        except (OmegaConfBaseException, TypeError, ValueError, IndexError):
-            fix = "Address an item that exists, such as lr_groups[0].lr, or assign the whole list."
-            raise ConfigError("no such list item", fix=fix, key=key, value=value) from None
-    origins = merged.origins | assignment.origins
-    return Document(merged.data | from_node(node), origins, merged.classes)
-
-
-def _scope(data: dict[str, Any]) -> dict[str, Any]:
-    """What `${...}` sees: the sources' top level, and our keys with or without `hyperparams.`."""
-    own = data[ROOT]
-    return (own if isinstance(own, dict) else {}) | data
-
-
-def _own_origins(document: Document) -> Origins:
-    own = {key[1:]: at for key, at in document.origins.items() if key[:1] == (ROOT,)}
-    return {(): document.origins[()]} | own
+    return translation
 
 
 def _build(merged: Document) -> TrainHyperParams:
-    origins = _own_origins(merged)
+    origins = own_origins(merged)
     with blame_origins(origins):
-        data = _section(resolve(_scope(merged.data), (ROOT,), hide=1), ROOT)
+        data = _section(resolve(scope_of(merged.data), (ROOT,), hide=1), ROOT)
         cls = merged.classes.get((ROOT,), TrainHyperParams)
         for key in data:
             if key not in field_types(cls):
@@ -268,6 +225,8 @@ def _build_group_schedules(
     data: dict[str, Any], classes: dict[KeyPath, type], origins: Origins
 ) -> None:
     """A group could build its own, but would not know the class or the file that it came from."""
+    if "scheduler" in _group_class(data, classes)._their_keys():
+        return
     for index, group in children(lookup(data, ("optimizer", "lr_groups"))).items():
         if isinstance(keys := lookup(group, ("scheduler",)), dict):
             key = f"optimizer.lr_groups[{index}]"
@@ -277,6 +236,20 @@ def _build_group_schedules(
             with under(key):
                 section = SECTIONS["scheduler"].build(keys, given_class=given_class, place=place)
             group["scheduler"] = section
+
+
+def _group_class(data: dict[str, Any], classes: dict[KeyPath, type]) -> type[LRGroupConfig]:
+    """The class that the optimizer's config declares for its groups."""
+    name = str(lookup(data, ("optimizer", "optimizer_type"))).strip()
+    cls = classes.get((ROOT, "optimizer")) or SECTIONS["optimizer"].registry.classes.get(name)
+    if not (cls and issubclass(cls, SECTIONS["optimizer"].base)):
+        return LRGroupConfig
+    ensure_dataclass(cls)
+    hints: list[Any] = [field_types(cls)["lr_groups"]]
+    for hint in hints:
+        hints += typing.get_args(hint)
+    declared = (hint for hint in hints if hasattr(hint, "_their_keys"))
+    return next(declared, LRGroupConfig)
 
 
 def _without_defaults(keys: dict[str, Any], path: KeyPath, origins: Origins) -> dict[str, Any]:

@@ -155,19 +155,26 @@ class OptimizerConfig(Settings):
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
         groups = self.lr_groups or []
-        if any(group.settings for group in groups):
+        if any(group.settings for group in self._groups()):
             replace(self, lr_groups=None)  # A subclass's own checks, so that no group is blamed.
         for index, group in enumerate(groups):
             with under(f"lr_groups[{index}]"):
-                groups[index] = self._checked_group(group)
+                checked = self._checked_group(group._as_ours())
+                if "settings" not in group._their_keys():
+                    if checked.settings != group.settings:
+                        groups[index] = copy.copy(group)  # It may serve another config too.
+                    groups[index]._respell("settings", checked.settings)
+
+    def _groups(self) -> list[LRGroupConfig]:
+        """`lr_groups`, without the keys that a subclass of the group has for itself."""
+        return [group._as_ours() for group in self.lr_groups or ()]
 
     def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
         """The group, once it is known to fit this rule."""
         if group.adamw_lr is not None and len(self._algorithms()) == 1:
             problem = f"{self.optimizer_type} has one rate, where Muon has a second for AdamW"
             raise ConfigError(problem, fix="Use `lr`.", key="adamw_lr", value=group.adamw_lr)
-        if (settings := checked_settings(self, group)) != group.settings:
-            group = copy.copy(group)  # It may serve another config too.
+        settings, group = checked_settings(self, group), copy.copy(group)
         group._respell("settings", settings)
         group._check_selects()
         return group

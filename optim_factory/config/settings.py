@@ -135,6 +135,8 @@ def hidden_key(cls: Any, key: str) -> dataclasses.Field[Any] | None:
     is_newer = ours.kw_only and first.__module__.startswith("optim_factory.")
     if field is ours or not is_newer or default_of(field) is dataclasses.MISSING:
         return None
+    if key in getattr(cls, "_their_keys", tuple)():
+        return ours
     try:
         _within(coerce(default_of(field), field_types(first)[key]), ours.metadata)
     except ConfigError:

@@ -15,10 +15,12 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from optim_factory import _compat
-from optim_factory.config import files, interpolation
+from optim_factory.config import composing, files, interpolation
+from optim_factory.config.command_line import read_argv
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
+from optim_factory.config.scripts import read_script
 from optim_factory.config.settings import Settings
 from optim_factory.config.tree import (
     CHARACTERS_PER_VALUE,
@@ -44,10 +46,10 @@ def read_source(source: object) -> Document:
         if isinstance(source, Mapping):
             return _read_data(source, name)
         if isinstance(source, list | tuple | ListConfig):
-            return _read_data(_parse_argv(list(source)), "command line", from_command_line=True)
+            return _read_data(read_argv(list(source)), "command line", from_command_line=True)
         if isinstance(source, argparse.Namespace | types.SimpleNamespace):
             return _read_data(vars(source), name, from_command_line=True)
-        if dataclasses.is_dataclass(source) and not isinstance(source, type):
+        if _is_model(source) or (dataclasses.is_dataclass(source) and not isinstance(source, type)):
             return _read_data(source, name)
         fix = (
             "Pass a path, a dict, a DictConfig, a dataclass instance, a namespace or an argv list."
@@ -61,9 +63,29 @@ def plain(value: Any) -> Any:
 
 
 def _read_path(path: Path) -> Document:
-    data, lines = files.read_file(path)
-    if data is None or data == {}:
-        raise ConfigError("the file is empty", fix="Write settings in it, or leave it out.")
+    text = files.read_text(path)
+    if files.is_script(path, text):
+        return read_script(path.expanduser(), _read_config)
+    return _read_config(path, text)
+
+
+def _read_config(path: Path, text: str | None = None) -> Document:
+    document, _ = _read_file(path, text)
+    if not document.data:
+        fix = "Write settings in it, or leave it out."
+        raise ConfigError("the file is empty", fix=fix, source=str(path))
+    return composing.Composer(path, _read_file).composed(document)
+
+
+def _read_file(path: Path, text: str | None = None) -> tuple[Document, str | None]:
+    """One file's own keys, and the Hydra package that it declares."""
+    with blame_origins({(): Origin(str(path))}):
+        text = files.read_text(path) if text is None else text
+        return _located(path, *files.read_data(path, text)), composing.declared_package(text)
+
+
+def _located(path: Path, data: Any, lines: dict[KeyPath, int]) -> Document:
+    data = {} if data is None else data
     if not isinstance(data, dict):
         raise ConfigError("expected keys and values", fix="Write `key: value` lines.", value=data)
     document = _read_data(data, str(path))
@@ -81,23 +103,6 @@ def _read_data(source: Any, name: str, *, from_command_line: bool = False) -> Do
     if not isinstance(data, dict):
         raise ConfigError("expected keys and values", fix="Pass a section.", value=data)
     return Document(data, copier.origins, copier.classes, from_command_line)
-
-
-def _parse_argv(argv: list[Any]) -> dict[str, Any]:
-    """Flags by their argparse names. As in argparse, the last of a repeated flag holds."""
-    flags: dict[str, Any] = {}
-    name = None
-    for word in (word for token in argv for word in str(token).split()):
-        if word.startswith("--"):
-            name, has_value, value = word[2:].partition("=")
-            name = name.replace("-", "_")
-            flags[name] = value if has_value else True
-        elif name is not None and word != "\\":  # A script's line continuation.
-            flags[name] = word if flags[name] is True else f"{flags[name]} {word}"
-    if argv and not flags:
-        fix = "Pass several sources as separate arguments: load_config(*sources)."
-        raise ConfigError("a list is read as --flags, and this has none", fix=fix, value=argv)
-    return flags
 
 
 class _Copier:
@@ -132,12 +137,15 @@ class _Copier:
             ]
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self._copy_dataclass(value, path)
+        if _is_model(value):
+            return self.copy(dict(iter(value)), path, interpolate=False)
         return value
 
     def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
         keys = (field.name for field in dataclasses.fields(config) if field.init)
         fields = {key: getattr(config, key, None) for key in keys}
-        if isinstance(config, LRGroupConfig) and isinstance(config.settings, Mapping):
+        is_group = isinstance(config, LRGroupConfig) and "settings" not in config._their_keys()
+        if is_group and isinstance(config.settings, Mapping):
             del fields["settings"]
             fields |= config.settings
         data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
@@ -153,6 +161,12 @@ class _Copier:
             if isinstance(config, section.base):
                 data[f"{kind}_type"] = section.type_of(config)
         return data
+
+
+def _is_model(value: object) -> bool:
+    """A pydantic model, which iterates over its fields and its extras."""
+    kind = type(value)
+    return hasattr(kind, "__iter__") and any(hasattr(kind, n) for n in ("model_dump", "parse_obj"))
 
 
 def _stray_attributes(config: object) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from optim_factory import (
     AdamWConfig,
+    LRGroupConfig,
     OptimizerConfig,
     SchedulerConfig,
     WarmupStableDecaySchedulerConfig,
@@ -126,3 +127,26 @@ def test_a_built_in_schedule_leaves_a_subclass_its_own_key(key, value):
     mine = make_dataclass("Mine", [(key, type(value), value)], bases=(base,))
     curves = [run(build_scheduler(sgd(1.0), cls(**keys)), 20) for cls in (mine, base)]
     assert curves[0] == curves[1]
+
+
+@dataclass
+class TeamGroup(LRGroupConfig):
+    """A subclass from before groups had these keys."""
+
+    match: str = "prefix"
+    lr_scale: float = 0.5
+    start_step: int = -1
+    scheduler: str = "theirs"
+    settings: str = "theirs"
+
+
+def test_a_groups_own_keys_are_not_taken_for_ours():
+    @dataclass
+    class Team(AdamWConfig):
+        lr_groups: list[TeamGroup] | None = None
+
+    groups = [TeamGroup("a", 0.25, ["weight"], match="("), TeamGroup("b", include=["bias"])]
+    config = load_config({"optimizer": Team(learning_rate=0.125, lr_groups=groups)})
+    assert config.optimizer.lr_groups == groups
+    plain = [LRGroupConfig("a", 0.25, ["weight"]), LRGroupConfig("b", include=["bias"])]
+    assert list(map(vars, config.optimizer._groups())) == list(map(vars, plain))

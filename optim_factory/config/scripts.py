@@ -1,0 +1,251 @@
+"""Reads a launch script as the settings that its training command would get."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from optim_factory.config import command_line, files, shell
+from optim_factory.config.launches import TRAINING_FLAG, Launch, launches
+from optim_factory.config.provenance import warn
+from optim_factory.config.shell import MARK, Question, Unknown
+from optim_factory.config.tree import (
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    Origin,
+    literal,
+    split_key,
+)
+from optim_factory.errors import ConfigError
+
+_ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
+_ABOUT_UPDATES = re.compile(
+    r"--[\w.-]{0,60}?(lr|rate|decay|warmup|clip|norm|optim|adam|muon|momentum|sched|b?fp?16|seed"
+    r"|batch|accumulation|train.(iters|samples|epochs)|max.steps|deepspeed)"
+)
+_SAME_AS = {
+    "optimizer.learning_rate": ("lr", "learning_rate"),
+    "optimizer.weight_decay": ("weight_decay",),
+    "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
+    "optimizer.eps": ("adam_eps", "adam_epsilon"),
+    "optimizer.betas.0": ("adam_beta1",),
+    "optimizer.betas.1": ("adam_beta2",),
+    "scheduler.scheduler_type": ("lr_decay_style", "lr_scheduler_type"),
+    "scheduler.min_lr": ("min_lr",),
+    "scheduler.num_training_steps": ("train_iters", "max_steps"),
+    "scheduler.decay_end_step": ("lr_decay_iters",),
+    "scheduler.num_warmup_steps": ("lr_warmup_iters", "warmup_steps"),
+    "scheduler.warmup_ratio": ("lr_warmup_fraction", "warmup_ratio"),
+    "batch_size_per_gpu": ("micro_batch_size", "per_device_train_batch_size"),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "num_epoch": ("num_train_epochs",),
+    "seed": ("seed",),
+}
+_OUR_KEY = {flag: key for key, flags in _SAME_AS.items() for flag in flags}
+
+
+class Unsettled(Deferred):
+    """A flag's value that only running the script would tell."""
+
+    def __init__(self, flag: str, unknown: Unknown) -> None:
+        super().__init__(self._fail)
+        self._flag, self._unknown = flag, unknown
+        self.our_key = _OUR_KEY.get(flag.replace("-", "_").rpartition(".")[2], "")
+        """The key of ours that can stand in for it, if there is one."""
+
+    def _fail(self) -> NoReturn:
+        variable = self._unknown.variable
+        ways = [f"set {variable} in the environment"] if variable.isidentifier() else []
+        ways += [f"pass the override {self.our_key}=VALUE"] if self.our_key else []
+        ways += [f"pass ['--{self._flag}', 'VALUE'] as a later source"]
+        raise ConfigError(
+            f"depends on {self._unknown.cause}",
+            fix=f"The script is not run: write the value in it, or {', or '.join(ways)}.",
+            source=self._unknown.place,
+        )
+
+
+def settle(data: dict[str, Any], given: Callable[[KeyPath], Any]) -> None:
+    """Replaces each unsettled value whose key of ours is `given` a plain value later."""
+    for flag, value in data.items():
+        if isinstance(value, dict):
+            settle(value, given)
+        elif isinstance(value, Unsettled) and value.our_key:
+            later = given(split_key(value.our_key))
+            data[flag] = later if isinstance(later, str | int | float) else value
+
+
+class _Reading(NamedTuple):
+    """What one training command gets, on one way through the script."""
+
+    launch: Launch
+    flags: dict[str, Any]
+    config: Path | None
+    turn: Question | None
+
+
+def read_script(path: Path, read_config: Callable[[Path], Document]) -> Document:
+    """The flags of the training command, over the config file that it is given."""
+    readings: list[_Reading] = []
+    remarks: list[str] = []
+    failed: list[shell.Pass] = []
+    for each, turn in shell.passes(path, lambda each: bool(launches(each.calls))):
+        if not (found := launches(each.calls)):
+            failed = failed or [each]
+            continue
+        readings += (_reading(launch, each, turn) for launch in found)
+        remarks += each.remarks + _cut_off(each)
+        remarks += [f"{each.error} The rest is not read."] if each.error else []
+    if not readings:
+        raise _no_training(failed[0])
+    best = max(reading.launch.likelihood for reading in readings)
+    first, *others = (reading for reading in readings if reading.launch.likelihood == best)
+    for other in others:
+        if other.config != first.config:
+            unknown = _difference(first, other)
+            fix = "Load the config file that you mean."
+            problem = f"the config file depends on {unknown.cause}"
+            raise ConfigError(problem, fix=fix, source=unknown.place)
+    flags = _document(path, first, others)
+    if first.config:
+        flags = _over_config(flags, read_config(first.config), remarks)
+    for remark in dict.fromkeys(remarks):
+        warn(remark)
+    return flags
+
+
+def _no_training(each: shell.Pass) -> ConfigError:
+    if each.error:
+        return ConfigError(each.error.problem, fix=each.error.fix, source=each.error.source)
+    fix = "Load the script or the config file that holds the learning rate."
+    problem = "starts no command with optimizer settings or a config file"
+    return ConfigError(
+        problem, fix=" ".join([*(each.missing + each.remarks + _cut_off(each))[:3], fix])
+    )
+
+
+def _cut_off(each: shell.Pass) -> list[str]:
+    return [
+        f"{place}: {words[0]:.60} starts a new command, so the flags from here on are not passed. "
+        "End the line above with a backslash, and no space or comment after it."
+        for place, words, *_ in each.orphans
+        if any(map(_ABOUT_UPDATES.match, words))
+    ]
+
+
+def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Reading:
+    call, unknowns = launch.call, each.unknowns
+
+    def is_stray(word: str, flag: str, has_value: bool) -> bool:
+        if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
+            mentions = call.mentions.get(flag)
+            is_beside = not mentions or re.match(r"[\s=]+\\?[\"']?[$`<]", mentions[0].rest)
+            return has_value or not is_beside or command_line.holds_flags(unknown.variable)
+        is_setting = has_value and launch.config and command_line.ASSIGNMENT.fullmatch(word)
+        return bool(is_setting or re.fullmatch("-[A-Za-z]", word))
+
+    # An array's quoted item may hold a flag together with its value.
+    words = (w.split() if re.match(r"--[\w-]+\s", w) else [w] for w in launch.words if w.strip())
+    flags = command_line.split_flags((word for some in words for word in some), is_stray)
+    each.remarks += (command_line.comment_warning(call.place, text) for text in flags.comments)
+    for word in flags.strays:
+        if setting := command_line.ASSIGNMENT.fullmatch(word):
+            flags.values[setting[1]] = setting[2]
+        elif (unknown := unknowns.first(word)) and MARK.fullmatch(word) and _may_matter(unknown):
+            each.remarks.append(
+                f"{unknown.place}: the training command may get more flags from {unknown.cause}. "
+                "Pass them as a later source, or write them in the script."
+            )
+    values = {}
+    for flag, value in flags.values.items():
+        if unknown := unknowns.first(flag):
+            each.remarks.append(f"{unknown.place}: a flag's name depends on {unknown.cause}.")
+        else:
+            values[flag] = unknowns.first(str(value)) or value
+    return _Reading(launch, values, _config_file(launch, each), turn)
+
+
+def _may_matter(unknown: Unknown) -> bool:
+    """Scripts often pass on their arguments, or a variable for extras, with nothing in them."""
+    return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
+
+
+def _config_file(launch: Launch, each: shell.Pass) -> Path | None:
+    if not (name := launch.config):
+        return None
+    base, fix = os.path.normpath(name), "Load the config file itself, and then any flags."
+    if base in each.written:
+        problem = f"writes {each.unknowns.named(base):.200}, which the training command reads"
+        raise ConfigError(problem, fix=fix, source=each.written[base])
+    if path := shell.find(name, launch.call.folders):
+        return path
+    if unknown := each.unknowns.first(name):
+        problem = f"the config file depends on {unknown.cause}"
+        raise ConfigError(problem, fix=fix, source=unknown.place)
+    fix = f"Load the script from the folder that it is started in. Or {fix[0].lower()}{fix[1:]}"
+    raise ConfigError(f"passes {name:.200}, which is not found", fix=fix, source=launch.call.place)
+
+
+def _difference(first: _Reading, other: _Reading) -> Unknown:
+    """Why two training commands differ."""
+    if other.turn:
+        unknown = other.turn.unknown
+        return unknown._replace(cause=f"a branch that tests {unknown.cause}")
+    here, there = other.launch.call.place, first.launch.call.place
+    if here == there:
+        return Unknown(here, "which time this command is started")
+    return Unknown(here, f"which training command is meant, this or the one at {there}")
+
+
+def _document(path: Path, first: _Reading, others: list[_Reading]) -> Document:
+    """The flags on which all readings agree. The others raise if they are read."""
+    flags, launch = dict(first.flags), first.launch
+    for other in others:
+        for flag in first.flags | other.flags:
+            is_settled = not isinstance(flags.get(flag), Unknown)
+            if is_settled and first.flags.get(flag) != other.flags.get(flag):
+                flags[flag] = _difference(first, other)
+    document = Document({}, {(): Origin(str(path))}, {}, True, launch.program)
+    for flag, value in flags.items():
+        key = tuple(flag.replace("-", "_").split(".", 8 if first.config else 0))
+        origin = Origin(_place(launch.call, flag, value))
+        document.origins |= {key[:length]: origin for length in range(1, len(key) + 1)}
+        if isinstance(value, Unknown):
+            value = Unsettled(flag, value)
+        elif isinstance(value, str) and "${" in value:
+            value = Interpolation(literal(value))
+        elif isinstance(value, str) and first.config:
+            value = files.scalar(value)
+        _put(document.data, key, value)
+    return document
+
+
+def _put(data: dict[str, Any], path: KeyPath, value: Any) -> None:
+    for key in path[:-1]:
+        if not isinstance(data.get(key), dict):
+            data[key] = {}
+        data = data[key]
+    data[path[-1]] = value
+
+
+def _place(call: shell.Call, flag: str, value: object) -> str:
+    """Of the lines that spell a flag, the latest that also has its value, or else the latest."""
+    mentions = call.mentions.get(flag, [])
+    exact = [each for each in mentions if re.findall(r"[^\s=\"')]+", each.rest)[:1] == [value]]
+    return (exact or mentions)[0].place if mentions else call.place
+
+
+def _over_config(flags: Document, config: Document, remarks: list[str]) -> Document:
+    if "hyperparams" in config.data:
+        remarks += (
+            f"{flags.origins[key,].place}: --{key} is not read beside a file with `hyperparams`."
+            for key in flags.data
+            if TRAINING_FLAG.match(f"--{key}")
+        )
+    flags.from_command_line = False
+    return config.merged(flags)

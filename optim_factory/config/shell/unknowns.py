@@ -1,0 +1,88 @@
+"""What only running a script would tell, and the choices that stand in for it."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from optim_factory.config.tree import MAX_VALUES
+from optim_factory.errors import ConfigError
+
+_FIRST_MARK = 0xF0000
+MARK = re.compile("[\U000f0000-\U0010ffff]")
+
+
+class Unknown(NamedTuple):
+    """A piece of text, or the outcome of a test, that the script does not settle."""
+
+    place: str
+    cause: str
+    """Completes "depends on ..."."""
+    variable: str = ""
+    """The variable or the argument that is unset."""
+    presumed: str | None = None
+    """What it is when the script is started with nothing more given."""
+
+
+class Unknowns:
+    """Stands for each unknown by one private-use character, so that values stay plain strings."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Unknown, str] = {}
+        self._unknowns: dict[str, Unknown] = {}
+
+    def mark(self, unknown: Unknown) -> str:
+        if unknown not in self._marks:
+            if len(self._marks) >= MAX_VALUES:
+                raise ConfigError(f"expands past the limit of {MAX_VALUES:,} values")
+            self._marks[unknown] = chr(_FIRST_MARK + len(self._marks))
+            self._unknowns[self._marks[unknown]] = unknown
+        return self._marks[unknown]
+
+    def first(self, text: str) -> Unknown | None:
+        found = MARK.search(text)
+        return self._unknowns[found[0]] if found else None
+
+    def presumed(self, text: str) -> str:
+        """`text` with each unset variable empty, as a shell has it."""
+
+        def replace(mark: re.Match[str]) -> str:
+            presumed = self._unknowns[mark[0]].presumed
+            return mark[0] if presumed is None else presumed
+
+        return MARK.sub(replace, text)
+
+    def named(self, text: str) -> str:
+        """`text` with each unset variable by name, so that a test asked twice has one answer."""
+
+        def replace(mark: re.Match[str]) -> str:
+            unknown = self._unknowns[mark[0]]
+            return f"${unknown.variable}" if unknown.variable else f"<{unknown.place}>"
+
+        return MARK.sub(replace, text)
+
+
+class Question(NamedTuple):
+    """A test that could go either way."""
+
+    key: str
+    unknown: Unknown
+    presumed: bool | None = None
+    """The answer where it only asks whether an argument or a variable was given."""
+
+
+Status = bool | Question
+
+
+class Answers:
+    """The way that one pass over a script takes at each question."""
+
+    def __init__(self, given: dict[str, bool]) -> None:
+        self.given = dict(given)
+        self.asked: list[Question] = []
+
+    def decide(self, status: Status) -> bool:
+        if isinstance(status, bool):
+            return status
+        self.asked.append(status)
+        return self.given.setdefault(status.key, status.presumed is not False)

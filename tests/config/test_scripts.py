@@ -1,0 +1,180 @@
+"""Launch scripts as configs."""
+
+import pytest
+
+from optim_factory import load_config
+from tests.config.helpers import refusal, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+TRAIN = "torchrun --nproc_per_node 8 pretrain_gpt.py --train-iters 50"
+PRETRAIN = """#!/bin/bash
+source /opt/toolkit/set_env.sh  # 环境
+PEAK=${PEAK:-3e-4}
+DATA=<Specify path>_text
+STEPS=$((4000 / 2))
+MODEL_ARGS="
+    --lr $PEAK \\
+    --train-iters ${STEPS} \\
+    --bf16
+"
+SCHEDULE=(
+    --lr-decay-style cosine  # --lr 1
+    --min-lr 3e-5
+)
+torchrun --nnodes $(wc -l < hosts) pretrain_gpt.py $MODEL_ARGS $MOE_ARGS "${SCHEDULE[@]}" \\
+    --data-path $1 $DATA "$@" \\
+    2>&1 | tee logs/$(date +%F).log
+[ -d "$OUT" ] && find $OUT -type f -exec chmod 640 {} \\;
+"""
+FLAGS = "--lr 3e-4 --train-iters 2000 --bf16 --lr-decay-style cosine --min-lr 3e-5"
+
+
+@pytest.fixture
+def script(tmp_path):
+    return lambda text, name="run.sh": write(tmp_path, text, name)
+
+
+def rate(*sources, **options):
+    return load_config(*sources, **options).optimizer.learning_rate
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize(("newline", "name"), [("\n", "run.sh"), ("\r\n", "run")])
+def test_a_script_is_read_as_its_flags(script, encoding, newline, name):
+    path = script(PRETRAIN.replace("\n", newline).encode(encoding), name)
+    assert load_config(path) == load_config(FLAGS.split())
+
+
+def test_the_environment_counts_as_it_does_for_a_shell(script, monkeypatch):
+    monkeypatch.setenv("PEAK", "0.25")
+    assert rate(script(PRETRAIN)) == 0.25
+
+
+def test_an_error_names_the_line_of_the_flag(script):
+    assert refusal(script(PRETRAIN.replace("3e-5", "soon"))).source.endswith("run.sh, line 13")
+
+
+def test_nothing_is_run(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = f"touch a; echo >b; X=$(touch c)`touch d`; eval 'touch e'; mkdir f\n{TRAIN} --lr 0.5"
+    assert rate(script(text)) == 0.5
+    assert [path.name for path in tmp_path.iterdir()] == ["run.sh"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("LR=$(cat rate.txt)", "the command `cat`"),
+        ("LR=`echo 1 | bc`e-4", "the command `bc`"),
+        ("LR=$1", "the argument $1"),
+        ("LR=$RATE", "$RATE, which is not set"),
+        ("LR=${RATE:?}", "$RATE"),
+        ("LR=$((NODES * 2))e-5", "$NODES"),
+        ("LR=$((1.5 * 2))", "no whole number"),
+        ("LR=<your rate>", "<your rate>"),
+        ("LR=1; read -r LR", "the command `read`"),
+        ("declare -i LR; LR=1+1", "declare -i"),
+        ("LR=1; if [ -f big ]; then LR=2; fi", "a branch"),
+        ("LR=1; grep -q a b || LR=2", "a branch"),
+        ('case "$1" in a) LR=1;; b) LR=1;; c) LR=2;; *) exit 1;; esac', "a branch"),
+        ("LR=1; [ -f a ] && X=1; if [ -f b ]; then :; elif [ -z $X ]; then LR=2; fi", "a branch"),
+        ("f() { LR=1; [ -f a ] && return; LR=2; }; f", "a branch"),
+        ("LR=1; for f in *.bin; do LR=$((LR + 1)); done", "a loop"),
+        ("LR=1; while read line; do LR=$((LR + 1)); done < f; [ -f a ] && LR=0", "a branch"),
+    ],
+)
+def test_a_rate_that_needs_a_run_is_asked_for(script, setup, cause):
+    path = script(f"#!/bin/bash\n{setup}\n{TRAIN} --lr $LR --min-lr 0.01")
+    error = refusal(path)
+    assert error.source.endswith("run.sh, line 2")
+    assert cause in error.problem
+    assert "optimizer.learning_rate=VALUE" in error.fix
+    expected = load_config(["--train-iters 50 --lr 0.5 --min-lr 0.01"])
+    assert load_config(path, overrides=["optimizer.learning_rate=0.5"]) == expected
+    assert load_config(path, {"optimizer": {"learning_rate": 0.5}}) == expected
+    assert load_config(path, ["--lr", "0.5"]) == expected
+
+
+def test_a_flag_that_only_one_branch_passes_is_asked_for(script):
+    path = script(f'if [ "$1" = a ]; then A="--adam-beta2 0.9"; fi\n{TRAIN} --lr 0.5 $A')
+    assert refusal(path).key == "adam_beta2"
+    assert load_config(path, overrides=["optimizer.betas=[0.9,0.5]"]).optimizer.betas == (0.9, 0.5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'if [ -z "$A" ]; then exit 1; fi\n[ $# -lt 2 ] && exit 1\n: ${B:?}\nTRAIN --lr 0.5',
+        'if [ -z "$LR" ]; then LR=0.5; fi; TRAIN --lr $LR',
+        "if [ -d ckpt ]; then A='--load ckpt'; else A=--finetune; fi; TRAIN $A --lr 0.5",
+        'if [ "$RANK_ID" = 0 ]; then TRAIN --lr 0.5 | tee log; else TRAIN --lr 0.5; fi',
+        "while true; do TRAIN --lr 0.5 && break; N=$((N + 1)); done",
+        'main() { nohup TRAIN --lr=0.5 > log 2>&1 & }; main "$@"',
+        'CMD="TRAIN --lr 0.5"; echo $CMD --lr 1; srun -l --output=$DIR/%j.log sh -c "$CMD"',
+        "python prepare.py --seed 1; TRAIN --lr 0.5; python evaluate.py config.yaml",
+        "python -m torch.distributed.launch --nnodes 1 pretrain.py --train-iters 9 --lr 0.5",
+        "swift export; A=1 \\\nswift sft --learning_rate 0.5 --system 'a --learning_rate 1'",
+        "accelerate launch --config_file a.yaml a.py --learning_rate 0.5 --model_name_or_path m",
+    ],
+)
+def test_the_training_command_is_found(script, text):
+    assert rate(script(text.replace("TRAIN", TRAIN))) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("TRAIN --lr 1\nTRAIN --lr 2", "which training command"),
+        ("for LR in 1 2; do TRAIN --lr $LR; done", "which time"),
+        ("swift infer --model m --seed 1", "no command with optimizer settings"),
+        ("A='1\nTRAIN --lr 1", "no closing '"),
+        ("python train.py none.yaml", "none.yaml, which is not found"),
+        ("python train.py --config $1.yaml", "the argument $1"),
+        ("llamafactory-cli train $1", "the argument $1"),
+        ("sed -i s/1/2/ a.yaml; python train.py a.yaml", "writes a.yaml"),
+    ],
+)
+def test_a_script_without_one_reading_is_refused(script, text, problem):
+    script("optimizer: {learning_rate: 1}", "a.yaml")
+    assert problem in refusal(script(text.replace("TRAIN", TRAIN))).problem
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("TRAIN --lr 0.5 $OPTIM_ARGS", r"line 1: .*\$OPTIM_ARGS"),
+        ("TRAIN --lr 0.5 $(cat flags)", "more flags from the command `cat`"),
+        ("source rates.sh\nTRAIN --lr ${LR:-0.5}", "rates.sh is not found"),
+        ("TRAIN --lr 0.5 \\\n # --seed 1 \\\n --lr 1", "line 3: --lr starts a new command"),
+        ("TRAIN --lr 0.5 \\ \n --lr 1", "line 2: --lr starts a new command"),
+        ('A="--lr 0.5\n # --lr 1\n --bf16"; TRAIN $A', "taken for a comment"),
+        ("TRAIN --lr 0.5\nfi", "line 2: not valid shell"),
+    ],
+)
+def test_what_may_be_missing_is_named(script, text, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert rate(script(text.replace("TRAIN", TRAIN))) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("config", "command"),
+    [
+        ("training: {lr: 1.0, train_iters: 7}", "torchrun trainer.py $C --training.lr 0.5"),
+        ("{model_name_or_path: m, max_steps: 7}", "llamafactory-cli train $C learning_rate=0.5"),
+        ("{learning_rate: 1.0, max_steps: 7}", "swift sft --config $C --learning_rate 0.5"),
+    ],
+)
+def test_flags_go_over_the_file_that_a_script_passes(script, tmp_path, config, command):
+    (tmp_path / "examples").mkdir()
+    script(config, "examples/run.yaml")
+    loaded = load_config(script(f"C=examples/run.yaml\n{command}", "examples/run.sh"))
+    assert (loaded.optimizer.learning_rate, loaded.scheduler.num_training_steps) == (0.5, 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [("a.toml", "[optimizer]\nlr = 1\n", "TOML"), ("a.py", "lr = dict(a=1)\n", "Python")],
+)
+def test_other_types_of_file_are_named(script, name, text, kind):
+    assert refusal(script(text, name)).problem == f"{kind} files are not read"
