@@ -16,7 +16,7 @@ from typer import Argument, Option
 from optim_factory import factory
 from optim_factory.cli import launching, listing, memory, plotting
 from optim_factory.cli.bench import BenchSettings, load_settings, measure, step_case
-from optim_factory.cli.checking import rehearse
+from optim_factory.cli.checking import account_of, rehearse
 from optim_factory.cli.models import load_model
 from optim_factory.cli.reporting import reported
 from optim_factory.cli.schema import json_schema
@@ -41,7 +41,7 @@ Model = Annotated[str, Argument(help=_MODEL_HELP, metavar="MODEL")]
 Sources = Annotated[
     list[str] | None,
     Argument(
-        help="YAML or JSON files, merged left to right, and overrides such as "
+        help="YAML or JSON files or launch scripts, merged left to right, and overrides such as "
         "`optimizer.learning_rate=3e-4`. After `--`, a launch script's flags.",
         metavar="CONFIG",
     ),
@@ -95,11 +95,14 @@ def check(
     strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Validate a config in any dialect, and print it as native YAML with every key."""
+    """Validate a config in any dialect, and print it as native YAML with every key.
+
+    Comments at the top say which keys were read, took a default, or were passed over.
+    """
     with reported(strict=strict):
         cfg = _load(sources, dialect)
         rehearse(cfg)
-        typer.echo(to_json(cfg) if as_json else to_yaml(cfg), nl=False)
+        typer.echo(to_json(cfg) if as_json else account_of(cfg) + to_yaml(cfg), nl=False)
 
 
 @app.command(no_args_is_help=True)

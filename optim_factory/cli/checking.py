@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import sys
+import textwrap
+from collections.abc import Iterable, Iterator
 
 from optim_factory.config import TrainHyperParams, blame
+from optim_factory.config.hyperparams import SECTIONS
+from optim_factory.config.provenance import Entry, origins_of, readings_of
 from optim_factory.engine import classes
 from optim_factory.engine.foreign_checks import refuse_engine_options
 from optim_factory.engine.groups import GroupRules
@@ -28,4 +32,45 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
         if rule := OPTIMIZERS.rule(name):
             check_options(GroupRules(rule, cfg.optimizer), options)
         cfg.optimizer._warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
+        rates.warn_of_frozen_backbone(cfg.optimizer)
     return build_recipe(cfg, horizon)
+
+
+def account_of(cfg: TrainHyperParams) -> str:
+    """YAML comments that say which keys were read, took a default, or were passed over."""
+    lines: list[str] = []
+    beside: list[str] = []
+    for reading in readings_of(cfg):
+        if not (reading.read or reading.defaulted):
+            beside += reading.passed_over
+            continue
+        read, defaulted = (map(_shown, entries) for entries in (reading.read, reading.defaulted))
+        lines += _comments(reading.place, read, defaulted, reading.passed_over)
+    ours = {
+        ".".join(key): origin.is_default
+        for key, origin in origins_of(cfg).items()
+        if key and len(key) == 1 + (key[0] in SECTIONS) and not origin.reading
+    }
+    given = [key for key, is_default in ours.items() if not is_default]
+    if given or not lines:
+        unset = [] if lines else [key for key, is_default in ours.items() if is_default]
+        lines += _comments("In our own format", given, unset, beside)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _shown(entry: Entry) -> str:
+    return f"{entry.label}={'?' if entry.value is ... else entry.value!s:.40}".replace(" ", "")
+
+
+def _comments(title: str, *lists: Iterable[str]) -> Iterator[str]:
+    yield f"# {' '.join(title.split())}"
+    for name, items in zip(("read", "defaulted", "passed over"), lists, strict=True):
+        if text := " ".join(", ".join(items).split()):
+            yield from textwrap.wrap(
+                text,
+                width=100,
+                initial_indent=f"#   {name}: ",
+                subsequent_indent="#     ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )

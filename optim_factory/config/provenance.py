@@ -6,12 +6,64 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import Origin, Origins, split_key
-from optim_factory.errors import ConfigError
+from optim_factory.errors import CheckpointError, ConfigError
+
+
+class Entry(NamedTuple):
+    """A key of another framework's source."""
+
+    key: str
+    flag: str
+    """How a command line spells it, or "" in a file."""
+    value: Any
+    place: str
+
+    @property
+    def label(self) -> str:
+        return self.flag or self.key
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+    """What became of the keys of a source that holds more than ours."""
+
+    place: str
+    passed_over: tuple[str, ...]
+    read: tuple[Entry, ...] = ()
+    defaulted: tuple[Entry, ...] = ()
+    theirs: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
+    """For a key of ours, the one that it came from."""
+    shares: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """The schedule's keys that rest on a default horizon, each as a share of it."""
+    former: tuple[str, ...] = ()
+    """The overrides that give what the first release made of the source."""
+
+    def __deepcopy__(self, memo: object) -> Reading:
+        return self
+
+
+class FlagError(ConfigError):
+    """Shows a key as the command line spells it. `key` stays its argparse name."""
+
+    flag = ""
+
+    def __str__(self) -> str:
+        shown = ConfigError(self.problem)
+        vars(shown).update(vars(self), key=self.flag)
+        return str(shown)
+
+
+def as_error_of(entry: Entry, error: ConfigError) -> ConfigError:
+    """The same error, about the user's own key."""
+    theirs = FlagError(error.problem) if entry.flag else ConfigError(error.problem)
+    vars(theirs).update(vars(error), key=entry.key, flag=entry.flag)
+    theirs.source = error.source or entry.place
+    return theirs
 
 
 @contextlib.contextmanager
@@ -20,7 +72,7 @@ def blame(config: Settings) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        error.source = error.source or place_of(error.key, origins_of(config))
+        _locate(error, origins_of(config))
         raise
 
 
@@ -30,7 +82,48 @@ def blame_origins(origins: Origins) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        error.source = error.source or place_of(error.key, origins)
+        _locate(error, origins)
+        raise
+
+
+def _locate(error: ConfigError, origins: Origins) -> None:
+    """Gives an error its source. Where its key was translated, raises it about the original."""
+    if error.source:
+        return
+    path = split_key(error.key)[:2]
+    reading = origins[path].reading if path in origins else None
+    entry = reading and reading.theirs.get(".".join(path))
+    if entry and path == split_key(error.key):
+        error.value = entry.value
+        raise as_error_of(entry, error) from None
+    error.source = place_of(error.key, origins)
+
+
+def readings_of(config: Settings) -> list[Reading]:
+    """Those of the sources that a config, or a section of one, still has keys from."""
+    return list(dict.fromkeys(at.reading for at in origins_of(config).values() if at.reading))
+
+
+def shares_of_default_horizon(section: Settings) -> dict[str, float]:
+    """The keys of a schedule that still rest on another framework's default horizon."""
+    origins = origins_of(section)
+    if not (reading := origins["num_training_steps",].reading):
+        return {}
+    shares = reading.shares.items()
+    return {k: x for k, x in shares if getattr(section, k, None) and origins[k,].reading is reading}
+
+
+@contextlib.contextmanager
+def offering_former_reading(config: Settings) -> Iterator[None]:
+    """Tells a refused checkpoint how to restore a reading that has since been corrected."""
+    try:
+        yield
+    except CheckpointError as error:
+        for reading in (each for each in readings_of(config) if each.former):
+            error.args = (
+                f"{error}\nAn earlier release read {reading.place} differently. If that release "
+                f"wrote the checkpoint, load the config with overrides={list(reading.former)}",
+            )
         raise
 
 

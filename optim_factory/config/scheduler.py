@@ -113,11 +113,17 @@ class FloorKeys(SchedulerConfig):
 class DecayKeys(FloorKeys):
     """A schedule that reaches its lowest rate at a known update."""
 
-    decay_end_step: int | None = setting(
+    decay_end_step: int | float | None = setting(
         None, "The update at which the decay ends. Omitted: the horizon.", ge=0
     )
 
-    def decay_end(self) -> int:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < (end := self.decay_end_step or 0) < 1:
+            problem, fix = "is an update, not a share of the horizon", "Write one such as 1000."
+            raise ConfigError(problem, fix=fix, key="decay_end_step", value=end)
+
+    def decay_end(self) -> float:
         return self.horizon() if self.decay_end_step is None else self.decay_end_step
 
 

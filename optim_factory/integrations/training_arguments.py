@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator
 
 from optim_factory.config import TrainHyperParams, load_config
@@ -31,9 +32,10 @@ _CHOICES: dict[str, dict[str, object]] = {
 def conflicts(config: TrainHyperParams, args: object) -> Iterator[str]:
     """What one side has set and the other overrules."""
     args = copy.copy(args)
+    vars(args)["deepspeed"] = None  # Its file is checked apart.
     for kind, choices in _CHOICES.items():
         given = {name: getattr(args, name) for name in choices if getattr(args, name, None)}
-        if not _can_follow(given, args):
+        if not _is_comparable(given, args, config):
             ours = getattr(getattr(config, kind), f"{kind}_type")
             theirs = ", ".join(f"{name}={getattr(v, 'value', v)!r}" for name, v in given.items())
             yield f"{kind}.{kind}_type: the config's {ours!r} holds, not {theirs}"
@@ -41,17 +43,26 @@ def conflicts(config: TrainHyperParams, args: object) -> Iterator[str]:
     yield from _overruled(config, args)
 
 
-def _can_follow(choices: dict[str, object], args: object) -> bool:
+def _translated(arguments: object) -> TrainHyperParams:
+    """These only serve a comparison, so a subclass's own arguments need no warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return load_config(arguments, dialect="hf")
+
+
+def _is_comparable(choices: dict[str, object], args: object, config: TrainHyperParams) -> bool:
+    """Whether we can follow them, with a rule whose keys mean what the config's do."""
     named = {name: getattr(value, "value", value) for name, value in choices.items()}
     try:
-        load_config({"learning_rate": vars(args)["learning_rate"], **named}, dialect="hf")
+        theirs = _translated({"learning_rate": vars(args)["learning_rate"], **named})
     except ConfigError:
         return False
-    return True
+    alike = "adamw", "sgd", "adagrad", config.optimizer.optimizer_type
+    return theirs.optimizer.optimizer_type in alike
 
 
 def _overruled(config: TrainHyperParams, args: object) -> Iterator[str]:
-    theirs, defaults = load_config(args, dialect="hf"), load_config({}, dialect="hf")
+    theirs, defaults = _translated(args), _translated({})
     for kind in SECTIONS:
         ours, unset = vars(getattr(config, kind)), vars(getattr(defaults, kind))
         for key, value in vars(getattr(theirs, kind)).items():

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import load_config
-from optim_factory.config.provenance import warn
+from optim_factory.config.provenance import shares_of_default_horizon, warn
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.errors import ConfigError
 from optim_factory.factory import build_optimizer
@@ -111,7 +111,8 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self, num_training_steps: int, optimizer: Optimizer | None = None
     ) -> LRScheduler:
         if self.lr_scheduler is None:
-            horizon = self.optim_config.scheduler.num_training_steps
+            section = self.optim_config.scheduler
+            horizon = None if shares_of_default_horizon(section) else section.num_training_steps
             if horizon and horizon != num_training_steps:
                 warn(
                     f"The schedule spans {horizon} updates, and the Trainer will take "

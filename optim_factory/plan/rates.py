@@ -45,6 +45,16 @@ def lr_groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
     return {"optimizer.action_lr_keywords": group}
 
 
+def warn_of_frozen_backbone(config: OptimizerConfig) -> None:
+    has_group = config.lr_groups or config.action_expert_learning_rate is not None
+    if config.train_action_expert_only and not has_group:
+        warn(
+            "optimizer.train_action_expert_only freezes all but the action expert. Without "
+            "action_expert_learning_rate or lr_groups, wall-x would train the backbone too. Set "
+            "action_expert_learning_rate to freeze it in both, or remove this key to train it."
+        )
+
+
 def assign_scales(config: OptimizerConfig, pool: Candidates) -> dict[Param, float]:
     """The factor from `lr_scaling_plan` of each parameter that has one."""
     scales: dict[Param, float] = {}

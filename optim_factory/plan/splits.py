@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from optim_factory.config import MatrixKeys, SplitConfig
+from optim_factory.config.provenance import origins_of
 from optim_factory.errors import ConfigError
 from optim_factory.plan.fused import find_fused, has_outputs, head_size
 from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed, report
@@ -28,7 +29,8 @@ class Splitter:
         entries = [config.splits] if isinstance(config.splits, str) else config.splits
         for index, entry in enumerate(entries):
             if isinstance(entry, str):
-                self._cut_fused()
+                # Another framework splits where it can, so finding nothing is no slip there.
+                self._cut_fused(may_be_none=bool(origins_of(config)["splits",].reading))
             else:
                 self._cut_matches(f"optimizer.splits[{index}]", entry)
         left: dict[str, list[str]] = defaultdict(list)
@@ -50,13 +52,13 @@ class Splitter:
             reason += f" ({how}: {' + '.join(sizes)})"
         self._routes[param] = Route(view, reason, route.guess or guess)
 
-    def _cut_fused(self) -> None:
+    def _cut_fused(self, *, may_be_none: bool) -> None:
         found = False
         for param, view in self._whole(self._pool.trainable).items():
             if (fused := find_fused(param, self._structure)) and fused.sizes:
                 self._cut(param, replace(view, splits=fused.sizes), fused.what, fused.guess)
                 found = True
-        if self._pool.strict and not found:
+        if self._pool.strict and not (found or may_be_none):
             problem = "finds no fused weight left to cut among Muon's matrices"
             fix = "Remove it, or name the weight: {match: ..., sizes: [...]}."
             report(ConfigError(problem, fix=fix, key="optimizer.splits", value="auto"), fatal=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 
 from torch.optim import Optimizer
 
@@ -16,7 +17,7 @@ from optim_factory.config import (
     load_for_scheduler,
 )
 from optim_factory.config.loading import sets_learning_rate
-from optim_factory.config.provenance import warn
+from optim_factory.config.provenance import shares_of_default_horizon, warn
 from optim_factory.config.values import coerce
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
@@ -37,7 +38,7 @@ def build_scheduler(
             `start_step` or `stop_step` it must come from `build_optimizer`.
         cfg: Anything that `load_config` takes, or the scheduler section alone. Where it sets no
             `learning_rate`, `min_lr` and `lr_start` are relative to the optimizer's own.
-        num_training_steps: The horizon, where `cfg` has none.
+        num_training_steps: The horizon, where `cfg` has none, or only another framework's default.
 
     Raises:
         ConfigError: The config is invalid or does not fit the optimizer, or the schedule needs a
@@ -74,7 +75,8 @@ def build_recipe(hyperparams: TrainHyperParams, horizon: int) -> Recipe:
 
 
 def _with_horizon(section: SchedulerConfig, steps: object) -> SchedulerConfig:
-    if section.num_training_steps or steps is None:
+    shares = shares_of_default_horizon(section)
+    if steps is None or (section.num_training_steps and not (shares and steps != sys.maxsize)):
         return section
     try:
         horizon: int | None = coerce(steps, int | None)
@@ -83,7 +85,11 @@ def _with_horizon(section: SchedulerConfig, steps: object) -> SchedulerConfig:
     except ConfigError as error:
         error.source, error.key = "build_scheduler", "num_training_steps"
         raise
+    if shares and not horizon:
+        return section
     section = copy.copy(section)
+    for key, share in shares.items():
+        setattr(section, key, int(share * (horizon or 0)))
     section.num_training_steps = horizon
     return section
 

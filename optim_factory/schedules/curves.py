@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.scheduler import DecayKeys, FloorKeys
@@ -15,6 +16,11 @@ from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS
 
 Curve = Callable[[int], float]
+
+
+@dataclass
+class OwnWarmupKeys(FloorKeys):
+    """A schedule whose curve covers the warm-up too. Its builder gets `lr_start` as a ratio."""
 
 
 def half_cosine(p: float) -> float:
@@ -39,19 +45,22 @@ def full_curve(settings: SchedulerConfig, learning_rate: float) -> Curve:
     start = _share(config, "lr_start", learning_rate)
     if isinstance(config, FloorKeys):
         config.min_lr_ratio = floor_of(config, learning_rate)
+    if has_own_warmup := isinstance(config, OwnWarmupKeys):
+        config.lr_start = start
     curve = SCHEDULERS.builder(config.scheduler_type)(config)
     if not callable(curve):
         raise TypeError(
             f"The builder of the schedule {config.scheduler_type!r} must return a function from "
             f"the update to a multiplier, not {type(curve).__name__}."
         )
-    warmup, rise = config.warmup_length(), RISES[config.warmup_shape]
+    warmup = config.warmup_length()
     # A warm-up that fills the whole horizon still hands over to the curve.
     last = max(config.num_training_steps, int(warmup) + 1) if config.num_training_steps else None
 
     def multiplier(t: int) -> float:
-        if t >= warmup:
+        if t >= warmup or has_own_warmup:
             return float(curve(min(t, last or t)))
+        rise = RISES[config.warmup_shape]
         if start is None:
             return rise((t + 1) / (warmup + 1))
         return start + (1 - start) * rise(t / warmup)

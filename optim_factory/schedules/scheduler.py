@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from optim_factory._compat import SchedulerBase
 from optim_factory.config import SchedulerConfig
-from optim_factory.config.provenance import warn
+from optim_factory.config.provenance import offering_former_reading, warn
 from optim_factory.errors import CheckpointError, ConfigError
 from optim_factory.schedules import optimizers, resume, state
 from optim_factory.schedules.hooks import WeakClock, add_hook
@@ -124,7 +124,8 @@ class Scheduler(SchedulerBase):
         """
         step, details = state.unpack(state_dict, may_wait=self._is_in_sequence())
         try:
-            saved = resume.read(self._recipe, details, step, self._resume_settings)
+            with offering_former_reading(self._recipe.config):
+                saved = resume.read(self._recipe, details, step, self._resume_settings)
             check_ramps(self.optimizer, saved.recipe, None)
             attributes = self._read(details, saved.recipe)
         except CheckpointError:

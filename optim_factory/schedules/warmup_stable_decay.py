@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from optim_factory.config import setting
 from optim_factory.config.scheduler import DecayKeys
 from optim_factory.config.settings import at_most_one
+from optim_factory.errors import ConfigError
 from optim_factory.registry import register_scheduler, register_scheduler_config
 from optim_factory.schedules.curves import (
     Curve,
@@ -31,7 +32,7 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
     """The full rate for most of the run, then a short decay."""
 
     scheduler_type: str = setting("warmup_stable_decay", "The registered schedule.")
-    num_decay_steps: int | None = setting(
+    num_decay_steps: int | float | None = setting(
         None,
         "The decay's length. Omitted: what the stable part leaves, or a tenth of the horizon.",
         ge=0,
@@ -52,6 +53,9 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if 0 < (length := self.num_decay_steps or 0) < 1:
+            problem, fix = "is less than one update", "For a share of the horizon, use decay_ratio."
+            raise ConfigError(problem, fix=fix, key="num_decay_steps", value=length)
         at_most_one(self, "num_stable_steps", "stable_ratio")
         if has_ratio := self._shared_key("decay_ratio") is not None:
             at_most_one(self, "num_decay_steps", "decay_ratio")

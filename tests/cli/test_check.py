@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -81,3 +82,23 @@ def test_a_groups_schedule_is_checked_without_a_model(cli):
     Path("a.yaml").write_text(f"optimizer: {{lr_groups: [{group}]}}")
     cli.text("check a.yaml --strict")
     assert "start_step" in cli.error("check a.yaml scheduler.num_training_steps=100")
+
+
+def test_comments_account_for_every_key_and_an_unread_one_fails_a_strict_check(cli):
+    line = "check optimizer.eps=0.5 -- --lr 0.5 --num-layers 2 --use-ema"
+    result = cli(line)
+    comments = " ".join(row for row in result.stdout.splitlines() if row.startswith("#"))
+    read, defaulted, passed_over, ours = re.split(r"defaulted:|passed over:|own format", comments)
+    assert "--lr=0.5" in read
+    assert "--weight-decay=0.01" in defaulted
+    assert "--num-layers, --use-ema" in passed_over
+    assert "optimizer.eps" in ours
+    assert "--use-ema is not read" in result.stderr
+    assert cli(line.replace("check", "check --strict")).exit_code == 1
+
+
+def test_comments_name_what_stands_beside_our_section(cli):
+    Path("a.yaml").write_text("data: {root: here}\nhyperparams: {seed: 1}")
+    text = cli.text("check a.yaml --strict")
+    assert "read: seed" in text
+    assert "passed over: data" in text

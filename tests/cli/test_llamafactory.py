@@ -75,7 +75,7 @@ def refusal(*words):
         (["sft.yaml", "stage=stf"], "no such stage. Use one of sft, pt, rm, dpo, kto"),
         (["sft.yaml", "use_galore=true"], "use_galore = True"),
         (["sft.yaml", "use_hyper_parallel=true"], "HyperParallel"),
-        (["sft.yaml", "optim=paged_adamw_8bit"], "no such optimizer"),
+        (["sft.yaml", "optim=ademamix"], "no such optimizer"),
         (["sft.yaml", "dataset=[a"], "cannot be read with the overrides"),
         (["sft.yaml", "optimizer.learning_rte=1"], "Did you mean 'learning_rate'?"),
         (["sft.yaml", "scheduler.num_warmup_steps=1", "scheduler.warmup_ratio=0.2"], "combined"),

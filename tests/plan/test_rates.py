@@ -211,13 +211,15 @@ def test_only_the_action_expert_trains_and_only_freeze_changes_the_model():
     model = robot()
     frozen = model.moe.experts[0].weight
     frozen.grad = torch.ones(4, 4)
-    plan = adamw_plan(model, train_action_expert_only=True)
+    with pytest.warns(UserWarning, match="wall-x would train the backbone"):
+        plan = adamw_plan(model, train_action_expert_only=True)
     assert plan.frozen == ("moe.experts.0.weight",)
     assert frozen.requires_grad
     freeze(plan, model)
     assert [p.requires_grad for p in model.parameters()] == [False, True, True]
     assert frozen.grad is None
-    assert adamw_plan(model, train_action_expert_only=True) == plan
+    keys = {"train_action_expert_only": True, "action_expert_learning_rate": 1.0}
+    assert adamw_plan(model, **keys).frozen == plan.frozen
 
 
 def halves(plan):

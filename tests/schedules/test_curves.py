@@ -52,10 +52,12 @@ FORMULAS = [
     ),
     ("reduce_on_plateau", {}, lambda t: 1),
 ]
+# These are compared with their frameworks' own schedulers, in tests/config/dialects.
+OWN_WARMUP = {"cosine_from_one", "deepspeed_warmup"}
 
 
 def test_every_type_has_a_formula():
-    assert {name for name, _, _ in FORMULAS} == set(BUILT_IN)
+    assert {name for name, _, _ in FORMULAS} | OWN_WARMUP == set(BUILT_IN)
 
 
 @pytest.mark.parametrize(("name", "keys", "formula"), FORMULAS)
@@ -73,7 +75,8 @@ def test_the_rate_at_every_update(name, keys, formula, lr_start):
 @pytest.mark.parametrize(("warmup", "horizon"), [(5, 5), (7, 5), (0, 1), (1, 1)])
 def test_a_warm_up_that_fills_the_horizon_stays_finite(name, warmup, horizon):
     rates = run(schedule(name, num_warmup_steps=warmup, num_training_steps=horizon), 12)
-    assert rates[:warmup] == close(RATE * (t + 1) / (warmup + 1) for t in range(warmup))
+    if name not in OWN_WARMUP:
+        assert rates[:warmup] == close(RATE * (t + 1) / (warmup + 1) for t in range(warmup))
     assert all(0 <= rate <= RATE for rate in rates)
     assert rates[-1] == rates[-2]
 

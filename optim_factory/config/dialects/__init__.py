@@ -1,156 +1,196 @@
-"""Other frameworks' settings: telling whose they are, and translating them into ours."""
+"""Other frameworks' settings: telling whose they are, and translating them into ours.
+
+A framework is one file with one table (`base.Dialect`), and one line in `DIALECTS`.
+"""
 
 from __future__ import annotations
 
-import difflib
+import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
+from optim_factory.config.dialects import unread
 from optim_factory.config.dialects.archai import Archai
-from optim_factory.config.dialects.base import Dialect, how_to_register
+from optim_factory.config.dialects.base import Dialect
+from optim_factory.config.dialects.deepspeed import DeepSpeed
+from optim_factory.config.dialects.former import former_overrides
 from optim_factory.config.dialects.hf import HuggingFace
+from optim_factory.config.dialects.llamafactory_v1 import LlamaFactoryV1
 from optim_factory.config.dialects.mindspeed import MindSpeed
+from optim_factory.config.dialects.mindspeed_llm import MindSpeedLLM
 from optim_factory.config.dialects.mindspeed_mm import MindSpeedMM
+from optim_factory.config.dialects.mindspeed_mm_megatron import MindSpeedMMMegatron
+from optim_factory.config.dialects.source import Source
+from optim_factory.config.dialects.swift import Swift, SwiftMegatron
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
-from optim_factory.config.interpolation import resolve
-from optim_factory.config.provenance import blame_origins, place_of, warn
-from optim_factory.config.tree import Deferred, Document
-from optim_factory.config.values import build, coerce, field_types, is_none, join, under
-from optim_factory.errors import ConfigError, folded, listed
+from optim_factory.config.provenance import Reading, warn
+from optim_factory.config.sources import read_source
+from optim_factory.config.tree import Document, KeyPath, Origin
+from optim_factory.config.values import field_types
+from optim_factory.errors import ConfigError, listed
 
-DIALECTS: dict[str, type[Dialect]] = {
+DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it.
+    "deepspeed": DeepSpeed,
+    "llamafactory_v1": LlamaFactoryV1,
+    "mindspeed_mm_megatron": MindSpeedMMMegatron,
+    "swift_megatron": SwiftMegatron,
+    "swift": Swift,
+    "mindspeed_llm": MindSpeedLLM,
     "mindspeed_mm": MindSpeedMM,
     "mindspeed": MindSpeed,
     "archai": Archai,
     "hf": HuggingFace,
 }
-
-# Spellings that are too far from a dialect's own to be typos, but are surely meant to be read.
-_RATE_KEYS = frozenset(
-    {"lr", "learning_rate", "min_lr", "lr_min", "betas", "adam_eps", "adam_epsilon", "optimizer"}
-    | {"clip_grad", "max_grad_norm", "lr_scheduler", "lr_scheduler_type", "warmup_ratio"}
-    | {"warmup_steps", "num_warmup_steps", "lr_warmup_steps", "num_training_steps"}
-)
+# A source that none claims goes by its keys to one of these. The others share their keys.
+_KEYS = {
+    name: {*field_types(dialect), *dialect.lacking, *dialect.companions}
+    for name in ("mindspeed_mm", "mindspeed", "archai", "hf")
+    if (dialect := DIALECTS[name])
+}
 
 
 def known_keys() -> set[str]:
-    """The keys that any dialect knows."""
-    return {key for dialect in DIALECTS.values() for key in _keys(dialect)}
+    """The keys that tell a dialect."""
+    return set().union(*_KEYS.values())
 
 
 def foreign_keys(document: Document) -> set[str]:
     """The keys in `document` that another framework uses and we do not."""
     keys = document.data.keys() & known_keys()
-    for dialect in DIALECTS.values():
-        section = document.data.get(dialect.section) if dialect.section else None
-        if isinstance(section, Deferred) or _holds_keys_of(section, dialect):
-            keys.add(dialect.section)
+    if _claimant(document):
+        return keys | (document.data.keys() - _our_keys())
     if document.from_command_line:
         return keys
     return keys - _our_keys() - {"lr"}  # That is as likely a slip for learning_rate.
 
 
+def is_claimed(document: Document) -> bool:
+    """Whether a document is another framework's even if it has sections named like ours."""
+    return DeepSpeed.claims(Source(document))
+
+
 def reading(keys: Iterable[str]) -> list[str]:
-    """The dialects that know all of these keys, quoted for a message."""
-    return [repr(name) for name, dialect in DIALECTS.items() if _keys(dialect).issuperset(keys)]
+    """The dialects that know all of these keys and have a use for one, quoted for a message."""
+    keys = set(keys)
+    return [repr(n) for n, known in _KEYS.items() if keys <= known and keys & _settings(n)]
 
 
 def detect(document: Document) -> str | None:
     """The dialect of a document, or None where nothing in it is foreign."""
+    if name := _claimant(document):
+        return name
     if not (foreign := foreign_keys(document)):
         return None
-    for name, dialect in DIALECTS.items():
-        if dialect.section in foreign:
-            return name
     present = document.data.keys() & known_keys()
-    known = {name: present & _keys(dialect) for name, dialect in DIALECTS.items()}
+    evidence = {name: present & keys for name, keys in _KEYS.items() if keys & foreign}
     # A framework drops out when another explains all that it does, and more.
-    evidence = {
-        name: keys
-        for name, keys in known.items()
-        if keys & foreign and not any(keys & foreign < other & foreign for other in known.values())
-    }
-    evidence = {n: k for n, k in evidence.items() if not any(k < o for o in evidence.values())}
+    for telling in (foreign, present):
+        others = [keys & telling for keys in evidence.values()]
+        evidence = {n: k for n, k in evidence.items() if not any(k & telling < o for o in others)}
     if document.from_command_line and "mindspeed" in evidence and "learning_rate" not in present:
         return "mindspeed"
+    # So does one that explains only a batch size or the like, beside one that explains settings.
+    useful = {name: keys for name, keys in evidence.items() if keys & _settings(name)}
+    evidence = {name: k for name, k in useful.items() if k & foreign & _settings(name)} or (
+        useful or evidence
+    )
     if len(evidence) == 1:
         return next(iter(evidence))
+    place = document.origins[()].place
+    if not useful:
+        fix = "Pass the file that sets the learning rate."
+        raise ConfigError("has no optimizer settings that we know", fix=fix, source=place)
     reasons = " or ".join(f"{name} ({listed(sorted(keys), 3)})" for name, keys in evidence.items())
     raise ConfigError(
         f"cannot tell whose settings these are: {reasons}",
         fix=f"Pass dialect={' or '.join(map(repr, evidence))} to load_config.",
-        source=document.origins[()].place,
+        source=place,
     )
 
 
-def translate(document: Document, name: str) -> dict[str, Any]:
-    """A document in the named dialect as plain data in our own format."""
+def read(document: Document, name: str) -> Document:
+    """A document in the named dialect, in our own format. Its origins hold the `Reading`."""
+    claimant = _claimant(document)
+    if claimant and name in DIALECTS[claimant].variant_of:
+        name = claimant
     dialect = DIALECTS[name]
-    heading = (dialect.section,) if dialect.section and dialect.section in document.data else ()
-    with blame_origins(document.origins):
-        data = document.data[dialect.section] if heading else document.data
-        if not isinstance(data, dict):
-            data = resolve(document.data, heading)
-            document = Document(document.data | {dialect.section: data}, document.origins)
-        wanted = [*field_types(dialect), *dialect.lacking]
-        with under("".join(heading)):
-            data = coerce(data, dict)
-        values = {key: resolve(document.data, (*heading, key)) for key in wanted if key in data}
-        with under("".join(heading)):
-            for key in dialect.lacking:
-                _refuse_unless_harmless(key, values.pop(key, None), dialect.lacking[key])
-            translation = build(dialect, values).translate()
-    hints = {
-        join("".join(heading), key): _near_miss(key, dialect) or _only_ours(key)
-        for key in data
-        if key not in _keys(dialect)
-    }
-    for key in document.data if heading else ():
-        hints[key] = f"Put it under {dialect.section}." if key in wanted else _only_ours(key)
-    for path, hint in hints.items():
-        if hint:
-            warn(f"{place_of(path, document.origins)}: {path} is not read by {name}. {hint}")
-    return translation
+    source = Source(document, dashes=dialect.dashes)
+    table = dialect.of(source)
+    with table.blamed():
+        data = table.translate()
+    # A command that names its framework may well leave everything to the defaults.
+    is_named = dialect.claims(Source(dataclasses.replace(document, data={})))
+    passed_over = _report(table, name, claimant, is_named)
+    sources = [source, *source.linked]
+    formerly = dialect.formerly or (name if source.linked else "")
+    result = Reading(
+        place := f"{source.place} (read as {name})",
+        passed_over,
+        read=tuple(entry for each in sources for entry in each.read.values()),
+        defaulted=tuple(entry for each in sources for entry in each.defaulted.values()),
+        theirs={ours: entry for each in sources for ours, entry in each.theirs.items()},
+        shares=table.shares_of_default_horizon(),
+        former=former_overrides(document, DIALECTS[formerly], data) if formerly else (),
+    )
+    translation = read_source(data)
+    origins = dict.fromkeys(translation.origins, Origin(place, reading=result))
+    return Document(translation.data, origins)
 
 
-def _keys(dialect: type[Dialect]) -> set[str]:
-    return {*field_types(dialect), *dialect.lacking, *dialect.companions}
+def surveyed(document: Document, root: str, told: Iterable[str]) -> Document:
+    """Warns of settings that stand beside our section `root`, and notes all that does.
+
+    The top-level keys in `told` have been seen to.
+    """
+    if document.data.keys() == {root}:
+        return document
+    source = Source(document)
+    source.read[root,] = source.entry((root,))
+    paths = unread.passed_over(source)
+    if not unread.is_opaque(document.data[root]):
+        suspects = [path for path in paths if path[0] not in (*told, "defaults", "hydra")]
+        unread.warn_of_unread(source, suspects, f"is outside {root}, so it is not read")
+    for message in source.warnings:
+        warn(message)
+    origin = document.origins[()]._replace(reading=Reading(source.place, _labels(source, paths)))
+    return dataclasses.replace(document, origins=document.origins | {(): origin, (root,): origin})
+
+
+def _report(table: Dialect, name: str, claimant: str | None, is_named: bool) -> tuple[str, ...]:
+    """Warns of all that is amiss, and returns the keys that were passed over."""
+    source, verdict = table.source, f"is not read by {name}"
+    labels: tuple[str, ...] = ()
+    for each in (source, *source.linked):
+        paths = unread.passed_over(each)
+        unread.warn_of_unread(each, paths, verdict, type(table) if each is source else None)
+        labels += _labels(each, paths)
+    messages = [message for each in (source, *source.linked) for message in each.warnings]
+    if claimant not in (None, name):
+        messages.append(f"{source.place} looks like {claimant}'s, which has other defaults.")
+    others = [path for key, path in table.paths.items() if key not in table.settings()]
+    if source.data and not (messages or source.read.keys() - others or source.linked or is_named):
+        messages.append(
+            f"{source.place}: {name} finds none of its settings here, so all are its defaults. "
+            "Pass the source that sets the learning rate."
+        )
+    for message in messages:
+        warn(message)
+    return labels
+
+
+def _labels(source: Source, paths: list[KeyPath]) -> tuple[str, ...]:
+    return tuple(source.entry(path).label for path in paths)
+
+
+def _claimant(document: Document) -> str | None:
+    source = Source(document)
+    return next((name for name, dialect in DIALECTS.items() if dialect.claims(source)), None)
+
+
+def _settings(name: str) -> set[str]:
+    return DIALECTS[name].settings()
 
 
 def _our_keys() -> set[str]:
     return set(field_types(TrainHyperParams)).union(
         *(part.known_keys() for part in SECTIONS.values())
     )
-
-
-def _holds_keys_of(section: object, dialect: type[Dialect]) -> bool:
-    return isinstance(section, dict) and bool((section.keys() & _keys(dialect)) - _our_keys())
-
-
-def _refuse_unless_harmless(key: str, value: Any, harmless: tuple[Any, ...]) -> None:
-    with under(key):
-        if is_none(value) or any(coerce(value, type(option)) == option for option in harmless):
-            return
-    problem = "changes the optimizer or the schedule in a way that optim-factory lacks"
-    fix = f"Remove it to train without it. {how_to_register('optimizer')}"
-    raise ConfigError(problem, fix=fix, key=key, value=value)
-
-
-def _only_ours(key: str) -> str:
-    """Where one of our keys belongs. A schedule's plain words, such as `mode`, may be anyone's."""
-    paths = [key] if key in field_types(TrainHyperParams) and key not in SECTIONS else []
-    for kind, section in SECTIONS.items():
-        if key in section.known_keys() and (kind == "optimizer" or "_" in key):
-            paths.append(f"{kind}.{key}")
-    return f"Set {paths[0]} in a later source or an override." if paths else ""
-
-
-def _near_miss(key: str, dialect: type[Dialect]) -> str:
-    spelled = folded(key).replace("-", "_")
-    cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # One slip, even in a short key.
-    names = [*field_types(dialect), *dialect.lacking]
-    if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):
-        return f"Did you mean {near[0]!r}?"
-    if spelled in _RATE_KEYS:
-        return f"Its keys are {', '.join(field_types(dialect))}."
-    return ""

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from optim_factory.config.dialects.base import Dialect, key, muon_with_jordan_coefficients
+from optim_factory.config.dialects.base import Dialect, Keys, key, muon_with_jordan_coefficients
+from optim_factory.config.dialects.source import Source
 from optim_factory.config.optimizer import LRScaleConfig
-from optim_factory.config.provenance import warn
 from optim_factory.config.settings import Settings
 
 _LINEAR_FLOOR = 1e-7  # Its linear schedule stops here, whatever `lr_min` says.
+_ANYONES = {"optimizer", "scheduler", "weight_decay", "gradient_accumulation_steps", "seed"}
 
 
 @dataclass
@@ -21,7 +22,7 @@ class _WarmupLR(Settings):
 
 @dataclass
 class MindSpeedMM(Dialect):
-    section: ClassVar[str] = "training"
+    sections: ClassVar[tuple[str, ...]] = ("training",)
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"clip_norm_type": (2.0,)}
     companions: ClassVar[frozenset[str]] = frozenset(
         {"clip_grad_foreach", "init_model_with_meta_device"}
@@ -36,7 +37,7 @@ class MindSpeedMM(Dialect):
     adam_fused: bool = key(True)
     matched_adamw_rms: float = key(0.2, gt=0)
     muon_momentum: float = key(0.95, ge=0, lt=1)
-    ns_steps: int = key(5, ge=1)
+    ns_steps: int = key(5, ge=1, le=100)
     clip_grad: float = key(1.0, ge=0)
     no_decay_modules: list[str] | None = key(None)
     no_decay_params: list[str] | None = key(None)
@@ -49,25 +50,32 @@ class MindSpeedMM(Dialect):
     train_iters: int = key(10_000, gt=0)
     scheduler: str | None = key(None)
     scheduler_conf: _WarmupLR | None = key(None)
-    micro_batch_size: int = key(1, gt=0)
-    gradient_accumulation_steps: int | None = key(None, gt=0)
-    train_epochs: int | None = key(None, gt=0)
-    seed: int = key(42, ge=0)
+    micro_batch_size: int = key(1, "batch_size_per_gpu", gt=0)
+    gradient_accumulation_steps: int | None = key(None, "gradient_accumulation_steps", gt=0)
+    train_epochs: int | None = key(None, "num_epoch", gt=0)
+    seed: int = key(42, "seed", ge=0)
 
-    def translate(self) -> dict[str, Any]:
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        if not cls.heading(source):
+            return {"adam_fused", "lr_warmup_ratio"} <= source.keys()
+        known = {*cls.plain_keys(), *cls.lacking, *cls.companions}
+        return bool(source.keys("training") & (known - _ANYONES))
+
+    def optimizer_keys(self) -> Keys:
+        return self._rule() | self._common()
+
+    def scheduler_keys(self) -> Keys:
         self.not_above("lr_start", "lr")
         self.not_above("lr_min", "lr")
         schedule = self._funasr_schedule() if self.scheduler else self._schedule()
-        return {
-            "num_epoch": self.train_epochs or 1,
-            "batch_size_per_gpu": self.micro_batch_size,
-            "gradient_accumulation_steps": self.gradient_accumulation_steps or 1,
-            "seed": self.seed,
-            "optimizer": self._rule() | self._common(),
-            "scheduler": schedule | {"num_training_steps": self.train_iters},
-        }
+        return schedule | {"num_training_steps": self.train_iters}
 
-    def _rule(self) -> dict[str, Any]:
+    def shares_of_default_horizon(self) -> dict[str, float]:
+        shares = {"num_training_steps": 1.0, "decay_end_step": self.lr_decay_ratio}
+        return {} if "train_iters" in self.paths else shares
+
+    def _rule(self) -> Keys:
         if self.one_of("optimizer", ("adamw", "muon"), "optimizer") == "adamw":
             return {"optimizer_type": "adamw", "fused": self.adam_fused}
         return muon_with_jordan_coefficients(
@@ -76,7 +84,7 @@ class MindSpeedMM(Dialect):
             matched_adamw_rms=self.matched_adamw_rms,
         )
 
-    def _common(self) -> dict[str, Any]:
+    def _common(self) -> Keys:
         scales = [asdict(rule) | {"fail_on_empty": False} for rule in self.lr_scaling_plan or ()]
         return {
             "learning_rate": self.lr,
@@ -90,9 +98,9 @@ class MindSpeedMM(Dialect):
             "lr_scaling_plan": scales or None,
         }
 
-    def _schedule(self) -> dict[str, Any]:
+    def _schedule(self) -> Keys:
         decay_end = int(self.train_iters * self.lr_decay_ratio)
-        styles: dict[str, dict[str, Any]] = {
+        styles: dict[str, Keys] = {
             "constant": {},
             "linear": {"min_lr": min(_LINEAR_FLOOR, self.lr), "clip_at_min_lr": True},
             "cosine": {
@@ -108,12 +116,13 @@ class MindSpeedMM(Dialect):
             "lr_start": self.lr_start,
         }
 
-    def _funasr_schedule(self) -> dict[str, Any]:
+    def _funasr_schedule(self) -> Keys:
         """min(k/W, √(W/k)) with k = t+1, which the FunASR trainer runs instead."""
         self.one_of("scheduler", ("warmuplr",), "scheduler")
-        warn(
-            "training.scheduler = 'warmuplr' sets the schedule, as in MindSpeed-MM's FunASR "
-            "trainer. Set it to null to follow lr_decay_style instead."
+        self.warn(
+            "scheduler",
+            "= 'warmuplr' sets the schedule, as in MindSpeed-MM's FunASR trainer. Set it to null "
+            "to follow lr_decay_style instead.",
         )
         steps = (self.scheduler_conf or _WarmupLR()).warmup_steps
         return {"scheduler_type": "inverse_sqrt", "num_warmup_steps": steps - 1, "timescale": steps}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from optim_factory.config.provenance import offering_former_reading
 from optim_factory.config.settings import default_of
 from optim_factory.engine.checkpoint import format, from_torch
 from optim_factory.engine.checkpoint.format import RECORD, Live, Saved
@@ -27,7 +28,8 @@ def read(checkpoint: Mapping[str, Any], live: Live) -> Saved:
         keys = {key for group in groups for key in group["params"]}
         state = {key: _with_tensor_step(s) for key, s in checkpoint["state"].items() if key in keys}
         extras = {key: value for key, value in checkpoint["state"].items() if key not in keys}
-        saved = _read(state, groups, all_saved, live)
+        with offering_former_reading(live.rules.main.config):
+            saved = _read(state, groups, all_saved, live)
     except CheckpointError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optim_factory._compat import local
-from optim_factory.config.provenance import warn
+from optim_factory.config.provenance import offering_former_reading, warn
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.engine.blank import is_blank
 from optim_factory.engine.checkpoint import format
@@ -43,6 +43,11 @@ class Resumed(NamedTuple):
 
 
 def resume(saved: Saved, live: Live) -> Resumed:
+    with offering_former_reading(live.rules.main.config):
+        return _resume(saved, live)
+
+
+def _resume(saved: Saved, live: Live) -> Resumed:
     _refuse(list(_other_run(saved, live)))
     known = [info for info in live.params if info.name in saved.params]
     by_group: list[list[Group]] = [[] for _ in live.groups]

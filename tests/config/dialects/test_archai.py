@@ -72,5 +72,15 @@ def test_a_setting_that_archai_ignores_is_pointed_out():
         assert not load_config({**KEYS, "optim": "sgd", "weight_decay": 1}).optimizer.weight_decay
 
 
+def test_a_fractional_patience_counts_whole_evaluations():
+    config = load_config({**KEYS, "lr_scheduler_type": "dev_perf", "lr_scheduler_patience": 1.5})
+    assert config.scheduler.patience == 1
+
+
+def test_a_default_that_does_not_fit_is_named_as_archai_names_it():
+    with pytest.raises(ValueError, match=r"lr_scheduler_min_lr = 0\.001: is above"):
+        rates_of(load_config({"learning_rate": 1e-4}, dialect="archai"), 1)
+
+
 def test_an_optimizer_that_we_lack():
     assert refusal({**KEYS, "optim": "lion"}).key == "optim"

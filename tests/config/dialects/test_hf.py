@@ -18,6 +18,10 @@ SCHEDULES = [
     ("cosine_with_restarts", {"num_cycles": 3}),
     ("cosine_with_min_lr", {"min_lr": 1e-3}),
     ("cosine_with_min_lr", {"min_lr_rate": 0.25, "num_cycles": 1}),
+    *(
+        pytest.param("cosine_warmup_with_min_lr", kwargs, marks=needs("transformers", "4.55", "it"))
+        for kwargs in ({"min_lr": 1e-3}, {"min_lr_rate": 0.25, "warmup_lr_rate": 0.1})
+    ),
     ("polynomial", {}),
     ("polynomial", {"power": 2.5, "lr_end": 1e-3}),
     ("constant", {}),
@@ -59,7 +63,8 @@ def settings(name, kwargs, **keys):
 )
 def test_schedules_equal_get_scheduler(name, kwargs, keys, warmup):
     ours = rates_of(load_config(settings(name, kwargs, **keys)), T + 1, num_training_steps=T)
-    assert ours == close(run(theirs(name, kwargs, warmup), T + 1))
+    count = T + (name != "cosine_warmup_with_min_lr")  # That one rises again at the horizon.
+    assert ours[:count] == close(run(theirs(name, kwargs, warmup), count))
 
 
 def test_plateau_equals_get_scheduler():
@@ -102,7 +107,7 @@ def test_the_defaults_are_those_of_training_arguments(tmp_path):
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
-@pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adagrad"])
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adagrad", "adafactor", "rmsprop"])
 def test_decay_groups_and_updates_equal_the_trainers(tmp_path, make, optim):
     keys = {"learning_rate": RATE, "weight_decay": 0.3, "adam_beta2": 0.9, "adam_epsilon": 1e-3}
     args, model, twin = arguments(tmp_path, optim=optim, **keys), make(), make()
@@ -124,6 +129,20 @@ def test_decay_groups_and_updates_equal_the_trainers(tmp_path, make, optim):
         ours.step()
         trainers.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("optim", "rule", "state"),
+    [
+        ("paged_adamw_8bit", "adamw", "int8"),
+        ("paged_adamw_32bit", "adamw", "auto"),
+        ("lion_8bit", "lion", "int8"),
+        ("lion_32bit", "lion", "auto"),
+    ],
+)
+def test_bitsandbytes_names_are_our_rules_with_the_trainers_betas(optim, rule, state):
+    ours = load_config({"optim": optim, "adam_beta2": 0.5}).optimizer
+    assert (ours.optimizer_type, ours.state_dtype, ours.betas) == (rule, state, (0.9, 0.5))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -160,7 +179,7 @@ def test_use_muon():
 @pytest.mark.parametrize(
     ("keys", "key", "words"),
     [
-        ({"optim": "paged_adamw_8bit"}, "optim", "@register_optimizer"),
+        ({"optim": "ademamix"}, "optim", "@register_optimizer"),
         ({"use_galore": True}, "use_galore", "@register_optimizer"),
         ({"optim_args": "momentum=0.9"}, "optim_args", "lacks"),
         ({"use_muon": True, "loraplus_lr_ratio": 4}, "loraplus_lr_ratio", "use_muon"),

@@ -31,7 +31,7 @@ FILE = """\
 parallel:
   wrap:
     - blocks.{*}
-model: {name: &name small, lr: 7}  # 模型
+model: {name: &name small, seed: 7}  # 模型
 training:
   lr: 2.0e-5
   adam_beta2: 0.95

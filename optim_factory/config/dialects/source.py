@@ -1,0 +1,94 @@
+"""Another framework's document, and a record of what has been taken from it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from optim_factory.config.hyperparams import SECTIONS
+from optim_factory.config.interpolation import resolve
+from optim_factory.config.provenance import Entry, blame_origins, place_of
+from optim_factory.config.tree import Deferred, Document, Interpolation, KeyPath, Origin, lookup
+
+
+class Source:
+    """Finds keys however they are spelled, and resolves only those that are asked for.
+
+    Attributes:
+        read: The keys that a table has taken, by their paths.
+        defaulted: The keys that a table has looked for in vain, with their defaults.
+        theirs: For a key of ours, the one here that gives it.
+        warnings: What the user has to be told.
+        linked: The files that this one points to.
+    """
+
+    def __init__(self, document: Document | None = None, *, dashes: bool = False) -> None:
+        document = document or Document({}, {(): Origin("")})
+        self.data, self.origins = dict(document.data), dict(document.origins)
+        self.is_command = document.from_command_line
+        self.program = [p for word in document.program for p in re.split(r"[/.]", word)]
+        self.read: dict[KeyPath, Entry] = {}
+        self.defaulted: dict[KeyPath, Entry] = {}
+        self.theirs: dict[str, Entry] = {}
+        self.warnings: list[str] = []
+        self.linked: list[Source] = []
+        self._dashes = dashes
+        for flag in [key for key in self.data if "." in key] if self.is_command else ():
+            self._nest(flag)
+
+    def _nest(self, flag: str) -> None:
+        """Moves `--training.lr` into the section `training`."""
+        *outer, last = path = tuple(flag.split("."))
+        if path[0] in SECTIONS:  # That is an override in the wrong place.
+            return
+        section = self.data
+        for key in outer:
+            if not isinstance(inner := section.get(key, {}), dict):
+                return
+            section[key] = inner = dict(inner)
+            section = inner
+        section[last] = self.data.pop(flag)
+        self.origins[path] = self.origins.get((flag,), self.origins[()])
+
+    @property
+    def place(self) -> str:
+        return self.origins[()].place
+
+    def runs(self, *words: str) -> bool:
+        """Whether the program has these words in a row, also as parts of a path or a module."""
+        return any(self.program[i : i + len(words)] == [*words] for i in range(len(self.program)))
+
+    def keys(self, *path: str) -> set[str]:
+        """The keys of a section under their argparse names, or none where it is no section."""
+        if len(path) == 1 and isinstance(self.data.get(path[0]), Interpolation | Deferred):
+            self.data[path[0]] = self.value(path)
+        section = lookup(self.data, path)
+        return set(map(name_of, section)) if isinstance(section, dict) else set()
+
+    def find(self, path: KeyPath) -> KeyPath | None:
+        """`path` as the document spells it, if it has it."""
+        found: KeyPath = ()
+        for name in path:
+            if name not in self.keys(*found):
+                return None
+            found += (next(key for key in lookup(self.data, found) if name_of(key) == name),)
+        return found
+
+    def value(self, path: KeyPath) -> Any:
+        with blame_origins(self.origins):
+            return resolve(self.data, path)
+
+    def entry(self, path: KeyPath, value: Any = ...) -> Entry:
+        key = ".".join(path)
+        flag = key.replace("_", "-") if self._dashes else key
+        is_flag = self.is_command and len(path) == 1
+        return Entry(key, f"--{flag}" if is_flag else "", value, place_of(key, self.origins))
+
+    def warn(self, path: KeyPath, text: str) -> None:
+        entry = self.entry(path)
+        self.warnings.append(f"{entry.place}: {entry.label} {text}")
+
+
+def name_of(key: str) -> str:
+    """The argparse name of a flag that stands as a key, as in Megatron's test cases."""
+    return key[2:].replace("-", "_") if key.startswith("--") else key

@@ -1,0 +1,132 @@
+"""The keys that nobody has read: a list of them all, and a warning for those that may matter."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from optim_factory.config.dialects.base import Dialect
+from optim_factory.config.dialects.source import Source, name_of
+from optim_factory.config.dialects.vocabulary import is_noise_schedule, speaks_of_optimizer
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.tree import Deferred, Interpolation, KeyPath, children, lookup, split_key
+from optim_factory.config.values import field_types
+from optim_factory.errors import folded
+
+# Spellings that are too far from a dialect's own to be typos, but are surely meant to be read.
+_RATE_KEYS = frozenset(
+    {"lr", "learning_rate", "min_lr", "lr_min", "betas", "adam_eps", "adam_epsilon", "optimizer"}
+    | {"clip_grad", "max_grad_norm", "lr_scheduler", "lr_scheduler_type", "warmup_ratio"}
+    | {"warmup_steps", "num_warmup_steps", "lr_warmup_steps", "num_training_steps"}
+)
+_ANYONES_WORDS = frozenset({"args", "d", "splits", "width"})
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select\s*:\s*['\"]?)?([^${}:,'\"\s]+)")
+
+
+def passed_over(source: Source) -> list[KeyPath]:
+    """The unread keys. A section of which nothing is read stands for all that it holds."""
+    used = _used(source)
+    opened = {path[:length] for path in used for length in range(len(path))}
+
+    def walk(path: KeyPath) -> Iterator[KeyPath]:
+        for key in children(lookup(source.data, path)):
+            if (inner := (*path, key)) not in used:
+                yield from walk(inner) if inner in opened else [inner]
+
+    return list(walk(()))
+
+
+def warn_of_unread(
+    source: Source, paths: list[KeyPath], verdict: str, dialect: type[Dialect] | None = None
+) -> None:
+    """One warning for each key, at or under these paths, that has advice or sounds important."""
+    taken = {id(leaf) for path in source.read for leaf in _leaves(lookup(source.data, path))}
+
+    def is_anchor(path: KeyPath, value: Any) -> bool:
+        """A YAML alias yields the very object that its anchor holds."""
+        is_shared = any(type(leaf) is float and id(leaf) in taken for leaf in _leaves(value))
+        return is_shared and ", line " in source.entry(path).place
+
+    def visit(path: KeyPath, value: Any) -> None:
+        if is_noise_schedule(value) or (dialect and dialect.is_idle(name_of(path[-1]), value)):
+            return
+        advice = _advice(dialect, dialect.heading(source), path, value) if dialect else ""
+        is_suspect = any(speaks_of_optimizer(path[: depth + 1]) for depth in range(len(path)))
+        if not (advice or is_suspect):
+            for key, item in children(value).items():
+                visit((*path, key), item)
+        elif (advice or not _is_off(value)) and not is_anchor(path, value):
+            source.warn(path, f"{verdict}. {advice}".rstrip())
+
+    for path in paths:
+        visit(path, lookup(source.data, path))
+
+
+def is_opaque(section: Any) -> bool:
+    """Whether a program's own resolver gives one of its values, from keys that we cannot see."""
+    return any(isinstance(leaf, Deferred) for leaf in _leaves(section))
+
+
+def _advice(dialect: type[Dialect], heading: KeyPath, path: KeyPath, value: Any) -> str:
+    """On a key that stands among the dialect's own, or beside their section."""
+    name = name_of(path[-1])
+    if value is None or name in dialect.companions:
+        return ""
+    if path[:-1] == heading:
+        return _near_miss(name, dialect) or _only_ours(name, value)
+    if len(path) == 1:
+        is_theirs = name in field_types(dialect) or name in dialect.lacking
+        return f"Put it under {heading[0]}." if is_theirs else _only_ours(name, value)
+    return ""
+
+
+def _is_off(value: Any) -> bool:
+    if isinstance(value, dict):
+        return not value or any(_is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
+    if isinstance(value, str | list):
+        return not value or folded(value) in ("false", "no", "off", "none", "null")
+    return value is None or value is False
+
+
+def _used(source: Source) -> set[KeyPath]:
+    """The keys that were read, and those that they refer to."""
+    used, waiting = set(source.read), list(source.read)
+    while waiting:
+        for leaf in _leaves(lookup(source.data, waiting.pop())):
+            references = _REFERENCE.findall(leaf.text) if isinstance(leaf, Interpolation) else ()
+            fresh = set(map(split_key, references)) - used - {()}
+            used |= fresh
+            waiting += fresh
+    return used
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in children(value).values():
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _only_ours(key: str, value: Any) -> str:
+    """Where one of our keys belongs. A schedule's plain words, such as `mode`, may be anyone's."""
+    if key in _ANYONES_WORDS or (key == "precision" and re.search(r"\d", str(value))):
+        return ""
+    paths = [key] if key in field_types(TrainHyperParams) and key not in SECTIONS else []
+    for kind, section in SECTIONS.items():
+        if key in section.known_keys() and (kind == "optimizer" or "_" in key):
+            paths.append(f"{kind}.{key}")
+    return f"Set {paths[0]} in a later source or an override." if paths else ""
+
+
+def _near_miss(key: str, dialect: type[Dialect]) -> str:
+    spelled = folded(key).replace("-", "_")
+    cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # One slip, even in a short key.
+    names = [*dialect.plain_keys(), *dialect.lacking]
+    # With a word more, as in `eval_global_batch_size`, it is another setting and no slip.
+    names = [name for name in names if spelled == name or f"_{name}_" not in f"_{spelled}_"]
+    if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):
+        return f"Did you mean {near[0]!r}?"
+    return f"Its keys are {', '.join(dialect.plain_keys())}." if spelled in _RATE_KEYS else ""
