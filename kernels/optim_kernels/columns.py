@@ -106,8 +106,7 @@ def _formats_of(bits: int) -> frozenset[int]:
     return frozenset(code for place, code in enumerate(_CODES) if bits >> place & 1)
 
 
-_GETTERS = ("dtype", "device_type", "device_index", "layout", "dim", "storage_offset")
-_GETTERS += ("storage_size", "data_ptr", "sizes", "strides")
+_GETTERS = "dtype device_type device_index dim storage_offset storage_size data_ptr sizes strides"
 
 
 @functools.cache
@@ -127,12 +126,8 @@ def _interface() -> ctypes.Array[c_int64] | None:
     """`Interface` of cpu/csrc/describe.c."""
     library, offset = ctypes.CDLL(_compat.TORCH_EXTENSION), _compat.tensor_offset()
     try:
-        getters = [
-            getattr(library, f"aoti_torch_get_{name}", None)
-            if name == "layout"
-            else library[f"aoti_torch_get_{name}"]
-            for name in _GETTERS
-        ]
+        getters = [library[f"aoti_torch_get_{name}"] for name in _GETTERS.split()]
+        getters.append(getattr(library, "aoti_torch_get_layout", 0))  # type: ignore[arg-type]
         functions = *getters, library[_compat.IS_NEG_SYMBOL], ctypes.pythonapi.PyList_GetItem
         dtypes = [library[f"aoti_torch_dtype_{str(d).removeprefix('torch.')}"]() for d in FORMATS]
         strided = library.aoti_torch_layout_strided()

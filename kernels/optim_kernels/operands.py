@@ -21,7 +21,7 @@ PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 class Noise(NamedTuple):
-    """Where a tensor's stochastic rounding draws its bits; see `precision.random_bits`."""
+    """Where a tensor's stochastic rounding draws its bits; see `noise`."""
 
     key: int
     offset: int = 0

@@ -259,7 +259,9 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         names = table.ranks.share(table.backend(table.home).name)
         if len(set(names)) > 1:
             logger.warning("The ranks have different kernels (%s): all use portable.", set(names))
-            table.backends.update({device: Backend(device) for device in table.devices})
+            for device in table.devices:
+                failed, table.backends[device] = table.backend(device).failed, Backend(device)
+                table.backends[device].failed = failed  # The device's own products may be at fault.
         if isinstance(rule, MatrixRule):
             # `auto` goes by the hardware, and all ranks must pack their buckets in one dtype.
             dtype = table.backend(table.home).ns_dtype(recipe_of(rule.config), 4096, 4096)

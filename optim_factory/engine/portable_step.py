@@ -22,6 +22,7 @@ from optim_factory.engine.state import State, reduced_dims
 from optim_factory.engine.stats import Meter
 from optim_factory.engine.table import ParamTable
 from optim_kernels.operands import Index, ParamShard, StepDecision
+from optim_kernels.pieces import pieces
 from optim_kernels.precision import Fp32View
 from optim_kernels.sums import wide_sum
 
@@ -85,7 +86,7 @@ class _ParamStep:
         self.passes = stepper.rule.passes()
         self.sums: dict[str, Reduced] = {}
         self._is_absent = shard.step is not local(state["step"])
-        self._pieces = [((slice(0, 0),), shard)] if self._is_absent else list(shard.pieces(limit))
+        self._pieces = [((slice(0, 0),), shard)] if self._is_absent else list(pieces(shard, limit))
         self._shape = shard.weight.shape
         self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
         self._names, reduced = stepper.state_names(info.shape)

@@ -161,7 +161,7 @@ class TritonBackend(Backend):
     def _direct(
         self, shards: Shards, outs: Sequence[Tensor | None], muon: Muon, decision: StepDecision
     ) -> Sequence[int]:
-        """The shard alone picks the kernel, for replicas agree on it but not on who has an `out`."""
+        """The shard alone picks the kernel: replicas agree on it, but not on who has an `out`."""
         located = Located.of(replace(shards, moments=shards.moments[:1]), self.device)
         (kinds, left), at = located.by_coding(1), located.at
         outs, column, staged = self._lined_up(located, outs, left, {ABSENT, FLOAT32})
@@ -217,7 +217,7 @@ class TritonBackend(Backend):
         left: Sequence[int],
         formats: Iterable[int],
     ) -> tuple[list[Any], Column, dict[int, Tensor]]:
-        """These tensors in the shards' order, their column, and stand-ins for those unfit for it."""
+        """The tensors in the shards' order, their column, and stand-ins for those unfit for it."""
         views = located.alike(tensors)
         column = read(views, self.device)
         staged = {
@@ -273,7 +273,7 @@ class TritonBackend(Backend):
         self._launch(elementwise.sum_squares, table, sums)
         return sums
 
-    def _launch(self, kernel: Any, table: Table, *arguments: Scalar) -> None:
+    def _launch(self, kernel: Any, table: Table, *arguments: object) -> None:
         with torch.cuda.device(self.device):
             kernel[(table.programs,)](
                 table.cells, table.rows, *arguments, table.aligned, **_OPTIONS

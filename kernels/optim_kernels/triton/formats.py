@@ -88,7 +88,7 @@ def store_weight(weight, master, tile, value, seed):
 
 @triton.jit
 def mix(x):
-    """`precision.mix` on uint32."""
+    """`noise.mix` on uint32."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)

@@ -61,8 +61,8 @@ def lamb_totals(table, sums, squares):
 
 @kernel
 def lamb_descend(
-    table, rows, skip, lr, lr_factor, trusts, log_beta1, log_beta2, eps, decay, ema_rest, ema_warmup,
-    ALIGNED: tl.constexpr,
+    table, rows, skip, lr, lr_factor, trusts, log_beta1, log_beta2, eps, decay,
+    ema_rest, ema_warmup, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     if tl.load(skip):
         return

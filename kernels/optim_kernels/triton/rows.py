@@ -61,7 +61,7 @@ class Located(NamedTuple):
         return views
 
     def by_coding(self, coded_moments: int | None) -> tuple[dict[bool, Sequence[int]], list[int]]:
-        """The shards in floats, those with so many moments in codes, and the indices of the rest."""
+        """The shards in floats and those with so many moments in codes; then the rest."""
         at = self.at
         taken = without(range(len(self.shards)), at.left)
         if not at.scales:
@@ -89,9 +89,9 @@ def tables(
     at: Addresses | None = None,
     is_coded: bool = False,
 ) -> Iterator[Table]:
-    """Of these rows, those that are aligned, then the others. Any operand but the first may be None.
+    """Of these rows, those that are aligned, then the others.
 
-    `at` has their steps, noise and scales.
+    Any operand but the first may be None. `at` has their steps, noise and scales.
     """
     assert operands[0] is not None
     sizes = lengths = operands[0].sizes

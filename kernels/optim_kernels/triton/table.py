@@ -110,7 +110,7 @@ def operand(row, PLACE: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def seed(row, STREAM: tl.constexpr):
-    """Where one tensor's random bits start; see `precision.random_bits`."""
+    """Where one tensor's random bits start; see `noise`."""
     key = tl.load(row + _NOISE_KEY).to(tl.uint32)
     offset = tl.load(row + _NOISE_OFFSET).to(tl.uint32)
     return formats.mix(formats.mix((4 * step_of(row) + STREAM).to(tl.uint32)) + key) + offset

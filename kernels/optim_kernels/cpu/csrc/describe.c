@@ -9,9 +9,10 @@ typedef int32_t GetArray(Handle, const int64_t **);
 
 // Mirrors `_Interface` in columns.py. The getters return 0 on success.
 typedef struct {
-    GetSmall *dtype, *device_type, *device_index, *layout;  // Older releases have no `layout`.
+    GetSmall *dtype, *device_type, *device_index;
     GetNumber *dim, *storage_offset, *storage_size, *data_ptr;
     GetArray *sizes, *strides;
+    GetSmall *layout;  // NULL in older releases.
     bool (*is_neg)(Handle);
     const char *(*list_item)(void *list, intptr_t index);
     const void *none, *plain_types[2];
