@@ -96,6 +96,12 @@ def test_a_rate_that_needs_a_run_is_asked_for(script, setup, cause):
     assert load_config(path, ["--lr", "0.5"]) == expected
 
 
+def test_a_toolkits_own_script_is_passed_over(script, tmp_path):
+    (tmp_path / "Ascend").mkdir()
+    script("exit 1", "Ascend/set_env.sh")
+    assert rate(script(f"source {tmp_path}/Ascend/set_env.sh\n{TRAIN} --lr 0.5")) == 0.5
+
+
 def test_a_flag_that_only_one_branch_passes_is_asked_for(script):
     path = script(f'if [ "$1" = a ]; then A="--adam-beta2 0.9"; fi\n{TRAIN} --lr 0.5 $A')
     assert refusal(path).key == "adam_beta2"

@@ -135,7 +135,7 @@ class TeamGroup(LRGroupConfig):
 
     match: str = "prefix"
     lr_scale: float = 0.5
-    start_step: int = -1
+    start_step: int = 5
     scheduler: str = "theirs"
     settings: str = "theirs"
 
@@ -150,3 +150,11 @@ def test_a_groups_own_keys_are_not_taken_for_ours():
     assert config.optimizer.lr_groups == groups
     plain = [LRGroupConfig("a", 0.25, ["weight"]), LRGroupConfig("b", include=["bias"])]
     assert list(map(vars, config.optimizer._groups())) == list(map(vars, plain))
+    model = torch.nn.Linear(2, 2)
+    assert [group["lr"] for group in build_optimizer(model, config).param_groups] == [0.25, 0.125]
+    optimizer = build_optimizer(model, config)
+    build_scheduler(optimizer, config, num_training_steps=9)
+    before = model.bias.detach().clone()
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert not torch.equal(model.bias, before)

@@ -22,7 +22,8 @@ from optim_factory.config.shell.unknowns import MARK, Answers, Question, Status,
 from optim_factory.config.tree import CHARACTERS_PER_VALUE, SizeGuard
 
 _SHELLS = ("bash", "sh", "zsh")
-_SETS_UP_TOOLS = re.compile(r"env|activate|conda|bashrc|profile|setvars", re.IGNORECASE)
+# These are long, full of tests of the machine, and hold no training settings.
+_TOOLKIT = re.compile(r"(?i)(ascend|cann).*/set_?env\.\w+$|(conda\.sh|activate|shrc|profile)$")
 
 
 class Call(NamedTuple):
@@ -270,10 +271,11 @@ class Pass(Interpreter):
         return False
 
     def _source(self, name: str, arguments: list[str], place: str) -> Status:
-        path, shown = find(name, self._folders()), self.unknowns.named(name)
-        sets_up_tools = _SETS_UP_TOOLS.search(os.path.basename(shown))
-        if not path:
-            if not sets_up_tools:
+        shown = self.unknowns.named(name)[-500:]
+        if _TOOLKIT.search(shown):
+            return True
+        if not (path := find(name, self._folders())):
+            if "env" not in os.path.basename(shown).lower():
                 self.remarks.append(
                     f"{place}: {shown:.200} is not found, so what it sets is not read. "
                     "Load the script from the folder that it is started in."
@@ -285,10 +287,6 @@ class Pass(Interpreter):
         try:
             with self._until("return"):
                 self.run(self._library.tree(path))
-        except BadSyntax as error:
-            if not sets_up_tools:
-                raise
-            self.remarks.append(str(error))
         finally:
             self.scope.variables["BASH_SOURCE"] = outer
             self.scope.arguments = given if arguments else self.scope.arguments

@@ -233,6 +233,7 @@ class _Parser(Scanner):
             return False
         start, target = self.at, self._required_word()
         if operator.lstrip("0123456789") in ("<<", "<<-"):
+            self._guard.count(len(self._heredocs), 0)
             self._heredocs += (re.sub(r"['\"\\]", "", self.text[start : self.at].split()[0]),)
         elif ">" in operator:
             outputs.append(target)
