@@ -124,7 +124,7 @@ def freeze(model: nn.Module, cfg: Any) -> None:
 
 
 def timeline_of(plan: Plan, hyperparams: TrainHyperParams) -> Timeline:
-    groups = copy.deepcopy(hyperparams.optimizer.lr_groups or [])
+    groups = copy.deepcopy(hyperparams.optimizer._groups())
     return Timeline(plan.params, groups, ramped_keys(hyperparams))
 
 

@@ -22,7 +22,8 @@ from yaml import YAMLError
 
 from optim_factory.config import TrainHyperParams, load_config
 from optim_factory.config.hyperparams import SECTIONS
-from optim_factory.config.loading import ROOT, load_on_top
+from optim_factory.config.loading import load_on_top
+from optim_factory.config.merging import ROOT
 from optim_factory.config.sources import read_source
 from optim_factory.config.tree import split_key
 from optim_factory.errors import ConfigError

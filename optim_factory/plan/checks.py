@@ -32,7 +32,7 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
         "optimizer_type": len(config._algorithms()) > 1,
         "no_decay_1d": config.no_decay_1d,
         "width": widening(config),
-        "lr_groups": any(group.roles for group in config.lr_groups or ()),
+        "lr_groups": any(group.roles for group in config._groups()),
     }
     key = next((key for key, is_set in needs_shapes.items() if is_set), None)
     shapeless = (

@@ -37,7 +37,7 @@ def lr_groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
                 key="optimizer.action_lr_keywords",
                 value=config.action_lr_keywords,
             )
-        return {f"optimizer.lr_groups[{i}]": g for i, g in enumerate(config.lr_groups)}
+        return {f"optimizer.lr_groups[{i}]": g for i, g in enumerate(config._groups())}
     if config.action_expert_learning_rate is None and not config.train_action_expert_only:
         return {}
     keywords = list(config.action_lr_keywords or ACTION_KEYWORDS)

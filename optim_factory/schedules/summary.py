@@ -11,7 +11,7 @@ from optim_factory.config.settings import default_of
 
 def ramped_keys(hyperparams: TrainHyperParams) -> frozenset[str]:
     """The keys of parameter groups that some ramp moves: `betas` for a ramp on `betas.0`."""
-    groups = hyperparams.optimizer.lr_groups or ()
+    groups = hyperparams.optimizer._groups()
     sections = [hyperparams.scheduler, *(group.scheduler for group in groups)]
     ramps = (section._shared_key("ramps") or () for section in sections if section)
     return frozenset(name.partition(".")[0] for names in ramps for name in names)
@@ -23,7 +23,7 @@ def describe_recipe(hyperparams: TrainHyperParams) -> tuple[str, ...]:
     lines = [f"Ramp of {line}" for line in _ramp_lines(top, 0, "the run")]
     if top._shared_key("hold_on_skip"):
         lines.append("A skipped update does not advance the schedule.")
-    for group in hyperparams.optimizer.lr_groups or ():
+    for group in hyperparams.optimizer._groups():
         lines += _group_lines(group, top)
     return tuple(lines)
 

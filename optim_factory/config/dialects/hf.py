@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from optim_factory.config.dialects.base import Keys, key, muon_with_jordan_coefficients
 from optim_factory.config.dialects.deepspeed import TrainerWithDeepSpeed
+from optim_factory.config.dialects.source import Source
 
 
 @dataclass
@@ -26,6 +27,10 @@ class HuggingFace(TrainerWithDeepSpeed):
     loraplus_lr_ratio: float | None = key(None, ge=0)
     loraplus_lr_embedding: float = key(1e-6, ge=0)
 
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        return source.runs("llamafactory-cli", "train") or source.runs("lmf", "train")
+
     def rule(self) -> Keys:
         rule = super().rule()
         return muon_with_jordan_coefficients(**self.adam_keys()) if self.use_muon else rule
@@ -40,7 +45,7 @@ class HuggingFace(TrainerWithDeepSpeed):
         return super().optimizer_keys() | {"lr_groups": lora_plus(*rates, "lora_embedding_B")}
 
     def stable_part(self, given: Keys) -> Keys:
-        if self.finetuning_type and "num_stable_steps" not in given:
+        if (self.finetuning_type or self.claims(self.source)) and "num_stable_steps" not in given:
             return {"stable_ratio": 1 / 3}
         return super().stable_part(given)
 

@@ -49,19 +49,19 @@ def warn_of_unread(
         is_shared = any(type(leaf) is float and id(leaf) in taken for leaf in _leaves(value))
         return is_shared and ", line " in source.entry(path).place
 
-    def visit(path: KeyPath, value: Any) -> None:
+    def visit(path: KeyPath, value: Any, is_in_suspect: bool = False) -> None:
         if is_noise_schedule(value) or (dialect and dialect.is_idle(name_of(path[-1]), value)):
             return
         advice = _advice(dialect, dialect.heading(source), path, value) if dialect else ""
-        is_suspect = any(speaks_of_optimizer(path[: depth + 1]) for depth in range(len(path)))
-        if not (advice or is_suspect):
+        if not (advice or is_in_suspect or speaks_of_optimizer(path)):
             for key, item in children(value).items():
                 visit((*path, key), item)
         elif (advice or not _is_off(value)) and not is_anchor(path, value):
             source.warn(path, f"{verdict}. {advice}".rstrip())
 
     for path in paths:
-        visit(path, lookup(source.data, path))
+        around = (path[:depth] for depth in range(1, len(path)))
+        visit(path, lookup(source.data, path), any(map(speaks_of_optimizer, around)))
 
 
 def is_opaque(section: Any) -> bool:

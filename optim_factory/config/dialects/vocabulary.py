@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from optim_factory.config.tree import KeyPath
@@ -65,6 +66,7 @@ def is_noise_schedule(section: object) -> bool:
     return bool(keys & _NOISE_KEYS) and not any(_PLAIN.search(_words(key)) for key in keys)
 
 
+@functools.lru_cache(maxsize=1024)
 def _words(key: str) -> str:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key[:200])
     return " ".join(re.findall(r"[a-z0-9]+", folded(spaced)))

@@ -56,6 +56,11 @@ def test_where_it_cannot_tell_it_names_the_candidates(source, candidates):
     assert f"dialect={candidates}" in refusal(source).fix
 
 
+def test_the_command_settles_what_the_keys_leave_open(tmp_path):
+    script = write(tmp_path, "llamafactory-cli train --learning_rate 0.5 --max_steps 9", "run.sh")
+    assert load_config(script) == load_config({"learning_rate": 0.5, "max_steps": 9}, dialect="hf")
+
+
 def test_an_unknown_dialect():
     assert "Did you mean 'mindspeed_mm'?" in refusal({}, dialect="mindspeed-mm").fix
 
