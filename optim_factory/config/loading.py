@@ -12,8 +12,8 @@ from optim_factory.config import dialects
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
+from optim_factory.config.merging import ROOT as ROOT
 from optim_factory.config.merging import (
-    ROOT,
     apply_override,
     given_later,
     merge,
