@@ -111,9 +111,15 @@ __all__ = [
     "setting",
 ]
 
-_FIRST_RELEASE = """
+# The names of the first release. Those that were added later give way to a user's own.
+_RULES = """
     adagrad adam adamw dmuon ema_adamw fused_adamw fused_ema_adamw fused_torch_adamw jitlamb lamb
     muon sgd
 """
-_registry.OPTIMIZERS.reserve(_FIRST_RELEASE.split())
+_SCHEDULES = """
+    constant cosine cosine_with_restarts cyclic_cosine inverse_sqrt linear polynomial
+    reduce_on_plateau step warmup_stable_decay
+"""
+_registry.OPTIMIZERS.reserve(_RULES.split())
+_registry.SCHEDULERS.reserve(_SCHEDULES.split())
 _moved.add_old_names({name: globals()[name] for name in __all__})

@@ -6,19 +6,22 @@ import pytest
 from optim_factory import (
     ConfigError,
     OptimizerConfig,
+    SchedulerConfig,
     load_config,
     register_optimizer,
     register_optimizer_config,
+    register_scheduler_config,
     registered_optimizers,
     registered_schedulers,
 )
-from optim_factory.registry import OPTIMIZERS
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import isolate, refusal
 
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     isolate(monkeypatch, OPTIMIZERS)
+    isolate(monkeypatch, SCHEDULERS)
 
 
 def test_listings_are_sorted_and_hold_the_built_in_types():
@@ -78,6 +81,12 @@ def test_a_plain_dataclass_works_from_a_mapping_and_as_an_instance():
     assert loaded.optimizer_type == "Lion"
     assert load_config(LionConfig(optimizer_type="lion2")).optimizer.optimizer_type == "lion2"
     assert refusal({"optimizer": {"optimizer_type": "lion", "rho": True}}).key == "optimizer.rho"
+
+
+@pytest.mark.parametrize("name", ["cosine_from_one", "deepspeed_warmup"])
+def test_a_schedule_that_the_first_release_lacked_gives_way(name):
+    own = register_scheduler_config(name)(dataclass(type("Own", (SchedulerConfig,), {})))
+    assert type(load_config({"scheduler": {"scheduler_type": name}}).scheduler) is own
 
 
 def test_a_post_init_that_skips_ours_is_still_checked():

@@ -11,7 +11,7 @@ from optim_factory.cli import catalog
 from optim_factory.cli.catalog import Key
 from optim_factory.config import LRGroupConfig, OptimizerConfig, SchedulerConfig
 from optim_factory.config.hyperparams import SECTIONS
-from optim_factory.config.loading import ROOT
+from optim_factory.config.merging import ROOT
 from optim_factory.config.scheduler import Point
 from optim_factory.config.values import field_types
 

@@ -17,7 +17,7 @@ from optim_factory.plan.records import BASE_GROUP
 def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     """Hooks cannot change how another optimizer rounds, decays or stores its state."""
     check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
-    if any(group.state_dtype == "int8" for group in config.lr_groups or ()):
+    if any(group.state_dtype == "int8" for group in config._groups()):
         options = dataclasses.replace(options, state_dtype="int8")
     for key in ("precision", "cautious_weight_decay", "state_dtype"):
         if (value := getattr(options, key)) != getattr(Options, key):
@@ -31,7 +31,7 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
 
 def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
     """A builder may pass a key on under another name, or use it up. A group's would do nothing."""
-    for index, group in enumerate(config.lr_groups or ()):
+    for index, group in enumerate(config._groups()):
         for key in sorted(group.settings.keys() - optimizer.defaults.keys()):
             raise ConfigError(
                 f"{type(optimizer).__name__} does not read it from its parameter groups",

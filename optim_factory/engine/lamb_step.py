@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -54,14 +55,19 @@ def _added_up_over_ranks(
     So ranks that disagree on which gradients exist still send as much, and live to report it.
     """
     assert table.ranks
+    rows = {stepper: _index(tuple(jobs[stepper].places), table.home) for stepper in squares}
     whole = torch.zeros(len(table.params), 2, dtype=table.wide, device=table.home)
     for stepper, sums in squares.items():
-        whole[_index(jobs[stepper].places, table)] = sums.to(whole)
-    sharded, counted = (_index(rows, table) for rows in (table.sharded, table.first_replicas))
-    sent = torch.zeros_like(whole).index_copy_(0, counted, whole[counted])
-    (whole[sharded],) = table.ranks.totals([sent[sharded]])
-    return {s: whole[_index(jobs[s].places, table)].to(sums) for s, sums in squares.items()}
+        whole.index_copy_(0, rows[stepper], sums.to(whole))
+    sharded, own = (
+        _index(tuple(each), table.home) for each in (table.sharded, table.first_replicas)
+    )
+    sent = torch.zeros_like(whole).index_copy_(0, own, whole.index_select(0, own))
+    whole.index_copy_(0, sharded, *table.ranks.totals([sent.index_select(0, sharded)]))
+    return {s: whole.index_select(0, rows[s]).to(sums) for s, sums in squares.items()}
 
 
-def _index(rows: Sequence[int], table: ParamTable) -> Tensor:
-    return torch.tensor(rows, dtype=torch.int64, device="cpu").to(table.home, non_blocking=True)
+@functools.lru_cache(maxsize=256)
+def _index(rows: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since the copy to a device may wait for it."""
+    return torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

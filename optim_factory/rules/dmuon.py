@@ -38,7 +38,7 @@ class DMuonConfig(MatrixKeys):
     def _warn_of_idle_keys(self, has_groups: bool) -> None:
         super()._warn_of_idle_keys(has_groups)
         # A group that is there only for a recipe takes the usual rates away all the same.
-        recipes = (g for g in self.lr_groups or () if g.lr is None)
+        recipes = (g for g in self._groups() if g.lr is None)
         is_surprise = any(g.start_step or g.stop_step or g.scheduler or g.settings for g in recipes)
         is_surprise &= self.learning_rate == DMuonConfig.learning_rate
         idle = [

@@ -22,7 +22,7 @@ RULES = [
     if OPTIMIZERS.builder(name).__module__.startswith("optim_factory.")
     and not name.startswith("fused_")
 ]
-FUSED = ["adagrad", "adam", "adamw", "dmuon", "ema_adamw", "lamb", "lion", "muon", "sgd"]
+FUSED = ["adagrad", "adam", "adamw", "dmuon", "ema_adamw", "jitlamb", "lamb", "lion", "muon", "sgd"]
 DECOUPLED = [name for name in RULES if getattr(OPTIMIZERS.rule(name), "decoupled_decay", True)]
 
 

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import optim_factory
 from optim_factory import build_optimizer
+from optim_factory.rules.lamb import Lamb
 from optim_kernels.precision import Fp32View
 from tests import oracles
 from tests.engine.support import (
@@ -108,6 +109,28 @@ def test_ema_weights_restores_the_live_weights_after_an_exception():
         optimizer.step()
     assert_same_bits(weights(model), live)
     assert optimizer.state[model.up.weight]["ema"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("state_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("keys", [{}, {"eps": 0.0}, {"weight_average": {"decay": 0.5}}])
+@pytest.mark.parametrize("rule", ["lamb", "jitlamb"])
+def test_fused_lamb_equals_the_rule_as_written(kernel, monkeypatch, rule, keys, state_dtype):
+    def run():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(70, 1001), nn.Conv2d(3, 5, 3)).to(
+            memory_format=torch.channels_last
+        )
+        start = weights(model)
+        optimizer = build_optimizer(model, config(rule, state_dtype=state_dtype, **keys))
+        train(model, optimizer, range(3))
+        return {name: w - start[name] for name, w in weights(model).items()}, optimizer.kernels
+
+    limit = 1e-2 if state_dtype == "int8" else 1e-4  # A rule as written is encoded after each pass.
+    fused, ran = run()
+    monkeypatch.delattr(Lamb, "_fused")
+    written, _ = run()
+    assert ran["lamb_measure"] == ran["lamb_descend"] == {kernel: 12}
+    assert max(relative_error(fused[name], written[name].double()) for name in fused) < limit
 
 
 def test_lamb_moves_a_zero_weight():

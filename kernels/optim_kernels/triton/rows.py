@@ -20,11 +20,6 @@ from optim_kernels.shards import Shards
 from optim_kernels.triton import formats
 from optim_kernels.triton.table import MAX_OPERANDS, SPAN
 
-_NEAREST, _STOCHASTIC = (
-    {columns.FORMATS[dtype]: code for dtype, code in codes.items()}
-    for codes in (formats.NEAREST, formats.STOCHASTIC)
-)
-
 
 class Table(NamedTuple):
     cells: Tensor
@@ -120,13 +115,14 @@ def tables(
 
 def _formats(column: Column, rounds: array[int] | None) -> array[int]:
     """The codes of `formats`, which tell the roundings of bfloat16 apart."""
-    if rounds is None or columns.BFLOAT16 not in column.found or all(rounds):
-        codes = _STOCHASTIC if rounds else _NEAREST
-        if len(column.found) == 1:
-            return repeated(codes.get(column.formats[0], 0), len(column.formats))
-        return array("q", [codes.get(code, 0) for code in column.formats])
-    pairs = zip(column.formats, rounds, strict=True)
-    return array("q", [(_STOCHASTIC if r else _NEAREST).get(code, 0) for code, r in pairs])
+    codes = [
+        {columns.FORMATS[dtype]: code for dtype, code in each.items()}
+        for each in (formats.NEAREST, formats.STOCHASTIC)
+    ]
+    if rounds is None and len(column.found) == 1:
+        return repeated(codes[0].get(column.formats[0], 0), len(column.formats))
+    pairs = zip(column.formats, rounds or repeated(0, len(column.formats)), strict=True)
+    return array("q", [codes[is_stochastic].get(code, 0) for code, is_stochastic in pairs])
 
 
 def _by_alignment(

@@ -22,7 +22,7 @@ eq.Tensor expm1 fill_.Scalar gt.Scalar isnan lerp_.Scalar lerp_.Tensor linalg_ve
 mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub.Scalar sqrt sqrt_
 stack sub.Tensor sub_.Tensor sum sum.dim_IntList tril_ where.self where.self_out zero_
 ge.Scalar lerp.Scalar lerp.Tensor mean.dim ones_like pow_.Scalar reciprocal rsqrt_ sign_
-bitwise_and_.Scalar floor_divide_.Tensor nan_to_num
+bitwise_and_.Scalar floor_divide_.Tensor nan_to_num _foreach_copy_ index_copy_ index_select
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.

@@ -19,7 +19,7 @@ from tests.kernels.accelerators.test_steps import Run
 from tests.kernels.test_float16_range import Flushing
 
 CPU = torch.device("cpu")
-TRITON = ["norm", "adam", "sgd", "adagrad", "muon_direction", "muon_descend"]
+TRITON = ["norm", "adam", "sgd", "adagrad", "lion", "lamb", "muon_direction", "muon_descend"]
 TRITON += ["symmetric", "orthogonalize"]
 UNCACHED_STEPS = newton_schulz._scaled_steps.__wrapped__
 
