@@ -29,7 +29,9 @@ def orthogonalize(
         x: A dense real tensor whose last two dimensions are the matrix. The result has its dtype.
         steps: Newton-Schulz iterations.
         coefficients: "default", "jordan", or a list of (a, b, c): one, or one for each step.
-        backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself.
+        backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself. "fast" clips
+            the largest singular values first, and needs about half the products from a side of
+            256. It takes no other `steps` or `coefficients`.
         dtype: That of the products. None: the fastest that is accurate enough on this device.
         kernel: "auto", "portable", "cpu", "triton" or "npu".
     """

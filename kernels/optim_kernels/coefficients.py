@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,58 @@ _CONVERGED: Row = (15 / 8, -10 / 8, 3 / 8)
 _GRID = 256
 
 NAMES = ("default", "polar_express", "jordan", "wallx_muon")
+
+
+class Octic(NamedTuple):
+    """A step of degree 17, X ← Z(R)X, whose Z takes three products:
+
+    W = R² − wR,  T = R² − tR,  Y = WT + y_w·W,  F = Y + f_w·W + f_t·T,
+    Z = aI + z_yf·YF + z_y·Y + z_w·W + z_t·T.
+
+    One number is free. It is chosen so that rounding errors grow least.
+    """
+
+    a: float
+    w: float
+    t: float
+    y_w: float
+    f_w: float
+    f_t: float
+    z_yf: float
+    z_y: float
+    z_w: float
+    z_t: float
+
+
+# The fast method's minimax steps bring [0.0085, 1] to within 0.085 of 1. The first is scaled to
+# peak at 1. Rounding may push its input 2% past the bound, and the second's 10%.
+OCTICS = (
+    Octic(13.66012325, 0.8, 1.425976547, 0.4709265091, -0.1101179808, 0.109069614,
+          21910.05455, 1073.734021, -0.5256183946, 26.66909751),
+    Octic(9.683381056, 0.825, 1.823872678, 0.8267350847, -0.1725421686, 0.1472430174,
+          1409.938008, 189.1176091, -0.003968283404, 10.48145087),
+)  # fmt: skip
+# bfloat16 can round the first step past that margin. There `fit(2, 0.007)` takes its place, with a
+# safety factor of 1.05 and a peak of 1.
+OPENING: tuple[Row, ...] = (
+    (7.7011507, -19.88863, 13.226526),
+    (2.0291229, -1.3751057, 0.24147538),
+)
+# `fit(5, 0.005)` with a safety factor of 1.02 makes a basis orthonormal. Before the last round of
+# subspace iteration it only has to be well conditioned.
+_ORTHONORMAL: tuple[Row, ...] = (
+    (7.9922622, -21.87244, 15.414038),
+    (3.8327763, -2.7325282, 0.50165773),
+    (3.1272729, -2.253987, 0.45207508),
+    (2.1568904, -1.4860985, 0.37038719),
+    (1.8460338, -1.1862049, 0.340448),
+)
+BASIS = _ORTHONORMAL[:3], _ORTHONORMAL
+# `fit(2, 0.1)` likewise, over its slope at 0: small values stay, and large ones end near 1/12.
+CLIP: tuple[Row, ...] = (
+    (5.4938181, -13.082911, 8.8158517),
+    (0.18202277, -0.12412854, 0.031727015),
+)
 
 
 def resolve(coefficients: Coefficients, steps: int) -> tuple[Row, ...]:

@@ -10,9 +10,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from optim_kernels import fast
 from optim_kernels.coefficients import Coefficients, Row, resolve, top_singular_values
 
-METHODS = ("gram", "direct")
+METHODS = ("gram", "direct", "fast")
 
 # Between restarts, Q grows by the product of the steps' `a`, and the rounding errors in R by its
 # square. These are the gains that each dtype bears; bfloat16 bears none.
@@ -37,7 +38,17 @@ def make_recipe(
         raise ValueError(f"the Newton-Schulz backend is one of {METHODS}, not {method!r}")
     if dtype is not None and dtype not in _MAX_GAIN:
         raise ValueError(f"Newton-Schulz runs in one of {tuple(_MAX_GAIN)}, not {dtype!r}")
-    return Recipe(resolve(coefficients, steps), method, dtype)
+    rows = resolve(coefficients, steps)
+    if method == "fast" and rows != resolve("default", 5):
+        raise ValueError(
+            "the fast backend has its own polynomial, so it takes no other steps or coefficients"
+        )
+    return Recipe(rows, method, dtype)
+
+
+def is_fast(recipe: Recipe, rows: int, cols: int) -> bool:
+    """Whether the fast method runs. On a small or thin matrix it means `gram`."""
+    return recipe.method == "fast" and min(rows, cols) >= fast.MIN_SIDE
 
 
 class Products(Protocol):
@@ -61,16 +72,27 @@ class _Step(NamedTuple):
 def newton_schulz(x: Tensor, recipe: Recipe, ops: Products) -> Tensor:
     """Orthogonalize a batch of matrices that comes from `normalized`."""
     rows, cols = x.shape[-2:]
-    wide = x if rows <= cols else x.mT
+    if is_fast(recipe, rows, cols):
+        turn, scale = rows >= cols, _scale(x.dtype)  # The native code's side of a square.
+        wide = fast.iterate(x.mT if turn else x, scale, ops)
+    else:
+        turn = rows > cols
+        wide, scale = _quintics(x.mT if turn else x, recipe, ops)
+    if scale != 1:  # Not in the last product, which may flush a low-rank result.
+        wide.mul_(1 / scale)
+    return wide.mT if turn else wide
+
+
+def _quintics(x: Tensor, recipe: Recipe, ops: Products) -> tuple[Tensor, float]:
+    """The recipe's steps on a wide X, and the scale by which the result is stored."""
     steps = _scaled_steps(recipe.coefficients, x.dtype)
-    for run in runs(recipe, rows, cols, x.dtype):
+    for run in runs(recipe, *x.shape[-2:], x.dtype):
         now, steps = steps[: len(run)], steps[len(run) :]
-        rescale = steps[0].x_scale / now[0].x_scale if steps else 1.0
-        r = ops.symmetric(wide, wide.mT, alpha=now[0].r_scale / now[0].x_scale ** 2)
-        wide = (_direct if len(run) == 1 else _gram)(wide, r, now, rescale, ops)
-    if now[0].x_scale != 1:  # Not in the last product, which may flush a low-rank result.
-        wide.mul_(1 / now[0].x_scale)
-    return wide if rows <= cols else wide.mT
+        scale = now[0].x_scale
+        r = ops.symmetric(x, x.mT, alpha=now[0].r_scale / scale**2)
+        rescale = steps[0].x_scale / scale if steps else 1.0
+        x = (_direct if len(run) == 1 else _gram)(x, r, now, rescale, ops)
+    return x, scale
 
 
 def _direct(x: Tensor, r: Tensor, steps: Sequence[_Step], rescale: float, ops: Products) -> Tensor:
@@ -141,6 +163,8 @@ def runs(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> tuple[tupl
 def multiply_adds(recipe: Recipe, rows: int, cols: int, dtype: torch.dtype) -> int:
     """The work for one matrix, with each symmetric product at half price."""
     n, m = sorted((rows, cols))
+    if is_fast(recipe, rows, cols):
+        return fast.multiply_adds(n, m, dtype)
     cut = runs(recipe, rows, cols, dtype)
     return sum(3 * n * n * m + (4 * len(run) - 3) * n**3 for run in cut) // 2
 

@@ -48,7 +48,9 @@ class MatrixKeys(OptimizerConfig):
     nesterov: bool = setting(True, "Orthogonalize the look-ahead rather than the buffer.")
     ns_steps: int = setting(5, "Newton-Schulz iterations.", ge=1, le=100)
     ns_backend: str = setting(
-        "gram", "Iterate on the Gram matrix, or on the matrix itself.", choices=("gram", "direct")
+        "gram",
+        "Iterate on the Gram matrix, or on the matrix itself. `fast` takes half the products.",
+        choices=("gram", "direct", "fast"),
     )
     ns_coefficients: str | list[tuple[float, float, float]] = setting(
         "default", "`default` (`polar_express`), `jordan` (`wallx_muon`), or a list of triples."
@@ -80,10 +82,18 @@ class MatrixKeys(OptimizerConfig):
         if isinstance(self.ns_coefficients, str):
             self._respell("ns_coefficients", self.ns_coefficients.lower())
         try:
-            coefficients.resolve(self.ns_coefficients, self.ns_steps)
+            rows = coefficients.resolve(self.ns_coefficients, self.ns_steps)
         except ValueError as error:
             problem = str(error).rstrip(".")
             raise ConfigError(problem, key="ns_coefficients", value=self.ns_coefficients) from None
+        if self.ns_backend == "fast" and rows != coefficients.resolve("default", 5):
+            key = "ns_coefficients" if self.ns_steps == 5 else "ns_steps"
+            raise ConfigError(
+                "has no effect under ns_backend: fast, which has its own polynomial",
+                fix=f"Remove `{key}`, or use ns_backend: gram.",
+                key=key,
+                value=getattr(self, key),
+            )
 
     def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
         if group.lr_scale is not None and isinstance(self, OPTIMIZERS.classes["dmuon"]):

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_int64, c_void_p
+import functools
+from collections.abc import Iterable, Sequence
+from ctypes import POINTER, c_double, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
+from optim_kernels.coefficients import BASIS, CLIP, OCTICS, Row
 from optim_kernels.cpu.tables import doubles
-from optim_kernels.newton_schulz import Recipe, multiply_adds, runs
+from optim_kernels.fast import spike_count
+from optim_kernels.newton_schulz import Recipe, is_fast, multiply_adds, runs
 
 # Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
 # after each product, and enough for that wait to vanish.
@@ -30,6 +34,23 @@ class Batch(ctypes.Structure):
         ("step_count", c_int64),
         ("steps", c_void_p),
         ("scratch", c_void_p),
+        ("worker_floats", c_int64),
+        ("fast", c_void_p),
+    )
+
+
+class _Steps(ctypes.Structure):
+    _fields_ = (("steps", POINTER(c_double)), ("count", c_int64))
+
+
+class Fast(ctypes.Structure):
+    """Mirrors `Fast` in csrc/iteration.h."""
+
+    _fields_ = (
+        ("spikes", c_int64),
+        ("basis", _Steps * 2),
+        ("clip", _Steps),
+        ("octics", POINTER(c_double)),
     )
 
 
@@ -40,17 +61,19 @@ class BatchRunner:
 
     def run(self, batch: Batch, recipe: Recipe, budget: int) -> None:
         """`budget` is in bytes of scratch memory. One matrix alone may need more."""
-        cut = runs(recipe, batch.rows, batch.cols, torch.float32)
-        steps = doubles(
-            x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run))
-        )
+        steps = _steps(runs(recipe, batch.rows, batch.cols, torch.float32))
         batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
         threads = torch.get_num_threads()
         floats = self._native.scratch_floats(batch.rows, batch.cols)
+        batch.fast = None
+        if is_fast(recipe, batch.rows, batch.cols):
+            side = min(batch.rows, batch.cols)
+            batch.fast = ctypes.addressof(_fast(spike_count(side)))
+            floats += self._native.scratch_floats(side, spike_count(side))
         work = multiply_adds(recipe, batch.rows, batch.cols, torch.float32)
         workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
         scratch = self._scratch(floats * workers, budget)
-        batch.scratch = scratch.data_ptr()
+        batch.scratch, batch.worker_floats = scratch.data_ptr(), floats
         self._native.orthogonalize(threads, ctypes.addressof(batch), workers, alone)
 
     def _scratch(self, floats: int, budget: int) -> Tensor:
@@ -63,6 +86,18 @@ class BatchRunner:
         if scratch.nbytes <= budget:
             self._kept_scratch = scratch
         return scratch
+
+
+def _steps(cut: Iterable[Sequence[Row]]) -> ctypes.Array[c_double]:
+    """`Step` of csrc/iteration.h, for each step of each run."""
+    return doubles(x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run)))
+
+
+@functools.cache
+def _fast(spikes: int) -> Fast:
+    basis = tuple(_Steps(_steps([row] for row in rows), len(rows)) for rows in BASIS)
+    octics = doubles(x for row in OCTICS for x in row)
+    return Fast(spikes, basis, _Steps(_steps([CLIP]), len(CLIP)), octics)
 
 
 def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:

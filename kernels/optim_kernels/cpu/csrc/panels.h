@@ -42,7 +42,7 @@ typedef struct {
 double pack(int threads, Matrix from, Panels to, Panels spare);
 void unpack(int threads, Panels from, Matrix to);
 
-// out = alpha·ab + beta·addend. `out` is none of the others.
+// out = alpha·ab + beta·addend. `out` may be `addend`, but neither `a` nor `b`.
 typedef struct {
     Panels a, b, out;
     Panels addend;  // Optional; shaped like `out`.
