@@ -20,15 +20,25 @@ if TYPE_CHECKING:
 
 MIN_SIDE = 256
 """On a shorter side, clipping would cost most of what it saves."""
+_ALIGNED = 16  # A BLAS rounds by alignment, which must not depend on the place in the batch.
 
 
 def spike_count(n: int) -> int:
     """How many directions are searched for spikes."""
-    return 32 if n < 512 else 48
+    return 32 if n <= 512 else 48
 
 
 def iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
     """Orthogonalize wide matrices whose Frobenius norms are at most `scale`."""
+    count, n, m = x.shape
+    if n % _ALIGNED == m % _ALIGNED == 0:
+        return _iterate(x, scale, ops)
+    padded = x.new_zeros(count, n + -n % _ALIGNED, m + -m % _ALIGNED)
+    padded[:, :n, :m] = x
+    return _iterate(padded, scale, ops)[:, :n, :m]
+
+
+def _iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
     x = _clip_spikes(x, scale)
     r, square, gain = _bounded_gram(x, scale, ops)
     first, last = OCTICS
@@ -43,7 +53,8 @@ def iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
         return _direct(ops.product(q.mul_(gain), x), last, scale, ops)
     r = ops.symmetric(ops.symmetric(r, q), q)
     z = _octic(r, ops.symmetric(r, r), last, scale, ops)
-    return ops.product(ops.symmetric(q, z, beta=last.a).mul_(gain), x)
+    # After rounding, the two steps commute too roughly for their product to be mirrored.
+    return _times(ops.product(z, q, beta=last.a).mul_(gain), x, x, beta=0.0)
 
 
 def multiply_adds(n: int, m: int, dtype: torch.dtype) -> int:
@@ -51,7 +62,7 @@ def multiply_adds(n: int, m: int, dtype: torch.dtype) -> int:
     if dtype.itemsize == 2:
         long, cubic = (6, 6) if dtype == torch.float16 else (9, 5)
         return (long * n * n * m + cubic * n**3) // 2 + 6 * spike_count(n) * n * m
-    return (3 * n * n * m + 9 * n**3) // 2 + 6 * spike_count(n) * n * n
+    return (3 * n * n * m + 10 * n**3) // 2 + 6 * spike_count(n) * n * n
 
 
 def _clip_spikes(x: Tensor, scale: float) -> Tensor:
@@ -68,9 +79,14 @@ def _clip_spikes(x: Tensor, scale: float) -> Tensor:
     v = v.to(x.dtype)
     b = torch.bmm(v, x).to(wide)
     change = (_quintics(b / scale, CLIP) * scale - b).to(x.dtype)
+    return _times(v.mT, change, x, beta=1.0)
+
+
+def _times(a: Tensor, b: Tensor, x: Tensor, beta: float) -> Tensor:
+    """ab + beta·x, laid out in memory like `x`."""
     if x.is_contiguous():
-        return torch.baddbmm(x, v.mT, change)
-    return torch.baddbmm(x.mT, change.mT, v).mT
+        return torch.baddbmm(x, a, b, beta=beta)
+    return torch.baddbmm(x.mT, b.mT, a.mT, beta=beta).mT
 
 
 def _signs(count: int, n: int, device: torch.device) -> Tensor:

@@ -80,7 +80,7 @@ def newton_schulz(x: Tensor, recipe: Recipe, ops: Products) -> Tensor:
         wide, scale = _quintics(x.mT if turn else x, recipe, ops)
     if scale != 1:  # Not in the last product, which may flush a low-rank result.
         wide.mul_(1 / scale)
-    return wide.mT if turn else wide
+    return (wide.mT if turn else wide).contiguous()
 
 
 def _quintics(x: Tensor, recipe: Recipe, ops: Products) -> tuple[Tensor, float]:

@@ -11,14 +11,15 @@ from tests.kernels.updates import muon
 from tests.oracles import relative_error
 
 GRAM = make_recipe(5, "default", "gram", torch.float32)
+FAST = make_recipe(5, "default", "fast", torch.float32)
 RULE = muon(0.1, 0.9, True, 0.2)
 HALF = StepDecision(torch.tensor(0.5))
 # Off the vector's width, and past a tile's columns and a block's depth, columns and rows.
 SHAPES = [(1, 1), (1, 37), (37, 1), (17, 17), (24, 1100), (1100, 24), (50, 33), (210, 400)]
 
 
-def step(native, shards, rows, cols, rule=RULE):
-    native.muon([MatrixJob(shard, rule, 1.5) for shard in shards], rows, cols, GRAM, HALF)
+def step(native, shards, rows, cols, rule=RULE, recipe=GRAM):
+    native.muon([MatrixJob(shard, rule, 1.5) for shard in shards], rows, cols, recipe, HALF)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -38,31 +39,38 @@ def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("shape", [(19, 45), (1030, 9)])
-def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shape, precision):
+@pytest.mark.parametrize(
+    ("shape", "recipe"), [((19, 45), GRAM), ((1030, 9), GRAM), ((270, 257), FAST)]
+)
+def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(
+    native, shape, recipe, precision
+):
     fused, owner, replica = (make_shard(shape, 1, precision) for _ in range(3))
-    step(native, [fused], *shape)
+    step(native, [fused], *shape, recipe=recipe)
     jobs, batch = (
         [MatrixJob(shard, RULE, 1.5) for shard in (owner, replica)],
         torch.empty(1, *shape),
     )
     native.muon_direction(jobs, [batch[0], None], HALF)
-    native.muon_descend(jobs, [native.orthogonalize(batch, GRAM)[0]] * 2, HALF)
+    native.muon_descend(jobs, [native.orthogonalize(batch, recipe)[0]] * 2, HALF)
     assert_same_bits(owner, fused)
     assert_same_bits(replica, fused)
     assert kernels(native) == {native.name}
 
 
-@pytest.mark.parametrize("shape", [(40, 72), (400, 420)])
-def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape):
+@pytest.mark.parametrize(
+    ("shape", "recipe"),
+    [((40, 72), GRAM), ((400, 420), GRAM), ((259, 300), FAST), ((530, 515), FAST)],
+)
+def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape, recipe):
     expected = make_shard([3, *shape], 1)
     set_threads(1)
     for index in range(3):
-        step(native, [expected.view(lambda t: t[index])], *shape)  # noqa: B023
+        step(native, [expected.view(lambda t: t[index])], *shape, recipe=recipe)  # noqa: B023
     for threads in (2, 5):
         set_threads(threads)
         stack = make_shard([3, *shape], 1)
-        step(native, [stack], *shape)
+        step(native, [stack], *shape, recipe=recipe)
         assert_same_bits(stack, expected)
 
 

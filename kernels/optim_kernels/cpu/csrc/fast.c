@@ -1,5 +1,7 @@
 // The method of fast.py. Float32 bears clipping R instead of X, which is cheaper: XP is never
 // formed, and P joins Q at the end.
+#include <float.h>
+
 #include "iteration.h"
 #include "threads.h"
 
@@ -107,6 +109,9 @@ void iterate_fast(int threads, Workspace *w, Workspace thin, const Fast *fast, f
     const Octic *first = fast->octics, *last = first + 1;
     Panels r = w->r, z = w->z, q = w->q, spare = w->spare;
     gram(threads, r, w->x, w->x, scale * scale);
+    // R is rounded at the size of its spikes. Where a few rows hold them, that could hide a small
+    // eigenvalue, whose direction would then overshoot.
+    for (int64_t i = 0; i < r.rows; i++) vector_at(r, i, i)[i % LANES] *= 1 + 4 * FLT_EPSILON;
     find_spikes(threads, r, &thin, fast);
     clip_spikes(threads, *w, thin, fast->clip);
 
@@ -118,7 +123,7 @@ void iterate_fast(int threads, Workspace *w, Workspace thin, const Fast *fast, f
     gram(threads, r, spare, q, 1);
     gram(threads, z, r, r, 1);
     octic(threads, last, 1, r, z, r, spare);
-    symmetric(threads, r, q, z, 1, last->a);
+    multiply(threads, (Product){q, z, r, q, 1, last->a, .transposed = true});  // Not mirrored.
 
     // X ← X·PQ, where PQ = Q + U(VᵀQ).
     Panels along = borrow(z, thin.x.cols, r.cols);
