@@ -62,7 +62,7 @@ def gradients(name: str, windows: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Those of a pretrained language model's hidden matrices, on about 3,000 tokens of the text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(name).float().eval()
     text = bytes(windows.flatten().tolist()).decode(errors="ignore")
     tokens = AutoTokenizer.from_pretrained(name)(" ".join(text.split()), verbose=False).input_ids
     for batch in torch.tensor([tokens]).split(256, dim=1)[:12]:

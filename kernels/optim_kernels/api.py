@@ -30,8 +30,8 @@ def orthogonalize(
         steps: Newton-Schulz iterations.
         coefficients: "default", "jordan", or a list of (a, b, c): one, or one for each step.
         backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself. "fast" clips
-            the largest singular values first, and needs about half the products from a side of
-            256. It takes no other `steps` or `coefficients`.
+            the largest singular values first, and needs fewer products from a side of 256.
+            It takes no other `steps` or `coefficients`.
         dtype: That of the products. None: the fastest that is accurate enough on this device.
         kernel: "auto", "portable", "cpu", "triton" or "npu".
     """

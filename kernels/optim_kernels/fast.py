@@ -1,4 +1,4 @@
-"""`ns_backend: fast`: nearer to the polar factor than five quintic steps, in half the products.
+"""`ns_backend: fast`: nearer to the polar factor than five quintic steps, in fewer products.
 
 Five steps span a factor of 1,000 below the Frobenius norm. A gradient spends a factor of 10 of it
 on a few spikes, which thin products can clip. Two steps of degree 17 span the rest.

@@ -49,7 +49,7 @@ class MatrixKeys(OptimizerConfig):
     ns_steps: int = setting(5, "Newton-Schulz iterations.", ge=1, le=100)
     ns_backend: str = setting(
         "gram",
-        "Iterate on the Gram matrix, or on the matrix itself. `fast` takes half the products.",
+        "Iterate on the Gram matrix, or on the matrix itself. `fast` takes fewer products.",
         choices=("gram", "direct", "fast"),
     )
     ns_coefficients: str | list[tuple[float, float, float]] = setting(
