@@ -33,7 +33,7 @@ INLINE void gram(int threads, Panels out, Panels a, Panels b, float alpha) {
     multiply(threads, (Product){a, b, out, .alpha = alpha, .transposed = true, .symmetric = true});
 }
 
-INLINE void add_to_diagonal(Panels p, float x) {
+INLINE void add_to_diagonal(Panels p, double x) {
     for (int64_t i = 0; i < p.rows; i++) vector_at(p, i, i)[i % LANES] += x;
 }
 
