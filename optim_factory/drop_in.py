@@ -97,7 +97,7 @@ class Muon(RuleOptimizer):
         betas: AdamW's moment decay rates.
         eps: Added to the root of AdamW's second moment.
         ns_steps: Newton-Schulz iterations.
-        ns_backend: "gram" or "direct".
+        ns_backend: "gram", "direct" or "fast".
         ns_coefficients: "default", "jordan", one (a, b, c), or a list of them.
         ns_dtype: The name of the iteration's dtype, or "auto".
         ns_kernel: The name of a back end, or "auto".
