@@ -9,9 +9,9 @@ from __future__ import annotations
 import ctypes
 import functools
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from ctypes import PYFUNCTYPE, c_int64, c_void_p, py_object
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class Column(NamedTuple):
     shapes: array[int]
     """A hash of each."""
     found: frozenset[int]
-    """The formats that occur."""
+    """The formats that occur, and in a part of a column perhaps more."""
 
     def outside(self, formats: Collection[int]) -> list[int]:
         """The indices of the tensors in any other format."""
@@ -61,16 +61,31 @@ class Column(NamedTuple):
         return [i for i, (f, a, b) in facts if f not in formats or (a != b and f != ABSENT)]
 
 
+class Described(list[Any]):
+    """Tensors with their column, which `read` then reuses. Keep it for one step, and unchanged."""
+
+    def __init__(self, tensors: Iterable[Any], device: torch.device, column: Column) -> None:
+        super().__init__(tensors)
+        self.device, self.column = device, column
+
+    def part(self, span: slice) -> Described:
+        addresses, sizes, formats, shapes, found = self.column
+        column = Column(addresses[span], sizes[span], formats[span], shapes[span], found)
+        return Described(self[span], self.device, column)
+
+
 def repeated(value: int, count: int) -> array[int]:
     return array("q", [value]) * count
 
 
 def read(tensors: Sequence[Tensor | None], device: torch.device) -> Column:
     """A tensor on another device is unusable."""
+    if isinstance(tensors, Described) and tensors.device == device:
+        return tensors.column
     facts = addresses, sizes, formats, shapes = [repeated(0, len(tensors)) for _ in range(4)]
     like = _example(device)
     if describe := _native_reader():
-        items = tensors if type(tensors) is list else list(tensors)
+        items = tensors if isinstance(tensors, list) else list(tensors)
         bits = describe(items, len(items), like, *(each.buffer_info()[0] for each in facts))
         return Column(addresses, sizes, formats, shapes, _formats_of(bits))
     device = like.device

@@ -8,15 +8,20 @@ from itertools import compress, count, repeat
 from operator import is_
 from typing import TypeVar
 
+from optim_kernels.columns import ABSENT, Described
+
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 
 def pick(items: Sequence[T], indices: Iterable[int]) -> list[T]:
     """Not to be changed: it is the list itself where all of it is picked."""
-    if isinstance(items, list) and isinstance(indices, range):
-        return items if len(indices) == len(items) else items[indices.start : indices.stop]
-    return list(map(items.__getitem__, indices))
+    if not (isinstance(items, list) and isinstance(indices, range)):
+        return list(map(items.__getitem__, indices))
+    if len(indices) == len(items):
+        return items
+    span = slice(indices.start, indices.stop)
+    return items.part(span) if isinstance(items, Described) else items[span]
 
 
 def as_range(indices: Sequence[int]) -> Sequence[int]:
@@ -26,6 +31,8 @@ def as_range(indices: Sequence[int]) -> Sequence[int]:
 
 
 def where_none(items: Iterable[object]) -> list[int]:
+    if isinstance(items, Described) and ABSENT not in items.column.found:
+        return []
     return list(compress(count(), map(is_, items, repeat(None))))
 
 

@@ -40,7 +40,7 @@ class Jobs(NamedTuple):
 
     def with_elements(self, table: ParamTable) -> Jobs:
         """Less those of which this rank holds nothing."""
-        if table.empty.isdisjoint(self.places):
+        if not table.empty or table.empty.isdisjoint(self.places):
             return self
         kept = [index for index, place in enumerate(self.places) if place not in table.empty]
         return Jobs(pick(self.places, kept), self.shards.select(kept))

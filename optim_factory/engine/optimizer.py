@@ -30,7 +30,7 @@ from optim_factory.engine.storage import check_gradients
 from optim_factory.engine.table import ParamTable, real, with_storage
 from optim_factory.engine.torch_keys import refuse_unknown
 from optim_kernels.backend import Backend
-from optim_kernels.columns import ABSENT, FLOATS, read
+from optim_kernels.columns import ABSENT, FLOATS, Described, read
 from optim_kernels.lists import where_none, without
 from optim_kernels.operands import StepDecision
 from optim_kernels.updates import Lamb
@@ -159,16 +159,17 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         return Step(table, grads, groups, holds_matrices, options, self._timeline, loss, largest)
 
     def _gradients(self, table: ParamTable) -> list[Tensor | None]:
+        """This rank's parts, dense and real. None for a group that is not active."""
         grads = table.gradients()
-        self._watch.check(table.params, grads)
-        if self._timeline.has_stages:
-            active = list(map(self._timeline.is_active, self.param_groups))
-            grads = [
-                g if active[p.group] else None for p, g in zip(table.params, grads, strict=True)
-            ]
         if table.has_dtensors:
             grads = all_local(grads)
-        unusual = read(grads, table.home).outside({ABSENT, *FLOATS})
+        grads = Described(grads, table.home, column := read(grads, table.home))
+        self._watch.check(table.params, grads)
+        unusual = column.outside({ABSENT, *FLOATS})
+        if not (unusual or self._timeline.has_stages):
+            return grads
+        active = list(map(self._timeline.is_active, self.param_groups))
+        grads = [g if active[p.group] else None for p, g in zip(table.params, grads, strict=True)]
         for index in unusual:
             grads[index] = _dense(grads[index], table.params[index].name)
         check_gradients(table.params, grads, unusual)

@@ -13,7 +13,7 @@ from torch import Tensor
 from optim_factory._compat import all_local, all_specs, local
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.engine.param import ParamInfo
-from optim_kernels.columns import USABLE, is_plain, read
+from optim_kernels.columns import USABLE, Described, is_plain, read
 from optim_kernels.operands import outruns_storage, span
 
 T = TypeVar("T")
@@ -58,6 +58,10 @@ class WeightMemory:
         if is_same and (not self._specs or all(map(is_, self._specs, all_specs(self._tensors)))):
             return self._unread
         return range(len(self._params))
+
+    def described(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """This rank's parts, with what was last read of them."""
+        return weights if self._unread else Described(weights, self._device, self._now)
 
     def aliased(self) -> frozenset[str]:
         """The names of those that shared memory when last read. Sought anew once one has moved."""

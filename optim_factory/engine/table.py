@@ -105,9 +105,11 @@ class ParamTable:
             and all(self._traits[i] == _traits(self._tensors[i]) for i in self.memory.suspects())
         )
 
-    def weights(self) -> list[Tensor]:
-        """This rank's part of each parameter."""
-        return all_local(self._tensors) if self.has_dtensors else self._tensors
+    def weights(self) -> Sequence[Tensor]:
+        """This rank's part of each parameter, as `matches` has just seen it."""
+        return self.memory.described(
+            all_local(self._tensors) if self.has_dtensors else self._tensors
+        )
 
     def states(self, state: Mapping[Tensor, T]) -> list[T]:
         """Each parameter's entry."""
