@@ -1,9 +1,8 @@
-"""Which tensors go to which Triton kernel. The rest go to the portable ones."""
+"""The Triton back end: Muon's passes and products, on top of the elementwise rules."""
 
 from __future__ import annotations
 
 import copy
-import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,31 +12,24 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from optim_kernels.addresses import Addresses
 from optim_kernels.backend import Backend, direction_dtype
 from optim_kernels.columns import ABSENT, FLOAT32, FLOATS, Column, is_plain, read, repeated
 from optim_kernels.lists import partition, pick, without
 from optim_kernels.newton_schulz import Recipe, normalized
-from optim_kernels.operands import PLAIN_TYPES, ParamShard, StepDecision, memory_order
+from optim_kernels.operands import PLAIN_TYPES, StepDecision
 from optim_kernels.shards import MatrixJobs, Shards
-from optim_kernels.triton import elementwise, lamb, symmetric, tilings
-from optim_kernels.triton.rows import Located, Table, tables
-from optim_kernels.triton.table import WARPS
-from optim_kernels.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Scalar, Sgd, Update
-
-# With no fused multiply-adds to choose, a kernel's two builds give the same bits.
-_OPTIONS = {"enable_fp_fusion": False, "num_warps": WARPS}
+from optim_kernels.triton import elementwise, symmetric, tilings
+from optim_kernels.triton.launching import ElementwiseBackend, ema_settings, floats, operands_of
+from optim_kernels.triton.rows import Located, tables
+from optim_kernels.updates import MatrixJob, Muon
 
 
-class TritonBackend(Backend):
+class TritonBackend(ElementwiseBackend):
     name = "triton"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.muon_batch_bytes *= 2  # `muon` frees the float32 batch before it multiplies.
-        # These stand in for absent scalars, so that a kernel need not be built without them.
-        self._one = torch.ones((), dtype=torch.float32, device=device)
-        self._never = torch.zeros((), dtype=torch.bool, device=device)
         # The product's tiles are sized for the tensor cores and shared memory of Ampere and later.
         capability = torch.cuda.get_device_capability(device)
         self._has_tensor_cores = capability >= (8, 0) and torch.version.hip is None
@@ -50,86 +42,6 @@ class TritonBackend(Backend):
         for tiling, backend in each.items():
             backend.tilings = {(1, 1): tiling}
         return list(each.values())
-
-    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        if "norm" in self.failed:
-            return super().norm(tensors)
-        if odd := (column := read(tensors, self.device)).outside(FLOATS):
-            tensors = list(tensors)
-            for index in filter(lambda i: is_plain(tensors[i]), odd):  # Dense in another order?
-                tensors[index] = tensors[index].permute(memory_order(tensors[index]))
-            odd = (column := read(tensors, self.device)).outside(FLOATS)
-        squares = [super().norm(pick(tensors, odd)).square().view(1)] if odd else []
-        if taken := without(range(len(tensors)), odd):
-            self.ran["norm", self.name] += len(taken)
-            squares += map(self._sum_squares, tables([column], taken, self.device))
-        return torch.cat(squares).sum().sqrt()
-
-    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
-        fused, shards = update.fused, Shards.of(shards)
-        is_covered = isinstance(fused, Adam | Lion | Sgd | Adagrad)
-        if not (is_covered and shards) or update.name in self.failed:
-            super().update(update, shards, decision)
-            return
-        kernel, settings, coded_moments = _kernel_for(update)
-        located = Located.of(shards, self.device)
-        kinds, left = located.by_coding(coded_moments)
-        arguments = (
-            *self._decision(decision),
-            *self._rate(update.lr),
-            *_floats(*settings, *_ema(update)),
-        )
-        for is_coded, indices in kinds.items():
-            self.ran[update.name, self.name] += len(indices)
-            operands = _operands(located.at, update)
-            for table in tables(operands, indices, self.device, located.at, is_coded):
-                self._launch(kernel, table, *arguments, *[is_coded] * bool(coded_moments))
-        increment_version(
-            shards.weights
-        )  # Autograd must notice a weight that changed under a graph.
-        super().update(update, shards.select(left), decision)
-
-    def lamb_measure(
-        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
-    ) -> Tensor:
-        rule, shards = update.fused, Shards.of(shards)
-        assert isinstance(rule, Lamb)
-        own, left = self._lamb_tables("lamb_measure", update, shards)
-        squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
-        settings = _floats(*_lamb(rule), 1 - rule.beta1, rule.beta2, 1 - rule.beta2)
-        for table in own:
-            sums = squares.new_zeros(table.programs, 2)
-            self._launch(lamb.lamb_measure, table, *self._decision(decision), sums, *settings)
-            with torch.cuda.device(self.device):
-                lamb.lamb_totals[(table.rows,)](table.cells, sums, squares, **_OPTIONS)
-        for index in left:
-            squares[index] = super().lamb_measure(update, [shards[index]], decision)[0]
-        return squares
-
-    def lamb_descend(
-        self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
-    ) -> None:
-        rule, shards = update.fused, Shards.of(shards)
-        assert isinstance(rule, Lamb)
-        own, left = self._lamb_tables("lamb_descend", update, shards)
-        (skip, _), settings = self._decision(decision), _floats(*_lamb(rule), *_ema(update))
-        for table in own:
-            rates = *self._rate(update.lr), trusts.float().contiguous()
-            self._launch(lamb.lamb_descend, table, skip, *rates, *settings)
-        increment_version(shards.weights)
-        for index in left:
-            super().lamb_descend(update, [shards[index]], trusts[index : index + 1], decision)
-
-    def _lamb_tables(
-        self, operation: str, update: Update, shards: Shards
-    ) -> tuple[Iterable[Table], Sequence[int]]:
-        if "lamb" in self.failed:
-            return (), range(len(shards))
-        located = Located.of(shards, self.device)
-        kinds, left = located.by_coding(None)
-        if taken := kinds.get(False, ()):
-            self.ran[operation, self.name] += len(taken)
-        return tables(_operands(located.at, update), taken, self.device, located.at), left
 
     def muon(
         self,
@@ -167,7 +79,7 @@ class TritonBackend(Backend):
         outs, column, staged = self._lined_up(located, outs, left, {ABSENT, FLOAT32})
         for is_coded, indices in kinds.items():
             self.ran["muon_direction", self.name] += len(indices)
-            arguments = *self._decision(decision), *_floats(*muon), is_coded
+            arguments = *self._decision(decision), *floats(*muon), is_coded
             for table in tables(
                 [at.grads, *at.moments, column], indices, self.device, at, is_coded
             ):
@@ -203,9 +115,9 @@ class TritonBackend(Backend):
             stand_in.copy_(given[index])
         if taken := without(range(len(jobs)), at.left):
             self.ran["muon_descend", self.name] += len(taken)
-        settings = _floats(rule.weight_decay, rule.cautious, jobs.scales[0], *_ema(rule))
+        settings = floats(rule.weight_decay, rule.cautious, jobs.scales[0], *ema_settings(rule))
         arguments = self._decision(decision)[0], *self._rate(rule.lr), *settings
-        for table in tables(_operands(at._replace(grads=column), rule), taken, self.device, at):
+        for table in tables(operands_of(at._replace(grads=column), rule), taken, self.device, at):
             self._launch(elementwise.muon_descend, table, *arguments)
         increment_version(shards.weights)
         return at.left
@@ -258,61 +170,3 @@ class TritonBackend(Backend):
         (table,) = tables([matrices], range(count), self.device)
         squares = self._sum_squares(table).view(len(batch), 1, -1).sum(-1, keepdim=True)
         return squares.rsqrt_().clamp_max_(torch.finfo(torch.float32).max).float()
-
-    def _decision(self, decision: StepDecision) -> tuple[Tensor, Tensor]:
-        skip = self._never if decision.skip is None else decision.skip.to(self._never)
-        return skip, self._one if decision.scale is None else decision.scale.to(self._one)
-
-    def _rate(self, lr: Scalar) -> tuple[float, Tensor]:
-        if isinstance(lr, Tensor) and lr.device == self.device:
-            return 1.0, lr.float()
-        return float(lr), self._one
-
-    def _sum_squares(self, table: Table) -> Tensor:
-        sums = torch.empty(table.programs, dtype=torch.float64, device=self.device)
-        self._launch(elementwise.sum_squares, table, sums)
-        return sums
-
-    def _launch(self, kernel: Any, table: Table, *arguments: object) -> None:
-        with torch.cuda.device(self.device):
-            kernel[(table.programs,)](
-                table.cells, table.rows, *arguments, table.aligned, **_OPTIONS
-            )
-
-
-def _kernel_for(update: Update) -> tuple[Any, Sequence[float], int | None]:
-    """The kernel, its own settings, and how many moments its build for codes takes."""
-    fused, decay = update.fused, (update.weight_decay, update.cautious)
-    if isinstance(fused, Adam):
-        logs, moments = map(_log, fused[:2]), (1 - fused.beta1, fused.beta2, 1 - fused.beta2)
-        return elementwise.adam, (*logs, *moments, fused.eps, fused.l2, *decay), 2
-    if isinstance(fused, Lion):
-        return elementwise.lion, (1 - fused.beta1, 1 - fused.beta2, *decay), 1
-    assert fused is not None
-    return elementwise.sgd if isinstance(fused, Sgd) else elementwise.adagrad, fused, None
-
-
-def _lamb(rule: Lamb) -> Sequence[float]:
-    """The settings that both passes take. With a β of 0 the bias correction divides by 1."""
-    logs = (_log(beta * rule.bias_correction) for beta in (rule.beta1, rule.beta2))
-    return *logs, rule.eps, rule.weight_decay
-
-
-def _log(beta: float) -> float:
-    return math.log(beta) if beta else -math.inf
-
-
-def _ema(update: Update) -> tuple[float, bool]:
-    return 1 - (update.ema_decay or 0), update.ema_warmup
-
-
-def _floats(*settings: float) -> list[float]:
-    """Triton would build anew for an int or a bool."""
-    return list(map(float, settings))
-
-
-def _operands(at: Addresses, update: Update) -> list[Column | None]:
-    """Those of an update. The average has the same place whatever the rule."""
-    own = len(at.moments) - update.averages
-    gap = [None] * (2 - own)
-    return [at.weights, at.masters, at.grads, *at.moments[:own], *gap, *at.moments[own:]]
