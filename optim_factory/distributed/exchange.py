@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import foreach_copy_
 from optim_factory.distributed import boxes
 from optim_factory.distributed.owners import Part, Round, Task
 from optim_factory.distributed.rank_group import RankGroup
@@ -26,32 +25,6 @@ class Transfer(NamedTuple):
         """This part of the whole block, which is [count, rows, cols]."""
         index = boxes.slices(self.part.box, self.task.block.box)
         return self.task.block.as_parameter(block)[index]
-
-
-class Views(NamedTuple):
-    """Where some views lie in a contiguous tensor, to make them again in another, quickly."""
-
-    shapes: list[torch.Size]
-    strides: list[tuple[int, ...]]
-    offsets: list[int]
-
-    @classmethod
-    def of(cls, views: Iterable[Tensor]) -> Views:
-        views = list(views)
-        offsets = [int(view.storage_offset()) for view in views]
-        return cls([view.shape for view in views], [view.stride() for view in views], offsets)
-
-    def on(self, tensor: Tensor) -> list[Tensor]:
-        start = int(tensor.storage_offset())
-        return list(
-            map(tensor.as_strided, self.shapes, self.strides, map(start.__add__, self.offsets))
-        )
-
-
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one call, and on a GPU in a few launches. The sources have one dtype."""
-    if targets:
-        foreach_copy_(targets, sources)
 
 
 class Packing:

@@ -17,8 +17,9 @@ from torch import Tensor
 from optim_factory.distributed import boxes
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
-from optim_factory.distributed.exchange import Packing, Route, Transfer, Views
+from optim_factory.distributed.exchange import Packing, Route, Transfer
 from optim_factory.distributed.owners import Round
+from optim_factory.distributed.views import Copies, Views
 from optim_kernels.backend import Backend
 from optim_kernels.lists import pick
 from optim_kernels.newton_schulz import Recipe
@@ -88,13 +89,6 @@ class Parts(NamedTuple):
         if part != held:
             shard = shard.take(boxes.slices(part, held))
         return shard.view(block.as_matrices) if block.swapped else shard
-
-
-class Copies(NamedTuple):
-    """The same parts, in a bucket and in a batch."""
-
-    bucket: Views
-    batch: Views
 
 
 class OwnedBatch(NamedTuple):
@@ -207,8 +201,5 @@ class Batcher(NamedTuple):
 def _copies(packing: Packing, blocks: Sequence[Block], shape: tuple[int, int, int]) -> Copies:
     counts = [block.count for block in blocks]
     matrices = dict(zip(blocks, torch.empty(shape, device="meta").split(counts), strict=True))
-    pairs = [(t, view) for t, view in packing.places() if t.task.block in matrices]
-    return Copies(
-        Views.of(view for _, view in pairs),
-        Views.of(t.within(matrices[t.task.block]) for t, _ in pairs),
-    )
+    ours = ((t, view) for t, view in packing.places() if t.task.block in matrices)
+    return Copies.of([(view, t.within(matrices[t.task.block])) for t, view in ours])

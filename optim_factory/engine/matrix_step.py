@@ -14,7 +14,7 @@ from torch.profiler import record_function
 from optim_factory.config import MatrixKeys
 from optim_factory.distributed import boxes
 from optim_factory.distributed.blocks import Block
-from optim_factory.distributed.exchange import Bucket, Route, copy_all, routes
+from optim_factory.distributed.exchange import Bucket, Route, routes
 from optim_factory.distributed.owners import Matrices, Round, plan_exchange
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.engine.jobs import Jobs, Stepper
@@ -189,14 +189,14 @@ class _Work(NamedTuple):
         arrived, results = bucket.incoming(), []
         for kind, blocks, shape, copies in round.batches:
             x = arrived.new_empty(shape)
-            copy_all(copies.batch.on(x), copies.bucket.on(arrived))
+            copies.unpack(arrived, x)
             results.append(self._transformed(kind, blocks, x).contiguous())
         return results
 
     @record_function("optim_factory.scatter")
     def scatter(self, bucket: Bucket, back: Return, results: Sequence[Tensor]) -> Bucket:
         for copies, result in zip(back.copies, results, strict=True):
-            copy_all(copies.bucket.on(bucket.outgoing), copies.batch.on(result))
+            copies.pack(bucket.outgoing, result)
         return bucket.start()
 
     @record_function("optim_factory.descend")

@@ -99,7 +99,7 @@ def test_native_codes_have_the_portable_bits(instruction_set, shape, extreme):
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_native_kernels_pass_the_self_checks_int8_cases(instruction_set):
     cases = [case for case in check_cases.cases() if "int8" in case.name]
-    assert len(cases) == 4
+    assert len(cases) == 6
     for name, _, case, tolerance in cases:
         actual, expected = case(backend := CpuBackend(CPU, instruction_set)), case(Backend(CPU))
         assert all(self_check.agree(actual[k], expected[k], tolerance) for k in expected), name
