@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -59,7 +60,9 @@ def account_of(cfg: TrainHyperParams) -> str:
 
 
 def _shown(entry: Entry) -> str:
-    return f"{entry.label}={'?' if entry.value is ... else entry.value!s:.40}".replace(" ", "")
+    """Without spaces, so that no line breaks inside it."""
+    value = "?" if entry.value is ... else re.sub(r",?\s+", ",", str(entry.value)[:40].strip())
+    return f"{entry.label}={value}"
 
 
 def _comments(title: str, *lists: Iterable[str]) -> Iterator[str]:

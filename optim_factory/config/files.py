@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
@@ -43,6 +43,12 @@ _SECOND_MERGE = (
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200d\u202f\u3000]")
 
 
+class Layout(NamedTuple):
+    lines: dict[KeyPath, int]
+    anchors: dict[KeyPath, list[KeyPath]]
+    """For a key with an alias or a `<<`, the keys whose anchors it names."""
+
+
 def read_text(path: Path) -> str:
     return _decode(_read_bytes(path))
 
@@ -53,29 +59,29 @@ def is_script(path: Path, text: str) -> bool:
     return path.suffix.lower() in _SCRIPTS or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
 
 
-def read_data(path: Path, text: str) -> tuple[Any, dict[KeyPath, int]]:
-    """The data in a file's text, and the line of each key."""
+def read_data(path: Path, text: str) -> tuple[Any, Layout]:
+    """The data in a file's text, and where its keys are."""
     if (unread := _UNREAD.get(path.suffix.lower())) is None:
         return _parse_file(path, text)
     with contextlib.suppress(ConfigError):  # It may be YAML under another name.
-        data, lines = _parse_file(path, text)
+        data, layout = _parse_file(path, text)
         if isinstance(data, dict) and all(key.isidentifier() for key in data):
-            return data, lines
+            return data, layout
     fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
     raise ConfigError(f"{unread[0]} files are not read", fix=fix)
 
 
-def _parse_file(path: Path, text: str) -> tuple[Any, dict[KeyPath, int]]:
+def _parse_file(path: Path, text: str) -> tuple[Any, Layout]:
     if (as_yaml := _json_as_yaml(text, path)) is not None:
         text = as_yaml
     return parse(text, str(path))
 
 
-def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, dict[KeyPath, int]]:
-    """The data in YAML text, and the line of each key. Aliases share their objects."""
+def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, Layout]:
+    """The data in YAML text, and where its keys are. Aliases share their objects."""
     composer = _Composer(text, name, numbered)
     try:
-        return composer.document(), composer.lines
+        return composer.document(), composer.layout
     except (yaml.YAMLError, UnicodeError) as error:
         raise composer.error(*_diagnose(text, error)) from None
 
@@ -180,10 +186,10 @@ class _Composer:
     """Builds data from the parser's events, which keeps every line and bounds the work."""
 
     def __init__(self, text: str, name: str, numbered: bool) -> None:
-        self.lines: dict[KeyPath, int] = {}
+        self.layout = Layout({}, {})
         self._name, self._numbered = name, numbered
         self._events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
-        self._anchors: dict[str, Any] = {}
+        self._anchors: dict[str, tuple[KeyPath, Any]] = {}
         self._guard = SizeGuard()
 
     def error(self, line: int, problem: str, fix: str, **details: Any) -> ConfigError:
@@ -208,14 +214,17 @@ class _Composer:
             if event.anchor not in self._anchors:
                 fix = "Define the anchor above it, or put a pattern that starts with * in quotes."
                 raise self.error(_line(event), f"*{event.anchor} has no anchor", fix)
-            return self._anchors[event.anchor]
+            anchor, shared = self._anchors[event.anchor]
+            user = path[: path.index("<<")] if "<<" in path else path
+            self.layout.anchors.setdefault(user, []).append(anchor)
+            return shared
         value: Any
         if isinstance(event, yaml.MappingStartEvent):
             value = self._mapping(path)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             for item in self._until_end():
-                self.lines[item_path := (*path, str(len(value)))] = _line(item)
+                self.layout.lines[item_path := (*path, str(len(value)))] = _line(item)
                 value.append(self._value(item, item_path))
         else:
             is_text = event.tag.endswith(":str") if event.tag else event.style
@@ -227,7 +236,8 @@ class _Composer:
                 raise error
             value = _if_read(error)
         if event.anchor:
-            self._anchors[event.anchor] = value  # Redefining one is valid YAML, and real files do.
+            # Redefining one is valid YAML, and real files do.
+            self._anchors[event.anchor] = path, value
         return value
 
     def _until_end(self) -> Iterator[Any]:
@@ -251,11 +261,11 @@ class _Composer:
             if value is None and own and _FLOAT.fullmatch(key) and _line(event) == line:
                 raise self.error(line, "a comma splits a number", "Write a decimal point.")
             if key in own:
-                problem = f"repeats the key on line {self.lines[(*path, key)]}"
+                problem = f"repeats the key on line {self.layout.lines[(*path, key)]}"
                 value = _if_read(self.error(line, problem, "Keep one of them."))
             elif _line(event) > line and isinstance(value, str) and _NO_SPACE.match(value):
                 value = _if_read(self.error(_line(event), *_NO_SPACE_ERROR, value=value))
-            own[key], self.lines[(*path, key)] = value, line
+            own[key], self.layout.lines[(*path, key)] = value, line
         return inherited | own
 
     def _key(self, event: Any, path: KeyPath) -> str:

@@ -30,16 +30,16 @@ _ABOUT_UPDATES = re.compile(
 )
 _SAME_AS = {
     "optimizer.learning_rate": ("lr", "learning_rate"),
-    "optimizer.weight_decay": ("weight_decay",),
+    "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
     "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
     "optimizer.eps": ("adam_eps", "adam_epsilon"),
     "optimizer.betas.0": ("adam_beta1",),
     "optimizer.betas.1": ("adam_beta2",),
     "scheduler.scheduler_type": ("lr_decay_style", "lr_scheduler_type"),
     "scheduler.min_lr": ("min_lr",),
-    "scheduler.num_training_steps": ("train_iters", "max_steps"),
+    "scheduler.num_training_steps": ("train_iters", "max_steps", "max_train_steps"),
     "scheduler.decay_end_step": ("lr_decay_iters",),
-    "scheduler.num_warmup_steps": ("lr_warmup_iters", "warmup_steps"),
+    "scheduler.num_warmup_steps": ("lr_warmup_iters", "lr_warmup_steps", "warmup_steps"),
     "scheduler.warmup_ratio": ("lr_warmup_fraction", "warmup_ratio"),
     "batch_size_per_gpu": ("micro_batch_size", "per_device_train_batch_size"),
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
@@ -131,8 +131,8 @@ def _no_training(each: shell.Pass) -> ConfigError:
 
 def _cut_off(each: shell.Pass) -> list[str]:
     return [
-        f"{place}: {words[0]:.60} starts a new command, so the flags from here on are not passed. "
-        "End the line above with a backslash, and no space or comment after it."
+        f"{place}: {words[0].partition('=')[0]:.60} starts a new command, so the flags from here "
+        "on are not passed. End the line above with a backslash, and no space or comment after it."
         for place, words, *_ in each.orphans
         if any(map(_ABOUT_UPDATES.match, words))
     ]
@@ -152,7 +152,8 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
     # An array's quoted item may hold a flag together with its value.
     words = (w.split() if re.match(r"--[\w-]+\s", w) else [w] for w in launch.words if w.strip())
     flags = command_line.split_flags((word for some in words for word in some), is_stray)
-    each.remarks += (command_line.comment_warning(call.place, text) for text in flags.comments)
+    comments = map(unknowns.shown, flags.comments)
+    each.remarks += (command_line.comment_warning(call.place, text) for text in comments)
     for word in flags.strays:
         if setting := command_line.ASSIGNMENT.fullmatch(word):
             flags.values[setting[1]] = setting[2]
@@ -172,6 +173,8 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
 
 def _may_matter(unknown: Unknown) -> bool:
     """Scripts often pass on their arguments, or a variable for extras, with nothing in them."""
+    if unknown.cause.startswith("<"):  # A placeholder, such as <your data>.
+        return command_line.holds_flags(unknown.cause)
     return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
 
 
@@ -180,7 +183,7 @@ def _config_file(launch: Launch, each: shell.Pass) -> Path | None:
         return None
     base, fix = os.path.normpath(name), "Load the config file itself, and then any flags."
     if base in each.written:
-        problem = f"writes {each.unknowns.named(base):.200}, which the training command reads"
+        problem = f"writes {each.unknowns.shown(base):.200}, which the training command reads"
         raise ConfigError(problem, fix=fix, source=each.written[base])
     if path := shell.find(name, launch.call.folders):
         return path
@@ -188,7 +191,8 @@ def _config_file(launch: Launch, each: shell.Pass) -> Path | None:
         problem = f"the config file depends on {unknown.cause}"
         raise ConfigError(problem, fix=fix, source=unknown.place)
     fix = f"Load the script from the folder that it is started in. Or {fix[0].lower()}{fix[1:]}"
-    raise ConfigError(f"passes {name:.200}, which is not found", fix=fix, source=launch.call.place)
+    problem = f"passes {each.unknowns.shown(name):.200}, which is not found"
+    raise ConfigError(problem, fix=fix, source=launch.call.place)
 
 
 def _difference(first: _Reading, other: _Reading) -> Unknown:

@@ -84,16 +84,15 @@ def _read_file(path: Path, text: str | None = None) -> tuple[Document, str | Non
         return _located(path, *files.read_data(path, text)), composing.declared_package(text)
 
 
-def _located(path: Path, data: Any, lines: dict[KeyPath, int]) -> Document:
+def _located(path: Path, data: Any, layout: files.Layout) -> Document:
     data = {} if data is None else data
     if not isinstance(data, dict):
         raise ConfigError("expected keys and values", fix="Write `key: value` lines.", value=data)
     document = _read_data(data, str(path))
     for key in document.origins:
-        if key:  # A key that came through an alias takes the line of the alias.
-            line = lines.get(key)
-            place = f"{path}, line {line}" if line else document.origins[key[:-1]].place
-            document.origins[key] = Origin(place)
+        line = layout.lines.get(key)  # A key that came through an alias takes the alias's line.
+        place = f"{path}, line {line}" if line else document.origins[key[:-1]].place
+        document.origins[key] = Origin(place, anchors=tuple(layout.anchors.get(key, ())))
     return document
 
 

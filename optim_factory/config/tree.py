@@ -47,6 +47,8 @@ class Origin(NamedTuple):
     """The value is a dataclass's default, and gives way to that of another type."""
     reading: Any = None
     """How a source in another framework's format was read."""
+    anchors: tuple[KeyPath, ...] = ()
+    """The keys that a YAML alias or `<<` takes this one's value from."""
 
 
 Origins = dict[KeyPath, Origin]

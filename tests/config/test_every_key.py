@@ -150,6 +150,7 @@ SCHEDULER_CASES = {
     "warmup_shape": case("cosine", **WARM),
     "deepspeed_warmup warmup_shape": case("linear", **WARM),
     "lr_start": case(0.0, **WARM),
+    "batch_sizes": case([[0, 1], [5, 2]]),
     "deepspeed_warmup lr_start": case(0.5, **WARM),
     "peak_scale": case(0.5),
     "min_lr": case(0.5),

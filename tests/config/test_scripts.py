@@ -184,3 +184,27 @@ def test_flags_go_over_the_file_that_a_script_passes(script, tmp_path, config, c
 )
 def test_other_types_of_file_are_named(script, name, text, kind):
     assert refusal(script(text, name)).problem == f"{kind} files are not read"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{TRAIN} --lr 1\n--token=$TOKEN --weight-decay 1",
+        f"source $TOKEN\n{TRAIN} --lr 1",
+        f"{TRAIN} --lr 1 $($TOKEN)",
+        f"{TRAIN} --lr 1 $((TOKEN + 1))",
+        f"{TRAIN} --lr 1 $((1 + + / $TOKEN))",
+        f'FLAGS="--lr 1 # --token $TOKEN"\n{TRAIN} $FLAGS',
+    ],
+)
+def test_a_warning_shows_no_value_from_the_environment(tmp_path, monkeypatch, line):
+    monkeypatch.setenv("TOKEN", "hush_hush")
+    with pytest.warns(UserWarning, match="line") as caught:
+        load_config(write(tmp_path, line, "run.sh"))
+    assert not any("hush" in str(warning.message) for warning in caught)
+
+
+def test_a_placeholder_for_a_path_hides_no_flags(tmp_path):
+    load_config(write(tmp_path, f"{TRAIN} --lr 1 --data-path 0.5 <PATH TO DATA>", "run.sh"))
+    with pytest.warns(UserWarning, match="more flags from <other args>"):
+        load_config(write(tmp_path, f"{TRAIN} --lr 1 <other args>", "run.sh"))

@@ -51,6 +51,7 @@ FORMULAS = [
         lambda t: 1 - 0.8 * min(1, max(0, t - 10) / 8),
     ),
     ("reduce_on_plateau", {}, lambda t: 1),
+    ("growing_batch", {"decay_shape": "linear"}, lambda t: (T - t) / (T - W)),
 ]
 # These are compared with their frameworks' own schedulers, in tests/config/dialects.
 OWN_WARMUP = {"cosine_from_one", "deepspeed_warmup"}

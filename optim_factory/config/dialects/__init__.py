@@ -12,6 +12,7 @@ from optim_factory.config.dialects import unread
 from optim_factory.config.dialects.archai import Archai
 from optim_factory.config.dialects.base import Dialect
 from optim_factory.config.dialects.deepspeed import DeepSpeed
+from optim_factory.config.dialects.diffusers import Diffusers
 from optim_factory.config.dialects.former import former_overrides
 from optim_factory.config.dialects.hf import HuggingFace
 from optim_factory.config.dialects.llamafactory_v1 import LlamaFactoryV1
@@ -30,6 +31,7 @@ from optim_factory.errors import ConfigError, listed
 
 DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it.
     "deepspeed": DeepSpeed,
+    "diffusers": Diffusers,
     "llamafactory_v1": LlamaFactoryV1,
     "mindspeed_mm_megatron": MindSpeedMMMegatron,
     "swift_megatron": SwiftMegatron,

@@ -138,6 +138,11 @@ class Table(Settings):
             raise self.unknown[name]
         return getattr(self, name)
 
+    def set_default(self, name: str, value: Any) -> None:
+        """For an omitted setting whose default depends on others."""
+        setattr(self, name, value)
+        self.source.defaulted[self.path_of(name)] = self.source.entry(self.path_of(name), value)
+
     def warn(self, name: str, text: str) -> None:
         self.source.warn(self.path_of(name), text)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from optim_factory.config.dialects.base import Dialect, Keys, key
+from optim_factory.config.dialects.batch_growth import BatchGrowth, Growth
 from optim_factory.config.dialects.source import Source
+from optim_factory.config.values import is_none
 
 _ADAM_TYPES = {"fused_adamw": "adamw", "fused_torch_adamw": "adamw", "fused_ema_adamw": "ema_adamw"}
 _SCHEDULE_TYPES = {
@@ -28,11 +31,15 @@ _QUINTIC = (
     [2.8769, -3.1427, 1.2046],
     [2.8366, -3.0525, 1.2012],
 )
+_NEEDS_FIXED_BATCH = (
+    "is read only with a fixed batch size",
+    "Choose another, or fix the batch size.",
+)
 _RAMP_PIECES = 256  # Straight pieces that stand for a cosine, to 1e-5 of its height.
 # Options of a feature that has its own switch, and choices of a kernel or a layout.
 _IDLE = (
-    r"(qk_clip|mup|lion|soap|adaptive_muon)_.+|muon_(tp_mode|fp32_matmul_prec)"
-    r"|use_precision_aware_optimizer"
+    r"(qk_clip|mup|lion|soap|adaptive_muon)_.+|use_precision_aware_optimizer"
+    r"|muon_(tp_mode|fp32_matmul_prec|use_syrk|ns_batch_size|(no_)?concurrent_groups)"
 )
 
 
@@ -40,7 +47,6 @@ _IDLE = (
 class MindSpeed(Dialect):
     sections: ClassVar[tuple[str, ...]] = ("MODEL_ARGS",)
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "rampup_batch_size": (),
         "head_lr_mult": (1.0,),
         "decoupled_weight_decay": (True,),
         "qk_clip": (False,),
@@ -79,6 +85,8 @@ class MindSpeed(Dialect):
     reuse_fp32_param: bool = key(False)
     bf16: bool | None = key(False)
     fp16: bool | None = key(False)
+    yaml_bf16: bool | None = key(None, at="model_parallel.bf16")
+    yaml_fp16: bool | None = key(None, at="model_parallel.fp16")
     lr_decay_style: str = key("linear")
     min_lr: float = key(0.0, "scheduler.min_lr", ge=0)
     train_iters: int | None = key(None, "scheduler.num_training_steps", ge=0)
@@ -96,6 +104,7 @@ class MindSpeed(Dialect):
     )
     micro_batch_size: int | None = key(None, "batch_size_per_gpu", gt=0)
     global_batch_size: int | None = key(None, gt=0)
+    rampup_batch_size: Any = key(None)
     seed: int = key(1234, "seed", ge=0)
 
     @classmethod
@@ -111,7 +120,9 @@ class MindSpeed(Dialect):
         if self.reuse_fp32_param and self.fp16:
             raise self.refusal("reuse_fp32_param", "is for bf16 only", "Use --bf16, or remove it.")
         # Megatron updates 16-bit weights through fp32 masters; the flag only saves their memory.
-        has_masters = self.reuse_fp32_param or self.bf16 or self.fp16
+        has_masters = any(
+            (self.reuse_fp32_param, self.bf16, self.fp16, self.yaml_bf16, self.yaml_fp16)
+        )
         keys = self._rule() | self.undecayed()
         keys["weight_decay"] = self.weight_decay
         keys["max_grad_norm"] = self.clip_grad
@@ -174,9 +185,22 @@ class MindSpeed(Dialect):
         }
 
     def scheduler_keys(self) -> Keys:
-        horizon = self._updates("train_iters", "train_samples")
-        keys = self.curve(self.lr, self.min_lr) | self._decay_ramp(horizon)
-        return keys | {"num_training_steps": horizon and int(horizon)}
+        length = self._updates("train_iters", "train_samples")
+        keys = self.curve(self.lr, self.min_lr) | self._decay_ramp(length)
+        return keys | {"num_training_steps": self._horizon()}
+
+    @functools.cached_property
+    def _growth(self) -> Growth | None:
+        if self.train_samples:
+            return BatchGrowth.of(self.source).over(self.train_samples)
+        if not is_none(self.rampup_batch_size):
+            problem = "needs a run that is counted in samples, as it does in Megatron"
+            raise self.refusal("rampup_batch_size", problem, "Use --train-samples, or remove it.")
+        return None
+
+    def _horizon(self) -> int | None:
+        length = self._updates("train_iters", "train_samples")
+        return self._growth.updates if self._growth else None if length is None else int(length)
 
     def _updates(self, iters: str, samples: str) -> float | None:
         """A length that is given in updates or in samples. Samples need not fill whole updates."""
@@ -184,23 +208,25 @@ class MindSpeed(Dialect):
             return getattr(self, iters)  # type: ignore[no-any-return]
         if getattr(self, iters):
             raise self.refusal(samples, f"cannot be combined with {iters}", "Remove one.")
-        steps = self.source.find(self.path_of("step_batch_size_schedule"))
-        if steps and self.source.value(steps):
-            problem, fix = "needs a fixed batch size", "Remove --step-batch-size-schedule."
-            raise self.refusal(samples, problem, fix)
-        if not (batch := self.needed("global_batch_size")):
+        batch = self._growth.sizes[-1][1] if self._growth else self.needed("global_batch_size")
+        if not batch:
             raise self.refusal(samples, "needs the batch size", "Add --global-batch-size.")
         return count / batch if count % batch else count // batch  # type: ignore[no-any-return]
 
     def curve(self, peak: float | None, floor: float) -> Keys:
         name = _SCHEDULE_TYPES[self.one_of("lr_decay_style", _SCHEDULE_TYPES, "scheduler")]
-        horizon = self._updates("train_iters", "train_samples")
+        length = self._updates("train_iters", "train_samples")
         end = self._updates("lr_decay_iters", "lr_decay_samples")
-        if end is None and horizon and horizon % 1:
-            end = horizon
+        if end is None and length != self._horizon():
+            end = length
         keys: Keys = {"scheduler_type": name, "lr_start": self.lr_warmup_init}
         if name != "constant":
             keys |= {"min_lr": floor, "decay_end_step": end}
+        if self._growth:
+            if name not in ("constant", "linear", "cosine"):
+                raise self.refusal("lr_decay_style", *_NEEDS_FIXED_BATCH)
+            sizes = self._growth.sizes
+            keys |= {"scheduler_type": "growing_batch", "decay_shape": name, "batch_sizes": sizes}
         has_warmup = self.lr_warmup_iters or self.lr_warmup_samples or self.lr_warmup_fraction
         if name == "inverse_sqrt" and not has_warmup and self.needed("global_batch_size") != 1:
             problem = "without a warm-up Megatron decays by samples, which we do not count"
@@ -210,7 +236,7 @@ class MindSpeed(Dialect):
                 raise self.refusal("lr_wsd_decay_iters", "is required by WSD", "Add it.")
             shape = self.lr_wsd_decay_style.replace("minus_sqrt", "1-sqrt")
             keys |= {"num_decay_steps": tail, "decay_shape": shape}
-        return keys | self._warmup(int(horizon or 0), end, peak)
+        return keys | self._warmup(self._horizon() or 0, end, peak)
 
     def _warmup(self, horizon: int, end: float | None, peak: float | None) -> Keys:
         """The fraction is a share of the decay, and is not rounded to whole updates."""
@@ -240,6 +266,8 @@ class MindSpeed(Dialect):
                 if getattr(self, name) not in (None, self.weight_decay):
                     self.warn(name, "has no effect while the decay's style is constant.")
             return {}
+        if self._growth:
+            raise self.refusal("weight_decay_incr_style", *_NEEDS_FIXED_BATCH)
         if start is None or end is None:
             fix = "Add --start-weight-decay and --end-weight-decay."
             raise self.refusal("weight_decay_incr_style", "needs both ends", fix)

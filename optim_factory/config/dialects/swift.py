@@ -73,7 +73,7 @@ class Swift(TrainerWithDeepSpeed):
 
     def translate(self) -> Keys:
         if "learning_rate" not in self.paths:
-            self.learning_rate = _default_rate(self, "learning_rate", self.sft_type or "lora")
+            self.set_default("learning_rate", _default_rate(self, self.sft_type or "lora"))
         return super().translate()
 
 
@@ -118,7 +118,7 @@ class SwiftMegatron(MindSpeed):
 
     def translate(self) -> Keys:
         if self.lr is None:
-            self.lr = _default_rate(self, "lr", "full")
+            self.set_default("lr", _default_rate(self, "full"))
         return super().translate()
 
 
@@ -135,10 +135,8 @@ def _is_marked(source: Source) -> bool:
     return bool(keys & _MARKS or has_pair)
 
 
-def _default_rate(table: Swift | SwiftMegatron, name: str, tuner: str) -> float:
-    rate = 1e-5 if (table.tuner_type or table.train_type or tuner) == "full" else 1e-4
-    table.source.defaulted[name,] = table.source.entry((name,), rate)
-    return rate
+def _default_rate(table: Swift | SwiftMegatron, tuner: str) -> float:
+    return 1e-5 if (table.tuner_type or table.train_type or tuner) == "full" else 1e-4
 
 
 def _tower_groups(table: Swift | SwiftMegatron) -> list[Keys]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from optim_factory.config.dialects.base import Dialect
@@ -28,7 +29,7 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select\s*:\s*['\"]?)?([^${}:,'\"\s]+)")
 def passed_over(source: Source) -> list[KeyPath]:
     """The unread keys. A section of which nothing is read stands for all that it holds."""
     used = _used(source)
-    opened = {path[:length] for path in used for length in range(len(path))}
+    opened = _around(used)
 
     def walk(path: KeyPath) -> Iterator[KeyPath]:
         for key in children(lookup(source.data, path)):
@@ -42,12 +43,6 @@ def warn_of_unread(
     source: Source, paths: list[KeyPath], verdict: str, dialect: type[Dialect] | None = None
 ) -> None:
     """One warning for each key, at or under these paths, that has advice or sounds important."""
-    taken = {id(leaf) for path in source.read for leaf in _leaves(lookup(source.data, path))}
-
-    def is_anchor(path: KeyPath, value: Any) -> bool:
-        """A YAML alias yields the very object that its anchor holds."""
-        is_shared = any(type(leaf) is float and id(leaf) in taken for leaf in _leaves(value))
-        return is_shared and ", line " in source.entry(path).place
 
     def visit(path: KeyPath, value: Any, is_in_suspect: bool = False) -> None:
         if is_noise_schedule(value) or (dialect and dialect.is_idle(name_of(path[-1]), value)):
@@ -56,7 +51,7 @@ def warn_of_unread(
         if not (advice or is_in_suspect or speaks_of_optimizer(path)):
             for key, item in children(value).items():
                 visit((*path, key), item)
-        elif (advice or not _is_off(value)) and not is_anchor(path, value):
+        elif advice or not _is_off(value):
             source.warn(path, f"{verdict}. {advice}".rstrip())
 
     for path in paths:
@@ -87,11 +82,11 @@ def _is_off(value: Any) -> bool:
         return not value or any(_is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
     if isinstance(value, str | list):
         return not value or folded(value) in ("false", "no", "off", "none", "null")
-    return value is None or value is False
+    return value is None or value is False or (isinstance(value, float) and value == math.inf)
 
 
 def _used(source: Source) -> set[KeyPath]:
-    """The keys that were read, and those that they refer to."""
+    """The keys that were read, and those that they refer to or are aliases of."""
     used, waiting = set(source.read), list(source.read)
     while waiting:
         for leaf in _leaves(lookup(source.data, waiting.pop())):
@@ -99,7 +94,15 @@ def _used(source: Source) -> set[KeyPath]:
             fresh = set(map(split_key, references)) - used - {()}
             used |= fresh
             waiting += fresh
+    sections = _around(used)
+    for path, origin in reversed(source.origins.items()):  # An anchor stands above its aliases.
+        if origin.anchors and (path in sections or used & {path, *_around([path])}):
+            used.update(origin.anchors)
     return used
+
+
+def _around(paths: Iterable[KeyPath]) -> set[KeyPath]:
+    return {path[:length] for path in paths for length in range(len(path))}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -129,4 +132,7 @@ def _near_miss(key: str, dialect: type[Dialect]) -> str:
     names = [name for name in names if spelled == name or f"_{name}_" not in f"_{spelled}_"]
     if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):
         return f"Did you mean {near[0]!r}?"
-    return f"Its keys are {', '.join(dialect.plain_keys())}." if spelled in _RATE_KEYS else ""
+    if spelled not in _RATE_KEYS:
+        return ""
+    near = difflib.get_close_matches(spelled, dialect.plain_keys(), n=4, cutoff=0)
+    return f"Its nearest keys are {', '.join(near)}. Another trainer may have other defaults too."

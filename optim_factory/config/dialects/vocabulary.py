@@ -16,12 +16,12 @@ def _any_word(*alternatives: str) -> re.Pattern[str]:
 # These mean the optimizer in whichever section they stand.
 _PLAIN = _any_word(
     r"lrs?|(learn|learning|peak|base|initial|final) ?rates?|^rate$|weight ?decay|wd",
-    r"grad\w* (clip\w*|norm)|clip\w* (grad\w*|norm)",
+    r"grad\w* (clip\w*|norm)|clip\w* (grad\w*|norm)|muon",
 )
 # Other parts of a training run use these words too.
 _LIKELY = _any_word(
     r"decay\w*|warm ?(up|down)|cool ?down|sched\w*|momentum|nesterov|betas|beta ?[12]",
-    r"ema|swa|avg|averag\w+|optim|optimi[sz]ers?|adamw?|muon|mup|quant states",
+    r"ema|swa|avg|averag\w+|optim|optimi[sz]ers?|adamw?|mup|quant states",
 )
 _CLIP = _any_word("clip|clipping")
 
@@ -37,7 +37,7 @@ _OTHER_SUBJECTS = _any_word(
     # Other things that warm up, decay or have a schedule.
     r"profil\w+|tools|jit|compile|ft|data\w*|packing|tokens|env|eval|inference|vllm|sglang",
     "noise|diffusion|flow|timesteps?|sampler|sampling|beta schedule|vae|dino|bn|router|pool(ing)?",
-    "rl|grpo|ppo|reward|kl|entropy|advantages?|loss|turn|chord|rlsd|fipo|teacher",
+    "rl|grpo|ppo|reward|kl|entropy|adv|advantages?|loss|turn|chord|rlsd|fipo|teacher|student",
     "adalora|galore",
 )
 # CLIP is also a model, a piece of film, and what PPO does to a ratio.

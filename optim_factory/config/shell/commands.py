@@ -46,7 +46,9 @@ class Library:
 
     def tree(self, path: Path) -> Node:
         if path not in self._trees:
-            text = MARK.sub("?", files.read_text(path))
+            # The files under /proc claim to be empty, and reading one may block.
+            is_empty = path.is_file() and not path.stat().st_size
+            text = "" if is_empty else MARK.sub("?", files.read_text(path))
             self._guard.count(len(text) // CHARACTERS_PER_VALUE, 0)
             self._trees[path] = parse(text, str(path), self._guard)
         return self._trees[path]
@@ -226,7 +228,7 @@ class Pass(Interpreter):
 
     def _external(self, words: list[str], place: str) -> Status:
         name = os.path.basename(words[0])
-        unknown = Unknown(place, f"the command `{self.unknowns.named(name):.40}`")
+        unknown = Unknown(place, f"the command `{self.unknowns.shown(name):.40}`")
         if words[0].startswith("--"):
             self.orphans.append(Call(place, words, {}, []))
         elif name in ("cp", "mv", "tee") or (name in ("sed", "yq") and "-i" in words):
@@ -256,7 +258,7 @@ class Pass(Interpreter):
                 arguments = arguments[2:]
             elif (after_shell or not index) and word.endswith(".sh"):
                 if not (path := find(word, self._folders())):
-                    self.missing.append(f"{place}: {self.unknowns.named(word):.200} is not found.")
+                    self.missing.append(f"{place}: {self.unknowns.shown(word):.200} is not found.")
                     return False
                 body, script = self._library.tree(path), str(path)
             else:
@@ -271,14 +273,14 @@ class Pass(Interpreter):
         return False
 
     def _source(self, name: str, arguments: list[str], place: str) -> Status:
-        shown = self.unknowns.named(name)[-500:]
-        if _TOOLKIT.search(shown):
+        named = self.unknowns.named(name)[-500:]
+        if _TOOLKIT.search(named):
             return True
         if not (path := find(name, self._folders())):
-            if "env" not in os.path.basename(shown).lower():
+            if "env" not in os.path.basename(named).lower():
                 self.remarks.append(
-                    f"{place}: {shown:.200} is not found, so what it sets is not read. "
-                    "Load the script from the folder that it is started in."
+                    f"{place}: {self.unknowns.shown(name):.200} is not found, so what it sets is "
+                    "not read. Load the script from the folder that it is started in."
                 )
             return True
         outer, given = self.items("BASH_SOURCE"), self.scope.arguments

@@ -73,7 +73,9 @@ class Expander(abc.ABC):
             return self.scope.variables[name]
         if name == "PWD":
             return {"0": str(Path(self.scope.folder).absolute())}
-        return {"0": MARK.sub("?", os.environ[name])} if name in os.environ else {}
+        if name not in os.environ:
+            return {}
+        return {"0": self.unknowns.environment.setdefault(name, MARK.sub("?", os.environ[name]))}
 
     def set(self, name: str, value: str, key: str = "0") -> None:
         self.guard.count(len(items := self.items(name)), 0)
@@ -143,7 +145,8 @@ class Expander(abc.ABC):
         except _Unsettled as error:
             result = self._derived(error.args[0])
         except ArithmeticError:
-            result = self.unknown(place, f"$(({text.strip():.60})), which is no whole number")
+            shown = self.unknowns.shown(text).strip()
+            result = self.unknown(place, f"$(({shown:.60})), which is no whole number")
         for name in arithmetic.assigned_names(text):
             self.set(name, result)
         return result
@@ -224,8 +227,9 @@ class Expander(abc.ABC):
         name = part.name
         if name.isdecimal() and self.scope.arguments is not None:
             return ""
-        cause = f"the argument ${name}" if name.isdecimal() else f"${name}, which is not set"
-        return self.unknowns.mark(Unknown(part.place, cause, name, presumed=""))
+        shown = self.unknowns.shown(name).lstrip("$")  # Arithmetic takes a value for a name.
+        cause = f"the argument ${name}" if name.isdecimal() else f"${shown}, which is not set"
+        return self.unknowns.mark(Unknown(part.place, cause, shown, presumed=""))
 
     def _values(self, part: Parameter) -> list[str]:
         name, arguments = part.name, self.scope.arguments

@@ -9,6 +9,7 @@ from optim_factory.config.tree import MAX_VALUES
 from optim_factory.errors import ConfigError
 
 _FIRST_MARK = 0xF0000
+_SHORTEST_SECRET = 6
 MARK = re.compile("[\U000f0000-\U0010ffff]")
 
 
@@ -30,6 +31,8 @@ class Unknowns:
     def __init__(self) -> None:
         self._marks: dict[Unknown, str] = {}
         self._unknowns: dict[str, Unknown] = {}
+        self.environment: dict[str, str] = {}
+        """The environment's variables that the script has used."""
 
     def mark(self, unknown: Unknown) -> str:
         if unknown not in self._marks:
@@ -60,6 +63,13 @@ class Unknowns:
             return f"${unknown.variable}" if unknown.variable else f"<{unknown.place}>"
 
         return MARK.sub(replace, text)
+
+    def shown(self, text: str) -> str:
+        """`text` for a message. The environment may hold secrets, so its values go by name."""
+        for name, value in sorted(self.environment.items(), key=lambda item: -len(item[1])):
+            if len(value) >= _SHORTEST_SECRET:
+                text = text.replace(value, f"${name}")
+        return self.named(text)
 
 
 class Question(NamedTuple):

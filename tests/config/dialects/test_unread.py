@@ -21,14 +21,15 @@ def warnings_of(*sources, **options):
 
 SUSPECTS = """use-ema use-mup o2-optimizer step-batch-size-schedule lr-warmup-style muon-lr
     lr-decay-tokens grad-clip-value clip-threshold swa-start exp-avg-dtype outer-momentum
-    embedding-weight-decay peak-rate quant-states"""
+    embedding-weight-decay peak-rate quant-states moe-router-skip-muon"""
 HARMLESS = """use-distributed-optimizer no-load-optim no-save-optim optimizer-cpu-offload
     swap-optimizer swap-optimizer-times override-opt_param-scheduler optimization-level
     use-checkpoint-opt_param-scheduler overlap-param-gather-with-optimizer-step schedules-method
     log-learning-rate-to-tensorboard ddp-average-in-collective cuda-graph-warmup-steps
     ft-num-warmup-iters moe-router-bias-update-rate eval-global-batch-size adlr-autoresume
     qk-clip-alpha muon-tp-mode use-precision-aware-optimizer enable-dummy-optimizer dpo-beta
-    num-distributed-optimizer-instances clip-ratio sample-rate noise-scheduler width"""
+    num-distributed-optimizer-instances clip-ratio sample-rate noise-scheduler width
+    adv-clip-max student-schedule muon-ns-batch-size"""
 
 
 @pytest.mark.parametrize("flag", SUSPECTS.split())
@@ -73,11 +74,30 @@ def test_at_any_depth(source, key):
         "model: {use_ema: false, ema: {enable: false, decay: 0.9}}\nhyperparams: {seed: 1}",
         "lr: 0.5\nhyperparams: {optimizer: {learning_rate: '${lr}'}}",
         "BASE_LR: &lr 0.5\ntraining: {lr: *lr}",
+        "shared: &s {weight_decay: 0}\nhyperparams: {optimizer: {<<: *s}}",
+        "optimizer_name: &n muon\nhyperparams: {optimizer: {optimizer_type: *n}}",
+        "warmup: &w 5\na: &a {num_warmup_steps: *w}\nhyperparams: {scheduler: *a}",
+        "a: &a {lr: 1}\nb: &b {weight_decay: 0}\ntraining: {<<: [*a, *b]}",
+        "training: {lr: 0.5, grad_norm_skip_threshold: .inf}",
         "training: {lr: 0.5}\nmodel: {clip_skip: 2, diffusion: {scheduler: ddpm}}",
     ],
 )
 def test_keys_that_are_off_or_referred_to_get_none(tmp_path, text):
     assert warnings_of(write(tmp_path, text)) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        (
+            "shared: &s {weight_decay: 0}\nother: {<<: *s, x: 1}\ntraining: {lr: 1}",
+            "shared.weight_decay",
+        ),
+        ("shared: &s {use_ema: true}\ntraining: {<<: *s, lr: 1}", "training.use_ema"),
+    ],
+)
+def test_an_anchor_does_not_hide_an_unread_key(tmp_path, text, key):
+    assert f": {key} is not read" in warnings_of(write(tmp_path, text))[0]
 
 
 @pytest.mark.parametrize("dialect", ["hf", "archai", "mindspeed", "swift", "mindspeed_llm"])
