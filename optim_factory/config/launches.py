@@ -82,5 +82,6 @@ def _without_config(words: list[str]) -> tuple[list[str], str]:
         end = index + (1 if equals else 2)
         name = value if equals else "".join(words[index + 1 : end])
         if _CONFIG_FLAG.fullmatch(flag) and is_config(name):
-            return words[:index] + words[end:], name
+            # Megatron drops every flag beside its YAML file.
+            return [] if flag == "--yaml-cfg" else words[:index] + words[end:], name
     return words, ""

@@ -208,3 +208,9 @@ def test_a_placeholder_for_a_path_hides_no_flags(tmp_path):
     load_config(write(tmp_path, f"{TRAIN} --lr 1 --data-path 0.5 <PATH TO DATA>", "run.sh"))
     with pytest.warns(UserWarning, match="more flags from <other args>"):
         load_config(write(tmp_path, f"{TRAIN} --lr 1 <other args>", "run.sh"))
+
+
+def test_megatrons_yaml_file_takes_the_place_of_all_flags(tmp_path):
+    write(tmp_path, "lr: 0.5\nmin_lr: 0\ntrain_iters: 9")
+    config = load_config(write(tmp_path, f"{TRAIN} --lr 1 --yaml-cfg run.yaml", "run.sh"))
+    assert (config.optimizer.learning_rate, config.scheduler.num_training_steps) == (0.5, 9)

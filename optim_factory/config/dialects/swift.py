@@ -85,6 +85,7 @@ class SwiftMegatron(MindSpeed):
 
     tuner_type: str | None = key(None)
     train_type: str | None = key(None)
+    ray_tuner_type: str | None = key(None, at="train.tuner_type")
     weight_decay: float = key(0.1, ge=0)
     adam_beta2: float = key(0.95, ge=0, lt=1)
     lr_decay_style: str = key("cosine")
@@ -118,7 +119,7 @@ class SwiftMegatron(MindSpeed):
 
     def translate(self) -> Keys:
         if self.lr is None:
-            self.set_default("lr", _default_rate(self, "full"))
+            self.set_default("lr", _default_rate(self, self.ray_tuner_type or "full"))
         return super().translate()
 
 

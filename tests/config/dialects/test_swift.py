@@ -76,3 +76,9 @@ def test_lora_plus_and_muon():
     assert load_config(base | {"optimizer": "muon"}).optimizer.ns_coefficients == "jordan"
     with pytest.warns(UserWarning, match="optimizer is one that optim-factory lacks"):
         load_config(base | {"optimizer": "muonclip"})
+
+
+def test_under_ray_the_tuner_is_in_the_train_section():
+    keys = {"model": "m", "rlhf_type": "gkd", "micro_batch_size": 1, "min_lr": 0}
+    assert load_config(keys).optimizer.learning_rate == 1e-5
+    assert load_config(keys | {"train": {"tuner_type": "lora"}}).optimizer.learning_rate == 1e-4
