@@ -83,7 +83,7 @@ def test_a_plain_dataclass_works_from_a_mapping_and_as_an_instance():
     assert refusal({"optimizer": {"optimizer_type": "lion", "rho": True}}).key == "optimizer.rho"
 
 
-@pytest.mark.parametrize("name", ["cosine_from_one", "deepspeed_warmup"])
+@pytest.mark.parametrize("name", ["cosine_from_one", "deepspeed_warmup", "growing_batch"])
 def test_a_schedule_that_the_first_release_lacked_gives_way(name):
     own = register_scheduler_config(name)(dataclass(type("Own", (SchedulerConfig,), {})))
     assert type(load_config({"scheduler": {"scheduler_type": name}}).scheduler) is own
