@@ -73,7 +73,7 @@ class Swift(TrainerWithDeepSpeed):
 
     def translate(self) -> Keys:
         if "learning_rate" not in self.paths:
-            self.learning_rate = _default_rate(self, "learning_rate", self.sft_type or "lora")
+            self.set_default("learning_rate", _default_rate(self, self.sft_type or "lora"))
         return super().translate()
 
 
@@ -85,6 +85,7 @@ class SwiftMegatron(MindSpeed):
 
     tuner_type: str | None = key(None)
     train_type: str | None = key(None)
+    ray_tuner_type: str | None = key(None, at="train.tuner_type")
     weight_decay: float = key(0.1, ge=0)
     adam_beta2: float = key(0.95, ge=0, lt=1)
     lr_decay_style: str = key("cosine")
@@ -118,7 +119,7 @@ class SwiftMegatron(MindSpeed):
 
     def translate(self) -> Keys:
         if self.lr is None:
-            self.lr = _default_rate(self, "lr", "full")
+            self.set_default("lr", _default_rate(self, self.ray_tuner_type or "full"))
         return super().translate()
 
 
@@ -135,10 +136,8 @@ def _is_marked(source: Source) -> bool:
     return bool(keys & _MARKS or has_pair)
 
 
-def _default_rate(table: Swift | SwiftMegatron, name: str, tuner: str) -> float:
-    rate = 1e-5 if (table.tuner_type or table.train_type or tuner) == "full" else 1e-4
-    table.source.defaulted[name,] = table.source.entry((name,), rate)
-    return rate
+def _default_rate(table: Swift | SwiftMegatron, tuner: str) -> float:
+    return 1e-5 if (table.tuner_type or table.train_type or tuner) == "full" else 1e-4
 
 
 def _tower_groups(table: Swift | SwiftMegatron) -> list[Keys]:
