@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from optim_factory.config.dialects import unread
 from optim_factory.config.dialects.archai import Archai
-from optim_factory.config.dialects.base import Dialect
+from optim_factory.config.dialects.base import Dialect, Keys, is_about_what_we_lack
 from optim_factory.config.dialects.deepspeed import DeepSpeed
 from optim_factory.config.dialects.diffusers import Diffusers
 from optim_factory.config.dialects.former import former_overrides
@@ -57,9 +57,13 @@ def known_keys() -> set[str]:
 
 def foreign_keys(document: Document) -> set[str]:
     """The keys in `document` that another framework uses and we do not."""
-    keys = document.data.keys() & known_keys()
     if _claimant(document):
-        return keys | (document.data.keys() - _our_keys())
+        return (document.data.keys() & known_keys()) | (document.data.keys() - _our_keys())
+    return _telling_keys(document)
+
+
+def _telling_keys(document: Document) -> set[str]:
+    keys = document.data.keys() & known_keys()
     if document.from_command_line:
         return keys
     return keys - _our_keys() - {"lr"}  # That is as likely a slip for learning_rate.
@@ -78,9 +82,11 @@ def reading(keys: Iterable[str]) -> list[str]:
 
 def detect(document: Document) -> str | None:
     """The dialect of a document, or None where nothing in it is foreign."""
-    if name := _claimant(document):
-        return name
-    if not (foreign := foreign_keys(document)):
+    return _claimant(document) or _by_keys(document)
+
+
+def _by_keys(document: Document) -> str | None:
+    if not (foreign := _telling_keys(document)):
         return None
     present = document.data.keys() & known_keys()
     evidence = {name: present & keys for name, keys in _KEYS.items() if keys & foreign}
@@ -114,11 +120,12 @@ def read(document: Document, name: str) -> Document:
     claimant = _claimant(document)
     if claimant and name in DIALECTS[claimant].variant_of:
         name = claimant
-    dialect = DIALECTS[name]
-    source = Source(document, dashes=dialect.dashes)
-    table = dialect.of(source)
-    with table.blamed():
-        data = table.translate()
+    try:
+        table, data = _translated(document, name)
+    except ConfigError as error:
+        name, table, data = _as_released(document, name, error)
+        claimant = name
+    dialect, source = DIALECTS[name], table.source
     # A command that names its framework may well leave everything to the defaults.
     is_named = dialect.claims(Source(dataclasses.replace(document, data={})))
     passed_over = _report(table, name, claimant, is_named)
@@ -136,6 +143,27 @@ def read(document: Document, name: str) -> Document:
     translation = read_source(data)
     origins = dict.fromkeys(translation.origins, Origin(place, reading=result))
     return Document(translation.data, origins)
+
+
+def _translated(document: Document, name: str) -> tuple[Dialect, Keys]:
+    table = DIALECTS[name].of(Source(document, dashes=DIALECTS[name].dashes))
+    with table.blamed():
+        return table, table.translate()
+
+
+def _as_released(document: Document, name: str, error: ConfigError) -> tuple[str, Dialect, Keys]:
+    """A source that the first release loaded still loads, though it asks for what we lack."""
+    former = DIALECTS[name].formerly
+    if not (former and is_about_what_we_lack(error)) or document.program:  # It read no script.
+        raise error
+    try:
+        if not (DIALECTS[former].claims(Source(document)) or _by_keys(document) == former):
+            raise error
+        table, data = _translated(document, former)
+    except ConfigError:
+        raise error from None
+    warn(f"{error} Until then it is read as {former}, which is NOT what {name} would train.")
+    return former, table, data
 
 
 def surveyed(document: Document, root: str, told: Iterable[str]) -> Document:

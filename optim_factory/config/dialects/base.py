@@ -20,6 +20,9 @@ from optim_factory.errors import ConfigError
 
 Keys = dict[str, Any]
 
+_NO_SUCH = "optim-factory has no such"
+_UNFOLLOWED = "changes the optimizer or the schedule in a way that optim-factory lacks"
+
 
 def key(default: Any, gives: str = "", *, at: str = "", **limits: Any) -> Any:
     """One of a framework's settings.
@@ -156,7 +159,7 @@ class Table(Settings):
             with under(name):
                 return choose(getattr(self, name), list(options))
         except ConfigError as error:
-            error.problem = f"optim-factory has no such {kind}"
+            error.problem = f"{_NO_SUCH} {kind}"
             error.fix += f" {how_to_register(kind)}"
             raise
 
@@ -222,13 +225,16 @@ class Dialect(Table):
         return {}
 
 
+def is_about_what_we_lack(error: ConfigError) -> bool:
+    return error.problem.startswith((_NO_SUCH, _UNFOLLOWED))
+
+
 def _refuse_unless_harmless(name: str, value: Any, harmless: tuple[Any, ...]) -> None:
     with under(name):
         if is_none(value) or any(coerce(value, type(option)) == option for option in harmless):
             return
-    problem = "changes the optimizer or the schedule in a way that optim-factory lacks"
     fix = f"Remove it to train without it. {how_to_register('optimizer')}"
-    raise ConfigError(problem, fix=fix, key=name, value=value)
+    raise ConfigError(_UNFOLLOWED, fix=fix, key=name, value=value)
 
 
 def how_to_register(kind: str) -> str:

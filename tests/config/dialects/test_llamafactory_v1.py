@@ -10,6 +10,13 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RUN = {"model": "m", "kernel_config": {"name": "auto"}, "micro_batch_size": 2, "max_steps": 5}
 
 
+def test_with_an_optimizer_that_we_lack_it_loads_as_it_did_in_the_first_release_and_says_so():
+    with pytest.warns(UserWarning, match="optim_config") as caught:
+        config = load_config({"model": "m", "num_train_epochs": 1, "optim_config": {"name": "x"}})
+    assert "read as hf, which is NOT" in str(caught[0].message)
+    assert config.scheduler.scheduler_type == "linear"
+
+
 def test_without_sections_it_is_torchs_adamw_at_a_constant_rate():
     config = load_config(RUN)
     assert rates_of(config, 5) == [1e-4] * 5
