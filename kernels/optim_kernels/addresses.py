@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from optim_kernels.columns import (
     ABSENT,
@@ -114,7 +115,11 @@ def _check(shard: ParamShard) -> None:
     arrays = shard.grad, *shard._replace(scales=()).outputs
     if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
         raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
-    if any(map(outruns_storage, shard.outputs)):
+    check_storage(shard.outputs)
+
+
+def check_storage(state: Iterable[Tensor]) -> None:
+    if any(map(outruns_storage, state)):
         raise RuntimeError("The storage of the optimizer's state was freed. Restore it first.")
 
 

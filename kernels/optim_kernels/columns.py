@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from ctypes import PYFUNCTYPE, c_int64, c_void_p, py_object
@@ -82,13 +83,24 @@ def read(tensors: Sequence[Tensor | None], device: torch.device) -> Column:
     """A tensor on another device is unusable."""
     if isinstance(tensors, Described) and tensors.device == device:
         return tensors.column
+    like = torch.empty(0, device=device)
+    is_native = type(like) is Tensor and os.environ.get("OPTIM_KERNEL") != "portable"
+    describe = _native_reader() if is_native else None
+    return _read_natively(describe, tensors, like) if describe else _read_in_python(tensors, like)
+
+
+def _read_natively(
+    describe: Callable[..., int], tensors: Sequence[Tensor | None], like: Tensor
+) -> Column:
     facts = addresses, sizes, formats, shapes = [repeated(0, len(tensors)) for _ in range(4)]
-    like = _example(device)
-    if describe := _native_reader():
-        items = tensors if isinstance(tensors, list) else list(tensors)
-        bits = describe(items, len(items), like, *(each.buffer_info()[0] for each in facts))
-        return Column(addresses, sizes, formats, shapes, _formats_of(bits))
-    device = like.device
+    items = tensors if isinstance(tensors, list) else list(tensors)
+    bits = describe(items, len(items), like, *(each.buffer_info()[0] for each in facts))
+    return Column(addresses, sizes, formats, shapes, _formats_of(bits))
+
+
+def _read_in_python(tensors: Sequence[Tensor | None], like: Tensor) -> Column:
+    addresses, sizes, formats, shapes = (repeated(0, len(tensors)) for _ in range(4))
+    device = like.device if type(like) is Tensor else None  # Under a fake mode nothing is usable.
     for i, tensor in enumerate(tensors):
         if tensor is None or not _is_array(tensor, device):
             formats[i] = ABSENT if tensor is None else UNUSABLE
@@ -102,18 +114,13 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
 
 
-def _is_array(tensor: Tensor, device: torch.device) -> bool:
+def _is_array(tensor: Tensor, device: torch.device | None) -> bool:
     return (
         is_plain(tensor)
         and (tensor.device == device and tensor.dtype in FORMATS)
         and (tensor.is_contiguous() and not tensor.is_neg())
         and (tensor.numel() > 0 and not outruns_storage(tensor) and tensor.data_ptr() != 0)
     )
-
-
-@functools.cache
-def _example(device: torch.device) -> Tensor:
-    return torch.empty(0, device=device)
 
 
 @functools.cache
@@ -134,7 +141,11 @@ def _native_reader() -> Callable[..., int] | None:
         return None
     # A PYFUNCTYPE keeps the GIL.
     signature = PYFUNCTYPE(c_int64, c_void_p, py_object, c_int64, py_object, *[c_void_p] * 4)
-    return functools.partial(signature(("describe", open_library("plain"))), interface)
+    describe = functools.partial(signature(("describe", open_library("plain"))), interface)
+    x = torch.empty(3, 5, dtype=torch.float32, device="cpu")
+    samples = [x, x[1:], x.T, None, *(torch.empty_like(x, dtype=dtype) for dtype in FORMATS)]
+    agrees = _read_natively(describe, samples, x)[:3] == _read_in_python(samples, x)[:3]
+    return describe if agrees else None
 
 
 def _interface() -> ctypes.Array[c_int64] | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from optim_kernels.quantization import BLOCK, PIECE_ELEMENTS
+from optim_kernels.quantization import BLOCK
 
 T = TypeVar("T")
 Index = tuple[slice, ...]
@@ -79,15 +79,6 @@ class ParamShard(NamedTuple):
         offset = sum(part.start * math.prod(shape[dim + 1 :]) for dim, part in enumerate(index))
         blocks = None if start is None else itemgetter(scales_index(index, shape, start))
         return self.view(itemgetter(index), offset, blocks)
-
-    def pieces(self, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
-        """Parts of at most `limit` elements, or else of one row. Codes are cut finer than that."""
-        limit = min(limit, PIECE_ELEMENTS) if self.scales else limit
-        if self.weight.numel() <= limit:
-            yield None, self
-            return
-        for index in cut(self.weight.shape, limit, self.row_start or 0):
-            yield index, self.take(index)
 
 
 def cut(shape: Sequence[int], limit: int, deepest: int, above: Index = ()) -> Iterator[Index]:

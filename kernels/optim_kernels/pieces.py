@@ -7,14 +7,18 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 
 from optim_kernels.operands import Index, ParamShard, chunks, cut
+from optim_kernels.quantization import PIECE_ELEMENTS
 
 
 def pieces(shard: ParamShard, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
-    """`ParamShard.pieces`, which here also cuts a row that is too long, such as one expert."""
-    shape = shard.weight.shape
-    if shard.scales or shape.numel() <= limit:
-        return shard.pieces(limit)
-    return ((index, shard.take(index)) for index in cut(shape, limit, len(shape) - 1))
+    """Parts of at most `limit` elements. Codes are cut finer than that, and between blocks."""
+    shape, start = shard.weight.shape, shard.row_start
+    limit = min(limit, PIECE_ELEMENTS) if shard.scales else limit
+    if shape.numel() <= limit:
+        yield None, shard
+        return
+    for index in cut(shape, limit, len(shape) - 1 if start is None else start):
+        yield index, shard.take(index)
 
 
 def batches(shards: Iterable[ParamShard], limit: int) -> Iterator[list[ParamShard]]:

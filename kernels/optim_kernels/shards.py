@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from optim_kernels.lists import partition, pick, where_none
+from optim_kernels.lists import partition, pick
 from optim_kernels.operands import Noise, ParamShard
 from optim_kernels.updates import MatrixJob, Update
 
 K = TypeVar("K")
 Tensors = list[Tensor | None]
+
+_LACKING: Any = object()
+"""Fills the lists of moments for a shard that has fewer than others. A None there is a mistake."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class Shards(Sequence[ParamShard]):
             weights,  # type: ignore[arg-type]
             grads,  # type: ignore[arg-type]
             steps,  # type: ignore[arg-type]
-            transposed(moments),  # type: ignore[arg-type]
+            moments_by_place(moments),  # type: ignore[arg-type]
             _unless_empty(masters),
             _unless_empty(noises),
             transposed(scales),  # type: ignore[arg-type]
@@ -53,15 +56,15 @@ class Shards(Sequence[ParamShard]):
         if len(parts) == 1:
             return parts[0]
 
-        def join(lists: Iterable[Any]) -> list[Any]:
+        def join(lists: Iterable[Any], filler: object = None) -> list[Any]:
             pairs = zip(lists, parts, strict=True)
-            return list(chain.from_iterable(items or [None] * len(part) for items, part in pairs))
+            return list(chain.from_iterable(items or [filler] * len(part) for items, part in pairs))
 
         return cls(
             join(part.weights for part in parts),
             join(part.grads for part in parts),
             join(part.steps for part in parts),
-            tuple(map(join, zip_longest(*(part.moments for part in parts)))),
+            tuple(join(each, _LACKING) for each in zip_longest(*(part.moments for part in parts))),
             _unless_empty(join(part.masters for part in parts)),
             _unless_empty(join(part.noises for part in parts)),
             tuple(map(join, zip_longest(*(part.scales for part in parts)))),
@@ -82,10 +85,9 @@ class Shards(Sequence[ParamShard]):
         """The weights' averages, if `update` keeps any: each shard's last moment."""
         if not update.averages:
             return ()
-        last = list(self.moments[-1])
-        for index in where_none(last):
-            last[index] = self[index].moments[-1]
-        return (last,)
+        if set(map(id, self.moments[-1])).isdisjoint([id(_LACKING), id(None)]):
+            return self.moments[-1:]
+        return ([shard.moments[-1] for shard in self],)
 
     def with_state(self, change: Callable[[list[Any]], list[Any]]) -> Shards:
         """With each list of the state put through `change`."""
@@ -110,11 +112,14 @@ class Shards(Sequence[ParamShard]):
         scales = [each[i] for each in self.scales]
         while scales and scales[-1] is None:
             scales.pop()
+        moments = tuple(each[i] for each in self.moments if each[i] is not _LACKING)
+        if any(moment is None for moment in moments):
+            raise ValueError("An entry of the optimizer's state is None. To reset it, delete it.")
         return ParamShard(
             self.weights[i],
             self.grads[i],
             self.steps[i],
-            tuple(moment for each in self.moments if (moment := each[i]) is not None),
+            moments,  # type: ignore[arg-type]
             self.masters[i] if self.masters else None,
             self.noises[i] if self.noises else None,
             tuple(scales),
@@ -168,6 +173,10 @@ class MatrixJobs(Sequence[MatrixJob]):
 def transposed(rows: Iterable[Sequence[Tensor | None]]) -> tuple[Tensors, ...]:
     """One list for each place, from one row for each shard. Short rows end in None."""
     return tuple(map(list, zip_longest(*rows)))
+
+
+def moments_by_place(rows: Iterable[Sequence[Tensor]]) -> tuple[Tensors, ...]:
+    return tuple(map(list, zip_longest(*rows, fillvalue=_LACKING)))
 
 
 def _unless_empty(items: list[Any]) -> list[Any] | None:

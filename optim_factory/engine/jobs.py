@@ -22,7 +22,7 @@ from optim_factory.engine.table import Group, ParamTable, real
 from optim_kernels.lists import pick
 from optim_kernels.operands import Noise, ParamShard, StepDecision
 from optim_kernels.precision import Fp32View
-from optim_kernels.shards import Shards, transposed
+from optim_kernels.shards import Shards, moments_by_place, transposed
 from optim_kernels.updates import Scalar, Update
 
 Job = tuple[ParamInfo, ParamShard]
@@ -74,7 +74,7 @@ class Operands(NamedTuple):
         else:
             shapes = (table.params[place].shape for place in places)
             names = list(map(_moment_names, states, map(stepper.state_names, shapes)))
-            moments = transposed(map(pick, states, names))  # type: ignore[arg-type]
+            moments = moments_by_place(map(pick, states, names))  # type: ignore[arg-type]
         has_masters = not table.dtypes.isdisjoint(NARROW)
         shards = Shards(
             pick(self.weights, places),
@@ -89,7 +89,7 @@ class Operands(NamedTuple):
             shards = shards.with_state(all_local)
         if table.has_complex:
             moments = tuple(
-                [None if m is None else real(m) for m in each] for each in shards.moments
+                [real(m) if isinstance(m, Tensor) else m for m in each] for each in shards.moments
             )
             shards = replace(shards, weights=list(map(real, shards.weights)), moments=moments)
         return Jobs(places, shards)

@@ -93,6 +93,27 @@ def test_no_gradient_and_no_replaced_state_is_kept_alive(rule):
     assert [each for each in alive if each() is not None] == []
 
 
+@pytest.mark.parametrize("name", [1, -1])
+@pytest.mark.parametrize("rule", [*RULES, "normuon"])
+def test_state_that_is_none_is_refused_and_no_other_takes_its_place(kernel, rule, name):
+    model, optimizer = build(rule, weight_average={"decay": 0.5})
+    train(model, optimizer, [0])
+    state, before = optimizer.state[model.up.weight], weights(model)
+    state[list(state)[name]] = None
+    with pytest.raises(ValueError, match="state is None"):
+        train(model, optimizer, [1])
+    assert torch.equal(model.up.weight, before["up.weight"])
+
+
+def test_a_freed_step_count_is_refused():
+    model, optimizer = build("adamw")
+    if columns._native_reader() is None:
+        pytest.skip("the native kernels are not built")
+    optimizer.state[model.up.weight]["step"].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="was freed"):
+        train(model, optimizer, [0])
+
+
 def python_calls(step):
     calls = []
     gc.disable()  # A finalizer would count.

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from optim_kernels import columns
 from optim_kernels.columns import ABSENT, FLOAT32, FORMATS, UNUSABLE
@@ -50,6 +51,19 @@ def test_a_tensor_is_read_anew_after_it_is_swapped_in_place():
     before = columns.read([b], CPU)
     torch.utils.swap_tensors(a, b)
     assert columns.read([a], CPU) == before
+
+
+def test_under_a_fake_mode_no_address_is_given_out():
+    x = torch.ones(3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert columns.read([x], CPU).found == {UNUSABLE}
+    assert columns.read([x], CPU).found == {FLOAT32}
+
+
+def test_the_portable_kernels_need_no_native_reader(monkeypatch):
+    monkeypatch.setenv("OPTIM_KERNEL", "portable")
+    monkeypatch.setattr(columns, "_native_reader", None)
+    assert columns.read([torch.ones(3)], CPU).found == {FLOAT32}
 
 
 def shrunk(x):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from optim_kernels.addresses import interleaved
+from optim_kernels.addresses import check_storage, interleaved
 from optim_kernels.backend import Backend
 from optim_kernels.columns import repeated
 from optim_kernels.cpu import tables
@@ -65,6 +65,7 @@ class CpuBackend(Backend):
             return
         table = tables.step_table(steps)
         if table.left:
+            check_storage(pick(steps, table.left))
             super().advance(steps, decision)
         else:
             self._native.advance(len(steps), table.rows)
@@ -85,6 +86,7 @@ class CpuBackend(Backend):
 
         if left := self._sweep(operation, shards, _outputs, launch, update.averages):
             super().update(update, shards.select(left), decision)
+        increment_version(shards.weights)  # For autograd, which may have saved them.
 
     def lamb_measure(
         self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
@@ -118,6 +120,7 @@ class CpuBackend(Backend):
 
         if left := self._sweep("lamb_descend", shards, _outputs, launch, update.averages):
             super().lamb_descend(update, shards.select(left), trusts[left], decision)
+        increment_version(shards.weights)
 
     def muon(
         self,
@@ -184,6 +187,7 @@ class CpuBackend(Backend):
             shards = replace(some.shards, grads=weights, moments=moments, scales=())
             if left := self._muon_pass("muon_descend", some, shards, decision, _descended):
                 super().muon_descend(some.select(left), pick(moves, left), decision)
+        increment_version(jobs.shards.weights)
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
@@ -223,8 +227,6 @@ class CpuBackend(Backend):
                     launch([index], rows)
                 else:
                     left.append(index)
-        if written is not _moments:  # Autograd must notice a weight that changed under a graph.
-            increment_version(shards.weights)
         self._count(operation, len(shards) - len(left))
         return left
 

@@ -74,9 +74,8 @@ def staged(shard: ParamShard, written: Sequence[Tensor]) -> Iterator[ParamShard]
     if not all(map(is_plain, (shard.grad, *shard.outputs))):
         yield shard
         return
-    order = (
-        None if shard.noise or shard.scales else memory_order(shard.weight)
-    )  # Those go by index.
+    # Random bits and blocks of codes follow the row-major order, so there memory must too.
+    order = None if shard.noise or shard.scales else memory_order(shard.weight)
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:

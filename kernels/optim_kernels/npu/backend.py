@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optim_kernels import _compat, torch_adam
 from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import Recipe, normalized
+from optim_kernels.newton_schulz import Recipe, is_fast, normalized
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.pieces import split
 from optim_kernels.torch_ops import COPY_ELEMENTS
@@ -58,6 +58,8 @@ class NpuBackend(Backend):
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         """Pad once to whole blocks, so that no product has to. Zero rows and columns stay zero."""
         count, rows, cols = batch.shape
+        if recipe.method == "fast" and not is_fast(recipe, rows, cols):
+            recipe = recipe._replace(method="gram")  # Now, as padding may pass the smallest side.
         is_whole = rows % _CUBE_SIDE == cols % _CUBE_SIDE == 0
         if is_whole or min(rows, cols) < _MIN_PADDED_SIDE or "orthogonalize" in self.failed:
             return super().orthogonalize(batch, recipe)

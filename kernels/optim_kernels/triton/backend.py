@@ -16,7 +16,7 @@ from optim_kernels.backend import Backend, direction_dtype
 from optim_kernels.columns import ABSENT, FLOAT32, FLOATS, Column, is_plain, read, repeated
 from optim_kernels.lists import partition, pick, without
 from optim_kernels.newton_schulz import Recipe, normalized
-from optim_kernels.operands import PLAIN_TYPES, StepDecision
+from optim_kernels.operands import StepDecision
 from optim_kernels.shards import MatrixJobs, Shards
 from optim_kernels.triton import elementwise, symmetric, tilings
 from optim_kernels.triton.launching import ElementwiseBackend, ema_settings, floats, operands_of
@@ -77,12 +77,11 @@ class TritonBackend(ElementwiseBackend):
         located = Located.of(replace(shards, moments=shards.moments[:1]), self.device)
         (kinds, left), at = located.by_coding(1), located.at
         outs, column, staged = self._lined_up(located, outs, left, {ABSENT, FLOAT32})
+        operands = at.grads, *at.moments, column
         for is_coded, indices in kinds.items():
             self.ran["muon_direction", self.name] += len(indices)
             arguments = *self._decision(decision), *floats(*muon), is_coded
-            for table in tables(
-                [at.grads, *at.moments, column], indices, self.device, at, is_coded
-            ):
+            for table in tables(operands, indices, self.device, at, is_coded):
                 self._launch(elementwise.muon_direction, table, *arguments)
         for index, stand_in in staged.items():
             outs[index].copy_(stand_in)
@@ -95,11 +94,9 @@ class TritonBackend(ElementwiseBackend):
         keys = jobs.keys(lambda u: (u.lr, u.weight_decay, u.cautious, u.ema_decay, u.ema_warmup))
         for chosen in partition(list(zip(keys, jobs.scales, strict=True))).values():
             some, own = jobs.select(chosen), pick(updates, chosen)
-            left = (
-                range(len(some))
-                if "muon_descend" in self.failed
-                else self._descend(some, own, decision)
-            )
+            left: Sequence[int] = range(len(some))
+            if "muon_descend" not in self.failed:
+                left = self._descend(some, own, decision)
             if left:
                 super().muon_descend(some.select(left), pick(own, left), decision)
 
@@ -141,8 +138,7 @@ class TritonBackend(ElementwiseBackend):
         return views, column, staged
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        is_plain = batch.dtype == torch.float32 and type(batch) in PLAIN_TYPES
-        if "orthogonalize" in self.failed or not is_plain:
+        if "orthogonalize" in self.failed or read([batch], self.device).found != {FLOAT32}:
             return super().orthogonalize(batch, recipe)
         return self._iterate(self._normalized(batch, recipe), recipe)
 

@@ -65,9 +65,7 @@ class ElementwiseBackend(Backend):
             operands = operands_of(located.at, update)
             for table in tables(operands, indices, self.device, located.at, is_coded):
                 self._launch(kernel, table, *arguments, *[is_coded] * bool(coded_moments))
-        increment_version(
-            shards.weights
-        )  # Autograd must notice a weight that changed under a graph.
+        increment_version(shards.weights)  # For autograd, which may have saved them.
         super().update(update, shards.select(left), decision)
 
     def lamb_measure(

@@ -12,6 +12,14 @@ from tests.oracles import matrix_with_spectrum, relative_error
 
 
 @everywhere
+@pytest.mark.parametrize("shape", [(48, 192), (250, 300)])
+def test_a_small_matrix_gets_the_default(device, shape):
+    x = matrix_with_spectrum("1/k", *shape).to(device)
+    ours, default = (orthogonalize(x, backend=each).cpu() for each in ("fast", "gram"))
+    assert torch.equal(ours, default)
+
+
+@everywhere
 @pytest.mark.parametrize("shape", [(256, 256), (256, 288), (300, 259)])
 def test_it_follows_float64(device, shape):
     x, backend = matrix_with_spectrum("1/k", *shape), select(device, checks.backend_name(device))

@@ -7,7 +7,7 @@ typedef int32_t GetSmall(Handle, int32_t *);
 typedef int32_t GetNumber(Handle, int64_t *);
 typedef int32_t GetArray(Handle, const int64_t **);
 
-// Mirrors `_Interface` in columns.py. The getters return 0 on success.
+// `_interface` in columns.py fills it. The getters return 0 on success.
 typedef struct {
     GetSmall *dtype, *device_type, *device_index;
     GetNumber *dim, *storage_offset, *storage_size, *data_ptr;

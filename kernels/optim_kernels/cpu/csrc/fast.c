@@ -16,10 +16,10 @@ static double norm(Panels p) {
 typedef struct {
     Panels in[3], out[2];
     float weights[2][3];
-} Sums;
+} Blend;
 
 static void combine_panel(const void *context, int64_t panel) {
-    const Sums m = *(const Sums *)context;
+    const Blend m = *(const Blend *)context;
     int64_t begin = panel * m.in[0].stride;
     for (int64_t at = begin; at < begin + m.in[0].rows * LANES; at += LANES) {
         Floats x[3];
@@ -33,7 +33,7 @@ static void combine_panel(const void *context, int64_t panel) {
     }
 }
 
-static void combine(int threads, Sums m) { parallel_for(threads, m.in[0].cols / LANES, combine_panel, &m); }
+static void combine(int threads, Blend m) { parallel_for(threads, m.in[0].cols / LANES, combine_panel, &m); }
 
 // Panels of another shape, in the memory of an idle square.
 static Panels borrow(Panels idle, int64_t rows, int64_t cols) {
@@ -93,15 +93,15 @@ static double top_eigenvalue(int threads, Panels r, Panels square, Panels spare)
     double size = norm(r);
     if (size == 0) return 1;
     float c = norm(square) / size;
-    combine(threads, (Sums){{square, r}, {spare}, {{1, -c}}});
+    combine(threads, (Blend){{square, r}, {spare}, {{1, -c}}});
     return c / 2 + __builtin_sqrt(c * c / 4 + norm(spare));
 }
 
 // Replaces R² in `w` by Z(by·R) − aI. `t` and `y` are overwritten, and `t` may be `r`.
 static void octic(int threads, const Octic *o, double by, Panels r, Panels w, Panels t, Panels y) {
-    combine(threads, (Sums){{w, r}, {w, t}, {{by * by, -by * o->w}, {by * by, -by * o->t}}});
+    combine(threads, (Blend){{w, r}, {w, t}, {{by * by, -by * o->w}, {by * by, -by * o->t}}});
     symmetric(threads, y, w, t, 1, o->y_w);
-    combine(threads, (Sums){{y, w, t}, {t, w}, {{1, o->f_w, o->f_t}, {o->z_y, o->z_w, o->z_t}}});
+    combine(threads, (Blend){{y, w, t}, {t, w}, {{1, o->f_w, o->f_t}, {o->z_y, o->z_w, o->z_t}}});
     multiply(threads, (Product){y, t, w, w, o->z_yf, 1, .transposed = true, .symmetric = true});
 }
 
