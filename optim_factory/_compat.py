@@ -10,7 +10,8 @@ import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, repeat
+from operator import attrgetter
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -61,12 +62,28 @@ def local(tensor: Tensor) -> Tensor:
 
 def all_local(tensors: Sequence[Any]) -> list[Any]:
     """`local` of each, with no Python for each. None stays None."""
-    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    return _attributes(tensors, "_local_tensor", tensors)
 
 
 def all_specs(tensors: Sequence[Any]) -> list[Any]:
     """Each DTensor's record of its mesh, placements and shape; None for anything else."""
-    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
+    return _attributes(tensors, "_spec", repeat(None))
+
+
+def _attributes(items: Sequence[Any], name: str, defaults: Iterable[Any]) -> list[Any]:
+    """Nearly always all have it or all are plain tensors, and either is quick."""
+    try:
+        return list(map(attrgetter(name), items))
+    except AttributeError:
+        if set(map(type, items)) == {Tensor}:
+            return list(islice(defaults, len(items)))
+        return list(map(getattr, items, repeat(name), defaults))
+
+
+def dtensor_grads(params: Sequence[Tensor]) -> list[Tensor | None]:
+    """Each one's `grad`. Asking a subclass for its `__torch_function__` would double the time."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return list(map(attrgetter("grad"), params))
 
 
 foreach_copy_ = torch._foreach_copy_

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optim_factory._compat import all_local, is_zero_tensor, local
+from optim_factory._compat import all_local, dtensor_grads, is_zero_tensor, local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.gradients import Placer
 from optim_factory.distributed.layouts import is_dtensor
@@ -126,7 +126,9 @@ class ParamTable:
         """Each parameter's gradient, placed like the parameter."""
         if self.ranks:
             self._wrapping.refuse_join()
-        grads: list[Tensor | None] = list(map(_GRAD, self._tensors))
+        grads = (
+            dtensor_grads(self._tensors) if self.has_dtensors else list(map(_GRAD, self._tensors))
+        )
         for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
             param = self._tensors[index]
             grads[index] = param.detach() if param.requires_grad else None
