@@ -36,11 +36,8 @@ def run(
     for stepper, sums in squares.items():
         lamb = stepper.update.fused
         assert isinstance(lamb, Lamb)
-        backend, own, trusts = (
-            table.backend(stepper.device),
-            jobs[stepper],
-            trust_ratios(lamb, sums),
-        )
+        backend, own = table.backend(stepper.device), jobs[stepper]
+        trusts = trust_ratios(lamb, sums)
         for run in own.in_turn(table, aliased, meter):
             shards, some = own.shards.select(run), trusts[run[0] : run[-1] + 1]
             with meter.watching(shards):
@@ -59,9 +56,8 @@ def _added_up_over_ranks(
     whole = torch.zeros(len(table.params), 2, dtype=table.wide, device=table.home)
     for stepper, sums in squares.items():
         whole.index_copy_(0, rows[stepper], sums.to(whole))
-    sharded, own = (
-        _index(tuple(each), table.home) for each in (table.sharded, table.first_replicas)
-    )
+    sharded = _index(tuple(table.sharded), table.home)
+    own = _index(tuple(table.first_replicas), table.home)
     sent = torch.zeros_like(whole).index_copy_(0, own, whole.index_select(0, own))
     whole.index_copy_(0, sharded, *table.ranks.totals([sent.index_select(0, sharded)]))
     return {s: whole.index_select(0, rows[s]).to(sums) for s, sums in squares.items()}

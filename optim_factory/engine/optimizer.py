@@ -255,7 +255,7 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         facts |= {key: getattr(rule.config, key) for key in rule.added_keys}
         facts |= {f"the matrices of {name}": view for name, view in self._describe_views().items()}
         facts |= {"ns_dtype": getattr(rule.config, "ns_dtype", None)}
-        facts |= table.describe() | table.describe_gradients([None] * len(table.params))
+        facts |= table.describe() | table.describe_gradients()
         table.ranks.agree(facts, "Give every rank the same config, model and gradients.")
         names = table.ranks.share(table.backend(table.home).name)
         if len(set(names)) > 1:

@@ -147,8 +147,9 @@ class ParamTable:
         }
         return {**facts, "the order of the parameters": digest(list(facts))}
 
-    def describe_gradients(self, grads: Sequence[Tensor | None]) -> dict[str, object]:
-        absent = pick(self.params, where_none(grads))
+    def describe_gradients(self, grads: Sequence[Tensor | None] | None = None) -> dict[str, object]:
+        """The step's `grads` spare a look at every parameter."""
+        absent = self.params if grads is None else pick(self.params, where_none(grads))
         missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
         return {"which parameters have no gradient": missing}
 
