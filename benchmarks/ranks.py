@@ -44,7 +44,7 @@ def contender(wrap, blocks, device):
     for param in model.parameters():
         param.grad = param.detach().clone()  # Random, and equal on every replica.
     optimizer = build_optimizer(model, {"optimizer_type": "muon"})
-    optimizer.state_dict()  # Allocates the state.
+    optimizer.step()  # Allocates the state.
 
     def step():
         optimizer.step()
