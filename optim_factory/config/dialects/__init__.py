@@ -6,6 +6,7 @@ A framework is one file with one table (`base.Dialect`), and one line in `DIALEC
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
 from optim_factory.config.dialects import unread
@@ -19,6 +20,7 @@ from optim_factory.config.dialects.llamafactory_v1 import LlamaFactoryV1
 from optim_factory.config.dialects.mindspeed import MindSpeed
 from optim_factory.config.dialects.mindspeed_llm import MindSpeedLLM
 from optim_factory.config.dialects.mindspeed_mm import MindSpeedMM
+from optim_factory.config.dialects.mindspeed_mm_examples import DanceGRPO, Finetune, TextToImage
 from optim_factory.config.dialects.mindspeed_mm_megatron import MindSpeedMMMegatron
 from optim_factory.config.dialects.source import Source
 from optim_factory.config.dialects.swift import Swift, SwiftMegatron
@@ -31,6 +33,9 @@ from optim_factory.errors import ConfigError, listed
 
 DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it.
     "deepspeed": DeepSpeed,
+    "mindspeed_mm_finetune": Finetune,
+    "mindspeed_mm_t2i": TextToImage,
+    "mindspeed_mm_grpo": DanceGRPO,
     "diffusers": Diffusers,
     "llamafactory_v1": LlamaFactoryV1,
     "mindspeed_mm_megatron": MindSpeedMMMegatron,
@@ -48,6 +53,13 @@ _KEYS = {
     for name in ("mindspeed_mm", "mindspeed", "archai", "hf")
     if (dialect := DIALECTS[name])
 }
+# Any program may have these flags, so they do not show that it is built on a framework.
+_ANYONES_FLAG = re.compile(
+    r"(min_)?lr|learning_rate|weight_decay|optim(izer)?|momentum|adam_\w+|ema_decay|clip_grad"
+    r"|max_grad_norm|warmup_(steps|ratio)|max_steps|num_train_epochs|gradient_accumulation_steps"
+    r"|seed|bf16|fp16|deepspeed"
+)
+_OWN_LOOP = "If the program has a loop of its own, write its settings in our format."
 
 
 def known_keys() -> set[str]:
@@ -82,7 +94,21 @@ def reading(keys: Iterable[str]) -> list[str]:
 
 def detect(document: Document) -> str | None:
     """The dialect of a document, or None where nothing in it is foreign."""
-    return _claimant(document) or _by_keys(document)
+    if claimant := _claimant(document):
+        return claimant
+    name = _by_keys(document)
+    if name and document.program and document.from_command_line and _is_anyones(document):
+        warn(
+            f"{document.origins[()].place}: nothing shows that its program is built on {name}, "
+            f"whose defaults stand in. If it is, pass dialect={name!r}. {_OWN_LOOP}"
+        )
+    return name
+
+
+def _is_anyones(document: Document) -> bool:
+    is_megatrons = re.match("(pre|post)train", document.program[-1])
+    flags = document.data.keys() & known_keys()
+    return not is_megatrons and all(map(_ANYONES_FLAG.fullmatch, flags))
 
 
 def _by_keys(document: Document) -> str | None:
@@ -108,9 +134,10 @@ def _by_keys(document: Document) -> str | None:
         fix = "Pass the file that sets the learning rate."
         raise ConfigError("has no optimizer settings that we know", fix=fix, source=place)
     reasons = " or ".join(f"{name} ({listed(sorted(keys), 3)})" for name, keys in evidence.items())
+    fix = f"Pass dialect={' or '.join(map(repr, evidence))} to load_config."
     raise ConfigError(
         f"cannot tell whose settings these are: {reasons}",
-        fix=f"Pass dialect={' or '.join(map(repr, evidence))} to load_config.",
+        fix=f"{fix} {_OWN_LOOP}" if document.program else fix,
         source=place,
     )
 

@@ -56,18 +56,26 @@ class Diffusers(Dialect):
         }
 
     def scheduler_keys(self) -> Keys:
-        own: dict[str, Keys] = {
-            "constant": {"num_warmup_steps": 0},
-            "constant_with_warmup": {"scheduler_type": "constant"},
-            "linear": {},
-            "cosine": {"min_lr": 0.0},
-            "cosine_with_restarts": {"num_cycles": self.lr_num_cycles},
-            "polynomial": {"min_lr": 1e-7, "power": self.lr_power},
-        }
-        name = self.one_of("lr_scheduler", own, "scheduler")
-        return {
-            "scheduler_type": name,
-            "lr_start": 0.0,
-            "num_warmup_steps": self.lr_warmup_steps,
-            "num_training_steps": self.max_train_steps,
-        } | own[name]
+        shape = self.lr_num_cycles, self.lr_power
+        return schedule(self, self.lr_warmup_steps, self.max_train_steps, *shape)
+
+
+def schedule(
+    table: Dialect, warmup: int, horizon: int | None, cycles: int = 1, power: float = 1.0
+) -> Keys:
+    """What diffusers' `get_scheduler` makes of the table's `lr_scheduler`."""
+    own: dict[str, Keys] = {
+        "constant": {"num_warmup_steps": 0},
+        "constant_with_warmup": {"scheduler_type": "constant"},
+        "linear": {},
+        "cosine": {"min_lr": 0.0},
+        "cosine_with_restarts": {"num_cycles": cycles},
+        "polynomial": {"min_lr": 1e-7, "power": power},
+    }
+    name = table.one_of("lr_scheduler", own, "scheduler")
+    return {
+        "scheduler_type": name,
+        "lr_start": 0.0,
+        "num_warmup_steps": warmup,
+        "num_training_steps": horizon,
+    } | own[name]
