@@ -18,7 +18,7 @@ from optim_factory.errors import ConfigError, did_you_mean
 
 MAX_BYTES = 2**20
 
-_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".sub")
+SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".sub")
 _UNREAD = {
     ".toml": ("TOML", "Load it with tomllib"),
     ".py": ("Python", "Import it yourself"),
@@ -56,7 +56,7 @@ def read_text(path: Path) -> str:
 def is_script(path: Path, text: str) -> bool:
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
         return False
-    return path.suffix.lower() in _SCRIPTS or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
+    return path.suffix.lower() in SCRIPT_SUFFIXES or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
 
 
 def read_data(path: Path, text: str) -> tuple[Any, Layout]:

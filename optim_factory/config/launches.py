@@ -11,7 +11,7 @@ from optim_factory.config.shell import MARK, Call
 _TOOLS = ("swift", "megatron", "llamafactory-cli", "lmf")
 _TRAINING_VERBS = ("sft", "pt", "rlhf", "train", "dpo", "rm")
 _LAUNCHER_MODULES = ("torch.distributed", "accelerate", "deepspeed", "debugpy")
-_CONFIG_FLAG = re.compile(r"--(config([-_](file|path))?|yaml([-_]cfg)?|cfg)")
+CONFIG_FLAG = re.compile(r"--(config([-_](file|path))?|yaml([-_]cfg)?|cfg)")
 TRAINING_FLAG = re.compile(
     r"--([\w.]{1,100}\.)?(lr|learning.rate|weight.decay|train.(iters|samples)|num.train.epochs"
     r"|do.train|lr.decay.style|lr.scheduler.type|per.device.train.batch.size)(=|$)"
@@ -81,7 +81,7 @@ def _without_config(words: list[str]) -> tuple[list[str], str]:
         flag, equals, value = word.partition("=")
         end = index + (1 if equals else 2)
         name = value if equals else "".join(words[index + 1 : end])
-        if _CONFIG_FLAG.fullmatch(flag) and is_config(name):
+        if CONFIG_FLAG.fullmatch(flag) and is_config(name):
             # Megatron drops every flag beside its YAML file.
             return [] if flag == "--yaml-cfg" else words[:index] + words[end:], name
     return words, ""

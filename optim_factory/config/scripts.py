@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from optim_factory.config import command_line, files, shell
+from optim_factory.config import command_line, files, shell, side_files
 from optim_factory.config.launches import TRAINING_FLAG, Launch, launches
 from optim_factory.config.provenance import warn
 from optim_factory.config.shell import MARK, Question, Unknown
@@ -24,10 +23,18 @@ from optim_factory.config.tree import (
 from optim_factory.errors import ConfigError
 
 _ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
+_HOLDS_SETTING = re.compile(
+    r"(?<![A-Z])(LR|WD|OPTIM|OPTIMIZER|ADAM|MUON)(?![A-Z])|LEARNING|DECAY|WARMUP|SCHED|HYPER"
+    r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
+    re.IGNORECASE,
+)
 _ABOUT_UPDATES = re.compile(
     r"--[\w.-]{0,60}?(lr|rate|decay|warmup|clip|norm|optim|adam|muon|momentum|sched|b?fp?16|seed"
     r"|batch|accumulation|train.(iters|samples|epochs)|max.steps|deepspeed)"
 )
+_HOLDS_GROUP = re.compile(r"(?i)(OPTIM|SCHED|HYPER|LR_)\w*")
+_FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
+_HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
 _SAME_AS = {
     "optimizer.learning_rate": ("lr", "learning_rate"),
     "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
@@ -85,11 +92,13 @@ class _Reading(NamedTuple):
 
     launch: Launch
     flags: dict[str, Any]
-    config: Path | None
+    config: tuple[Path, str | None] | None
+    """The config file, and its text where the script writes it."""
     turn: Question | None
+    way: shell.Pass
 
 
-def read_script(path: Path, read_config: Callable[[Path], Document]) -> Document:
+def read_script(path: Path, read_config: side_files.Reader) -> Document:
     """The flags of the training command, over the config file that it is given."""
     readings: list[_Reading] = []
     remarks: list[str] = []
@@ -99,7 +108,7 @@ def read_script(path: Path, read_config: Callable[[Path], Document]) -> Document
             failed = failed or [each]
             continue
         readings += (_reading(launch, each, turn) for launch in found)
-        remarks += each.remarks + _cut_off(each)
+        remarks += each.remarks + _cut_off(each) + _doubts(each)
         remarks += [f"{each.error} The rest is not read."] if each.error else []
     if not readings:
         raise _no_training(failed[0])
@@ -113,7 +122,8 @@ def read_script(path: Path, read_config: Callable[[Path], Document]) -> Document
             raise ConfigError(problem, fix=fix, source=unknown.place)
     flags = _document(path, first, others)
     if first.config:
-        flags = _over_config(flags, read_config(first.config), remarks)
+        flags = _over_config(flags, read_config(*first.config), remarks)
+    remarks += side_files.Survey(first.launch, first.way, flags.data, read_config).remarks()
     for remark in dict.fromkeys(remarks):
         warn(remark)
     return flags
@@ -123,6 +133,11 @@ def _no_training(each: shell.Pass) -> ConfigError:
     if each.error:
         return ConfigError(each.error.problem, fix=each.error.fix, source=each.error.source)
     fix = "Load the script or the config file that holds the learning rate."
+    for call in each.calls:
+        if any(map(_HYDRA_RATE.match, call.words)):
+            problem = "passes overrides to a config that the program composes, which is not read"
+            fix = "Load that config, as a file or as Hydra's node."
+            return ConfigError(problem, fix=fix, source=call.place)
     problem = "starts no command with optimizer settings or a config file"
     return ConfigError(
         problem, fix=" ".join([*(each.missing + each.remarks + _cut_off(each))[:3], fix])
@@ -138,6 +153,15 @@ def _cut_off(each: shell.Pass) -> list[str]:
     ]
 
 
+def _doubts(each: shell.Pass) -> list[str]:
+    return [
+        f"{code.place}: ${each.unknowns.shown(name):.60} may be set by {code.cause}. It is read "
+        "without that: set it in the script, below this line."
+        for name, code in each.doubted.items()
+        if _HOLDS_SETTING.search(name)
+    ]
+
+
 def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Reading:
     call, unknowns = launch.call, each.unknowns
 
@@ -145,12 +169,16 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
         if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
             mentions = call.mentions.get(flag)
             is_beside = not mentions or re.match(r"[\s=]+\\?[\"']?[$`<]", mentions[0].rest)
-            return has_value or not is_beside or command_line.holds_flags(unknown.variable)
+            name = unknown.variable
+            is_misplaced = bool(_HOLDS_GROUP.fullmatch(name)) and not _ABOUT_UPDATES.match(
+                f"--{flag}"
+            )
+            return has_value or not is_beside or command_line.holds_flags(name) or is_misplaced
         is_setting = has_value and launch.config and command_line.ASSIGNMENT.fullmatch(word)
         return bool(is_setting or re.fullmatch("-[A-Za-z]", word))
 
     # An array's quoted item may hold a flag together with its value.
-    words = (w.split() if re.match(r"--[\w-]+\s", w) else [w] for w in launch.words if w.strip())
+    words = (w.split() if _FLAG_AND_VALUE.match(w) else [w] for w in launch.words if w.strip())
     flags = command_line.split_flags((word for some in words for word in some), is_stray)
     comments = map(unknowns.shown, flags.comments)
     each.remarks += (command_line.comment_warning(call.place, text) for text in comments)
@@ -162,13 +190,29 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
                 f"{unknown.place}: the training command may get more flags from {unknown.cause}. "
                 "Pass them as a later source, or write them in the script."
             )
-    values = {}
+    if call.missing and len(launch.program) == 1:
+        each.remarks.append(
+            f"{call.place}: {unknowns.shown(call.missing):.200} is not found, so only the flags "
+            "that it is given are read. Load the script from the folder that it is started in."
+        )
+    values: dict[str, Any] = {}
     for flag, value in flags.values.items():
         if unknown := unknowns.first(flag):
             each.remarks.append(f"{unknown.place}: a flag's name depends on {unknown.cause}.")
         else:
             values[flag] = unknowns.first(str(value)) or value
-    return _Reading(launch, values, _config_file(launch, each), turn)
+    if isinstance(values.get("deepspeed"), str):
+        values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, each)
+    return _Reading(launch, values, _config_file(launch, each), turn, each)
+
+
+def _deepspeed_file(name: str, call: shell.Call, each: shell.Pass) -> str | Unknown:
+    """The file as the command would find it. The flag also takes a file's text."""
+    if not (write := each.written(call, name)):
+        return str(call.site.find(name) or name)
+    if write.text is None:
+        return Unknown(write.place, "what the script writes to that file")
+    return each.unknowns.first(write.text) or write.text
 
 
 def _may_matter(unknown: Unknown) -> bool:
@@ -178,15 +222,17 @@ def _may_matter(unknown: Unknown) -> bool:
     return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
 
 
-def _config_file(launch: Launch, each: shell.Pass) -> Path | None:
+def _config_file(launch: Launch, each: shell.Pass) -> tuple[Path, str | None] | None:
     if not (name := launch.config):
         return None
-    base, fix = os.path.normpath(name), "Load the config file itself, and then any flags."
-    if base in each.written:
-        problem = f"writes {each.unknowns.shown(base):.200}, which the training command reads"
-        raise ConfigError(problem, fix=fix, source=each.written[base])
-    if path := shell.find(name, launch.call.folders):
-        return path
+    fix = "Load the config file itself, and then any flags."
+    if write := each.written(launch.call, name):
+        if write.text is not None and not MARK.search(write.text):
+            return Path(each.unknowns.shown(name)), write.text
+        problem = f"writes {each.unknowns.shown(name):.200}, which the training command reads"
+        raise ConfigError(problem, fix=fix, source=write.place)
+    if path := launch.call.site.find(name):
+        return path, None
     if unknown := each.unknowns.first(name):
         problem = f"the config file depends on {unknown.cause}"
         raise ConfigError(problem, fix=fix, source=unknown.place)

@@ -77,6 +77,8 @@ def test_nothing_is_run(script, tmp_path, monkeypatch):
         ("declare -i LR; LR=1+1", "declare -i"),
         ("LR=1; if [ -f big ]; then LR=2; fi", "a branch"),
         ("LR=1; grep -q a b || LR=2", "a branch"),
+        ("LR=1; FOUND=$(grep a b) || LR=2", "the command `grep`"),
+        ("[[ a1 =~ a(.) ]]; LR=${BASH_REMATCH[1]:-2}", "=~"),
         ('case "$1" in a) LR=1;; b) LR=1;; c) LR=2;; *) exit 1;; esac', "a branch"),
         ("LR=1; [ -f a ] && X=1; if [ -f b ]; then :; elif [ -z $X ]; then LR=2; fi", "a branch"),
         ("f() { LR=1; [ -f a ] && return; LR=2; }; f", "a branch"),
@@ -122,6 +124,11 @@ def test_a_flag_that_only_one_branch_passes_is_asked_for(script):
         "python -m torch.distributed.launch --nnodes 1 pretrain.py --train-iters 9 --lr 0.5",
         "swift export; A=1 \\\nswift sft --learning_rate 0.5 --system 'a --learning_rate 1'",
         "accelerate launch --config_file a.yaml a.py --learning_rate 0.5 --model_name_or_path m",
+        'sbatch -p big --wrap "TRAIN --lr 0.5"',
+        'C="TRAIN --lr 0.5"; sbatch <<END\n#SBATCH -N 2\nsrun \\\n bash -x -c "$C" > \\$J\nEND',
+        "if [ -f a ]; then exec TRAIN --lr 0.5; else exec TRAIN --lr 0.5; fi; TRAIN --lr 1",
+        'eval "$(conda shell.bash hook)"; TRAIN --lr ${LR:-0.5}',
+        "export $(cat .env); source cluster_env.sh; LR=0.5; TRAIN --lr $LR --data-path $DATA",
     ],
 )
 def test_the_training_command_is_found(script, text):
@@ -139,6 +146,11 @@ def test_the_training_command_is_found(script, text):
         ("python train.py --config $1.yaml", "the argument $1"),
         ("llamafactory-cli train $1", "the argument $1"),
         ("sed -i s/1/2/ a.yaml; python train.py a.yaml", "writes a.yaml"),
+        ("sed -Ei.bak s/1/2/ $(dirname $0)/a.yaml b; python train.py ./a.yaml", "writes ./a.yaml"),
+        ("{ echo a; echo b; } > a.yaml; python train.py a.yaml", "writes a.yaml"),
+        ("cp other/a.yaml .; python train.py a.yaml", "writes a.yaml"),
+        ("cat >> a.yaml <<END\nseed: 1\nEND\npython train.py a.yaml", "writes a.yaml"),
+        ("python -m rl.main actor.optim.lr=1e-6", "a config that the program composes"),
     ],
 )
 def test_a_script_without_one_reading_is_refused(script, text, problem):
@@ -155,6 +167,13 @@ def test_a_script_without_one_reading_is_refused(script, text, problem):
         ("TRAIN --lr 0.5 \\\n # --seed 1 \\\n --lr 1", "line 3: --lr starts a new command"),
         ("TRAIN --lr 0.5 \\ \n --lr 1", "line 2: --lr starts a new command"),
         ('A="--lr 0.5\n # --lr 1\n --bf16"; TRAIN $A', "taken for a comment"),
+        ("TRAIN --lr 0.5 --swiglu $OPTIM", r"more flags from \$OPTIM"),
+        ("source $1.sh\nTRAIN --lr 0.5", r"the sourced file depends on the argument \$1"),
+        ("source run.env\nTRAIN --lr ${LR:-0.5}", r"line 1: \$LR may be set by run.env"),
+        ("export $(cat rates)\nTRAIN --lr ${LR:-0.5}", "may be set by the command `cat`"),
+        ('LR=0.5; eval "$(python rates.py)"\nTRAIN --lr $LR', "may be set by the command `python`"),
+        ("bash inner.sh --lr 0.5 --train-iters 9", "inner.sh is not found, so only the flags"),
+        ("python train.py --lr 0.5 --weight-decay 0 --epochs 9", "nothing shows that its program"),
         ("TRAIN --lr 0.5\nfi", "line 2: not valid shell"),
     ],
 )
@@ -214,3 +233,55 @@ def test_megatrons_yaml_file_takes_the_place_of_all_flags(tmp_path):
     write(tmp_path, "lr: 0.5\nmin_lr: 0\ntrain_iters: 9")
     config = load_config(write(tmp_path, f"{TRAIN} --lr 1 --yaml-cfg run.yaml", "run.sh"))
     assert (config.optimizer.learning_rate, config.scheduler.num_training_steps) == (0.5, 9)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "set -a; LR=0.5; set +a; bash job.slurm",
+        "export LR=0.5; sbatch -N 2 -p big -A team -t 30 job.slurm",
+        "LR=2; sbatch --export=ALL,LR=0.5 job.slurm",
+        "export LR=0.5; sbatch --export LR job.slurm",
+        "docker run --env=LR=0.5 image bash job.slurm",
+        "export LR=0.5; srun --task-prolog hook.sh ./job.slurm",
+        "export LR=0.5; cd /on/the/cluster; bash job.slurm",
+        "export LR=0.5; pushd old; popd; cd old; cd -; bash job.slurm",
+    ],
+)
+def test_an_inner_script_gets_its_variables(script, tmp_path, text):
+    (tmp_path / "old").mkdir()
+    script(f"{TRAIN} --lr 3", "old/job.slurm")
+    script(f"{TRAIN} --lr ${{LR:-1}}", "job.slurm")
+    assert rate(script(text)) == 0.5
+
+
+def test_slurm_passes_only_the_variables_that_it_is_told_to(script):
+    script(f"{TRAIN} --lr ${{LR:-0.5}}", "job.sh")
+    assert rate(script("export LR=1 A=1; sbatch --export=A job.sh")) == 0.5
+
+
+def test_an_inner_script_that_is_edited_first_gets_a_warning(script):
+    script(f"{TRAIN} --lr 0.5", "job.sh")
+    with pytest.warns(UserWarning, match="line 1: this changes job.sh"):
+        assert rate(script("sed -i s/0.5/1/ job.sh\nbash job.sh")) == 0.5
+
+
+def test_a_config_that_a_here_document_writes_is_read(script):
+    script("training: {lr: 1.0}", "a.yaml")
+    text = "R=0.5\ncat > a.yaml <<END\ntraining:\n  lr: $R\nEND\npython train.py a.yaml\n: > a.yaml"
+    assert rate(script(text)) == 0.5
+
+
+@pytest.mark.parametrize("command", ["swift sft --model m", "swift sft a.yaml"])
+def test_a_deepspeed_file_is_read_as_the_script_leaves_it(script, command):
+    script("learning_rate: 0.5", "a.yaml")
+    script('{"gradient_clipping": 9}', "ds.json")
+    text = 'cat <<END > ds.json\n{\n  "gradient_clipping": 0.25\n}\nEND\n'
+    command += " --deepspeed ds.json"
+    assert load_config(script(text + command)).optimizer.max_grad_norm == 0.25
+    with pytest.warns(UserWarning, match="what the script writes to that file"):
+        load_config(script(f"sed s/A/1/ template > ds.json\n{command}"))
+
+
+def test_a_named_dialect_vouches_for_an_unknown_program(script):
+    assert rate(script("python train.py --lr 0.5"), dialect="mindspeed") == 0.5

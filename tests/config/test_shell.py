@@ -66,6 +66,18 @@ SCRIPTS = [
     'D=$(cd `dirname $0` && pwd); . $D/common.sh 6; train $Y; bash $D/inner.sh a "b c"',
     'X=1\nwhile [[ $# -gt 0 ]]; do case $1 in -x) X=$2; shift;; esac; shift; done; train $X "$@"',
     "IFS=,; A=a,b; train $A; unset IFS A; set -- 1 2; train ${A:-gone} $2; exit; train no",
+    'OLD=$IFS; IFS=,; A=1,2; train $A; IFS=$OLD; B="a b"; train $B',
+    "X=1; set -a; Y=2; set +a; Z=3; bash -c 'train ${X:-no} ${Y:-no} ${Z:-no}'",
+    "set -eo allexport; Y=2; export X=1; unset X; X=2; set +a; sh -c 'train $X $Y'",
+    "HOME=/changed; bash -c 'train $HOME'; export X=1 Y=${X:-none}; train $Y; set -x a b; train $2",
+    "X=$(false) || X=2; f() { X=3; }; unset -f f; f; train $X; (exec true; train no)",
+    'E=; [ "$E" -eq 0 ] || A=1; [ $E != 1 ] || B=1; [ 1.5 -gt 0 ] || C=1; train $A $B $C',
+    'if [ x"$U" = x ]; then U=2; fi; case 5 in [[:digit:]]) train $U;; esac',
+    'M=a-7B; [[ $M =~ "7B" ]] && A=1; [[ $M =~ "a." || $M =~ ^[0-9]+$ ]] || B=1; train $A $B',
+    'R=3; A=$(cat <<END\n--a $R \\\n--b "q" \\$R \\n\nEND\n); train $A',
+    "R=3; read -r -d '' A <<-'END'\n\t--a $R\n\tEND\ntrain $A",
+    ": << END\n  END\ntrain no $(\nEND\nX=1; bash <<END\nY=2; train $X \\$Y\nEND",
+    "X=1; cat > job.sh <<END\ntrain $X \\$1\nEND\nbash -e -o pipefail job.sh 2",
 ]
 
 
@@ -131,6 +143,7 @@ def test_generated_scripts_agree_with_bash(tmp_path, statements):
 PIECES = [*"\"'`\\\n;|&(){}[]<>#$=! ", "$(", "${", "$((", "))", "[[ ", " ]]", "<<", "A", "1", "@"]
 PIECES += ["if ", "; then ", "; fi", "for A in ", "; do ", "; done", "case ", " in ", "esac", ":-"]
 PIECES += ["f() ", "f ", "eval ", "local ", "A=", "$A", "shift ", "break ", "source ", "cd ", "-"]
+PIECES += ["cat <<A\n", "\nA\n", "bash ", "set ", "popd", " =~ ", "sed -i ", "export ", "*"]
 
 
 @pytest.mark.filterwarnings("ignore")

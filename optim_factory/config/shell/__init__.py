@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from optim_factory.config.shell.commands import Call, Library, Pass, find
+from optim_factory.config.shell.commands import Call, Library, Pass
 from optim_factory.config.shell.unknowns import MARK, Answers, Question, Unknown
 from optim_factory.config.tree import MAX_VALUES
 from optim_factory.errors import ConfigError
 
-__all__ = ["MARK", "Call", "Pass", "Question", "Unknown", "find", "passes"]
+__all__ = ["MARK", "Call", "Pass", "Question", "Unknown", "passes"]
 
 MAX_WORK = 3 * MAX_VALUES
 _COMBINATIONS = 64

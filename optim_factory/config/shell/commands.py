@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from optim_factory.config import files
 from optim_factory.config.shell import syntax
-from optim_factory.config.shell.conditions import Condition, Operand
-from optim_factory.config.shell.expansion import Items
+from optim_factory.config.shell.conditions import Condition
+from optim_factory.config.shell.expansion import Items, Scope
 from optim_factory.config.shell.interpreter import Interpreter, Jump
 from optim_factory.config.shell.parser import DECLARERS, parse
+from optim_factory.config.shell.paths import Site, Write, changed_by, last_write
 from optim_factory.config.shell.scanner import NAME, BadSyntax
-from optim_factory.config.shell.syntax import Assignment, Mention, Node
+from optim_factory.config.shell.starters import Start, start_of
+from optim_factory.config.shell.syntax import Assignment, Mention, Node, Word
 from optim_factory.config.shell.unknowns import MARK, Answers, Question, Status, Unknown, Unknowns
-from optim_factory.config.tree import CHARACTERS_PER_VALUE, SizeGuard
+from optim_factory.config.tree import CHARACTERS_PER_VALUE, MAX_DEPTH, SizeGuard
 
-_SHELLS = ("bash", "sh", "zsh")
 # These are long, full of tests of the machine, and hold no training settings.
 _TOOLKIT = re.compile(r"(?i)(ascend|cann).*/set_?env\.\w+$|(conda\.sh|activate|shrc|profile)$")
+_SET_UP_TOOL = re.compile(r"`(conda|\w*mamba|pyenv|brew|spack|modulecmd|ssh-agent)`")
+_READS_ALL = (["", "-d", "-r"], ["", "-rd"])
 
 
 class Call(NamedTuple):
@@ -32,8 +33,11 @@ class Call(NamedTuple):
     place: str
     words: list[str]
     mentions: dict[str, list[Mention]]
-    folders: list[Path]
-    """Where a relative path may start from, the likeliest first."""
+    site: Site
+    writes: int
+    """How many of the pass's writes come before it."""
+    missing: str
+    """The script that it starts, where that is not found."""
 
 
 class Library:
@@ -54,21 +58,13 @@ class Library:
         return self._trees[path]
 
 
-def find(name: str, folders: list[Path]) -> Path | None:
-    """The regular file that a script means by `name`."""
-    paths = (folder / os.path.expanduser(name) for folder in folders)
-    is_name = len(name) < 4096 and "\0" not in name and not MARK.search(name)
-    return next(filter(os.path.isfile, paths), None) if is_name else None
-
-
 class Pass(Interpreter):
     def __init__(self, path: Path, library: Library, answers: Answers) -> None:
         super().__init__(str(path), library.unknowns, answers)
         self.calls: list[Call] = []
         self.orphans: list[Call] = []
         """Flags that a broken continuation has made a command of their own."""
-        self.written: dict[str, str] = {}
-        """The files that the script writes, and where it does."""
+        self.writes: list[Write] = []
         self.missing: list[str] = []
         """A sentence for each script that it starts and that is not found."""
         self.remarks: list[str] = []
@@ -85,14 +81,27 @@ class Pass(Interpreter):
         except BadSyntax as error:
             self.error = error
 
+    def written(self, call: Call, name: str) -> Write | None:
+        """Where the script last wrote a file that `call` is given."""
+        self.guard.count(call.writes // CHARACTERS_PER_VALUE, 0)
+        return last_write(self.writes[: call.writes], call.site, name)
+
     def command(self, command: syntax.Command) -> Status:
         place = command.place
         if command.words[:1] not in ([("echo",)], [("printf",)]):
             self.guard.count(len(command.mentions), 0)
             for flag, mention in command.mentions:
                 self._mentions[flag] = [mention, *self._mentions.get(flag, [])[:8]]
-        for output in command.outputs:
-            self.written[os.path.normpath(self.text(output))] = place
+        is_document = command.words == [("cat",)] and command.inputs
+        document = self.text(command.inputs[-1]) if is_document else None
+        for operator, output in command.outputs:
+            text = document if operator in (">", "1>", ">|") else None
+            self.writes.append(Write(place, self._site, self.text(output), text))
+        if document is not None:
+            if all(operator.startswith("2") for operator, _ in command.outputs):
+                self.printed.append(document.rstrip("\n"))
+            return True
+        self.substituted = True
         if any(command.words[:1] == [(name,)] for name in DECLARERS):
             return self._declare(command)
         words = self.fields(word for word in command.words if not isinstance(word, Assignment))
@@ -101,22 +110,21 @@ class Pass(Interpreter):
         for assignment in command.assignments:
             self.assign(assignment, place)
         if not words:
-            return True
+            return self.substituted
         self.scope.exported |= set(names)
         try:
-            return self._dispatch(words, place)
+            return self._dispatch(words, place, command.inputs)
         finally:
             self.scope.variables |= outer
             self.scope.exported -= set(names) - exported
 
-    def _dispatch(self, words: list[str], place: str) -> Status:
+    def _dispatch(self, words: list[str], place: str, inputs: list[Word]) -> Status:
         name, *arguments = words
         if name in self.scope.functions:
             return self._call(self.scope.functions[name], arguments)
         if name in ("[", "test"):
             texts = arguments[:-1] if name == "[" else arguments
-            operands = [Operand(text, glob.escape(text)) for text in texts]
-            return Condition(self, self.answers, place).holds(operands)
+            return Condition(self, self.answers, place).holds_plainly(texts)
         if name in ("exit", "return"):
             return self._leave(name, arguments, place)
         if name in ("break", "continue"):
@@ -124,6 +132,7 @@ class Pass(Interpreter):
         if name in ("source", ".") and arguments:
             return self._source(arguments[0], arguments[1:], place)
         if name == "eval":
+            self._pass_over_output(arguments, place)
             return self.run(parse(" ".join(arguments), place, self.guard, numbered=False))
         if name in ("true", ":", "false"):
             return name != "false"
@@ -131,12 +140,15 @@ class Pass(Interpreter):
             return self.is_not_zero(",".join(arguments), place)
         if name == "getopts" and not self.scope.arguments:
             return False
+        if name == "read" and inputs and sorted(arguments[:-1]) in _READS_ALL:
+            self.set(arguments[-1], self.text(inputs[-1]).strip())
+            return False  # It meets the end of the text.
         if self._changes_scope(name, arguments, place):
             return True
         if (result := self._result(name, arguments, place)) is not None:
             self.printed.append(result)
             return True
-        return self._external(words, place)
+        return self._external(words, place, inputs)
 
     def _leave(self, kind: str, arguments: list[str], place: str) -> Status:
         is_known = arguments and not MARK.search(arguments[0])
@@ -159,8 +171,9 @@ class Pass(Interpreter):
 
     def _declare(self, command: syntax.Command) -> Status:
         (kind,), options = command.words[0], ""  # type: ignore[misc]
-        for word in command.words[1:]:
-            for item in [word] if isinstance(word, Assignment) else self._declared(word):
+        # All values are expanded before any is assigned.
+        for items in [list(self._declared(word, command.place)) for word in command.words[1:]]:
+            for item in items:
                 if isinstance(item, str) and item.startswith("-"):
                     options += item
                     continue
@@ -183,33 +196,64 @@ class Pass(Interpreter):
                     self.set(name, mark, key=mark)
         return True
 
-    def _declared(self, word: syntax.Word) -> Iterator[str | Assignment]:
-        for text in self.fields([word]):
+    def _declared(self, word: Word | Assignment, place: str) -> Iterator[str | Assignment]:
+        if isinstance(word, Assignment):
+            given = word.value
+            yield word if isinstance(given, list) else word._replace(value=(self.text(given),))
+            return
+        self._pass_over_output(texts := self.fields([word]), place)
+        for text in texts:
             name, equals, value = text.partition("=")
             yield Assignment(name, None, False, (value,)) if equals else name
 
     def _changes_scope(self, name: str, arguments: list[str], place: str) -> bool:
         scope, names = self.scope, [word for word in arguments if re.fullmatch(NAME, word)]
-        if name == "unset":
+        if name == "unset" and "-f" in arguments:
+            scope.functions = {key: f for key, f in scope.functions.items() if key not in names}
+        elif name == "unset":
+            scope.exported -= set(names)
             for variable, bracket, _ in (word.partition("[") for word in arguments):
                 gap = {"0": self.unknown(place, "an array's unset item")}
                 scope.variables[variable] = gap if bracket else {}
         elif name == "shift" and scope.arguments is not None:
             count = arguments[0][:4] if "".join(arguments).isdecimal() else "1"
             scope.arguments = scope.arguments[int(count) :]
-        elif name == "set" and "--" in arguments:
-            scope.arguments = arguments[arguments.index("--") + 1 :]
-        elif name in ("cd", "pushd") and arguments:
-            scope.folder = os.path.normpath(os.path.join(scope.folder, arguments[-1]))[:4096]
+        elif name == "set":
+            self._set_options(arguments)
+        elif name in ("cd", "pushd", "popd"):
+            self._change_folder(name, "".join(arguments[-1:]))
         elif name in ("read", "mapfile", "readarray", "getopts") or (
             name == "printf" and arguments[:1] == ["-v"]
         ):
-            for variable in names:
+            for variable in names + ["OPTARG"] * (name == "getopts"):
                 scope.variables[variable] = {"0": self.unknown(place, f"the command `{name}`")}
             return False
         else:
-            return name in ("set", "shift")
+            return name == "shift"
         return True
+
+    def _set_options(self, arguments: list[str]) -> None:
+        for index, word in enumerate(arguments):
+            before = arguments[index - 1] if index else ""
+            if re.fullmatch(r"[-+]\w*o", before):
+                word = before[0] + "a" * (word == "allexport")
+            if word == "--" or not word.startswith(("-", "+")):
+                self.scope.arguments = arguments[index + (word == "--") :]
+                return
+            if "a" in word:
+                self.scope.exports_all = word[0] == "-"
+
+    def _change_folder(self, name: str, target: str) -> None:
+        scope, left = self.scope, self.scope.folder
+        if name == "popd":
+            scope.folder, scope.pushed = (left, *scope.pushed)[-1], scope.pushed[:-1]
+        elif target == "-":
+            scope.folder = scope.previous
+        else:
+            target = os.path.expanduser(target) if target[:2] == "~/" else target
+            scope.folder = os.path.normpath(os.path.join(left, target))[:4096]
+            scope.pushed = (*scope.pushed[-MAX_DEPTH:], left) if name == "pushd" else scope.pushed
+        scope.previous = left
 
     def _result(self, name: str, arguments: list[str], place: str) -> str | None:
         """What the few commands print that scripts find their own files and sizes with."""
@@ -226,70 +270,100 @@ class Pass(Interpreter):
             return os.path.abspath(os.path.join(self.scope.folder, paths[0]))
         return None
 
-    def _external(self, words: list[str], place: str) -> Status:
+    def _external(self, words: list[str], place: str, inputs: list[Word]) -> Status:
         name = os.path.basename(words[0])
         unknown = Unknown(place, f"the command `{self.unknowns.shown(name):.40}`")
         if words[0].startswith("--"):
-            self.orphans.append(Call(place, words, {}, []))
-        elif name in ("cp", "mv", "tee") or (name in ("sed", "yq") and "-i" in words):
-            self.written[os.path.normpath(words[-1])] = place
-        elif name not in ("echo", "printf") and not self._starts_shell(words, place):
-            flags = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
-            mentions = {flag: self._mentions.get(flag, []) for flag in flags}
-            self.calls.append(Call(place, words, mentions, self._folders()))
+            self.orphans.append(self._as_call(words, place))
+        elif changed := changed_by(name, words[1:]):
+            self.writes += (Write(place, self._site, file) for file in changed)
+        elif name not in ("echo", "printf"):
+            start = start_of(words)
+            if not (start and self._start(start, place, inputs)):
+                self.calls.append(self._as_call(words, place, start.script if start else ""))
         self.printed.append(self.unknowns.mark(unknown))
+        if name == "exec" and len(words) > 1:
+            raise Jump("exit", Question(place, unknown))
         return name in ("echo", "printf", "mkdir") or Question(place, unknown)
 
-    def _folders(self) -> list[Path]:
-        """Scripts are written to be started from their own folder, or from the project's root."""
-        script = Path(os.path.abspath(self.scope.script))
-        return [Path(self.scope.folder), *(each / self.scope.folder for each in script.parents)]
+    def _as_call(self, words: list[str], place: str, missing: str = "") -> Call:
+        flags = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+        mentions = {flag: self._mentions.get(flag, []) for flag in flags}
+        return Call(place, words, mentions, self._site, len(self.writes), missing)
 
-    def _starts_shell(self, words: list[str], place: str) -> bool:
-        """Follows `bash -c TEXT` and `bash other.sh`, also behind a launcher such as `srun`."""
-        for index, word in enumerate(words):
-            if word.endswith(".py"):
-                break
-            before = [os.path.basename(each) for each in words[max(index - 3, 0) : index]]
-            after_shell = any(each in (*_SHELLS, "sbatch", "srun", "nohup") for each in before)
-            script, arguments = self.scope.script, words[index + 1 :]
-            if after_shell and re.fullmatch(r"-[a-z]*c", word) and set(before) & set(_SHELLS):
-                body: Node = parse("".join(arguments[:1]), place, self.guard, numbered=False)
-                arguments = arguments[2:]
-            elif (after_shell or not index) and word.endswith(".sh"):
-                if not (path := find(word, self._folders())):
-                    self.missing.append(f"{place}: {self.unknowns.shown(word):.200} is not found.")
-                    return False
-                body, script = self._library.tree(path), str(path)
-            else:
-                continue
-            variables = {name: self.items(name) for name in self.scope.exported}
-            settings = (word.partition("=") for word in words[:index] if re.match(NAME + "=", word))
-            variables |= {name: {"0": value} for name, _, value in settings}  # After `env`.
-            scope = replace(self.scope, script=script, variables=variables, functions={})
-            scope.variables["BASH_SOURCE"], scope.arguments = {"0": script}, arguments or None
-            self.subshell(body, scope)
-            return True
-        return False
+    @property
+    def _site(self) -> Site:
+        return Site(self.scope.script, self.scope.folder)
+
+    def _script(self, name: str) -> tuple[Node, str] | None:
+        """The commands in a file as the script has left it, and its path."""
+        self.guard.count(len(self.writes), 0)
+        write, path = last_write(self.writes, self._site, name), self._site.find(name)
+        if write and write.text is not None:
+            return parse(write.text, write.place, self.guard, numbered=False), self.scope.script
+        if write and path:
+            self.remarks.append(
+                f"{write.place}: this changes {self.unknowns.shown(name):.200}, which is read as "
+                "it is now. Make the change in that file."
+            )
+        return (self._library.tree(path), str(path)) if path else None
+
+    def _start(self, start: Start, place: str, inputs: list[Word]) -> bool:
+        """Follows the code that a command hands to a new shell, if it is there."""
+        if start.script:
+            if not (found := self._script(start.script)):
+                shown = self.unknowns.shown(start.script)
+                self.missing.append(f"{place}: {shown:.200} is not found.")
+                return False
+            body, script = found
+        elif start.text is not None or inputs:
+            text = self.text(inputs[-1]) if start.text is None else start.text
+            body, script = parse(text, place, self.guard, numbered=False), self.scope.script
+        else:
+            return False
+        names = self.scope.exported | (self.scope.variables.keys() & os.environ.keys())
+        variables = {
+            name: self.items(name) if start.inherited is None or name in start.inherited else {}
+            for name in names
+        }
+        variables |= {name: {"0": value} for name, value in start.variables.items()}
+        scope = Scope(script, variables, frozenset(variables), folder=self.scope.folder)
+        scope.variables["BASH_SOURCE"], scope.arguments = {"0": script}, start.arguments or None
+        self.subshell(body, scope)
+        return True
 
     def _source(self, name: str, arguments: list[str], place: str) -> Status:
-        named = self.unknowns.named(name)[-500:]
+        named, shown = self.unknowns.named(name)[-500:], self.unknowns.shown(name)
         if _TOOLKIT.search(named):
             return True
-        if not (path := find(name, self._folders())):
-            if "env" not in os.path.basename(named).lower():
+        if not (found := self._script(name)):
+            if "env" in os.path.basename(named).lower():
+                self.pass_over(Unknown(place, f"{shown:.200}, which is not found"))
+            elif unknown := self.unknowns.first(name):
                 self.remarks.append(
-                    f"{place}: {self.unknowns.shown(name):.200} is not found, so what it sets is "
-                    "not read. Load the script from the folder that it is started in."
+                    f"{place}: the sourced file depends on {unknown.cause}, so what it sets is "
+                    "not read. Write its path in the script."
+                )
+            else:
+                self.remarks.append(
+                    f"{place}: {shown:.200} is not found, so what it sets is not read. Load the "
+                    "script from the folder that it is started in."
                 )
             return True
         outer, given = self.items("BASH_SOURCE"), self.scope.arguments
-        self.scope.variables["BASH_SOURCE"] = {"0": str(path)}
+        self.scope.variables["BASH_SOURCE"] = {"0": found[1]}
         self.scope.arguments = arguments or given
         try:
             with self._until("return"):
-                self.run(self._library.tree(path))
+                self.run(found[0])
         finally:
             self.scope.variables["BASH_SOURCE"] = outer
             self.scope.arguments = given if arguments else self.scope.arguments
         return True
+
+    def _pass_over_output(self, words: list[str], place: str) -> None:
+        """For words that are taken as code: one that a command prints may set any variable."""
+        for word in filter(MARK.fullmatch, words):
+            unknown = self.unknowns.first(word)
+            if unknown and not unknown.variable and not _SET_UP_TOOL.search(unknown.cause):
+                self.pass_over(unknown._replace(place=place))

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import glob
 import operator
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from optim_factory.config.shell.expansion import Expander
+from optim_factory.config.shell.expansion import Expander, without_classes
 from optim_factory.config.shell.unknowns import MARK, Answers, Question, Status, Unknown
 
 _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 _BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
+# What Python would read another way, or could take very long over.
+_HARD_REGEX = re.compile(r"\\\w|\{|[(*+?][*+?]|\)[*+]|\[[^]]*([\[\\]|--|&&|\|\||~~)")
+_MAX_REGEX_STEPS = 10**6
 
 
 class Operand(NamedTuple):
     text: str
     pattern: str
-    """The same as a glob, for the right of `==`."""
+    """The same as a glob, for the right of `==`, or as a regex, for that of `=~`."""
 
 
 class Condition:
@@ -27,6 +32,16 @@ class Condition:
     def __init__(self, shell: Expander, answers: Answers, place: str) -> None:
         self._shell, self._answers, self._place = shell, answers, place
         self._rest: list[Operand] = []
+
+    def holds_plainly(self, words: list[str]) -> bool:
+        """`[ words ]`, which has no patterns, and fails where a number is none."""
+        for left, sign, right in zip(words, words[1:], words[2:], strict=False):
+            is_faulty = sign in _NUMERIC and not (_is_number(left) and _is_number(right))
+            if is_faulty and not {"-a", "-o"} & set(words):
+                return False
+        if len(words) == 2 and (words[0] in _BINARY or words[1] in _BINARY):
+            return words[0] == "-n"  # An empty variable has left the comparison without a side.
+        return self.holds([Operand(word, glob.escape(word)) for word in words])
 
     def holds(self, operands: list[Operand]) -> bool:
         self._rest = operands[::-1]
@@ -38,6 +53,8 @@ class Condition:
             return self._shell.matches(text, pattern)
         if "" in (text, pattern):
             return self._is_empty(text + pattern)
+        if pattern.isalnum() and text[:-1] == pattern:
+            return self._is_empty(text[-1])  # The old `[ x$A = x ]`.
         return self._ask(lambda a, b: self._shell.matches(a, b), text, "==", pattern)
 
     def _take(self, *options: str) -> bool:
@@ -89,7 +106,24 @@ class Condition:
         if sign in _NUMERIC:
             sides = [self._number(side) for side in (left, right.text)]
             return self._ask(lambda a, b: _NUMERIC[sign](int(a), int(b)), sides[0], sign, sides[1])
-        return self._answers.decide(self._open(f"a test with {sign}", f"{left}{sign}{right.text}"))
+        if sign == "=~":
+            self._shell.set("BASH_REMATCH", self._shell.unknown(self._place, "a match of =~"))
+            if (is_found := self._search(without_classes(right.pattern), left)) is not None:
+                return is_found
+        return self._answers.decide(self._open(f"text with {sign}", f"{left}{sign}{right.text}"))
+
+    def _search(self, regex: str, text: str) -> bool | None:
+        """None where the outcome is left open."""
+        if len(regex) > 100 or MARK.search(regex + text) or _HARD_REGEX.search(regex):
+            return None
+        repeats, choices = (len(re.findall(signs, regex)) for signs in ("[*+]", "[?|]"))
+        if (steps := (len(text) + 1) ** (repeats + 1) * 2**choices) > _MAX_REGEX_STEPS:
+            return None
+        self._shell.guard.count(10 + steps // 2000, 0)
+        try:
+            return bool(re.search(regex, text))
+        except re.error:
+            return None
 
     def _number(self, text: str) -> str:
         if MARK.fullmatch(text):
@@ -115,3 +149,7 @@ class Condition:
 
     def _open(self, cause: str, key: str = "") -> Status:
         return Question(self._shell.unknowns.named(key or self._place), Unknown(self._place, cause))
+
+
+def _is_number(text: str) -> bool:
+    return bool(MARK.search(text) or re.fullmatch(r"\s*[-+]?[0-9]+\s*", text))

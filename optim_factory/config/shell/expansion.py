@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import builtins
 import contextlib
 import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,6 +23,15 @@ Items = dict[str, str]
 
 _Piece = tuple[str, bool] | None
 """Text and whether it is quoted, or the gap between two words."""
+
+_GAPS = " \t\n"
+_CLASSES = {"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "space": _GAPS}
+_CLASSES |= {"upper": "A-Z", "lower": "a-z", "blank": " \t", "xdigit": "0-9a-fA-F"}
+
+
+def without_classes(pattern: str) -> str:
+    """Spells out `[:digit:]` and its kin, which Python's patterns lack."""
+    return re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), pattern)
 
 
 @dataclass
@@ -37,6 +47,12 @@ class Scope:
     arguments: list[str] | None = None
     """None for the script's own, which we are not given."""
     folder: str = "."
+    previous: str = "."
+    """The folder that `cd -` goes back to."""
+    pushed: tuple[str, ...] = ()
+    """The folders that `popd` goes back to."""
+    exports_all: bool = False
+    """`set -a`."""
 
     def copy(self) -> Scope:
         return replace(self, variables=dict(self.variables), functions=dict(self.functions))
@@ -50,6 +66,10 @@ class Expander(abc.ABC):
     def __init__(self, script: str, unknowns: Unknowns) -> None:
         self.scope, self.unknowns = Scope(script), unknowns
         self.guard = SizeGuard("Look for a loop or a variable that keeps growing.")
+        self.doubted: dict[str, Unknown] = {}
+        """The variables that were used after code which is not read, and may have set them."""
+        self._unread: Unknown | None = None
+        self._set_since: builtins.set[str] = set()
         self._depth = 0
 
     @abc.abstractmethod
@@ -68,9 +88,15 @@ class Expander(abc.ABC):
     def unknown(self, place: str, cause: str) -> str:
         return self.unknowns.mark(Unknown(place, cause))
 
+    def pass_over(self, code: Unknown) -> None:
+        """Notes code that is not read, and that may set any variable."""
+        self._unread, self._set_since = code, set()
+
     def items(self, name: str) -> Items:
         if name in self.scope.variables:
             return self.scope.variables[name]
+        if name == "IFS":
+            return {"0": _GAPS}
         if name == "PWD":
             return {"0": str(Path(self.scope.folder).absolute())}
         if name not in os.environ:
@@ -79,7 +105,14 @@ class Expander(abc.ABC):
 
     def set(self, name: str, value: str, key: str = "0") -> None:
         self.guard.count(len(items := self.items(name)), 0)
-        self.scope.variables[name] = items | {key: self._counted(value)}
+        self._store(name, items | {key: self._counted(value)})
+
+    def _store(self, name: str, items: Items) -> None:
+        self.scope.variables[name] = items
+        self._set_since.add(name)
+        if self.scope.exports_all and name not in self.scope.exported:
+            self.guard.count(len(self.scope.exported) // 50, 0)
+            self.scope.exported |= {name}
 
     def assign(self, assignment: Assignment, place: str) -> None:
         name, subscript, appends, value = assignment
@@ -98,20 +131,20 @@ class Expander(abc.ABC):
             elif not isinstance(item.value, list):
                 key = self._key(name, item.subscript or (), place)
                 items[key], last = self.text(item.value), int(key) if key.isdecimal() else last
-        self.scope.variables[name] = items
+        self._store(name, items)
 
     def text(self, word: Word) -> str:
         """A word as one string, as an assignment takes it."""
         return "".join(piece[0] if piece else " " for piece in self._pieces(word, quoted=True))
 
-    def pattern(self, word: Word) -> str:
-        """A word as a glob, in which only the unquoted wildcards are wild."""
+    def pattern(self, word: Word, escape: Callable[[str], str] = glob.escape) -> str:
+        """A word as a glob or a regex, in which only the unquoted wildcards are wild."""
         pieces = filter(None, self._pieces(word, quoted=False, splits=False))
-        return "".join(glob.escape(text) if quoted else text for text, quoted in pieces)
+        return "".join(escape(text) if quoted else text for text, quoted in pieces)
 
     def matches(self, text: str, pattern: str) -> bool:
         self.guard.count(1 + len(pattern) // 4 + len(text) * len(pattern) // 2000, 0)
-        return fnmatch.fnmatchcase(text, pattern.replace("[^", "[!"))
+        return fnmatch.fnmatchcase(text, without_classes(pattern).replace("[^", "[!"))
 
     def fields(self, words: Iterable[Word]) -> list[str]:
         """Words as a command's arguments. File names and braces are not expanded."""
@@ -174,7 +207,7 @@ class Expander(abc.ABC):
         return pieces
 
     def _split(self, pieces: list[_Piece]) -> Iterator[_Piece]:
-        gaps = self.scope.variables.get("IFS", {}).get("0", " \t\n")
+        gaps = self.scope.variables.get("IFS", {}).get("0", _GAPS)
         for piece in pieces:
             if piece is None or piece[1] or not gaps:
                 yield piece
@@ -249,6 +282,8 @@ class Expander(abc.ABC):
             return [self.unknowns.mark(count) if arguments is None else str(len(arguments))]
         if name in ("?", "$", "!", "-", "RANDOM", "SECONDS"):
             return [self.unknown(part.place, f"${name}")]
+        if self._unread and name not in self._set_since:
+            self.doubted.setdefault(name, self._unread)
         items = self.items(name)
         if part.subscript in (("@",), ("*",)):
             return [items[key] for key in sorted(items, key=lambda key: (len(key), key))]

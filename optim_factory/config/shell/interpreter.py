@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import glob
 import re
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ class Interpreter(Expander):
         super().__init__(script, unknowns)
         self.answers = answers
         self.printed: list[str] = []
+        self.substituted: Status = True
+        """The status of the latest `$(...)`, which is that of a line of assignments."""
 
     @abc.abstractmethod
     def command(self, command: syntax.Command) -> Status:
@@ -37,7 +40,7 @@ class Interpreter(Expander):
     def output(self, body: Node) -> str:
         outer, self.printed = self.printed, []
         try:
-            self.subshell(body)
+            self.substituted = self.subshell(body)
             return "\n".join(self.printed)
         finally:
             self.printed = outer
@@ -87,8 +90,7 @@ class Interpreter(Expander):
             case syntax.While():
                 self._while(node)
             case syntax.Test(place, words):
-                operands = [Operand(self.text(word), self.pattern(word)) for word in words]
-                return Condition(self, self.answers, place).holds(operands)
+                return Condition(self, self.answers, place).holds(list(self._operands(words)))
             case syntax.Arithmetic(place, expression):
                 return self.is_not_zero(self.text(expression), place)
             case syntax.Function(name, body):
@@ -105,6 +107,11 @@ class Interpreter(Expander):
         if unknown.variable == "#":
             presumed = self.calculate(self.unknowns.presumed(expression), place) != "0"
         return Question(f"{place} {self.unknowns.named(expression)}", unknown, presumed)
+
+    def _operands(self, words: list[syntax.Word]) -> Iterator[Operand]:
+        for before, word in zip([(), *words], words, strict=False):
+            escape = re.escape if before == ("=~",) else glob.escape
+            yield Operand(self.text(word), self.pattern(word, escape))
 
     def _holds(self, test: Node) -> bool:
         return self.answers.decide(self.run(test))

@@ -33,8 +33,8 @@ def parse(text: str, name: str, guard: SizeGuard, *, numbered: bool = True) -> B
 
 
 class _Parser(Scanner):
-    _heredocs: tuple[str, ...] = ()
-    """The words that end the here-documents which start after this line."""
+    _heredocs: tuple[tuple[str, str, list[Word]], ...] = ()
+    """Those that start after this line: the operator, the closing word, and where the text goes."""
 
     def block(self) -> Node:
         with self.nested():
@@ -61,12 +61,25 @@ class _Parser(Scanner):
     def _skip_lines(self) -> None:
         self._skip_blanks()
         while self.take("\n"):
-            for ending in self._heredocs:
-                while (line := self.take(r".*\n?")) and line.strip() != ending:
-                    pass
+            for operator, ending, inputs in self._heredocs:
+                inputs.append(self._heredoc(operator, ending))
             self._heredocs = ()
             self.take(r"[ \t\n]*")
             self._skip_blanks()
+
+    def _heredoc(self, operator: str, ending: str) -> Word:
+        place, bare, lines = self.place(), re.sub(r"['\"\\]", "", ending), []
+        while line := self.take(r".*\n?"):
+            line = line.lstrip("\t") if operator.endswith("-") else line
+            if line.removesuffix("\n") == bare:
+                break
+            lines.append(line)
+        if bare != ending:
+            return ("".join(lines),)
+        try:
+            return _Parser("".join(lines), place, self._guard, self._depth, False).document()
+        except BadSyntax:  # Scripts use them as comments, too.
+            return (syntax.Unread(place, "a here-document"),)
 
     def _accept(self, keyword: str) -> bool:
         self._skip_lines()
@@ -107,9 +120,10 @@ class _Parser(Scanner):
             return self._simple()
         node = self._compound(keyword, place)
         self._skip_blanks()
-        while self._redirection([]):
+        around = syntax.Command(place, [], [], [], [], [])
+        while self._redirection(around):
             pass
-        return node
+        return Block([around, node]) if around.outputs else node
 
     def _compound(self, keyword: str, place: str) -> Node:
         self._skip_blanks()
@@ -203,11 +217,11 @@ class _Parser(Scanner):
         return syntax.Test(place, words)
 
     def _simple(self) -> Node:
-        start, command = self.at, syntax.Command(self.place(), [], [], [], [])
+        start, command = self.at, syntax.Command(self.place(), [], [], [], [], [])
         while True:
             self._skip_blanks()
             declares = any(command.words[:1] == [(name,)] for name in DECLARERS)
-            if self._redirection(command.outputs):
+            if self._redirection(command):
                 continue
             if (declares or not command.words) and (assignment := self._assignment(NAME)):
                 (command.words if declares else command.assignments).append(assignment)
@@ -226,17 +240,18 @@ class _Parser(Scanner):
                     command.mentions.append((found[1], mention))
         return command
 
-    def _redirection(self, outputs: list[Word]) -> bool:
-        if self.peek("<") and self.at_word():
+    def _redirection(self, command: syntax.Command) -> bool:
+        if self.peek("<(?!<)") and self.at_word():
             return False
         if not (operator := self.take(_REDIRECTION)):
             return False
         start, target = self.at, self._required_word()
         if operator.lstrip("0123456789") in ("<<", "<<-"):
             self._guard.count(len(self._heredocs), 0)
-            self._heredocs += (re.sub(r"['\"\\]", "", self.text[start : self.at].split()[0]),)
+            ending = self.text[start : self.at].split()[0]
+            self._heredocs += ((operator, ending, command.inputs),)
         elif ">" in operator:
-            outputs.append(target)
+            command.outputs.append((operator, target))
         return True
 
     def _assignment(self, name_pattern: str) -> Assignment | None:

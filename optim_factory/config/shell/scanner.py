@@ -106,6 +106,17 @@ class Scanner(abc.ABC):
                     raise self.error(f"no closing {closer}", start)
                 parts.append(bracket)
 
+    def document(self) -> Word:
+        """All the rest as a here-document, in which quotes are plain text."""
+        parts: list[Part] = []
+        while self.at < len(self.text):
+            self._guard.count(1, 0)
+            if plain := self.take(r'[^\\$`]+|\\"'):
+                parts.append(plain)
+            elif not self.take(r"\\\n"):
+                parts.append(self._special(quoted=True))
+        return tuple(parts)
+
     def _special(self, quoted: bool) -> Part:
         start, char = self.at, self.text[self.at]
         self.at += 1

@@ -66,7 +66,10 @@ class Command(NamedTuple):
     assignments: list[Assignment]
     words: list[Word | Assignment]
     """`export` and its kin take assignments as arguments."""
-    outputs: list[Word]
+    outputs: list[tuple[str, Word]]
+    """Each with its operator, such as `>>`."""
+    inputs: list[Word]
+    """Its here-documents."""
     mentions: list[tuple[str, Mention]]
 
 
