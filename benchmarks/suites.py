@@ -95,6 +95,9 @@ def newton_schulz_case(
         for name, kernel in {fastest: "auto", "portable": "portable"}.items()
         for method in ("gram", "direct")
     ]
+    narrow = calling(orthogonalize, dtype=torch.bfloat16)
+    seconds = plain_seconds(shapes, torch.bfloat16, device) if fastest == "portable" else 0.0
+    contenders.append(Contender(f"{fastest} bf16", narrow, "ours", estimate=seconds))
     for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         loop, seconds = (
             calling(plain_newton_schulz, dtype=dtype),

@@ -194,9 +194,7 @@ class Backend:
             return recipe.dtype
         if self.device.type != "cpu":
             return torch.float32 if "float16" in self.failed else torch.float16
-        # Without matrix units a CPU multiplies 16-bit floats several times slower than float32.
-        fast = min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()
-        return torch.bfloat16 if fast else torch.float32
+        return torch.bfloat16 if suits_amx(rows, cols) else torch.float32
 
     def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
         """See `newton_schulz.Products`."""
@@ -222,6 +220,15 @@ class Backend:
             return copy.tolist() if arrived.query() else None
 
         return read
+
+
+def suits_amx(rows: int, cols: int) -> bool:
+    """Whether to use the CPU's matrix units, which only torch's bfloat16 products reach.
+
+    Without them bfloat16 is at most twice as fast as float32, and on a long matrix its restarts
+    cost more than that.
+    """
+    return min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()
 
 
 def direction_dtype(recipe: Recipe) -> torch.dtype:

@@ -29,12 +29,12 @@ def test_the_accuracy_contract_in_float32(kernel, shape, backend):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_accuracy_contract_in_16_bits(shape, dtype):
+def test_the_accuracy_contract_in_16_bits(kernel, shape, dtype):
     for spectrum in SPECTRA:
         assert_meets_the_contract(matrix_with_spectrum(spectrum, *shape), dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_accuracy_contract_on_real_gradients(kernel, dtype):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from optim_kernels.addresses import check_storage, interleaved
-from optim_kernels.backend import Backend
+from optim_kernels.backend import Backend, suits_amx
 from optim_kernels.columns import repeated
 from optim_kernels.cpu import tables
 from optim_kernels.cpu.batches import Batch, BatchRunner
 from optim_kernels.cpu.library import open_library
 from optim_kernels.cpu.tables import doubles
 from optim_kernels.lists import pick, where_none, without
-from optim_kernels.newton_schulz import Recipe
+from optim_kernels.newton_schulz import Recipe, is_fast
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.shards import MatrixJobs, Shards
 from optim_kernels.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Sgd, Update
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
         shards, averages = jobs.shards, jobs.updates[0].averages
         # Packing goes by tiles, which would cut through blocks of codes.
         is_packed = _is_plain_muon(jobs) and not shards.scales
-        if not (is_packed and self.ns_dtype(recipe, rows, cols) == torch.float32):
+        if not (is_packed and self._iterates(recipe, rows, cols)):
             super().muon(jobs, rows, cols, recipe, decision)
             return
         table = tables.shard_table(shards, averages)
@@ -191,11 +191,18 @@ class CpuBackend(Backend):
 
     def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
         count, rows, cols = batch.shape
-        if not (tables.is_float32(batch) and self.ns_dtype(recipe, rows, cols) == torch.float32):
+        if not (tables.is_float32(batch) and self._iterates(recipe, rows, cols)):
             return super().orthogonalize(batch, recipe)
         self._run_batch(Batch(count, rows, cols, batch.data_ptr()), recipe)
         increment_version(batch)
-        return batch
+        return batch.to(self.ns_dtype(recipe, rows, cols))
+
+    def _iterates(self, recipe: Recipe, rows: int, cols: int) -> bool:
+        """Whether the native Newton-Schulz takes such a matrix."""
+        dtype = self.ns_dtype(recipe, rows, cols)
+        if dtype == torch.bfloat16:
+            return not (is_fast(recipe, rows, cols) or suits_amx(rows, cols))
+        return dtype == torch.float32
 
     def _count(self, operation: str, count: int) -> None:
         if count:
@@ -248,7 +255,8 @@ class CpuBackend(Backend):
         return self._sweep(operation, shards, written, launch)
 
     def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
-        self._runner.run(batch, recipe, 2 * self.batch_bytes)
+        dtype = self.ns_dtype(recipe, batch.rows, batch.cols)
+        self._runner.run(batch, recipe, dtype, 2 * self.batch_bytes)
         self._count("orthogonalize", batch.count)
 
 

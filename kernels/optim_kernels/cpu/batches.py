@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable, Sequence
-from ctypes import POINTER, c_double, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_double, c_int64, c_void_p
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class Batch(ctypes.Structure):
         ("scratch", c_void_p),
         ("worker_floats", c_int64),
         ("fast", c_void_p),
+        ("bfloat16", c_bool),
     )
 
 
@@ -59,18 +60,18 @@ class BatchRunner:
         self._native = native
         self._kept_scratch: Tensor | None = None
 
-    def run(self, batch: Batch, recipe: Recipe, budget: int) -> None:
+    def run(self, batch: Batch, recipe: Recipe, dtype: torch.dtype, budget: int) -> None:
         """`budget` is in bytes of scratch memory. One matrix alone may need more."""
-        steps = _steps(runs(recipe, batch.rows, batch.cols, torch.float32))
+        steps = _steps(runs(recipe, batch.rows, batch.cols, dtype))
         batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
         threads = torch.get_num_threads()
         floats = self._native.scratch_floats(batch.rows, batch.cols)
-        batch.fast = None
+        batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
         if is_fast(recipe, batch.rows, batch.cols):
             side = min(batch.rows, batch.cols)
             batch.fast = ctypes.addressof(_fast(spike_count(side)))
             floats += self._native.scratch_floats(side, spike_count(side))
-        work = multiply_adds(recipe, batch.rows, batch.cols, torch.float32)
+        work = multiply_adds(recipe, batch.rows, batch.cols, dtype)
         workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
         scratch = self._scratch(floats * workers, budget)
         batch.scratch, batch.worker_floats = scratch.data_ptr(), floats

@@ -12,13 +12,14 @@ from typing import Any
 from optim_kernels._compat import TORCH_EXTENSION
 from optim_kernels.selection import BackendUnavailable
 
-INSTRUCTION_SETS = ("avx512", "avx2", "plain")
+INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "plain")
 
 
 _TABLE = (c_int, c_int64, c_void_p)  # The threads, the number of rows, and the rows.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "supports_avx2": (c_bool,),
     "supports_avx512": (c_bool,),
+    "supports_avx512_bf16": (c_bool,),
     "use_openmp": (None, c_void_p),
     "prefer_huge_pages": (None, c_void_p, c_int64),
     "advance": (None, c_int64, c_void_p),
@@ -42,8 +43,8 @@ def instruction_sets() -> tuple[str, ...]:
         plain = open_library("plain")
     except BackendUnavailable:
         return ()
-    runs = {"avx512": plain.supports_avx512(), "avx2": plain.supports_avx2(), "plain": True}
-    return tuple(name for name in INSTRUCTION_SETS if runs[name] and _path(name).exists())
+    runs = (s for s in INSTRUCTION_SETS if s == "plain" or getattr(plain, f"supports_{s}")())
+    return tuple(name for name in runs if _path(name).exists())
 
 
 @functools.cache

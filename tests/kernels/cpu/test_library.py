@@ -40,6 +40,8 @@ def library_folder(monkeypatch, tmp_path):
 @pytest.mark.skipif(not shutil.which("cc"), reason="nothing can have been built")
 def test_the_widest_instruction_set_is_built_and_chosen():
     widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    if widest == "avx512" and torch.cpu._is_avx512_bf16_supported():
+        widest = "avx512_bf16"
     assert selection.select(CPU).name == f"cpu/{widest or 'plain'}"
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from optim_kernels.backend import Backend
 from optim_kernels.cpu.batches import share_out
 from optim_kernels.newton_schulz import make_recipe
 from optim_kernels.operands import StepDecision
@@ -12,6 +13,7 @@ from tests.oracles import relative_error
 
 GRAM = make_recipe(5, "default", "gram", torch.float32)
 FAST = make_recipe(5, "default", "fast", torch.float32)
+BF16 = make_recipe(5, "default", "gram", torch.bfloat16)
 RULE = muon(0.1, 0.9, True, 0.2)
 HALF = StepDecision(torch.tensor(0.5))
 # Off the vector's width, and past a tile's columns and a block's depth, columns and rows.
@@ -39,7 +41,8 @@ def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
-    ("shape", "recipe"), [((19, 45), GRAM), ((1030, 9), GRAM), ((270, 257), FAST)]
+    ("shape", "recipe"),
+    [((19, 45), GRAM), ((1030, 9), GRAM), ((270, 257), FAST), ((40, 75), BF16)],
 )
 def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(
     native, shape, recipe, precision
@@ -59,7 +62,13 @@ def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(
 
 @pytest.mark.parametrize(
     ("shape", "recipe"),
-    [((40, 72), GRAM), ((400, 420), GRAM), ((259, 300), FAST), ((530, 515), FAST)],
+    [
+        ((40, 72), GRAM),
+        ((400, 420), GRAM),
+        ((259, 300), FAST),
+        ((530, 515), FAST),
+        ((200, 800), BF16),
+    ],
 )
 def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape, recipe):
     expected = make_shard([3, *shape], 1)
@@ -98,12 +107,33 @@ def test_strides_do_not_change_a_bit(native):
     assert kernels(native) == {native.name}
 
 
-def test_a_nan_reaches_neither_its_batch_nor_the_next_call(native):
+@pytest.mark.parametrize("recipe", [GRAM, BF16])
+def test_a_nan_reaches_neither_its_batch_nor_the_next_call(native, recipe):
     batch = random(3, 13, 21)
-    expected = native.orthogonalize(batch.clone(), GRAM)
+    expected = native.orthogonalize(batch.clone(), recipe)
     batch[1, 2, 3] = torch.nan
-    native.orthogonalize(torch.full((2, 40, 40), torch.nan), GRAM)
-    assert torch.equal(native.orthogonalize(batch, GRAM)[::2], expected[::2])
+    native.orthogonalize(torch.full((2, 40, 40), torch.nan), recipe)
+    result = native.orthogonalize(batch, recipe)
+    assert torch.equal(result[::2], expected[::2])
+    assert result[1].isnan().all()
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (48, 80), (800, 200)])
+def test_a_bfloat16_step_rounds_each_product_once(native, shape):
+    def rounded(x):
+        return x.bfloat16().double()
+
+    a, b, c = oracles.POLAR_EXPRESS[0]
+    x = random(*shape)
+    unit = rounded(x / x.double().norm())
+    tall = unit.T if shape[0] < shape[1] else unit
+    r = rounded(tall.T @ tall)
+    exact = rounded(a * tall + tall @ rounded(b * r + c * r @ r))
+    (result,) = native.orthogonalize(x[None], BF16._replace(coefficients=((a, b, c),)))
+    assert result.dtype == torch.bfloat16
+    # One rounding more or less would give 2e-3. A float32 sum flips only a few of them.
+    assert relative_error(result, exact.T if shape[0] < shape[1] else exact) < 3e-4
+    assert kernels(native) == {native.name}
 
 
 def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
@@ -117,11 +147,24 @@ def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
         assert native.ran["symmetric", "portable"] == products
 
 
+def test_without_matrix_units_the_default_is_float32(native, monkeypatch):
+    monkeypatch.setattr("optim_kernels._compat.has_amx", lambda: False)
+    x = random(1, 256, 256)
+    default = native.orthogonalize(x.clone(), GRAM._replace(dtype=None))
+    assert torch.equal(default, native.orthogonalize(x, GRAM))
+
+
 def test_other_dtypes_iterate_on_the_portable_products(native):
     x = random(1, 12, 20)
     result = native.orthogonalize(x.clone(), GRAM._replace(dtype=torch.float16))
     assert relative_error(result[0], oracles.newton_schulz(x[0])) < 0.05
     assert native.ran["symmetric", "portable"]
+
+
+def test_so_does_the_fast_method_in_bfloat16(native):
+    x, recipe = random(1, 256, 256), FAST._replace(dtype=torch.bfloat16)
+    result = native.orthogonalize(x.clone(), recipe)
+    assert torch.equal(result, Backend(x.device).orthogonalize(x, recipe))
 
 
 def test_scratch_does_not_grow_with_the_batch(native):

@@ -35,11 +35,6 @@ static void combine_panel(const void *context, int64_t panel) {
 
 static void combine(int threads, Blend m) { parallel_for(threads, m.in[0].cols / LANES, combine_panel, &m); }
 
-// Panels of another shape, in the memory of an idle square.
-static Panels borrow(Panels idle, int64_t rows, int64_t cols) {
-    return take_panels(idle.data, &(int64_t){0}, rows, cols);
-}
-
 // The transpose of `from`, in the memory of an idle square.
 static Panels transposed(Panels from, Panels idle) {
     Panels to = borrow(idle, from.cols, from.rows);

@@ -43,6 +43,9 @@ void gram_steps(int threads, Workspace w, const Step *step, const Step *last);
 // X ← the steps applied to scale·X.
 void iterate(int threads, Workspace *w, const Step *steps, int64_t count, float scale);
 
+// The same in bfloat16, where every step is a direct one.
+void iterate_bfloat16(int threads, Workspace w, const Step *steps, int64_t count, float scale);
+
 // Mirrors `Octic` in coefficients.py.
 typedef struct {
     double a, w, t, y_w, f_w, f_t, z_yf, z_y, z_w, z_t;

@@ -7,14 +7,21 @@
 #include <cpuid.h>
 #define HAS(feature) __builtin_cpu_supports(feature)
 
-static bool has_f16c(void) {  // Older compilers have no name for it.
+// Older compilers have no names for these two.
+static bool has_f16c(void) {
     unsigned eax, ebx, ecx, edx;
     return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
+
+static bool has_avx512_bf16(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 5;
 }
 #else
 #define HAS(feature) false
 
 static bool has_f16c(void) { return false; }
+static bool has_avx512_bf16(void) { return false; }
 #endif
 
 EXPORT bool supports_avx2(void) { return HAS("avx2") && HAS("fma") && has_f16c(); }
@@ -23,6 +30,8 @@ EXPORT bool supports_avx512(void) {
     return supports_avx2() && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
            HAS("avx512vl");
 }
+
+EXPORT bool supports_avx512_bf16(void) { return supports_avx512() && has_avx512_bf16(); }
 
 // Huge pages spread a block of a matrix evenly over the level-2 cache. Only a hint.
 EXPORT void prefer_huge_pages(void *start, int64_t bytes) {

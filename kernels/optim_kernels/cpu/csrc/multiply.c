@@ -11,7 +11,7 @@ enum {
     NARROW_ROWS = LANES == 4 ? 4 : 8,
     // This much of `b` stays in the level-2 cache while the rows of `a` stream past it.
     BLOCK_DEPTH = 384,
-    BLOCK_COLS = 96,
+    BLOCK_COLS = LANES == 16 ? 192 : 96,
     BLOCK_ROWS = 1024,
     UNROLLED_TERMS = LANES == 16 ? 2 : 4,
     // Less work than this is done before a second thread has woken.
@@ -22,7 +22,7 @@ enum {
 // Each combination gets its own unrolled loop.
 typedef struct {
     int rows, vectors;
-    bool transposed;
+    bool transposed, paired;
 } TileShape;
 
 typedef Floats Sums[NARROW_ROWS][TILE_VECTORS];
@@ -53,7 +53,8 @@ INLINE void accumulate(Sums sums, const float *a, const float *ahead, const floa
             UNROLL for (int i = 0; i < tile.rows; i++) {
                 Floats left = splat(tile.transposed ? a[i] : a[i * LANES]);
                 UNROLL for (int j = 0; j < tile.vectors; j++) {
-                    sums[i][j] = fmadd(left, right[j], sums[i][j]);
+                    sums[i][j] = tile.paired ? fmadd_pairs(left, right[j], sums[i][j])
+                                             : fmadd(left, right[j], sums[i][j]);
                     KEEP_IN_REGISTER(sums[i][j]);
                 }
             }
@@ -100,7 +101,11 @@ static void multiply_tiles(const Product *p, int64_t top, int64_t col, int64_t f
     UNROLL for (int v = 1; v <= TILE_VECTORS; v++) {
         int rows = v == 1 ? NARROW_ROWS : TILE_ROWS;
         for (int64_t row = top; v == vectors && row < top + LANES; row += rows) {
-            if (p->transposed)
+            if (HAS_PAIRS && p->paired && p->transposed)
+                multiply_tile(p, row, col, first, depth, (TileShape){rows, v, true, true});
+            else if (HAS_PAIRS && p->paired)
+                multiply_tile(p, row, col, first, depth, (TileShape){rows, v, false, true});
+            else if (p->transposed)
                 multiply_tile(p, row, col, first, depth, (TileShape){rows, v, true});
             else
                 multiply_tile(p, row, col, first, depth, (TileShape){rows, v, false});

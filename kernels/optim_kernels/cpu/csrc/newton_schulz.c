@@ -27,6 +27,7 @@ typedef struct {
     float *scratch;
     int64_t worker_floats;  // Of `scratch`.
     const Fast *fast;       // If given, in the place of `steps`.
+    bool bfloat16;
 } Batch;
 
 static void orthogonalize_one(int threads, const Batch *batch, int64_t index, float *scratch) {
@@ -44,6 +45,8 @@ static void orthogonalize_one(int threads, const Batch *batch, int64_t index, fl
     if (batch->fast) {
         Workspace thin = lay_out(scratch + w.floats, w.r.rows, batch->fast->spikes);
         iterate_fast(threads, &w, thin, batch->fast, scale);
+    } else if (batch->bfloat16) {
+        iterate_bfloat16(threads, w, batch->steps, batch->step_count, scale);
     } else {
         iterate(threads, &w, batch->steps, batch->step_count, scale);
     }

@@ -22,6 +22,11 @@ INLINE Panels take_panels(float *scratch, int64_t *used, int64_t rows, int64_t c
     return p;
 }
 
+// Panels of another shape, in the memory of idle ones that are at least as large.
+INLINE Panels borrow(Panels idle, int64_t rows, int64_t cols) {
+    return take_panels(idle.data, &(int64_t){0}, rows, cols);
+}
+
 // The vector that starts at an element; `col` is a multiple of LANES.
 INLINE float *vector_at(Panels p, int64_t row, int64_t col) {
     return p.data + col / LANES * p.stride + row * LANES;
@@ -49,6 +54,7 @@ typedef struct {
     float alpha, beta;
     bool transposed;  // Take the transpose of `a`.
     bool symmetric;   // Compute the lower triangle, and mirror it.
+    bool paired;      // `a` and `b` are for `fmadd_pairs`.
 } Product;
 
 void multiply(int threads, Product product);

@@ -63,6 +63,15 @@ INLINE Floats root(Floats x) {
 }
 #endif
 
+// Where `HAS_PAIRS`, each lane of `a` and `b` holds two bfloat16, and both products are added.
+#ifdef __AVX512BF16__
+enum { HAS_PAIRS = true };
+#define fmadd_pairs(a, b, c) _mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b))
+#else
+enum { HAS_PAIRS = false };
+#define fmadd_pairs fmadd
+#endif
+
 #ifdef __clang__
 #define SHUFFLE(a, b, indices) __builtin_shufflevector(a, b, indices)
 #else
