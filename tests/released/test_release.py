@@ -73,7 +73,8 @@ def assert_ends_as_released(results, monkeypatch):
 
 def assert_as_released(run, results, kernel, rule, precision):
     """The same bits wherever native kernels did all the work; torch's vary with the processor."""
-    everything, weights = results[kernel, rule, precision]
+    recorded = "cpu/avx2" if kernel.startswith("cpu/avx") else kernel  # Wider ones have its bits.
+    everything, weights = results[recorded, rule, precision]
     ran = {name for counts in run.optimizer.kernels.values() for name in counts}
     assert run.optimizer.skipped_steps == 1
     if kernel != "portable" and "lamb" not in rule and "float64" not in precision:
@@ -116,8 +117,6 @@ def test_the_optimizers_have_the_classes_and_names_that_they_had(rule):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_steps_are_the_same(results, kernel, rule):
-    if kernel not in record.KERNELS:
-        pytest.skip(f"nothing was recorded on {kernel}")
     for precision in PRECISIONS:
         assert_as_released(Run(rule, precision).until(STEPS), results, kernel, rule, precision)
 
