@@ -11,7 +11,8 @@ typedef struct {
 } Array;
 
 // The hardware's own prefetcher stops at each page, and leaves a core well short of its bandwidth.
-enum { PREFETCH_BYTES = 1024 };
+// The AVX-512 distance was tuned on a Zen 4, where 1024 is a sixth slower; the other on a Zen 3.
+enum { PREFETCH_BYTES = LANES == 16 ? 384 : 1024 };
 
 INLINE Floats load_floats(const void *data, int64_t at, int count) {
     prefetch(data, 4 * at + PREFETCH_BYTES);
