@@ -78,6 +78,8 @@ SCRIPTS = [
     "R=3; read -r -d '' A <<-'END'\n\t--a $R\n\tEND\ntrain $A",
     ": << END\n  END\ntrain no $(\nEND\nX=1; bash <<END\nY=2; train $X \\$Y\nEND",
     "X=1; cat > job.sh <<END\ntrain $X \\$1\nEND\nbash -e -o pipefail job.sh 2",
+    "readonly A=1; declare -r B=2\nA=3\nB=4\nf() { local -r C=$1; train $A $B $C; }; f 5; f 6",
+    "export A=1 B=2; export -n A; bash -c 'train ${A:-no} $B'; train $A",
 ]
 
 

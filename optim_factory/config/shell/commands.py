@@ -183,17 +183,22 @@ class Pass(Interpreter):
                     self._shadowed[-1][name] = self.items(name)
                     if isinstance(item, str):
                         self.scope.variables[name] = {}
-                if kind == "export" or "x" in options:
+                if kind == "export" and "n" in options:
+                    self.scope.exported -= {name}
+                elif kind == "export" or "x" in options:
                     self.scope.exported |= {name}
                 if "A" in options:
                     self.scope.keyed |= {name}
-                self.guard.count(len(self.scope.exported | self.scope.keyed) // 50, 0)
+                marked = self.scope.exported | self.scope.keyed | self.scope.readonly
+                self.guard.count(len(marked) // 50, 0)
                 if isinstance(item, Assignment):
                     self.assign(item, command.place)
                 if kind != "export" and set(options) & set("inlu"):
                     # Later assignments mean something else too. An unknown subscript outlasts them.
                     mark = self.unknown(command.place, f"`{kind} {options}`, which is not read")
                     self.set(name, mark, key=mark)
+                if (kind == "readonly" or "r" in options) and not (is_local and self._shadowed):
+                    self.scope.readonly |= {name}
         return True
 
     def _declared(self, word: Word | Assignment, place: str) -> Iterator[str | Assignment]:

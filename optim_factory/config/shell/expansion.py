@@ -41,6 +41,7 @@ class Scope:
     script: str
     variables: dict[str, Items] = field(default_factory=dict)
     exported: frozenset[str] = frozenset()
+    readonly: frozenset[str] = frozenset()
     keyed: frozenset[str] = frozenset()
     """The associative arrays."""
     functions: dict[str, Node] = field(default_factory=dict)
@@ -108,6 +109,8 @@ class Expander(abc.ABC):
         self._store(name, items | {key: self._counted(value)})
 
     def _store(self, name: str, items: Items) -> None:
+        if name in self.scope.readonly:
+            return
         self.scope.variables[name] = items
         self._set_since.add(name)
         if self.scope.exports_all and name not in self.scope.exported:
