@@ -26,6 +26,7 @@ ADAM = {"type": "Adam", "params": {"lr": RATE}}
         ("WarmupCosineLR", {"total_num_steps": T, "warmup_min_ratio": 0.2, "cos_min_ratio": 0.1}),
     ],
 )
+@pytest.mark.stacks  # Where DeepSpeed is installed.
 def test_schedules_equal_deepspeeds(name, params, warmup):
     schedules = pytest.importorskip("deepspeed.runtime.lr_schedules")
     params = params | warmup
