@@ -14,7 +14,7 @@ from optim_factory.config import (
 from optim_factory.engine.building import register_rule
 from optim_factory.engine.classes import register_optimizer_class
 from optim_factory.engine.rule import MatrixRule, ParamView, Rule, StateSpec
-from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.errors import CheckpointError, ConfigError, OptimFactoryWarning
 from optim_factory.factory import build_optimizer, explain, freeze
 from optim_factory.plan import Plan
 from optim_factory.registry import (
@@ -81,6 +81,7 @@ __all__ = [
     "Muon",
     "MuonConfig",
     "NorMuonConfig",
+    "OptimFactoryWarning",
     "OptimizerConfig",
     "ParamView",
     "Plan",

@@ -1,10 +1,17 @@
-"""The errors that users catch, and helpers for their messages."""
+"""The errors that users catch, warnings, the log, and helpers for their messages."""
 
 from __future__ import annotations
 
 import difflib
+import logging
+import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping
+
+from optim_kernels.selection import OptimFactoryWarning as OptimFactoryWarning
+
+logger = logging.getLogger("optim_factory")
 
 
 class ConfigError(ValueError):
@@ -32,6 +39,14 @@ class ConfigError(ValueError):
 
 class CheckpointError(ValueError):
     """A checkpoint that does not fit. Whatever refused it is unchanged."""
+
+
+def warn(message: str) -> None:
+    """Warns at the user's call. It is for a run that may be wrong; one that is wrong raises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("optim_factory."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, OptimFactoryWarning, stacklevel=level)
 
 
 def folded(word: object) -> str:

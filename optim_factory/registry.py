@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Container
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple, TypeVar
 
-from optim_factory.errors import ConfigError, did_you_mean, folded
+from optim_factory.errors import ConfigError, did_you_mean, folded, warn
 
 Class = TypeVar("Class", bound=type)
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -138,7 +137,7 @@ class Registry:
                 plugin.load()  # Importing it runs its decorators.
             except Exception as error:
                 message = f"The {self.kind} plugin {plugin.value!r} failed to load: {error!r}"
-                warnings.warn(message, stacklevel=2)
+                warn(message)
 
 
 OPTIMIZERS = Registry("optimizer")

@@ -20,6 +20,10 @@ class BackendUnavailable(RuntimeError):
     """A back end is not installed, does not build, or failed its self-check."""
 
 
+class OptimFactoryWarning(UserWarning):
+    """The category of every warning of this library: the run may be wrong, or slow."""
+
+
 def select(device: torch.device, kernel: str = "auto") -> Backend:
     """A new back end. `auto` defers to $OPTIM_KERNEL, and does without what fails, warning once."""
     if kernel == "auto":
@@ -39,7 +43,7 @@ def select(device: torch.device, kernel: str = "auto") -> Backend:
         backend, fault = Backend(device), f"{error} The slower portable kernels run instead."
     if fault and fastest not in _reported:
         _reported.add(fastest)
-        warnings.warn(fault, stacklevel=2)
+        warnings.warn(fault, OptimFactoryWarning, stacklevel=2)
     return backend
 
 

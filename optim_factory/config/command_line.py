@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from optim_factory.config.provenance import warn
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 
 ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.\[\]-]*)=(.*)", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}(optimizer|scheduler|hyperparams)\.[\w.\[\]]+=")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from optim_factory.config.provenance import warn
 from optim_factory.config.tree import Document, SizeGuard, split_key
+from optim_factory.errors import warn
 
 _ENTRY = re.compile(r"(?:(override|optional) +)?(/?)([\w./-]*)(?:@([\w.]*))?")
 _PACKAGE = re.compile(r"#\s*@package\s+([\w.]+)")

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
-from optim_factory.config.provenance import warn
 from optim_factory.config.tree import MAX_DEPTH, Deferred, KeyPath, SizeGuard
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError, did_you_mean, warn
 
 MAX_BYTES = 2**20
 

@@ -20,7 +20,7 @@ from optim_factory.config.merging import (
     own_origins,
     scope_of,
 )
-from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember, warn
+from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember
 from optim_factory.config.scripts import settle
 from optim_factory.config.sources import read_source
 from optim_factory.config.subclassing import ensure_dataclass
@@ -36,7 +36,7 @@ from optim_factory.config.tree import (
     split_key,
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
-from optim_factory.errors import ConfigError, listed
+from optim_factory.errors import ConfigError, listed, warn
 
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
 _SPELLINGS = (

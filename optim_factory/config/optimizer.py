@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from optim_factory.config.group_keys import checked_settings
 from optim_factory.config.groups import LRGroupConfig
-from optim_factory.config.provenance import warn
 from optim_factory.config.settings import (
     Settings,
     at_most_one,
@@ -20,7 +19,7 @@ from optim_factory.config.settings import (
     type_name,
 )
 from optim_factory.config.values import field_types, under
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.registry import OPTIMIZERS
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -167,11 +165,3 @@ def origins_of(config: Any) -> Origins:
         else:
             origins[(name,)] = in_code._replace(is_default=repr(value) == repr(default_of(field)))
     return origins
-
-
-def warn(message: str) -> None:
-    """A `UserWarning` that points at the user's call."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("optim_factory."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from optim_factory.config import command_line, files, shell, side_files
 from optim_factory.config.launches import TRAINING_FLAG, Launch, launches
-from optim_factory.config.provenance import warn
 from optim_factory.config.shell import MARK, Question, Unknown
 from optim_factory.config.tree import (
     Deferred,
@@ -20,7 +19,7 @@ from optim_factory.config.tree import (
     literal,
     split_key,
 )
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 
 _ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
 _HOLDS_SETTING = re.compile(

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optim_factory.config.provenance import warn
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.settings import check_fields, type_name
 from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.values import build, coerce, field_types, under
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.registry import SCHEDULERS, Registry
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import _compat
 from optim_factory.distributed.layouts import FlatShards, Layout, find_layouts, is_dtensor
+from optim_factory.errors import warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ class Wrapping:
                     f"local_params names {name!r}, which a wrapper manages. Have the wrapper "
                     "ignore it: under DDP its gradient is averaged with the other ranks'."
                 )
-        group = self.group or _spanning_group(params, warn=self.norm_group is None)
+        group = self.group or _spanning_group(params, warns=self.norm_group is None)
         if group is None and self.assume_replicas and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         if group is None or (group.size() == 1 and not self.flat):
@@ -152,7 +152,7 @@ def _is_fsdp(module: nn.Module, wrapper: str) -> bool:
     return fsdp is not None and isinstance(module, getattr(fsdp, wrapper))
 
 
-def _spanning_group(params: Mapping[str, Tensor], warn: bool) -> dist.ProcessGroup | None:
+def _spanning_group(params: Mapping[str, Tensor], warns: bool) -> dist.ProcessGroup | None:
     meshes = {param.device_mesh for param in params.values() if is_dtensor(param)}
     if not meshes:
         return None
@@ -162,12 +162,11 @@ def _spanning_group(params: Mapping[str, Tensor], warn: bool) -> dist.ProcessGro
     for mesh in sorted(meshes, key=repr):
         for dim in range(mesh.ndim):
             if mesh.size(dim) == len(ranks):
-                if warn:
-                    warnings.warn(
+                if warns:
+                    warn(
                         f"The parameters span only ranks {sorted(ranks)}, and so does the gradient "
                         "norm. If the other ranks are pipeline stages, pass `norm_group=`; if they "
-                        "are replicas, a `process_group=` that holds them too.",
-                        stacklevel=2,
+                        "are replicas, a `process_group=` that holds them too."
                     )
                 return mesh.get_group(dim)
     raise ValueError(

@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig, setting
-from optim_factory.config.provenance import warn
 from optim_factory.config.values import coerce, under
 from optim_factory.engine.checkpoint.foreign import add_record
 from optim_factory.engine.table import Group
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError, did_you_mean, warn
 from optim_factory.registry import OPTIMIZERS, ImportedTypes
 
 MODULES = (

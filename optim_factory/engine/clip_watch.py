@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-import warnings
+
+from optim_factory.errors import warn
 
 _HITS = 5
 _TOLERANCE = 1e-4
@@ -27,9 +28,8 @@ class ClipWatch:
             return
         ceiling = float(f"{norm:.2g}")
         if 0 < ceiling < self.limit and math.isclose(norm, ceiling, rel_tol=_TOLERANCE):
-            warnings.warn(
+            warn(
                 f"The gradients seem to arrive clipped to {ceiling:g}, so max_grad_norm = "
                 f"{self.limit:g} has no effect. Turn the trainer's clipping off: max_grad_norm=0 "
-                "in TrainingArguments, no gradient_clip_val, no clip_grad_norm_.",
-                stacklevel=2,
+                "in TrainingArguments, no gradient_clip_val, no clip_grad_norm_."
             )

@@ -7,10 +7,9 @@ import dataclasses
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.engine.options import Options, check_clip_scope
 from optim_factory.engine.table import Group
-from optim_factory.errors import ConfigError, listed
+from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.plan.records import BASE_GROUP
 
 

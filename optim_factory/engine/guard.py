@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import warnings
 from collections import deque
@@ -20,10 +19,9 @@ from optim_factory.engine.replicas import ReplicaWatch
 from optim_factory.engine.spikes import SpikeWindow
 from optim_factory.engine.table import Group, ParamTable, digest
 from optim_factory.engine.timeline import Timeline
+from optim_factory.errors import logger
 from optim_kernels.lists import pick, where_none, without
 from optim_kernels.operands import StepDecision
-
-logger = logging.getLogger("optim_factory")
 
 LONG_STREAK = 20  # A GradScaler's first overflows end sooner: it starts at 2**16 and halves.
 _SHARED_BY_STAGES = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")

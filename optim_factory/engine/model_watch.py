@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Collection, Sequence
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from optim_factory._compat import own_parameters
 from optim_factory.engine.param import ParamInfo
-from optim_factory.errors import listed
+from optim_factory.errors import listed, warn
 from optim_kernels.lists import where_none
 
 _FIX = "Build the optimizer after the model is final: wrapped, materialized and with its adapters."
@@ -72,4 +71,4 @@ class ModelWatch:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -29,13 +28,12 @@ from optim_factory.engine.stats import Meter, NormMeter, Stats, read_stats
 from optim_factory.engine.storage import check_gradients
 from optim_factory.engine.table import ParamTable, real, with_storage
 from optim_factory.engine.torch_keys import refuse_unknown
+from optim_factory.errors import logger
 from optim_kernels.backend import Backend
 from optim_kernels.columns import ABSENT, FLOATS, Described, read
 from optim_kernels.lists import where_none, without
 from optim_kernels.operands import StepDecision
 from optim_kernels.updates import Lamb
-
-logger = logging.getLogger("optim_factory")
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from optim_factory._compat import monitors_group_names
 from optim_factory.engine.options import Options
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
+from optim_factory.errors import warn
 
 
 def name_pieces(groups: Sequence[Group], options: Options, timeline: Timeline) -> None:
@@ -98,11 +98,10 @@ class AddedPieces:
         if is_untouched and was == self._rates[_key(last)]:
             piece["lr"] = last["lr"]
         elif is_untouched or was == self._rates[_key(last)]:
-            warnings.warn(
+            warn(
                 "add_param_group split a group into pieces, and the last one's rate has moved "
                 "apart from the others'. If that is not meant, set the rate of every group that "
-                "it appended.",
-                stacklevel=2,
+                "it appended."
             )
 
     def _note(self, groups: Sequence[Group]) -> None:

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.distributed.wrapping import reshard
 from optim_factory.engine.state import can_thaw
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.plan import ParamPlan, make_plan, named_parameters
 from optim_factory.plan.apply import group_alike
 

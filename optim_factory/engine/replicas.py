@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from optim_factory._compat import local
-from optim_factory.config.provenance import warn
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.table import ParamTable
-from optim_factory.errors import listed
+from optim_factory.errors import listed, warn
 
 EVERY = 200
 """Steps between looks at a sample of every replicated weight."""

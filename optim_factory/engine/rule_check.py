@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import Rule
+from optim_factory.errors import warn
 from optim_kernels.backend import Backend
 
 _CPU = torch.device("cpu")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import defaultdict
 from typing import Any, ClassVar
@@ -28,12 +27,10 @@ from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group, ParamTable
 from optim_factory.engine.timeline import Timeline
 from optim_factory.engine.torch_keys import MomentumCycle, refuse_unknown
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, logger
 from optim_factory.plan import MatrixView
 from optim_factory.registry import OPTIMIZERS
 from optim_kernels.operands import Noise
-
-logger = logging.getLogger("optim_factory")
 
 _OUTPUTS_FIRST = MatrixView()
 _COPIED = ("_rules", "_options", "_views", "_wrapping", "_watch", "_guard", "_planner", "_timeline")

@@ -17,9 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import load_config
-from optim_factory.config.provenance import shares_of_default_horizon, warn
+from optim_factory.config.provenance import shares_of_default_horizon
 from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from optim_factory.config.provenance import warn
-from optim_factory.errors import ConfigError, listed
+from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.plan.tree import Param
 
 _MOST_NAMES_COMPARED = 2000

@@ -6,9 +6,8 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.config.values import field_types
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.plan.matching import Candidates, by_regex, report, shadowed
 from optim_factory.plan.tree import Param
 from optim_factory.registry import OPTIMIZERS

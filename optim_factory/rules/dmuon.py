@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from optim_factory import register_optimizer, register_optimizer_config, setting
 from optim_factory.config import MatrixKeys
-from optim_factory.config.provenance import warn
 from optim_factory.engine.building import RuleBuilder
 from optim_factory.engine.table import Group
+from optim_factory.errors import warn
 from optim_factory.rules.muon import Muon, MuonConfig
 
 

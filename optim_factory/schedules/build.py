@@ -17,9 +17,9 @@ from optim_factory.config import (
     load_for_scheduler,
 )
 from optim_factory.config.loading import sets_learning_rate
-from optim_factory.config.provenance import shares_of_default_horizon, warn
+from optim_factory.config.provenance import shares_of_default_horizon
 from optim_factory.config.values import coerce
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from optim_factory.schedules.optimizers import resumes_with_config, timeline_of
 from optim_factory.schedules.plateau import PlateauScheduler, PlateauSchedulerConfig

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.config.values import field_types
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError, did_you_mean, warn
 from optim_factory.plan.matching import report
 from optim_factory.plan.rates import only_reader
 from optim_factory.schedules.optimizers import group_name, rules_of

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from optim_factory._compat import SchedulerBase
 from optim_factory.config import SchedulerConfig
-from optim_factory.config.provenance import offering_former_reading, warn
-from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.config.provenance import offering_former_reading
+from optim_factory.errors import CheckpointError, ConfigError, warn
 from optim_factory.schedules import optimizers, resume, state
 from optim_factory.schedules.hooks import WeakClock, add_hook
 from optim_factory.schedules.optimizers import group_name, innermost, timeline_of

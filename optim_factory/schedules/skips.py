@@ -7,9 +7,9 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory.config.provenance import warn
 from optim_factory.engine.guard import LONG_STREAK
 from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.errors import warn
 
 Outcome = Callable[[bool], bool | None]
 """Whether an update was skipped. Unless told to wait, None while only the device knows."""

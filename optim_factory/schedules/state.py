@@ -14,9 +14,8 @@ from typing import Any, TypeGuard
 from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory.config import SchedulerConfig
-from optim_factory.config.provenance import warn
 from optim_factory.config.values import field_types
-from optim_factory.errors import CheckpointError, listed
+from optim_factory.errors import CheckpointError, listed, warn
 
 FORMAT = 2
 

@@ -25,11 +25,11 @@ from optim_factory.config.dialects.mindspeed_mm_megatron import MindSpeedMMMegat
 from optim_factory.config.dialects.source import Source
 from optim_factory.config.dialects.swift import Swift, SwiftMegatron
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
-from optim_factory.config.provenance import Reading, warn
+from optim_factory.config.provenance import Reading
 from optim_factory.config.sources import read_source
 from optim_factory.config.tree import Document, KeyPath, Origin
 from optim_factory.config.values import field_types
-from optim_factory.errors import ConfigError, listed
+from optim_factory.errors import ConfigError, listed, warn
 
 DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it.
     "deepspeed": DeepSpeed,

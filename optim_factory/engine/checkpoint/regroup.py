@@ -10,11 +10,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from optim_factory.config.provenance import warn
 from optim_factory.engine.checkpoint.format import Live, Saved
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.table import Group
-from optim_factory.errors import listed
+from optim_factory.errors import listed, warn
 from optim_factory.plan import MatrixView
 
 _VIEW = re.compile(r"out_dim=(\d+) stacked=(\w+) splits=(\[.*?\])")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from optim_factory._compat import local
-from optim_factory.config.provenance import offering_former_reading, warn
+from optim_factory.config.provenance import offering_former_reading
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.engine.blank import is_blank
 from optim_factory.engine.checkpoint import format
@@ -22,7 +22,7 @@ from optim_factory.engine.small_state import SCALES
 from optim_factory.engine.state import AVERAGE, State, TensorSpec, is_own_shard, scales_spec
 from optim_factory.engine.table import Group
 from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
-from optim_factory.errors import CheckpointError, changed_settings, listed
+from optim_factory.errors import CheckpointError, changed_settings, listed, warn
 
 _SHOWN = 12
 

@@ -10,9 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optim_factory.config import TrainHyperParams
-from optim_factory.config.provenance import warn
 from optim_factory.engine.options import Options
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 
