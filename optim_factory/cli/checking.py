@@ -32,7 +32,7 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
             refuse_engine_options(cfg.optimizer, options)
         if rule := OPTIMIZERS.rule(name):
             check_options(GroupRules(rule, cfg.optimizer), options)
-        cfg.optimizer._warn_of_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
+        cfg.optimizer._refuse_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
         rates.warn_of_frozen_backbone(cfg.optimizer)
     return build_recipe(cfg, horizon)
 

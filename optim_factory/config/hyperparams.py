@@ -9,7 +9,7 @@ from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.sections import SCHEDULER_SECTION, Section
 from optim_factory.config.settings import Settings, setting
-from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from optim_factory.registry import OPTIMIZERS
 
 SECTIONS = {
     "optimizer": Section(OPTIMIZERS, OptimizerConfig),
@@ -26,11 +26,11 @@ class TrainHyperParams(Settings):
     gradient_accumulation_steps: int = setting(1, "Forward passes per update.", ge=1)
     seed: int = setting(42, "The run's seed.", ge=0)
     optimizer: OptimizerConfig = field(
-        default_factory=lambda: OPTIMIZERS.classes["adamw"](),
+        default_factory=lambda: SECTIONS["optimizer"].build({}),
         metadata={"doc": "The update rule and its groups."},
     )
     scheduler: SchedulerConfig = field(
-        default_factory=lambda: SCHEDULERS.classes["cosine"](),
+        default_factory=lambda: SECTIONS["scheduler"].build({}),
         metadata={"doc": "The learning-rate schedule."},
     )
 

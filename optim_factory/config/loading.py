@@ -20,7 +20,8 @@ from optim_factory.config.merging import (
     own_origins,
     scope_of,
 )
-from optim_factory.config.provenance import blame_origins, origins_of, place_of, remember
+from optim_factory.config.provenance import blame_origins, place_of, remember
+from optim_factory.config.scheduler import SPELLINGS
 from optim_factory.config.scripts import settle
 from optim_factory.config.sources import read_source
 from optim_factory.config.subclassing import ensure_dataclass
@@ -33,18 +34,13 @@ from optim_factory.config.tree import (
     Origins,
     children,
     lookup,
+    next_layer,
     split_key,
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
 from optim_factory.errors import ConfigError, listed, warn
 
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
-_SPELLINGS = (
-    ("num_warmup_steps", "warmup_ratio"),
-    ("min_lr", "min_lr_ratio"),
-    ("num_stable_steps", "stable_ratio"),
-    ("num_decay_steps", "decay_ratio"),
-)
 
 
 def load_config(
@@ -66,25 +62,35 @@ def load_config(
     """
     with under("dialect"):
         dialect = choose(dialect, ["auto", "native", *dialects.DIALECTS])
-    return _build(_combined(sources, overrides, dialect))
+    return _build(_combined([read_source(source) for source in sources], overrides, dialect))
 
 
 def load_on_top(
     base: TrainHyperParams, *sources: object, overrides: Iterable[str] = ()
 ) -> TrainHyperParams:
     """Native sources over a translated config. A key also replaces its other spelling there."""
-    merged, under_it = _combined([base, *sources], overrides, "native"), origins_of(base)
-    for pair in _SPELLINGS:
-        origins = {key: merged.origins.get((ROOT, "scheduler", key)) for key in pair}
-        kept = [key for key, at in origins.items() if at == under_it.get(("scheduler", key))]
+    documents = [_only_stated(read_source(source)) for source in (base, *sources)]
+    merged = _combined(documents, overrides, "native")
+    keys = children(lookup(merged.data, (ROOT, "scheduler")))
+    last_of_base = next_layer(documents[0].origins)
+    for pair in (pair for pair in SPELLINGS if keys.keys() >= set(pair)):
+        kept = [key for key in pair if merged.origins[ROOT, "scheduler", key].layer <= last_of_base]
         if len(kept) == 1:
-            children(lookup(merged.data, (ROOT, "scheduler"))).pop(kept[0], None)
+            del keys[kept[0]]
     return _build(merged)
 
 
-def _combined(sources: Iterable[object], overrides: Iterable[str] | None, dialect: str) -> Document:
+def _only_stated(document: Document) -> Document:
+    """Without the defaults of the config objects in it, which would hide an earlier source."""
+    for path in document.classes:
+        keys = children(lookup(document.data, path))
+        for key in [key for key in keys if document.origins[(*path, key)].is_default]:
+            del keys[key], document.origins[(*path, key)]
+    return document
+
+
+def _combined(documents: list[Document], overrides: Iterable[str] | None, dialect: str) -> Document:
     merged = Document({ROOT: {}}, {(): Origin("load_config")})
-    documents = [read_source(source) for source in sources]
     overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
     for index, document in enumerate(documents):
         if document.program:
@@ -104,11 +110,6 @@ def load_for_optimizer(cfg: object) -> TrainHyperParams:
 def load_for_scheduler(cfg: object) -> TrainHyperParams:
     """Loads anything that `load_config` takes, or the scheduler section alone."""
     return _load_for("scheduler", cfg)
-
-
-def sets_learning_rate(config: TrainHyperParams) -> bool:
-    """Whether a source gave `optimizer.learning_rate`, rather than leave it at its default."""
-    return not origins_of(config)["optimizer", "learning_rate"].is_default
 
 
 def _load_for(kind: str, cfg: object) -> TrainHyperParams:
@@ -159,8 +160,19 @@ def _layers(documents: list[Document], dialect: str) -> list[Document]:
             foreign = functools.reduce(Document.merged, run[:end])
             if name := dialects.detect(foreign) if dialect == "auto" else dialect:
                 run[:end] = [_translated(foreign, name, layers)]
-        layers += map(_under_root, run)
+        layers += (_mark_written_out(_under_root(document)) for document in run)
     return layers
+
+
+def _mark_written_out(layer: Document) -> Document:
+    """Marks the keys of each section that has all those of the first release."""
+    for kind, section in SECTIONS.items():
+        paths = ((ROOT, kind, key) for key in children(lookup(layer.data, (ROOT, kind))))
+        own = {path: at for path in paths if (at := layer.origins.get(path)) and not at.is_default}
+        is_whole = section.first_keys() <= {path[-1] for path in own}
+        if is_whole and not any(at.is_written_out for at in own.values()):
+            layer.origins |= {path: at._replace(is_written_out=True) for path, at in own.items()}
+    return layer
 
 
 def _under_root(document: Document) -> Document:
@@ -214,8 +226,7 @@ def _build(merged: Document) -> TrainHyperParams:
         for kind in SECTIONS:
             keys = _without_defaults(_section(data.get(kind, {}), kind), (kind,), origins)
             given_class = merged.classes.get((ROOT, kind))
-            place = place_of(kind, origins)
-            data[kind] = SECTIONS[kind].build(keys, given_class=given_class, place=place)
+            data[kind] = SECTIONS[kind].build(keys, given_class, _inside((kind,), origins))
         config: TrainHyperParams = build(cls, data)
     remember(config, origins)
     return config
@@ -232,10 +243,13 @@ def _build_group_schedules(
             key = f"optimizer.lr_groups[{index}]"
             path = (*split_key(key), "scheduler")
             keys, given_class = _without_defaults(keys, path, origins), classes.get((ROOT, *path))
-            place = f"{place_of(key, origins)}: {key}"
             with under(key):
-                section = SECTIONS["scheduler"].build(keys, given_class=given_class, place=place)
+                section = SECTIONS["scheduler"].build(keys, given_class, _inside(path, origins))
             group["scheduler"] = section
+
+
+def _inside(path: KeyPath, origins: Origins) -> dict[str, Origin]:
+    return {key[-1]: at for key, at in origins.items() if key and key[:-1] == path}
 
 
 def _group_class(data: dict[str, Any], classes: dict[KeyPath, type]) -> type[LRGroupConfig]:

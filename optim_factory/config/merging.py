@@ -24,6 +24,7 @@ from optim_factory.config.tree import (
     as_node,
     from_node,
     lookup,
+    next_layer,
     split_key,
 )
 from optim_factory.errors import ConfigError
@@ -51,7 +52,7 @@ def _expand(document: Document, path: KeyPath, context: dict[str, Any]) -> None:
 
 
 def apply_override(merged: Document, override: object) -> Document:
-    origin = Origin(f"override {override!r:.100}")
+    origin = Origin(f"override {override!r:.100}", is_override=True)
     key, equals, text = str(override).partition("=")
     path = (ROOT, *split_key(key.strip().lstrip("+")))
     with blame_origins({(): origin}):
@@ -79,7 +80,8 @@ def apply_override(merged: Document, override: object) -> Document:
         except (OmegaConfBaseException, TypeError, ValueError, IndexError):
             fix = "Address an item that exists, such as lr_groups[0].lr, or assign the whole list."
             raise ConfigError("no such list item", fix=fix, key=key, value=value) from None
-    origins = merged.origins | assignment.origins
+    latest = origin._replace(layer=next_layer(merged.origins))
+    origins = merged.origins | {key: latest for key in assignment.origins if key}
     return Document(merged.data | from_node(node), origins, merged.classes)
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from optim_factory.config.group_keys import checked_settings
 from optim_factory.config.groups import LRGroupConfig
+from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.settings import (
     Settings,
     at_most_one,
@@ -19,7 +20,7 @@ from optim_factory.config.settings import (
     type_name,
 )
 from optim_factory.config.values import field_types, under
-from optim_factory.errors import ConfigError, warn
+from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS
 
 
@@ -60,6 +61,7 @@ class WidthConfig(Settings):
 class OptimizerConfig(Settings):
     """What every optimizer takes: the rate, clipping, groups and precision."""
 
+    _type_keys: ClassVar[tuple[str, ...]] = ("optimizer_type",)
     _build_keys: ClassVar[tuple[str, ...]] = ()
     """A subclass's keys that only the build reads. They are in no group and in no checkpoint."""
     _assumes_replicas: ClassVar[bool] = False
@@ -148,6 +150,7 @@ class OptimizerConfig(Settings):
         if self._shared_key("stack_order") and not self.layer_decay:
             problem, fix = "only layer_decay reads it", "Set layer_decay, or remove this."
             raise ConfigError(problem, fix=fix, key="stack_order", value=self.stack_order)
+        self._derive_defaults()
         names = [group.name for group in self.lr_groups or ()]
         for index, name in enumerate(names):
             if name in names[:index]:
@@ -209,10 +212,12 @@ class OptimizerConfig(Settings):
         """What a parameter gets before groups, scales and no-decay rules."""
         return self.learning_rate, getattr(self, "weight_decay", None)
 
-    def _warn_of_idle_keys(self, has_groups: bool) -> None:
-        """Warns of settings that the rest of the config leaves without effect."""
-        if self.action_lr_keywords and not has_groups:
-            warn(
-                "optimizer.action_lr_keywords has no effect without action_expert_learning_rate "
-                "or train_action_expert_only."
+    def _refuse_idle_keys(self, has_groups: bool) -> None:
+        """Refuses a key that the rest of the config leaves without effect."""
+        if self.action_lr_keywords and not has_groups and "action_lr_keywords" in chosen_keys(self):
+            raise ConfigError(
+                "has no effect by itself",
+                fix="Add action_expert_learning_rate or train_action_expert_only, or remove it.",
+                key="optimizer.action_lr_keywords",
+                value=self.action_lr_keywords,
             )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from optim_factory.config.settings import Settings, default_of
-from optim_factory.config.tree import Origin, Origins, split_key
+from optim_factory.config.tree import Origin, Origins, next_layer, split_key
 from optim_factory.errors import CheckpointError, ConfigError
 
 
@@ -152,6 +152,7 @@ def origins_of(config: Any) -> Origins:
     in_code = Origin(type(config).__name__)
     provenance: tuple[Origins, dict[str, str]] = getattr(config, "_provenance", ({}, {}))
     loaded, values = provenance
+    in_code = in_code._replace(layer=next_layer(loaded))
     origins: Origins = {(): loaded.get((), in_code)} | {(name,): in_code for name in vars(config)}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)
@@ -162,6 +163,23 @@ def origins_of(config: Any) -> Origins:
         elif values.get(name) == repr(value):
             origins[(name,)] = Origin(origins[()].place, is_default=True)
             origins |= {key: at for key, at in loaded.items() if key[:1] == (name,)}
-        else:
-            origins[(name,)] = in_code._replace(is_default=repr(value) == repr(default_of(field)))
+        else:  # A list may have been edited in place, and an old pickle records no more.
+            is_untouched = repr(value) == repr(default_of(field))
+            is_derived = name in getattr(config, "_derived", ())
+            origins[(name,)] = in_code._replace(is_default=is_untouched or is_derived)
     return origins
+
+
+def stated(section: Settings) -> dict[str, Origin]:
+    """The keys that were written in a source, passed to the constructor or assigned, and where."""
+    own = ((key, at) for key, at in origins_of(section).items() if len(key) == 1)
+    return {key[0]: at for key, at in own if not at.is_default}
+
+
+def stated_keys(section: Settings) -> set[str]:
+    return set(stated(section))
+
+
+def chosen_keys(section: Settings) -> set[str]:
+    """The stated keys for which it is an error to have no effect."""
+    return {key for key, at in stated(section).items() if not at.is_written_out}

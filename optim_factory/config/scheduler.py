@@ -21,6 +21,14 @@ _ROUNDINGS: dict[str, Callable[[float], float]] = {
     "exact": float,
 }
 
+SPELLINGS = (
+    ("num_warmup_steps", "warmup_ratio"),
+    ("min_lr", "min_lr_ratio"),
+    ("num_stable_steps", "stable_ratio"),
+    ("num_decay_steps", "decay_ratio"),
+)
+"""Pairs of keys that say one thing in two ways."""
+
 Point = tuple[int | float | str, float]
 """Where a ramp has which value: at an update, or at a share of the horizon such as "50%"."""
 
@@ -28,6 +36,8 @@ Point = tuple[int | float | str, float]
 @dataclass
 class SchedulerConfig(Settings):
     """What every schedule takes: the horizon, the warm-up and the ramps."""
+
+    _type_keys: ClassVar[tuple[str, ...]] = ("scheduler_type",)
 
     scheduler_type: str = setting("cosine", "The registered schedule.")
     num_warmup_steps: int = setting(0, "Updates of warm-up.", ge=0)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.settings import check_fields, type_name
 from optim_factory.config.subclassing import ensure_dataclass
+from optim_factory.config.tree import Origin
 from optim_factory.config.values import build, coerce, field_types, under
-from optim_factory.errors import ConfigError, warn
+from optim_factory.errors import ConfigError, logger, warn
 from optim_factory.registry import SCHEDULERS, Registry
 
 
@@ -48,8 +50,15 @@ class Section(NamedTuple):
         with under(kind):
             return type_name(config, self.registry)
 
+    def first_keys(self) -> set[str]:
+        """The shared keys of the first release, which every saved config has."""
+        return {field.name for field in dataclasses.fields(self.base) if not field.kw_only}
+
     def build(
-        self, data: Mapping[str, Any], *, given_class: type | None = None, place: str = ""
+        self,
+        data: Mapping[str, Any],
+        given_class: type | None = None,
+        origins: Mapping[str, Origin] | None = None,
     ) -> Any:
         """A section as the class that its type selects, or as the user's own subclass of that."""
         kind = self.registry.kind
@@ -65,31 +74,45 @@ class Section(NamedTuple):
         if given_class and is_unregistered and issubclass(given_class, cls):
             cls = given_class
 
-        own = field_types(cls)
-        if not data.keys() <= own.keys():
+        if not data.keys() <= field_types(cls).keys():
             self.registry.names()  # The key may be a plugin's.
-        others = [key for key in data if key not in own and key in self.known_keys()]
+        origins = {key: (origins or {}).get(key, Origin("")) for key in (type_key, *data)}
         with under(kind):
-            config = build(
-                cls, {key: data[key] for key in data if key not in others} | {type_key: name}
-            )
+            data = self._without_other_types(cls, name, data, origins)
+            config = build(cls, {**data, type_key: name})
             check_fields(config)  # A user's __post_init__ may not call ours.
-        config._given = frozenset(data)
-        if others:
-            dropped = "; ".join(f"{kind}.{key}{_replacement(key, own)}" for key in others)
-            warn(f"{place}{place and ': '}{name} ignores these keys of other {kind}s: {dropped}")
+            config._given = frozenset(data)
+            config._derive_defaults()
         return config
+
+    def _without_other_types(
+        self, cls: type[Any], name: str, data: Mapping[str, Any], origins: Mapping[str, Origin]
+    ) -> dict[str, Any]:
+        """Drops the keys that an earlier type left behind. Any other type's key is an error."""
+        kind, own = self.registry.kind, field_types(cls)
+        others = [key for key in data if key not in own and key in self.known_keys()]
+        kept = {key: value for key, value in data.items() if key not in others}
+        for key in others:
+            at, hint = origins[key], _replacement(key, own)
+            if not at.is_written_out and cls._pass_on(name, kept, key, data[key]):
+                continue
+            dropped = f"{at.place}: {kind}.{key} is dropped, since {name} has no such key. {hint}"
+            if at.layer < origins[f"{kind}_type"].layer:
+                logger.warning(dropped.strip())
+            elif at.is_composed or at.is_written_out:
+                warn(dropped.strip())
+            else:
+                problem = f"is a key of another {kind}, and {name} would not read it"
+                fix = hint or f"Remove it, or set the {kind}_type that it is meant for."
+                raise ConfigError(problem, fix=fix, key=key, value=data[key])
+        return kept
 
 
 SCHEDULER_SECTION = Section(SCHEDULERS, SchedulerConfig)
 
 
 def _replacement(key: str, own: Mapping[str, Any]) -> str:
-    """Points from `betas` to `adamw_betas`, and back."""
-
-    def stem(name: str) -> str:
-        bare = name.removeprefix("adamw_").removeprefix("muon_")
-        return "learning_rate" if bare == "lr" else bare
-
-    same = [name for name in own if stem(name) == stem(key)]
-    return f" (use {' or '.join(same)})" if same else ""
+    """Points from `muon_lr` to `learning_rate`, and from `adamw_betas` to `betas`."""
+    bare = key.removeprefix("adamw_").removeprefix("muon_")
+    meant = "learning_rate" if bare == "lr" else bare
+    return f"Did you mean {meant!r}?" if meant in own else ""

@@ -8,7 +8,7 @@ import operator
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from optim_factory.config.subclassing import ensure_dataclass, prepare_fields
 from optim_factory.config.values import choose, coerce, field_types, under
@@ -64,10 +64,13 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 class Settings:
     """Checks every field on construction. A subclass adds rules in `__post_init__`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_given", "_provenance")  # Slots stay out of `vars()`.
+    # Slots stay out of `vars()`.
+    __slots__ = ("__dict__", "__weakref__", "_derived", "_given", "_provenance")
+    _type_keys: ClassVar[tuple[str, ...]] = ()
     if TYPE_CHECKING:
         _provenance: Any = dataclasses.field(init=False)
         _given: frozenset[str] = dataclasses.field(init=False)
+        _derived: frozenset[str] = dataclasses.field(init=False)
     else:
 
         def __setattr__(self, name: str, value: Any) -> None:
@@ -89,11 +92,16 @@ class Settings:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         ensure_dataclass(cls)
         config = super().__new__(cls)
-        # A key that the caller names counts as set, even at its default. A copy names every key.
+        # A key that the caller names is stated, even at its default. A class states its type.
         fields = [field for field in dataclasses.fields(cls) if field.init]
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
-        is_copy = len(kwargs) >= len(fields)
-        config._given = _given_before_replace() if is_copy else frozenset([*positional, *kwargs])
+        config._given = frozenset([*positional, *kwargs, *cls._type_keys])
+        config._derived = frozenset()
+        if len(kwargs) >= len(fields) and (original := _being_replaced()):
+            changed = (key for key in kwargs if kwargs[key] is not getattr(original, key))
+            config._given = original._given.union(changed)
+            config._derived = original._derived
+            config._provenance = getattr(original, "_provenance", ({}, {}))
         return config
 
     def __post_init__(self) -> None:
@@ -103,13 +111,26 @@ class Settings:
         """Replaces a value by its standard spelling, which does not count as setting it."""
         object.__setattr__(self, key, value)
 
+    @classmethod
+    def _pass_on(cls, name: str, keys: dict[str, Any], key: str, value: Any) -> bool:
+        """Whether the type `name` has a use for another type's key, and has put it among `keys`."""
+        return False
 
-def _given_before_replace() -> frozenset[str]:
-    """The keys that were set on the original, if `dataclasses.replace` is making this config."""
+    def _derive_defaults(self) -> None:
+        """Works out, with `_default_to`, the defaults that depend on other keys."""
+
+    def _default_to(self, key: str, value: Any) -> None:
+        self._respell(key, value)
+        self._derived |= {key}
+
+
+def _being_replaced() -> Settings | None:
+    """The original, if `dataclasses.replace` is making this config. It passes every key."""
     caller = sys._getframe(2)
     if caller.f_globals is not vars(dataclasses):
-        return frozenset()
-    return getattr(caller.f_locals[caller.f_code.co_varnames[0]], "_given", frozenset())
+        return None
+    original = caller.f_locals[caller.f_code.co_varnames[0]]
+    return original if isinstance(original, Settings) else None
 
 
 def check_fields(config: Any) -> None:

@@ -123,7 +123,10 @@ class _Copier:
             return Interpolation(value if interpolate else literal(value))
         if isinstance(value, DictConfig | ListConfig):
             is_root = not path and _compat.is_root(value)
-            return self.copy(_node_items(value, from_node(value), is_root), path, interpolate=True)
+            outside, self._origin = self._origin, self._origin._replace(is_composed=True)
+            items = self.copy(_node_items(value, from_node(value), is_root), path, interpolate=True)
+            self._origin = outside
+            return items
         if isinstance(value, Mapping):
             return {
                 str(key): self.copy(item, (*path, str(key)), interpolate=interpolate)

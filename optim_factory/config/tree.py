@@ -49,9 +49,20 @@ class Origin(NamedTuple):
     """How a source in another framework's format was read."""
     anchors: tuple[KeyPath, ...] = ()
     """The keys that a YAML alias or `<<` takes this one's value from."""
+    layer: int = 0
+    """Higher for a source that was merged later."""
+    is_written_out: bool = False
+    """Its section lists every key, as `save_config` writes it, so nobody may have chosen it."""
+    is_composed: bool = False
+    """It came in an OmegaConf node, whose own sources we cannot tell apart."""
+    is_override: bool = False
 
 
 Origins = dict[KeyPath, Origin]
+
+
+def next_layer(origins: Origins) -> int:
+    return 1 + max((at.layer for at in origins.values()), default=0)
 
 
 @dataclass
@@ -89,8 +100,11 @@ class Document:
                     key=getattr(error, "full_key", None) or "",
                     source=top.origins[()].place,
                 ) from None
+        above = next_layer(self.origins)
         set_by_top = {
-            key: at for key, at in top.origins.items() if not is_missing(lookup(top.data, key))
+            key: at._replace(layer=above + at.layer)
+            for key, at in top.origins.items()
+            if not is_missing(lookup(top.data, key))
         }
         lists = {key for key in set_by_top if isinstance(lookup(top.data, key), list)}
         kept = {

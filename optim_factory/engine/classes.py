@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig, setting
+from optim_factory.config.provenance import stated_keys
 from optim_factory.config.values import coerce, under
 from optim_factory.engine.checkpoint.foreign import add_record
 from optim_factory.engine.table import Group
@@ -38,6 +39,7 @@ class ClassConfig(OptimizerConfig):
 
     registered_class: ClassVar[type[Optimizer] | None] = None
 
+    learning_rate: float = setting(1e-4, "Its `lr`. Omitted: its own, if it has one.", ge=0)
     weight_decay: float | None = setting(None, "Its `weight_decay`. Omitted: its own.", ge=0)
     args: dict[str, Any] = setting({}, "Its other arguments, by name.")
 
@@ -57,6 +59,28 @@ class ClassConfig(OptimizerConfig):
         decays = [self.weight_decay, *(group.weight_decay for group in self.lr_groups or ())]
         if any(decays) and not (takes_any or "weight_decay" in known):
             raise ConfigError(f"{cls.__name__} has none", fix="Remove it.", key="weight_decay")
+
+    @classmethod
+    def _pass_on(cls, name: str, keys: dict[str, Any], key: str, value: Any) -> bool:
+        if key not in _arguments(cls.registered_class or _import_class(name))[0]:
+            return False
+        with under("args"):
+            args = coerce(keys.get("args", {}), dict)
+        if key in args:
+            fix = f"Set args.{key} alone."
+            raise ConfigError("is in `args` too", fix=fix, key=key, value=value)
+        keys["args"] = {**args, key: value}
+        return True
+
+    def _derive_defaults(self) -> None:
+        """Classes differ by orders of magnitude: Adadelta's and Prodigy's learning rate is 1."""
+        if "learning_rate" in stated_keys(self):
+            return
+        inits = (vars(base).get("__init__") for base in self.optimizer_class().__mro__[:-1])
+        named = (inspect.signature(init).parameters.get("lr") for init in inits if init)
+        own = next((each.default for each in named if each), None)
+        if isinstance(own, int | float):
+            self._default_to("learning_rate", float(own))
 
     def optimizer_class(self) -> type[Optimizer]:
         return self.registered_class or _import_class(self.optimizer_type)

@@ -37,7 +37,7 @@ def make_plan(
     planner = _Planner(model, config, strict=strict, thawed=thawed)
     params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
-        config._warn_of_idle_keys(has_groups=bool(planner.groups))
+        config._refuse_idle_keys(has_groups=bool(planner.groups))
         rates.warn_of_frozen_backbone(config)
     if strict and len(config._algorithms()) > 1:
         for key, group in planner.groups.items():

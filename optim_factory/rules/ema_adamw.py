@@ -10,6 +10,7 @@ from optim_factory import (
     register_rule,
     setting,
 )
+from optim_factory.config.provenance import chosen_keys
 from optim_factory.rules.adamw import AdamW, AdamWConfig
 from optim_kernels import updates
 
@@ -22,11 +23,11 @@ class EmaAdamWConfig(AdamWConfig):
     optimizer_type: str = setting("ema_adamw", "The registered update rule.")
     ema_decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.weight_average and self.ema_decay != EmaAdamWConfig.ema_decay:
+    def _refuse_idle_keys(self, has_groups: bool) -> None:
+        super()._refuse_idle_keys(has_groups)
+        if self.weight_average and "ema_decay" in chosen_keys(self):
             problem, fix = "weight_average has a decay of its own", "Keep one of them."
-            raise ConfigError(problem, fix=fix, key="ema_decay", value=self.ema_decay)
+            raise ConfigError(problem, fix=fix, key="optimizer.ema_decay", value=self.ema_decay)
 
 
 @register_rule("ema_adamw", "fused_ema_adamw")

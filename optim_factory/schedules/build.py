@@ -16,8 +16,7 @@ from optim_factory.config import (
     blame,
     load_for_scheduler,
 )
-from optim_factory.config.loading import sets_learning_rate
-from optim_factory.config.provenance import shares_of_default_horizon
+from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.config.values import coerce
 from optim_factory.errors import ConfigError, warn
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
@@ -49,7 +48,7 @@ def build_scheduler(
     hyperparams = load_for_scheduler(cfg)
     config = _with_horizon(hyperparams.scheduler, num_training_steps)
     rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
-    if sets_learning_rate(hyperparams):
+    if "learning_rate" in stated_keys(hyperparams.optimizer):
         rate = hyperparams.optimizer.learning_rate
     whose = "config" if resumes_with_config(optimizer) else hyperparams.optimizer.resume_settings
 

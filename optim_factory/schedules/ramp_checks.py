@@ -46,7 +46,7 @@ def check_ramps(optimizer: Optimizer, recipe: Recipe, config: OptimizerConfig | 
 
 def check_rule_ramps(recipe: Recipe, config: OptimizerConfig) -> None:
     """Against the config of a rule, where there is no optimizer yet."""
-    decay = next((key for key in (DECAY, "muon_weight_decay") if hasattr(config, key)), None)
+    decay = next((key for key in ("muon_weight_decay", DECAY) if hasattr(config, key)), None)
     _check_on_config(recipe, config, config._group_keys() | ({DECAY: decay} if decay else {}))
 
 

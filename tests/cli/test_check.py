@@ -52,12 +52,9 @@ def test_an_error_is_one_line(cli, line, message):
     assert message in error
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [("betas=[0.9,0.9]", "use adamw_betas"), ("learning_rate=0.1", "no parameter uses")],
-)
-def test_a_warning_fails_only_a_strict_check(cli, override, message):
-    line = f"check optimizer.optimizer_type=dmuon optimizer.{override}"
+def test_a_warning_fails_only_a_strict_check(cli):
+    Path("merges.yaml").write_text("optimizer:\n  <<: {eps: 0.1}\n  <<: {eps: 0.2}\n")
+    line, message = "check merges.yaml", "line 3"
     result = cli(line)
     (warning,) = result.stderr.splitlines()
     assert (result.exit_code, cli(f"{line} --strict").exit_code) == (0, 1)

@@ -39,11 +39,10 @@ GROUP = {"name": "top", "include": ["head"], "lr": 0.5}
 BOTH = {"name": "both", "include": ["blocks"], "lr": 0.5}
 SCALE = {"match": "head", "scale": 3}
 SPLIT = {"match": r"blocks\.0\.weight", "parts": 2}
-DECAYS = {"weight_decay", "muon_weight_decay", "adamw_weight_decay"}
 ACTION = {"action_expert_learning_rate": 0.5}
 
 OPTIMIZER_CASES = {
-    "learning_rate": case(0.5, lr_groups=[GROUP]),  # dmuon reads it only beside groups.
+    "learning_rate": case(0.5),
     "max_grad_norm": case(100.0),
     "enable_grad_clip": case(False),
     "skip_nonfinite": case(False),
@@ -234,7 +233,7 @@ def trained(section, dtype=torch.float32, resumes=False):
     """What a short run with an overflow in it shows, by aspect."""
     keys, model = json.loads(section), model_of(dtype)
     own = field_types(OPTIMIZERS.classes[keys["optimizer_type"]])
-    visible = {"learning_rate": 0.05} | dict.fromkeys(own.keys() & DECAYS, 0.1)
+    visible = {"learning_rate": 0.05} | dict.fromkeys(own.keys() & {"weight_decay"}, 0.1)
     optimizer = build_optimizer(model, visible | keys)
     if resumes:
         other = build_optimizer(model, visible | keys | {"max_grad_norm": 0.01})

@@ -183,17 +183,6 @@ def test_a_replaced_list_is_not_blamed_for_its_successor(tmp_path):
     assert refusal(write(tmp_path, BASE), top).source == "dict"
 
 
-def test_keys_of_another_type_are_dropped_with_one_warning_that_names_the_key_to_use():
-    keys = {"optimizer_type": "dmuon", "betas": [0.5, 0.5], "weight_decay": 0.5, "fused": False}
-    with pytest.warns(UserWarning, match="dmuon ignores") as caught:
-        config = load_config({"optimizer": keys})
-    (warning,) = caught
-    assert "optimizer.betas (use adamw_betas)" in str(warning.message)
-    assert "(use muon_weight_decay or adamw_weight_decay)" in str(warning.message)
-    assert warning.filename == __file__
-    assert load_for_optimizer(config).optimizer == DMuonConfig()
-
-
 @pytest.mark.parametrize(
     ("override", "key", "value"),
     [

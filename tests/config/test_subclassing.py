@@ -64,8 +64,7 @@ def test_a_new_default_keeps_the_keys_limits(lion):
 
 
 def test_its_keys_are_known_before_it_is_first_used(lion):
-    with pytest.warns(UserWarning, match="adamw ignores.*rho"):
-        load_config({"optimizer": {"rho": 1}})
+    assert "a key of another optimizer" in refusal({"optimizer": {"rho": 1}}).problem
 
 
 def test_it_is_listed_before_it_is_first_used(lion):

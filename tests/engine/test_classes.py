@@ -106,7 +106,7 @@ def test_a_file_spells_its_arguments_and_loads_back(tmp_path):
     optimizer = build_optimizer(net(), config)
     expected = {"betas": (0.8, 0.9), "eps": 1e-6, "amsgrad": True}
     assert optimizer.defaults.items() >= expected.items()
-    assert build_scheduler(optimizer, config, num_training_steps=5).get_last_lr() == [1e-4]
+    assert build_scheduler(optimizer, config, num_training_steps=5).get_last_lr() == [1e-3]
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,6 @@ def test_errors_name_their_cause(keys, message):
         {"no_decay_params": ["typo"], "no_decay_fail_on_empty": False},
         {"no_decay_modules": ["typo"], "no_decay_fail_on_empty": False},
         {"lr_groups": [LRGroupConfig("a", 1, ["qkv", "typo"])]},
-        {"action_lr_keywords": ["typo"]},
     ],
 )
 def test_a_tolerated_dead_rule_warns(keys):
@@ -244,25 +243,16 @@ def test_dmuon_keeps_both_rates_under_a_scale_but_not_under_groups():
     config = DMuonConfig(muon_lr=4, adamw_lr=2, muon_weight_decay=0.5, adamw_weight_decay=0.25)
     config.lr_scaling_plan = [LRScaleConfig("blocks.1", 0.5)]
     assert halves(make_plan(Tiny(), config)) == [(4, 0.5), (2, 0.25), (2, 0.5), (1, 0.25)]
-    config.lr_scaling_plan, config.lr_groups = None, [LRGroupConfig("a", 7, ["blocks.1"])]
+    groups = [LRGroupConfig("a", 7, ["blocks.1"])]
+    config = DMuonConfig(muon_weight_decay=0.5, adamw_weight_decay=0.25, lr_groups=groups)
     before = copy.deepcopy(config)
-    with pytest.warns(UserWarning, match=r"muon_lr = 4.* or .*adamw_lr = 2.*lr_scaling_plan"):
-        plan = make_plan(Tiny(), config)
-    assert halves(plan) == [(1e-4, 0.5), (1e-4, 0.25), (7, 0.5), (7, 0.25)]
+    assert halves(make_plan(Tiny(), config)) == [(1e-4, 0.5), (1e-4, 0.25), (7, 0.5), (7, 0.25)]
     assert config == before
-
-
-def test_dmuon_warns_only_of_rates_that_were_set():
-    make_plan(Tiny(), DMuonConfig(learning_rate=1, lr_groups=[LRGroupConfig("a", 7, ["head"])]))
-    with pytest.warns(UserWarning, match="no parameter uses optimizer.learning_rate = 1"):
-        make_plan(Tiny(), DMuonConfig(learning_rate=1))
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        {"optimizer_type": "dmuon", "learning_rate": 0.5},
-        {"action_lr_keywords": ["0"]},
         {"lr_scaling_plan": [{"match": "absent", "fail_on_empty": False}]},
     ],
 )
