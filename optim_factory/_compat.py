@@ -280,6 +280,11 @@ class SchedulerBase(torch.optim.lr_scheduler.LRScheduler):
         self.step(epoch)
 
 
+def has_stepped(scheduler: torch.optim.lr_scheduler.LRScheduler) -> bool:
+    """Whether `get_last_lr()` has an answer."""
+    return hasattr(scheduler, "_last_lr")
+
+
 def rates_in(state: Mapping[str, Any]) -> Sequence[float]:
     """Those of the next update, in the state of one of torch's schedulers."""
     return tuple(state["_last_lr"])

@@ -7,7 +7,7 @@ import logging
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from optim_kernels.selection import OptimFactoryWarning as OptimFactoryWarning
 
@@ -65,6 +65,12 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
     items = list(names)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
+
+
+def as_lines(items: Sequence[str], limit: int = 12) -> str:
+    """The first few items, each on an indented line of its own."""
+    more = [f"and {len(items) - limit} more"] * (len(items) > limit)
+    return "".join(f"\n  {item}" for item in (*items[:limit], *more))
 
 
 def changed_settings(saved: Mapping[str, object], live: Mapping[str, object]) -> dict[str, str]:

@@ -20,8 +20,10 @@ from optim_factory.config import (
     blame,
     load_for_optimizer,
 )
+from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
+from optim_factory.engine.checkpoint.settings import comparable
 from optim_factory.engine.foreign import StepHooks
 from optim_factory.engine.foreign_checks import refuse_engine_options, refuse_unread_keys
 from optim_factory.engine.matrix_step import recipe_of
@@ -30,8 +32,10 @@ from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.replanning import Replanner
+from optim_factory.engine.run_start import RunStart
+from optim_factory.engine.state import NARROW
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, warn
 from optim_factory.plan import Plan
 from optim_factory.plan.checks import lacks_blocks
 from optim_factory.plan.planner import find_local
@@ -93,6 +97,7 @@ def build_optimizer(
             raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
         optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
 
+        record_start(timeline, hyperparams, optimizer)
         wrapping = _wrapping(model, config, process_group, norm_group)
         watch = ModelWatch(model, plan.params)
         _refuse_partial_depths(model, config, norm_group)
@@ -103,6 +108,7 @@ def build_optimizer(
         else:
             refuse_engine_options(config, options)
             refuse_unread_keys(config, optimizer)
+            _warn_of_rounding(config, optimizer)
             StepHooks(options, wrapping, watch, Replanner(model, config), timeline).install(
                 optimizer
             )
@@ -128,6 +134,14 @@ def timeline_of(plan: Plan, hyperparams: TrainHyperParams) -> Timeline:
     return Timeline(plan.params, groups, ramped_keys(hyperparams))
 
 
+def record_start(timeline: Timeline, hyperparams: TrainHyperParams, optimizer: Optimizer) -> None:
+    """Notes the config and the new groups' settings, for a later resume to compare with."""
+    section, groups = hyperparams.optimizer, optimizer.param_groups
+    seed = {"seed": hyperparams.seed} if "seed" in stated_keys(hyperparams) else {}
+    timeline.start = RunStart.of(section, section.resume_settings, **seed)
+    timeline.start.set_groups(groups, map(comparable, groups))
+
+
 def _wrapping(
     model: nn.Module,
     config: OptimizerConfig,
@@ -139,6 +153,17 @@ def _wrapping(
     return dataclasses.replace(
         wrapping, local_names=find_local(model, config), norm_group=norm_group
     )
+
+
+def _warn_of_rounding(config: OptimizerConfig, optimizer: Optimizer) -> None:
+    """Some packages' optimizers round with care, and a large learning rate needs none."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if config.precision == "auto" and any(param.dtype in NARROW for param in params):
+        warn(
+            f"{type(optimizer).__name__} updates 16-bit weights by itself. If it rounds to "
+            "nearest, as torch's optimizers do, small updates are lost. Use float32 weights or a "
+            "rule such as adamw, or accept that with `precision: native`."
+        )
 
 
 def _refuse_partial_depths(

@@ -98,14 +98,16 @@ class OptimizerConfig(Settings):
     )
     train_action_expert_only: bool = setting(False, "Freeze the parameters that are in no group.")
     precision: str = setting(
-        "native",
-        "How 16-bit weights are updated: as torch does, in fp32, or with stochastic rounding.",
-        choices=("native", "master", "stochastic"),
+        "auto",
+        "How 16-bit weights are updated. `auto` is `stochastic` for bfloat16 and `master` for "
+        "float16. `native` rounds to nearest as torch does, which loses small updates.",
+        choices=("auto", "native", "master", "stochastic"),
     )
     resume_settings: str = setting(
-        "checkpoint",
-        "Whose settings hold when a checkpoint's differ. The moments are kept either way.",
-        choices=("checkpoint", "config"),
+        "auto",
+        "Whose settings hold after a load. `auto` takes the keys that the config has changed "
+        "since the run last started, and keeps the checkpoint's other values.",
+        choices=("auto", "checkpoint", "config"),
     )
     _: KW_ONLY
     cautious_weight_decay: bool = setting(
@@ -125,6 +127,9 @@ class OptimizerConfig(Settings):
         choices=("global", "algorithm"),
     )
     skip_spikes: SkipSpikesConfig | None = setting(None, "Skip and count a step that is a spike.")
+    max_consecutive_skips: int | None = setting(
+        50, "So many steps in a row with NaN or inf gradients raise an error; null is off.", gt=0
+    )
     weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
     stack_order: list[str] = setting(
         [], "For `layer_decay`: regexes of the stacks of blocks, from input to output.", regex=True

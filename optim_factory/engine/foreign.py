@@ -79,6 +79,7 @@ class StepHooks:
             getattr(optimizer, f"register_{kind}_hook")(hook)
         if self._options.skip_spikes or self._timeline.has_stages:
             saving.add_record(optimizer.param_groups)
+        self._write_progress(optimizer.param_groups)
         self._publish(optimizer)
 
     def _hooks(self) -> dict[str, Callable[..., Any]]:
@@ -115,7 +116,8 @@ class StepHooks:
     def _set_state(self, alive: weakref.ref[Optimizer], state: dict[str, Any]) -> None:
         """A `load_state_dict` of its own may run no hooks, as bitsandbytes' does. It ends here."""
         optimizer: Any = alive()
-        self._live_groups = optimizer.param_groups
+        if self._live_groups is not optimizer.param_groups and "param_groups" in state:
+            state = {**state, "param_groups": self._to_load(optimizer, state["param_groups"])}
         optimizer.__class__.__setstate__(optimizer, state)
         self._after_load(optimizer)
 
@@ -149,8 +151,12 @@ class StepHooks:
     def _progress(self) -> dict[str, Any]:
         return {"update": self._timeline.update, **self._guard.progress(self._options)}
 
+    def _write_progress(self, groups: list[Group]) -> None:
+        """For a `state_dict()` of its own that runs no hooks."""
+        saving.write_progress(groups, self._progress(), self._timeline.start)
+
     def _on_save(self, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-        packed = saving.finish(packed, self._progress())
+        packed = saving.finish(packed, self._progress(), self._timeline.start)
         if self._timeline.update or not (self._timeline.has_stages or self._average):
             return packed
         # torch keeps no state for a group that is still waiting.
@@ -159,16 +165,22 @@ class StepHooks:
         return as_template(packed, waiting, can_regroup=False)
 
     def _on_load(self, optimizer: Optimizer, packed: dict[str, Any]) -> None:
-        self._beside, self._live_groups = saving.progress_beside(packed), optimizer.param_groups
-        packed["param_groups"], _ = unpack_groups(packed["param_groups"])
+        self._beside = saving.progress_beside(packed)
+        packed["param_groups"] = self._to_load(optimizer, unpack_groups(packed["param_groups"])[0])
         if self._average:
             self._average.before_load(packed)
 
+    def _to_load(self, optimizer: Optimizer, saved: list[Group]) -> list[Group]:
+        self._live_groups = optimizer.param_groups
+        return saving.resume_settings(saved, self._live_groups, self._beside, self._timeline)
+
     def _after_load(self, optimizer: Optimizer) -> None:
-        progress = self._beside | saving.progress_in(optimizer.param_groups)
+        groups = optimizer.param_groups
+        progress = self._beside | saving.progress_in(groups)
         self._guard.resume(progress)
         self._timeline.update = progress.get("update", self._timeline.update)
-        saving.restore(optimizer.param_groups, self._live_groups)
+        saving.restore(groups, self._live_groups)
+        self._write_progress(groups)
         if self._average:
             self._average.after_load(optimizer)
         else:
@@ -252,7 +264,7 @@ class StepHooks:
         self._publish(optimizer)
         if decisions is None or (decisions[0].skip is not None and decisions[0].skip):
             self._reveal()
-            saving.write_progress(groups, self._progress())  # For a state_dict() without hooks.
+            self._write_progress(groups)
             self._hide(groups)
         else:
             for info, tensor in zip(table.params, values, strict=True):

@@ -19,7 +19,7 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     if any(group.state_dtype == "int8" for group in config._groups()):
         options = dataclasses.replace(options, state_dtype="int8")
     for key in ("precision", "cautious_weight_decay", "state_dtype"):
-        if (value := getattr(options, key)) != getattr(Options, key):
+        if (value := getattr(options, key)) not in (getattr(Options, key), "native"):
             raise ConfigError(
                 f"only rules have it, and {config.optimizer_type} is an optimizer of its own",
                 fix="Remove the key, or write the update as a Rule.",

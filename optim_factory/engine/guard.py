@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ from optim_factory.errors import logger
 from optim_kernels.lists import pick, where_none, without
 from optim_kernels.operands import StepDecision
 
-LONG_STREAK = 20  # A GradScaler's first overflows end sooner: it starts at 2**16 and halves.
 _SHARED_BY_STAGES = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")
 _FIX = (
     "Nothing was changed. Give every rank the same config, model, schedule and checkpoint, and a "
@@ -62,6 +60,7 @@ class Guard:
         self.resumed_at = 0
         """The step count of the last checkpoint loaded: every rank must have loaded it."""
         self._streak = 0
+        """How many of the latest steps had a NaN or inf gradient."""
         self._pending: deque[tuple[Callable[[bool], list[float] | None], bool, Fingerprint]] = (
             deque()
         )
@@ -78,25 +77,29 @@ class Guard:
     def progress(self, options: Options) -> dict[str, Any]:
         """What a checkpoint keeps."""
         spikes = {"spikes": self._spikes.saved()} if options.skip_spikes else {}
-        return {"skipped_steps": self.settled().skipped, **spikes}
+        return {"skipped_steps": self.settled().skipped, "streak": self._streak, **spikes}
 
     def resume(self, progress: dict[str, Any]) -> None:
         self.settled().skipped = progress.get("skipped_steps", 0)
+        self._streak = progress.get("streak", 0)
         self._spikes = SpikeWindow(**progress.get("spikes", {}))
 
     def settled(self, wait: bool = True) -> Guard:
         """Take in the outcomes that have arrived; with `wait`, all of them."""
         while self._pending and (outcome := self._pending[0][0](wait)) is not None:
             _, measured, fingerprint = self._pending.popleft()
-            norm, skipped, ranks_differ = outcome
+            norm, skipped, ranks_differ, overflowed = outcome
+            self._streak = self._streak + 1 if overflowed else 0
             self.norm = norm if measured else None
             self._accepted = not skipped
             if ranks_differ:
                 self._mismatch = fingerprint
             elif skipped:
-                self._count_skip(norm)
+                self.skipped += 1
+                logger.warning(
+                    "Skipped a step with gradient norm %s (%d so far).", norm, self.skipped
+                )
             else:
-                self._streak = 0
                 self._clip_watch.observe(norm)
         return self
 
@@ -129,18 +132,22 @@ class Guard:
             scales = loss.scale.to(norms).reshape(()).reciprocal().expand_as(norms)
             norms = norms * scales
         norm = _combine(norms) if len(norms) > 1 else norms[0]
+        overflowed = skip | ~norm.isfinite()
+        if (options.max_grad_norm or math.inf) > step.largest_norm:
+            overflowed = overflowed | (norm > step.largest_norm)
         if options.skip_spikes:
             skip = skip | self._spikes.is_spike(norm, skip, thawed, options.skip_spikes)
         if options.skip_nonfinite:
-            skip = skip | ~norm.isfinite()
-            if (options.max_grad_norm or math.inf) > step.largest_norm:
-                skip = skip | (norm > step.largest_norm)
+            skip = skip | overflowed
         if options.max_grad_norm > 0:
             clips = (options.max_grad_norm / (norms + 1e-6)).clamp_max(1.0)
             scales = clips if scales is None else clips * scales
 
-        outcome = torch.stack([norm, skip.to(norm), ranks_differ.to(norm)])
+        outcome = torch.stack([norm, skip.to(norm), ranks_differ.to(norm), overflowed.to(norm)])
         self._pending.append((table.backend(table.home).fetch(outcome), measured, fingerprint))
+        # Waiting only near the limit spares the device, and has all ranks raise at the same step.
+        if self._streak + len(self._pending) >= (options.max_consecutive_skips or math.inf):
+            check_streak(self.settled()._streak, options)
         if table.ranks:
             self._check_replicas(table, step.grads)
         factors = [None] * len(norms) if scales is None else scales.float().unbind()
@@ -209,17 +216,15 @@ class Guard:
             read = {key: v.item() if isinstance(v, Tensor) else v for key, v in fingerprint.items()}
             table.ranks.agree({**read, **table.describe()}, _FIX)
 
-    def _count_skip(self, norm: float) -> None:
-        self.skipped += 1
-        self._streak += 1
-        logger.warning("Skipped a step with gradient norm %s (%d so far).", norm, self.skipped)
-        if self._streak % LONG_STREAK == 0:
-            message = (
-                f"The last {self._streak} steps were all skipped for NaN or inf gradients: the "
-                "model is not training. Check the loss and the data, or lower the learning rate."
-            )
-            logger.error(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+def check_streak(streak: int, options: Options) -> None:
+    """The default limit outlasts a GradScaler's first overflows: it starts at 2**16 and halves."""
+    if streak >= (options.max_consecutive_skips or math.inf):
+        raise RuntimeError(
+            f"The last {streak} steps all had NaN or inf gradients, so the model is not training. "
+            "Check the loss and the data, or lower the learning rate. To go on regardless, raise "
+            "max_consecutive_skips or set it to null."
+        )
 
 
 def _local_norms(step: Step, measured: bool) -> Tensor:

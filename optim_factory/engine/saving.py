@@ -121,7 +121,10 @@ class SavingOptimizer(StatefulOptimizer):
             name_pieces(self.param_groups, self._options, self._timeline)
 
     def _go_on_from(self, resumed: checkpoint.Resumed, table: ParamTable) -> None:
-        write_settings(self.param_groups, resumed.groups)
+        write_settings(self.param_groups, [group.settings for group in resumed.groups])
+        resumed.precedence.record_start()
+        if start := self._timeline.start:
+            start.set_groups(self.param_groups, (group.configured for group in resumed.groups))
         self._pieces.restore(self.param_groups, resumed.calls)
         self._cycling.accept(self.param_groups)
         self._timeline.set_stages(resumed.stages)

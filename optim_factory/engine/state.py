@@ -96,7 +96,7 @@ def tensor_specs(
 ) -> dict[str, TensorSpec]:
     """All the state of a parameter but its `step`. Only a matrix rule goes by the `view`."""
     wide = torch.promote_types(dtype, torch.float32)
-    mastered = options.precision == "master" and dtype in NARROW
+    mastered = options.precision_of(dtype) == "master"
     as_matrices = view if isinstance(rule, MatrixRule) else MatrixView()
     in_codes = wants_int8(rule, options) and small_state.suits(shape, dtype, as_matrices)
     specs: dict[str, TensorSpec] = {}

@@ -27,7 +27,7 @@ from optim_factory.engine.state import State, TensorSpec
 from optim_factory.engine.table import Group, ParamTable
 from optim_factory.engine.timeline import Timeline
 from optim_factory.engine.torch_keys import MomentumCycle, refuse_unknown
-from optim_factory.errors import ConfigError, logger
+from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from optim_factory.registry import OPTIMIZERS
 from optim_kernels.operands import Noise
@@ -95,11 +95,6 @@ class StatefulOptimizer(Optimizer):
         table = self._new_table()  # Not kept: a trainer may yet replace the weights that it holds.
         self._added = dict.fromkeys(id(info.param) for info in table.params)
         self._planned_matrices = {info.name for info in table.params if len(info.shape) > 1}
-        if options.precision == "native" and any(p.param.itemsize == 2 for p in table.params):
-            logger.warning(
-                "Under `precision: native`, 16-bit weights lose small updates and most weight "
-                "decay. `master` and `stochastic` keep them."
-            )
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -167,7 +162,7 @@ class StatefulOptimizer(Optimizer):
         self._table, self._is_bound = table, True
         self._has_codes = any(state.wants_int8(rule, self._options) for rule in rules)
         self._noises = None
-        if self._options.precision == "stochastic":
+        if "stochastic" in map(self._options.precision_of, table.dtypes):
             self._noises = [state.noise(info, self._options.seed) for info in table.params]
         return table
 

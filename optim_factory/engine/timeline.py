@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from optim_factory.config import LRGroupConfig
+from optim_factory.engine.run_start import RunStart
 from optim_factory.engine.table import Group
 from optim_factory.plan import ParamPlan
 
@@ -23,6 +24,9 @@ class Clock(Protocol):
 
 class Timeline:
     """Every optimizer from `build_optimizer` has one, as `_timeline`."""
+
+    start: RunStart | None = None
+    """None for an optimizer that was built without a config."""
 
     def __init__(
         self,

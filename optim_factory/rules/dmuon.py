@@ -80,6 +80,11 @@ class DMuonConfig(MatrixKeys):
                 value=getattr(self, key),
             )
         given = stated(self)
+        if "learning_rate" not in given and any(group.lr is None for group in self._groups()):
+            warn(
+                "Beside lr groups, dmuon trains at learning_rate, which is left at its default of "
+                f"{self.learning_rate}, and not at muon_lr and adamw_lr. State learning_rate."
+            )
         for shared, keys in _SERVED.items():
             at, value = given.get(shared), getattr(self, shared)
             is_used = value is None or any(getattr(self, key) == value for key in keys)

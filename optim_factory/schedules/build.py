@@ -20,7 +20,13 @@ from optim_factory.config.provenance import shares_of_default_horizon, stated_ke
 from optim_factory.config.values import coerce
 from optim_factory.errors import ConfigError, warn
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
-from optim_factory.schedules.optimizers import resumes_with_config, timeline_of
+from optim_factory.schedules import resume
+from optim_factory.schedules.optimizers import (
+    group_name,
+    resumes_with_config,
+    start_of,
+    timeline_of,
+)
 from optim_factory.schedules.plateau import PlateauScheduler, PlateauSchedulerConfig
 from optim_factory.schedules.ramp_checks import check_ramps, check_rule_ramps
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
@@ -38,6 +44,7 @@ def build_scheduler(
         cfg: Anything that `load_config` takes, or the scheduler section alone. Where it sets no
             `learning_rate`, `min_lr` and `lr_start` are relative to the optimizer's own.
         num_training_steps: The horizon, where `cfg` has none, or only another framework's default.
+            It is an error if the run would go on past the config's horizon at a learning rate of 0.
 
     Raises:
         ConfigError: The config is invalid or does not fit the optimizer, or the schedule needs a
@@ -50,15 +57,35 @@ def build_scheduler(
     rate = float(optimizer.defaults.get("lr") or optimizer.param_groups[0]["lr"])
     if "learning_rate" in stated_keys(hyperparams.optimizer):
         rate = hyperparams.optimizer.learning_rate
-    whose = "config" if resumes_with_config(optimizer) else hyperparams.optimizer.resume_settings
+    length = num_training_steps if isinstance(num_training_steps, int | float) else 0
 
     with blame(hyperparams):
         SCHEDULERS.builder(config.scheduler_type)  # Its error has the whole key already.
         groups = _schedules(_lr_groups(optimizer, hyperparams), rate)
-        check_ramps(optimizer, Recipe(config, rate, groups), hyperparams.optimizer)
+        recipe = Recipe(config, rate, groups)
+        check_ramps(optimizer, recipe, hyperparams.optimizer)
+        if recipe.ends_before(length, (group_name(optimizer, g) for g in optimizer.param_groups)):
+            raise ConfigError(
+                f"the run is to take {num_training_steps} updates, and those after the schedule's "
+                "end would have a learning rate of 0",
+                fix="Remove the key, so that the schedule spans the run, or shorten the run.",
+                key="scheduler.num_training_steps",
+                value=config.num_training_steps,
+            )
         _warn_of_other_rate(optimizer, config, rate)
         cls = PlateauScheduler if isinstance(config, PlateauSchedulerConfig) else Scheduler
-        return cls(optimizer, config, rate, whose, groups)
+        start = resume.start_of(
+            recipe, _resume_settings(optimizer, hyperparams), start_of(optimizer)
+        )
+        return cls(optimizer, recipe, start, length)
+
+
+def _resume_settings(optimizer: Optimizer, hyperparams: TrainHyperParams) -> str:
+    """The scheduler section alone does not say, and then the optimizer's choice holds."""
+    if resumes_with_config(optimizer):
+        return "config"
+    is_stated = "resume_settings" in stated_keys(hyperparams.optimizer)
+    return ((None if is_stated else start_of(optimizer)) or hyperparams.optimizer).resume_settings
 
 
 def build_recipe(hyperparams: TrainHyperParams, horizon: int) -> Recipe:

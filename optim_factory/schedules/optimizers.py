@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
+from optim_factory.engine.run_start import RunStart
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
 from optim_factory.plan import ParamPlan
@@ -46,9 +47,26 @@ def rules_of(optimizer: Optimizer) -> GroupRules | None:
 
 
 def resumes_with_config(optimizer: Optimizer) -> bool:
-    """Whether its own load keeps the live settings. torch's always take the checkpoint's."""
-    options = getattr(innermost(optimizer), "_options", None)
-    return isinstance(options, Options) and options.resume_settings == "config"
+    """Whether its own load keeps the live settings."""
+    holder = start_of(optimizer) or getattr(innermost(optimizer), "_options", None)
+    return isinstance(holder, Options | RunStart) and holder.resume_settings == "config"
+
+
+def start_of(optimizer: Optimizer) -> RunStart | None:
+    timeline = timeline_of(optimizer)
+    return timeline.start if timeline else None
+
+
+def complete_edits(optimizer: Optimizer) -> None:
+    """An edit of one of our optimizer's groups may be meant for others too."""
+    if isinstance(inner := innermost(optimizer), RuleOptimizer):
+        inner._follow_edits()
+
+
+def may_write_rates(optimizer: Optimizer) -> bool:
+    """Whether its own `step()` may set `lr`, as some packages' do for a warm-up of their own."""
+    inner = innermost(optimizer)
+    return not (rules_of(inner) or type(inner).__module__.startswith("torch.optim."))
 
 
 def plans_of(optimizer: Optimizer, group: Group) -> list[ParamPlan]:

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsFloat
 
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from optim_factory.config import setting
@@ -15,7 +14,6 @@ from optim_factory.plan.records import BASE_GROUP
 from optim_factory.registry import register_scheduler, register_scheduler_config
 from optim_factory.schedules import state
 from optim_factory.schedules.curves import Curve, floor_of
-from optim_factory.schedules.hooks import add_hook
 from optim_factory.schedules.recipe import Recipe
 from optim_factory.schedules.scheduler import Scheduler
 
@@ -66,7 +64,7 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
     def step(self, metrics: SupportsFloat | None = None) -> None:  # type: ignore[override]
         """Takes a metric. Without one it does nothing in training, and previews the warm-up."""
         if metrics is not None:
-            self._settle()
+            self._catch_up()
             self._updates_since_step = 0
             self._history = self._history_after(float(metrics))
             self._write()
@@ -106,17 +104,15 @@ class PlateauScheduler(Scheduler, ReduceLROnPlateau):
         margin = config.threshold * (abs(best) if config.threshold_mode == "rel" else 1)
         return sign * (metric - best) > margin
 
-    def _attach(self) -> None:
-        super()._attach()
-        add_hook(self.optimizer, Optimizer.register_step_post_hook, self._after_update)
-
     def _before_update(self) -> None:
         self._is_updating = not self._is_dry_run()
         super()._before_update()
 
     def _after_update(self) -> None:
+        super()._after_update()
         if self._is_updating:
             self._is_updating = False
+            self._follow_edits()
             self._advance()
 
     def _warn_if_held_back(self) -> None:

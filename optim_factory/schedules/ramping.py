@@ -58,7 +58,7 @@ class RampWriter:
         self._match_groups()
         return [notes.follows for notes in self._notes]
 
-    def restart(self, followers: Sequence[Mapping[str, bool]], resume_settings: str) -> None:
+    def restart(self, followers: Sequence[Mapping[str, bool]], follows_config: bool) -> None:
         """Takes back what was written, and goes on with a checkpoint's followers.
 
         Where the config's settings hold, they have the say over the groups that they planned.
@@ -68,7 +68,7 @@ class RampWriter:
             notes.undo()
         if len(followers) == len(self._notes):
             for notes, saved in zip(self._notes, followers, strict=True):
-                if resume_settings == "checkpoint" or not plans_of(self._optimizer, notes.group):
+                if not (follows_config and plans_of(self._optimizer, notes.group)):
                     notes.follows |= saved
 
     def forget_values(self) -> None:

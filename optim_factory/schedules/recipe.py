@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from optim_factory.config import LRGroupConfig, SchedulerConfig
@@ -88,6 +88,20 @@ class Recipe:
             return 0.0
         start, _, curve = self.tracks.get(group, self.tracks[BASE_GROUP])
         return curve(t - start)
+
+    def is_warming_up(self, t: int, group: str) -> bool:
+        start, section, _ = self.tracks.get(group, self.tracks[BASE_GROUP])
+        return t - start < section.warmup_length()
+
+    def peak_scale(self, group: str) -> float:
+        return self.tracks.get(group, self.tracks[BASE_GROUP]).section.peak_scale
+
+    def ends_before(self, length: float, groups: Iterable[str]) -> bool:
+        """Whether a run of so many updates would end with a learning rate of 0 in all groups."""
+        horizon = self.config.num_training_steps
+        if not horizon or length <= horizon:
+            return False
+        return not any(self.multiplier(horizon, group) for group in groups)
 
     def ramps(self, group: str) -> dict[str, Ramp]:
         """The run's ramps, and over them the group's own."""

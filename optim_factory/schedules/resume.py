@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 from optim_factory.config import SchedulerConfig
+from optim_factory.config.scheduler import SPELLINGS, DecayKeys
 from optim_factory.config.sections import SCHEDULER_SECTION
 from optim_factory.config.values import field_types
+from optim_factory.engine.run_start import Difference, Precedence, RunStart
 from optim_factory.engine.table import Group
-from optim_factory.errors import CheckpointError, changed_settings, listed
+from optim_factory.errors import CheckpointError, ConfigError, changed_settings, listed
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
 from optim_factory.schedules.state import Details, settings_of
@@ -19,18 +21,12 @@ from optim_factory.schedules.state import Details, settings_of
 _NEWER_KEYS: Details = {"ramps": None, "hold_on_skip": False, "decay_ratio": None}
 """The keys that format 1 may lack, each with the value that it had there."""
 _WARMUP_KEYS = ("num_warmup_steps", "num_training_steps", "warmup_ratio", "warmup_rounding")
-_OUTCOMES = {
-    "config": "The config's schedule holds, from the checkpoint's update on.",
-    "checkpoint": "The checkpoint's schedule holds. To take the new one, set "
-    "`optimizer.resume_settings: config`.",
-}
 
 
 class Resumed(NamedTuple):
     recipe: Recipe
     """The one to go on with."""
-    edits: list[str]
-    """Lines that tell of edited settings."""
+    differences: list[Difference]
     rates: list[float]
     initial_rates: list[float]
     followers: list[dict[str, bool]]
@@ -62,23 +58,28 @@ def details_of(recipe: Recipe) -> Details:
     }
 
 
-def fits_format_1(recipe: Recipe) -> bool:
-    """Whether a reader that skips every newer key would still go on alike."""
-    config = recipe.config
-    has_ratio = hasattr(config, "decay_ratio") and config._shared_key("decay_ratio") is not None
-    return recipe.is_one_curve and not (recipe.kept_warmups or recipe.holds_on_skip or has_ratio)
+def start_of(recipe: Recipe, resume_settings: str, optimizers: RunStart | None) -> RunStart:
+    """The learning rate counts as stated only where the optimizer too would take a new one."""
+    outside = {"lr_groups": details_of(recipe)["groups"]}
+    if optimizers and "learning_rate" in optimizers.stated:
+        outside["learning_rate"] = recipe.learning_rate
+    return RunStart.of(recipe.config, resume_settings, **outside)
 
 
-def read(live: Recipe, details: Details, step: int, resume_settings: str) -> Resumed:
+def values_of(recipe: Recipe) -> Details:
+    return settings_of(recipe.config) | {"learning_rate": recipe.learning_rate}
+
+
+def read(live: Recipe, details: Details, step: int, precedence: Precedence) -> Resumed:
     """What a saved state means for a scheduler whose recipe is `live`. It changes nothing."""
     rates = [(float(rate), float(initial)) for rate, initial in details["rates"]]
-    recipe, edits = live, []
+    recipe, differences = live, []
     if details["settings"] is not None:
-        recipe = _continued(live, details, step, resume_settings)
-        edits = _report(live, recipe, details, resume_settings)
+        recipe = _continued(live, details, step, precedence)
+        differences = list(_differences(live, recipe, details, precedence))
     return Resumed(
         recipe,
-        edits,
+        differences,
         [rate for rate, _ in rates],
         [initial for _, initial in rates],
         [dict(keys) for keys in details.get("followers", ())],
@@ -91,34 +92,32 @@ def is_same(rate: SupportsFloat, other: SupportsFloat) -> bool:
     return math.isclose(rate, other, rel_tol=1e-5)  # A tensor rate is rounded.
 
 
-def jumps(step: int, names: Sequence[str], old: Sequence[float], new: Sequence[float]) -> list[str]:
-    """A line that tells of the groups whose rate is not the checkpoint's, if there are any."""
+def jumps(step: int, names: Sequence[str], old: Sequence[float], new: Sequence[float]) -> str:
+    """A sentence on the groups whose learning rate is not the checkpoint's, if there are any."""
     rates = list(zip(names, old, new, strict=False))
     changes = {
         f"from {before:.6g} to {after:.6g} in the group {name!r}": None
         for name, before, after in (rates if len(old) == len(names) else rates[:1])
         if not is_same(before, after)
     }
-    return [f"At update {step} the rate jumps {listed(changes)}."] if changes else []
+    return f"At update {step} the rate jumps {listed(changes)}." if changes else ""
 
 
-def _continued(live: Recipe, details: Details, step: int, resume_settings: str) -> Recipe:
-    if resume_settings == "config":
+def _continued(live: Recipe, details: Details, step: int, precedence: Precedence) -> Recipe:
+    if precedence.mode == "config":
         recipe = Recipe(live.config, live.learning_rate, live.groups)
     else:
-        recipe = _checkpoints(live, details)
+        try:
+            recipe = _merged(live, details, precedence)
+        except ConfigError as error:
+            if not precedence.changed:
+                raise
+            raise CheckpointError(
+                "The config's changes do not fit the checkpoint's other settings, and nothing was "
+                f"loaded: {error}"
+            ) from None
     kept = dict(_finished_warmups(recipe, details, step))
     return Recipe(recipe.config, recipe.learning_rate, recipe.groups, kept) if kept else recipe
-
-
-def _report(live: Recipe, recipe: Recipe, details: Details, resume_settings: str) -> list[str]:
-    if not (edits := [f"  {edit}" for edit in _edits(live, details)]):
-        return []
-    lines = ["The schedule differs from the checkpoint's:", *edits, _OUTCOMES[resume_settings]]
-    for name, length in recipe.kept_warmups.items():
-        whose = "" if name == BASE_GROUP else f" of the group {name!r}"
-        lines.append(f"The warm-up{whose} is over, and keeps its length of {length} updates.")
-    return lines
 
 
 def _record(group: GroupSchedule) -> dict[str, Any]:
@@ -130,21 +129,28 @@ def _saved_group(details: Details, name: str) -> dict[str, Any]:
     return record
 
 
-def _checkpoints(live: Recipe, details: Details) -> Recipe:
-    saved = details["settings"]
+def _merged(live: Recipe, details: Details, precedence: Precedence) -> Recipe:
+    """The checkpoint's recipe, with the keys for which the config holds."""
+    saved, ours = details["settings"], settings_of(live.config)
     if saved["scheduler_type"] != live.config.scheduler_type:
-        raise CheckpointError(
-            f"The checkpoint's schedule is {saved['scheduler_type']}, not "
-            f"{live.config.scheduler_type}, and nothing was loaded. To switch at this update, set "
-            "`optimizer.resume_settings: config`."
-        )
-    groups = {}
-    for name, group in live.groups.items():
+        if not precedence.takes("scheduler_type"):
+            raise CheckpointError(
+                f"The checkpoint's schedule is {saved['scheduler_type']}, not "
+                f"{live.config.scheduler_type}, and nothing was loaded. To switch at this update, "
+                "set `optimizer.resume_settings: config`."
+            )
+        saved = {key: saved[key] for key in saved.keys() & field_types(DecayKeys)}
+    taken = set(filter(precedence.takes, ours))
+    taken.update(*(pair for pair in SPELLINGS if not taken.isdisjoint(pair)))
+    section = _section(saved | {key: ours[key] for key in taken & ours.keys()}, live.config)
+    groups = dict(live.groups)
+    for name in () if precedence.takes("lr_groups") else groups:
         record = _saved_group(details, name)
-        start, stop, section = record["start_step"], record["stop_step"], record["scheduler"]
-        own = section and _section(section, group.scheduler)
+        start, stop, own = record["start_step"], record["stop_step"], record["scheduler"]
+        own = own and _section(own, groups[name].scheduler)
         groups[name] = GroupSchedule(int(start), stop and int(stop), own, record["learning_rate"])
-    return Recipe(_section(saved, live.config), float(details["learning_rate"]), groups)
+    rate = live.learning_rate if precedence.takes("learning_rate") else details["learning_rate"]
+    return Recipe(section, float(rate), groups)
 
 
 def _section(saved: Mapping[str, Any], live: SchedulerConfig | None) -> SchedulerConfig:
@@ -176,17 +182,26 @@ def _finished_warmups(recipe: Recipe, details: Details, step: int) -> Iterator[t
             yield name, length
 
 
-def _edits(live: Recipe, details: Details) -> Iterator[str]:
+def _differences(
+    live: Recipe, chosen: Recipe, details: Details, precedence: Precedence
+) -> Iterator[Difference]:
     ours = details_of(live)
+    unused = _section_edits(details_of(chosen), ours, "settings")
     for key, how in _section_edits(details, ours, "settings").items():
-        yield f"{key}: {how}"
+        yield Difference(key, f"{key}: {how}", key not in unused)
     for name in dict.fromkeys([*details.get("groups", ()), *ours["groups"]]):
         saved, now = _saved_group(details, name), _saved_group(ours, name)
         edits = changed_settings(_outline(saved), _outline(now))
         if saved["scheduler"] and now["scheduler"] and "scheduler" not in edits:
             edits |= _section_edits(saved, now, "scheduler")
         for key, how in edits.items():
-            yield f"{key} of the group {name!r}: {how}"
+            text = f"{key} of the group {name!r}: {how}"
+            yield Difference("lr_groups", text, precedence.takes("lr_groups"))
+    for name in chosen.kept_warmups.keys() - details.get("kept_warmups", ()):
+        whose = "" if name == BASE_GROUP else f" of the group {name!r}"
+        length = chosen.kept_warmups[name]
+        text = f"The warm-up{whose} is over, and keeps its length of {length} updates."
+        yield Difference("num_warmup_steps", text, True)
 
 
 def _outline(record: Mapping[str, Any]) -> dict[str, Any]:

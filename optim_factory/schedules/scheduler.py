@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory._compat import SchedulerBase
-from optim_factory.config import SchedulerConfig
 from optim_factory.config.provenance import offering_former_reading
-from optim_factory.errors import CheckpointError, ConfigError, warn
+from optim_factory.engine.run_start import Precedence, RunStart
+from optim_factory.errors import CheckpointError, ConfigError, logger, warn
 from optim_factory.schedules import optimizers, resume, state
+from optim_factory.schedules.edits import EditWatch
 from optim_factory.schedules.hooks import WeakClock, add_hook
 from optim_factory.schedules.optimizers import group_name, innermost, timeline_of
 from optim_factory.schedules.ramp_checks import check_followed, check_ramps
 from optim_factory.schedules.ramping import RampWriter
-from optim_factory.schedules.recipe import GroupSchedule, Recipe
+from optim_factory.schedules.recipe import Recipe
 from optim_factory.schedules.skips import SkipWatch
 
 _UPDATES_BEFORE_WARNING = 3
@@ -32,21 +33,19 @@ class Scheduler(SchedulerBase):
     """
 
     _is_stage = False
+    _start: RunStart | None = None
+    _length: float = 0
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        config: SchedulerConfig,
-        learning_rate: float,
-        resume_settings: str,
-        groups: Mapping[str, GroupSchedule] | None = None,
+        self, optimizer: Optimizer, recipe: Recipe, start: RunStart, length: float = 0
     ) -> None:
+        """`length` is the number of updates that the run will take, where that is known."""
         # LRScheduler.__init__ would patch `optimizer.step` and freeze the list of groups.
         self.optimizer = optimizer
-        self.config = config
+        self.config = recipe.config
         self.last_epoch = 0
-        self._recipe = Recipe(config, learning_rate, groups)
-        self._resume_settings = resume_settings
+        self._recipe, self._start, self._length = recipe, start, length
+        self._resume_settings = start.resume_settings
         self._updates_since_step = 0
         self._has_seen_update = self._has_warned = False
         self._ramps, self._skips = RampWriter(optimizer), SkipWatch()
@@ -64,6 +63,7 @@ class Scheduler(SchedulerBase):
         if epoch is not None and not state.is_count(epoch):
             raise TypeError(f"Only reduce_on_plateau takes a metric. Call step() without {epoch}.")
         self._is_in_sequence()
+        self._follow_edits()
         self._updates_since_step = 0
         if epoch is None:
             self._advance()
@@ -107,52 +107,66 @@ class Scheduler(SchedulerBase):
     def state_dict(self) -> dict[str, Any]:
         """Plain data, always under the same three keys."""
         self._catch_up()
-        is_old = resume.fits_format_1(self._recipe) and not self._is_idle()
-        return state.pack(self.last_epoch, self._details(), fits_format_1=is_old)
+        return state.pack(self.last_epoch, self._details())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes at the saved update and writes its rates.
 
-        Edited settings are reported, and so is a jump in a rate. The checkpoint's settings hold,
-        unless `resume_settings` is `config`.
+        `resume_settings` says whose settings hold. By default a key that the config has changed
+        since the run last started takes effect, and is logged.
 
         Args:
             state_dict: What `state_dict()` returned, here or on one of torch's schedulers.
 
         Raises:
-            CheckpointError: The state is damaged, newer or of another type. Nothing has changed.
+            CheckpointError: The state is damaged, newer or does not fit. Nothing has changed.
         """
         step, details = state.unpack(state_dict, may_wait=self._is_in_sequence())
         try:
+            precedence = Precedence(self._resume_settings, self._start, details.get("config"))
             with offering_former_reading(self._recipe.config):
-                saved = resume.read(self._recipe, details, step, self._resume_settings)
+                saved = resume.read(self._recipe, details, step, precedence)
             check_ramps(self.optimizer, saved.recipe, None)
             attributes = self._read(details, saved.recipe)
         except CheckpointError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise state.damaged(f"{type(error).__name__}: {error}") from error
+        self._check_length(saved.recipe)
+        precedence.report(saved.differences, "The schedule differs")
+        precedence.record_start(resume.values_of(saved.recipe))
         vars(self).update(attributes, config=saved.recipe.config, _recipe=saved.recipe)
         self._skips = SkipWatch(saved.is_due)
-        self._ramps.restart(saved.followers, self._resume_settings)
+        self._ramps.restart(
+            saved.followers, precedence.takes("ramps") or precedence.takes("lr_groups")
+        )
         self._tell_timeline()
-        if self._resume_settings == "checkpoint":
+        if self._resume_settings != "config":
             saved.restore_initial_rates(self.optimizer.param_groups)
         if self._is_stage and (saved.is_idle or step < 0):
             self.last_epoch = step
+            self._edits.note([])
             self._write_ramps()
-            lines = saved.edits
-        else:
-            self._move_to(step)
-            keeps_own = optimizers.resumes_with_config(self.optimizer)
-            rates = self._scaled(self.base_lrs if keeps_own else saved.initial_rates)
-            lines = saved.edits + resume.jumps(step, self._group_names(), saved.rates, rates)
-        if lines:
-            warn("\n".join(lines))
+            return
+        self._move_to(step)
+        keeps_own = optimizers.resumes_with_config(self.optimizer)
+        rates = self._scaled(self.base_lrs if keeps_own else saved.initial_rates)
+        if jump := resume.jumps(step, self._group_names(), saved.rates, rates):
+            is_asked_for = keeps_own or any(each.is_taken for each in saved.differences)
+            (logger.warning if is_asked_for else warn)(jump)
+
+    def _check_length(self, resumed: Recipe) -> None:
+        stated = self.config.num_training_steps if self._resume_settings == "auto" else 0
+        if resumed.ends_before(length := self._length or stated or 0, self._group_names()):
+            raise CheckpointError(
+                f"The checkpoint's schedule ends after {resumed.config.num_training_steps} "
+                f"updates, and the run is to take {length}, the rest at a learning rate of 0. "
+                "Nothing was loaded. To extend it, set `optimizer.resume_settings: config`."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
-        return {name: value for name, value in vars(self).items() if name != "_clock"}
+        self._catch_up()
+        return {k: value for k, value in vars(self).items() if k not in ("_clock", "_edits")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -165,6 +179,7 @@ class Scheduler(SchedulerBase):
         rates = zip(self.optimizer.param_groups, self.base_lrs, strict=True)
         return resume.details_of(self._recipe) | {
             "rates": [(float(group["lr"]), float(initial)) for group, initial in rates],
+            "config": self._start and self._start.recorded,
             "followers": self._ramps.followers(),
             "is_due": self._skips.is_due,
             "is_idle": self._is_idle(),
@@ -177,8 +192,10 @@ class Scheduler(SchedulerBase):
     def _attach(self) -> None:
         self._clock = WeakClock(self._begin_update)
         self._written = [group["lr"] for group in self.optimizer.param_groups]
+        self._edits = EditWatch()
         self._tell_timeline()
         for register, method in (
+            (Optimizer.register_step_post_hook, self._after_update),
             (Optimizer.register_step_pre_hook, self._before_update),
             (Optimizer.register_state_dict_pre_hook, self._catch_up),
             (Optimizer.register_load_state_dict_pre_hook, self._settle),
@@ -198,15 +215,21 @@ class Scheduler(SchedulerBase):
         self._is_in_sequence()
         self._has_seen_update = True
         self._updates_since_step += 1
+        self._follow_edits()
         self._adopt_new_groups()
         if not optimizers.asks_its_clock(self.optimizer):
             self._begin_update()
         if self._updates_since_step >= _UPDATES_BEFORE_WARNING and not self._has_warned:
             self._warn_if_held_back()
 
+    def _after_update(self) -> None:
+        if optimizers.may_write_rates(self.optimizer) and not self._is_dry_run():
+            self._edits.note(self.optimizer.param_groups)
+
     def _begin_update(self) -> int | None:
         if self._is_dry_run():
             return None
+        self._follow_edits()  # The closure may have made some.
         if self._recipe.holds_on_skip:
             self._settle()
             self._skips.begin(innermost(self.optimizer))
@@ -259,7 +282,23 @@ class Scheduler(SchedulerBase):
             self.last_epoch -= 1
             self._write()
 
+    def _follow_edits(self) -> None:
+        """Makes an edit of a group's `lr` last, by changing the `initial_lr` that it comes from."""
+        optimizers.complete_edits(self.optimizer)
+        t, recipe = self.last_epoch, self._recipe
+        if t < 0 or not (edits := self._edits.edits(self)):
+            return
+        for group in (group for group, key in edits if key == "lr"):
+            name = group_name(self.optimizer, group)
+            factor = self._multiplier_of(name)
+            is_peak = t == 0 or not factor or recipe.is_warming_up(t, name)
+            group["initial_lr"] = float(group["lr"]) / (
+                recipe.peak_scale(name) if is_peak else factor
+            )
+        self._write()
+
     def _catch_up(self) -> None:
+        self._follow_edits()
         self._settle()
         self._adopt_new_groups()
 
@@ -270,6 +309,7 @@ class Scheduler(SchedulerBase):
     def _after_optimizer_load(self) -> None:
         self._ramps.forget_values()
         if self._is_in_sequence():  # The loaded rates may be another stage's.
+            self._edits.note([])
             self._write_ramps()
         else:
             self._write()
@@ -298,6 +338,7 @@ class Scheduler(SchedulerBase):
         self.set_last_lr(rates := self.get_lr())
         optimizers.write_rates(self.optimizer, rates)
         self._written = [group["lr"] for group in self.optimizer.param_groups]
+        self._edits.note(self.optimizer.param_groups)
         self._write_ramps()
 
     def _write_ramps(self) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory.engine.guard import LONG_STREAK
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.errors import warn
+
+_IDLE_CALLS = 20  # A GradScaler's first overflows end sooner.
 
 Outcome = Callable[[bool], bool | None]
 """Whether an update was skipped. Unless told to wait, None while only the device knows."""
@@ -60,9 +61,9 @@ class SkipWatch:
 
     def _count_idle_call(self) -> None:
         self._idle_calls += 1
-        if self._idle_calls == LONG_STREAK:
+        if self._idle_calls == _IDLE_CALLS:
             warn(
-                f"scheduler.step() was called {LONG_STREAK} times without optimizer.step(), and "
+                f"scheduler.step() was called {_IDLE_CALLS} times without optimizer.step(), and "
                 "under hold_on_skip it does not move. To go to an update, call step(update)."
             )
 

@@ -22,9 +22,8 @@ FORMAT = 2
 Details = dict[str, Any]
 
 
-def pack(step: int, details: Details, *, fits_format_1: bool) -> dict[str, Any]:
-    """A state has the lowest format whose readers go on from it alike."""
-    return {"format": 1 if fits_format_1 else FORMAT, "step": step, "details": json.dumps(details)}
+def pack(step: int, details: Details) -> dict[str, Any]:
+    return {"format": FORMAT, "step": step, "details": json.dumps(details)}
 
 
 def unpack(state: object, *, may_wait: bool) -> tuple[int, Details]:

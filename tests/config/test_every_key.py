@@ -82,7 +82,8 @@ OPTIMIZER_CASES = {
     "action_lr_keywords": case(["head"], **ACTION),
     "train_action_expert_only": case(True, **ACTION),
     "precision": case("master"),
-    "resume_settings": case("config"),
+    "resume_settings": case("checkpoint"),
+    "max_consecutive_skips": case(1),
     "cautious_weight_decay": case(True),
     "local_params": case(["absent"]),  # tests/stacks shows what it does among ranks.
     "state_dtype": case("int8"),
@@ -233,7 +234,9 @@ def trained(section, dtype=torch.float32, resumes=False):
     """What a short run with an overflow in it shows, by aspect."""
     keys, model = json.loads(section), model_of(dtype)
     own = field_types(OPTIMIZERS.classes[keys["optimizer_type"]])
-    visible = {"learning_rate": 0.05} | dict.fromkeys(own.keys() & {"weight_decay"}, 0.1)
+    visible = {"learning_rate": 0.05, "max_grad_norm": 1} | dict.fromkeys(
+        own.keys() & {"weight_decay"}, 0.1
+    )
     optimizer = build_optimizer(model, visible | keys)
     if resumes:
         other = build_optimizer(model, visible | keys | {"max_grad_norm": 0.01})
@@ -320,6 +323,9 @@ def test_every_optimizer_key(name, monkeypatch):
                 outcome(key, given)
         elif key.endswith("state_dtype"):  # Adafactor has no large moment.
             assert (state_bytes(given) < state_bytes(without)) == (name != "adafactor")
+        elif key == "max_consecutive_skips":
+            with pytest.raises(RuntimeError, match=key):
+                outcome(key, given)
         elif key == "resume_partial":
             assert [loads_a_part(each) for each in (without, given)] == [False, True]
         elif name not in ONLY_FOR.get(key, [name]):

@@ -1,8 +1,11 @@
 """A small model, seeded gradients, and a float64 run to compare an optimizer with."""
 
+import contextlib
 import io
+import re
 import zlib
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -12,7 +15,13 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from optim_factory import build_optimizer, explain, load_config, registered_optimizers
+from optim_factory import (
+    OptimFactoryWarning,
+    build_optimizer,
+    explain,
+    load_config,
+    registered_optimizers,
+)
 from optim_factory.registry import OPTIMIZERS
 from tests import oracles
 
@@ -179,3 +188,15 @@ class Oracle:
             torch.testing.assert_close(
                 actual.double(), self.weights[name], rtol=0, atol=atol, msg=lambda m, n=name: n + m
             )
+
+
+@contextlib.contextmanager
+def reported(caplog, pattern, whose="config"):
+    """A load logs the settings that take effect, and warns of those that it discards."""
+    if whose == "checkpoint":
+        with pytest.warns(OptimFactoryWarning, match=pattern):
+            yield
+        return
+    caplog.clear()
+    yield
+    assert re.search(pattern, caplog.text), caplog.text

@@ -17,6 +17,7 @@ from tests.engine.support import (
     build,
     config,
     net,
+    reported,
     snapshot,
     through_disk,
     train,
@@ -43,7 +44,7 @@ def test_it_is_plain_data_whatever_the_settings_were_made_from():
     optimizer.param_groups[0].update(lr=np.float64(0.5), betas=OmegaConf.create([0.1, 0.2]))
     group = through_disk(optimizer.state_dict())["param_groups"][0]
     assert (group["lr"], group["betas"]) == (0.5, [0.1, 0.2])
-    assert json.loads(group["optim_factory"])["format"] == 1
+    assert json.loads(group["optim_factory"])["format"] == 4
 
 
 def test_loaded_state_does_not_alias_its_source():
@@ -115,7 +116,6 @@ def newer(saved):
             lambda: trained(muon_exclude=["up"], lr_groups=[UP])[1].state_dict(),
             "up.weight: its algorithm is adamw",
         ),
-        (lambda: trained(precision="master")[1].state_dict(), "precision is master, not native"),
         (lambda: torch.optim.SGD(net().parameters()).state_dict(), "optimizer that wrote it"),
         (damaged(newer), "format 99.*Upgrade"),
         (damaged(lambda saved: saved.pop("state")), "missing a part"),
@@ -136,9 +136,13 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(make, mes
     assert optimizer.state_dict()["param_groups"] == before[1]
 
 
-@pytest.mark.parametrize(("whose", "rate", "limit"), [("checkpoint", 0.01, 1), ("config", 0.03, 9)])
+@pytest.mark.parametrize(
+    ("whose", "rate", "limit"), [("checkpoint", 0.01, 1), ("config", 0.03, 9), ("auto", 0.03, 9)]
+)
 @pytest.mark.parametrize("scheduler_first", [False, True])
-def test_edited_settings_are_reported_and_one_side_holds(whose, rate, limit, scheduler_first):
+def test_edited_settings_are_reported_and_one_side_holds(
+    whose, rate, limit, scheduler_first, caplog
+):
     model, optimizer = build("adamw")
     scheduler = build_scheduler(optimizer, COSINE)
     train(model, optimizer, range(5), scheduler)
@@ -146,9 +150,7 @@ def test_edited_settings_are_reported_and_one_side_holds(whose, rate, limit, sch
     its_scheduler = build_scheduler(resumed, COSINE)
     if scheduler_first:
         its_scheduler.load_state_dict(scheduler.state_dict())
-    with pytest.warns(
-        UserWarning, match=r"(?s)max_grad_norm.*lr of .*0.01 in the checkpoint, 0.03"
-    ):
+    with reported(caplog, r"(?s)max_grad_norm.*lr of .*0.01 in the checkpoint, 0.03", whose):
         resumed.load_state_dict(optimizer.state_dict())
     if not scheduler_first:
         its_scheduler.load_state_dict(scheduler.state_dict())
@@ -159,12 +161,12 @@ def test_edited_settings_are_reported_and_one_side_holds(whose, rate, limit, sch
     assert json.loads(group["optim_factory"])["options"]["max_grad_norm"] == limit
 
 
-def test_groups_that_have_merged_need_the_configs_settings():
+def test_groups_that_have_merged_need_the_configs_settings(caplog):
     saved = trained("adamw", lr_groups=[UP])[1].state_dict()
     with pytest.raises(CheckpointError, match="resume_settings: config"):
         build("adamw")[1].load_state_dict(saved)
     model, optimizer = build("adamw", resume_settings="config")
-    with pytest.warns(UserWarning, match="lr of group 0"):
+    with reported(caplog, "lr of group 0"):
         optimizer.load_state_dict(saved)
     assert optimizer.state[model.up.bias]["step"] == 2
 
@@ -293,25 +295,23 @@ def test_groups_that_share_a_tensor_lr_take_their_own_rates():
     assert [float(group["lr"]) for group in optimizer.param_groups] == [0.25, 0.5]
 
 
-def test_cautious_decay_is_off_in_an_older_checkpoint_and_makes_one_that_older_releases_refuse():
+def test_cautious_decay_is_off_in_an_older_checkpoint(caplog):
     stored = torch.load(FORMAT_1, weights_only=True)["adamw"]["optimizer"]
-    for whose, version in (("checkpoint", 1), ("config", 2)):
+    for whose in ("checkpoint", "config"):
         keys = {"precision": "master", "cautious_weight_decay": True, "resume_settings": whose}
         _, optimizer = build("adamw", torch.bfloat16, **keys)
-        with pytest.warns(UserWarning, match="cautious_weight_decay: False in the checkpoint"):
+        with reported(caplog, "cautious_weight_decay: False in the checkpoint", whose):
             optimizer.load_state_dict(stored)
         record = json.loads(optimizer.state_dict()["param_groups"][0]["optim_factory"])
-        assert record["format"] == version
         assert record["options"]["cautious_weight_decay"] == (whose == "config")
 
 
 def test_a_checkpoint_whose_precision_was_misspelled_and_so_native_loads_into_master():
-    saved = trained("adamw", torch.bfloat16)[1].state_dict()
+    saved = trained("adamw", torch.bfloat16, precision="native")[1].state_dict()
     for group in saved["param_groups"]:
         group["optim_factory"] = group["optim_factory"].replace("native", "Master")
     model, optimizer = build("adamw", torch.bfloat16, precision="master")
-    with pytest.warns(UserWarning, match="precision"):
-        optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(saved)
     assert_same_bits(
         optimizer.state[model.embed.weight]["exp_avg"], saved["state"][0]["exp_avg"].float()
     )

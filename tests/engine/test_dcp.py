@@ -18,6 +18,7 @@ from tests.engine.support import (
     build,
     config,
     net,
+    reported,
     snapshot,
     through_dcp,
     train,
@@ -81,7 +82,9 @@ def test_regrouping_is_refused_unless_it_is_done_as_the_error_says(tmp_path, inc
     source, target = start(["up"]), start(include, resume_settings="config")
     train(*source, [0])
     with pytest.raises(CheckpointError, match="Restore the old groups"):
-        through_dcp(tmp_path / "refused", source, start(include), flat)
+        through_dcp(
+            tmp_path / "refused", source, start(include, resume_settings="checkpoint"), flat
+        )
     through_dcp(tmp_path / "taken", source, target, flat)
     assert_same_bits(state_by_name(*target), state_by_name(*source))
 
@@ -102,11 +105,11 @@ def test_state_under_other_names_is_missed_and_never_dropped(tmp_path, make):
         through_dcp(tmp_path, (source, optimizer), (target, make(target)))
 
 
-def test_resume_partial_works_through_dcp(tmp_path):
+def test_resume_partial_works_through_dcp(tmp_path, caplog):
     source = net()
     source.up.requires_grad_(False)
     train(source, optimizer := build_optimizer(source, config("muon")), range(2))
     model, resumed = build("muon", resume_partial=True)
-    with pytest.warns(UserWarning, match="lacks up.weight"):
+    with reported(caplog, "lacks up.weight"):
         through_dcp(tmp_path, (source, optimizer), (model, resumed))
     assert [resumed.state[layer.weight]["step"] for layer in (model.up, model.down)] == [0, 2]

@@ -30,11 +30,35 @@ def test_building_changes_no_config_and_allocates_no_state():
     assert (section, vars(optimizer)["state"]) == (before, {})
 
 
-def test_a_long_streak_of_skips_is_loud():
-    model, optimizer = build("adamw")
-    train(model, optimizer, range(19), scale=math.nan)
-    with pytest.warns(RuntimeWarning, match="last 20 steps were all skipped"):
-        train(model, optimizer, [0], scale=math.nan)
+@pytest.mark.parametrize("rule", ["adamw", "muon", "torch.optim.RMSprop"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_fifty_steps_in_a_row_without_a_finite_gradient_raise(rule, bad):
+    optimizer = build_optimizer(model := net(), {"optimizer_type": rule})
+    train(model, optimizer, range(49), scale=bad)
+    train(model, optimizer, [0])
+    before = weights(model)
+    train(model, optimizer, range(30), scale=bad)
+    resumed = build_optimizer(model, {"optimizer_type": rule})
+    resumed.load_state_dict(optimizer.state_dict())
+    train(model, resumed, range(19), scale=bad)
+    with pytest.raises(RuntimeError, match=r"last 50 steps .* max_consecutive_skips"):
+        train(model, resumed, [0], scale=bad)
+    assert_same_bits(weights(model), before)
+
+
+def test_the_limit_on_skips_is_a_key():
+    model, optimizer = build("adamw", max_consecutive_skips=None)
+    train(model, optimizer, range(60), scale=math.nan)
+    assert optimizer.skipped_steps == 60
+    with pytest.raises(RuntimeError, match="last 2 steps"):
+        train(model, AdamW(model.parameters(), max_consecutive_skips=2), [0, 1], scale=math.nan)
+
+
+def test_a_spike_does_not_count_towards_that_limit():
+    model, optimizer = build("adamw", max_consecutive_skips=1, skip_spikes={"window": 4})
+    train(model, optimizer, [0] * 4)
+    train(model, optimizer, [0], scale=1e3)
+    assert optimizer.skipped_steps == 1
 
 
 def test_grad_scaler_still_skips_with_the_guard_off():

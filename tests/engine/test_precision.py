@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory import ConfigError, build_optimizer
+from optim_factory import AdamW, ConfigError, Muon, OptimFactoryWarning, build_optimizer
 from optim_kernels.precision import join_master
 from tests.engine.support import (
     assert_same_bits,
@@ -10,6 +10,8 @@ from tests.engine.support import (
     config,
     gradient,
     kernels_of,
+    net,
+    snapshot,
     train,
     weights,
 )
@@ -105,6 +107,45 @@ def test_stochastic_float16_is_refused():
         build("adamw", torch.float16, precision="stochastic")
 
 
-def test_native_16_bit_training_is_pointed_out(caplog):
-    build("adamw", torch.bfloat16)
-    assert "lose small updates" in caplog.text
+@pytest.mark.parametrize(
+    ("dtype", "meant"), [(torch.bfloat16, "stochastic"), (torch.float16, "master")]
+)
+@pytest.mark.parametrize("rule", ["adamw", "muon", "adafactor"])
+def test_by_default_each_dtype_gets_the_precision_that_trains_it(rule, dtype, meant):
+    runs = build(rule, dtype), build(rule, dtype, precision=meant)
+    for run in runs:
+        train(*run, range(3))
+    assert_same_bits(*(snapshot(*run) for run in runs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: AdamW(model.parameters(), lr=1e-4, weight_decay=0),
+        lambda model: Muon(model.parameters(), lr=1e-4),
+        lambda model: build_optimizer(model, {"learning_rate": 1e-4}),
+    ],
+)
+def test_by_default_updates_far_below_the_spacing_of_16_bits_add_up(make, dtype, kernel):
+    model = torch.nn.LayerNorm(4096, bias=False, dtype=dtype)
+    optimizer = make(model)
+    for _ in range(200):
+        model.weight.grad = torch.full_like(model.weight, 0.01)
+        optimizer.step()
+    assert 1 - model.weight.double().mean().item() == pytest.approx(200 * 1e-4, rel=0.05)
+
+
+def test_by_default_ranks_with_their_own_seeds_round_alike():
+    models = net(torch.bfloat16), net(torch.bfloat16)
+    for seed, model in enumerate(models):
+        train(model, build_optimizer(model, {"seed": seed, "optimizer": {}}), range(3))
+    assert_same_bits(*map(weights, models))
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_packages_optimizer_may_not_round_with_care():
+    section = {"optimizer_type": "torch.optim.SGD"}
+    with pytest.warns(OptimFactoryWarning, match="SGD updates 16-bit weights by itself"):
+        build_optimizer(net(torch.bfloat16), section)
+    build_optimizer(net(torch.bfloat16), section | {"precision": "native"})

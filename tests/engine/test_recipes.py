@@ -1,7 +1,6 @@
 """Staged groups, averages, spikes, statistics and the clip's scope, for rules and other classes."""
 
 import copy
-import json
 import math
 import statistics
 
@@ -28,6 +27,7 @@ from tests.engine.support import (
     config,
     kernels_of,
     net,
+    reported,
     set_gradients,
     snapshot,
     through_dcp,
@@ -92,10 +92,10 @@ def test_the_average_follows_its_formula_and_leaves_the_weights_alone(kernel, ru
 
 
 @pytest.mark.parametrize("by_dcp", [False, True])
-def test_an_average_can_be_started_and_dropped_on_resume(tmp_path, by_dcp):
+def test_an_average_can_be_started_and_dropped_on_resume(tmp_path, by_dcp, caplog):
     def resumed(source, folder, **keys):
         model, optimizer = build("muon", resume_settings="config", **keys)
-        with pytest.warns(UserWarning, match="weight_average"):
+        with reported(caplog, "weight_average"):
             hand_over(source, (model, optimizer), tmp_path / folder if by_dcp else None)
         model.load_state_dict(source[0].state_dict())
         return model, optimizer
@@ -273,23 +273,8 @@ def test_a_copy_goes_on_with_the_recipe(rule):
     assert_same_bits(snapshot(*twin), snapshot(*run))
 
 
-@pytest.mark.parametrize(
-    ("keys", "needed"),
-    [
-        ({"track_stats": True, "unique_group_names": True}, 1),
-        ({"lr_groups": STAGED}, 2),
-        ({"weight_average": {}}, 2),
-        ({"skip_spikes": {}}, 2),
-        ({"clip_scope": "algorithm"}, 2),
-    ],
-)
-def test_a_release_that_would_drop_the_recipe_must_refuse_the_checkpoint(keys, needed):
-    group = build("muon", **keys)[1].state_dict()["param_groups"][0]
-    assert json.loads(group["optim_factory"])["format"] == needed
-
-
 def test_a_group_that_only_waits_does_not_move_dmuons_rates_in_silence():
-    with pytest.warns(UserWarning, match=r"no parameter uses optimizer\.muon_lr = 0\.02"):
+    with pytest.warns(UserWarning, match="dmuon trains at learning_rate"):
         build("dmuon", lr_groups=STAGED)
 
 
@@ -303,12 +288,12 @@ def test_a_groups_key_that_a_registered_optimizer_would_not_read_is_refused(monk
         build_optimizer(net(), section)
 
 
-@pytest.mark.parametrize(("whose", "steps"), [("checkpoint", 3), ("config", 6)])
-def test_edited_stages_are_reported_without_a_scheduler_too(whose, steps):
+@pytest.mark.parametrize(("whose", "steps"), [("checkpoint", 3), ("config", 6), ("auto", 6)])
+def test_edited_stages_are_reported_without_a_scheduler_too(whose, steps, caplog):
     train(*(first := build("adamw", lr_groups=STAGED)), range(4))
     groups = [{**STAGED[0], "stop_step": None}]
     model, optimizer = build("adamw", lr_groups=groups, resume_settings=whose)
-    with pytest.warns(UserWarning, match=r"stop_step of tower: \(2, 5\) in the checkpoint"):
+    with reported(caplog, r"stop_step of tower: \(2, 5\) in the checkpoint", whose):
         optimizer.load_state_dict(first[1].state_dict())
     train(model, optimizer, range(4, 8))
     assert optimizer.state[model.up.weight]["step"] == steps

@@ -10,6 +10,7 @@ import torch
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from optim_factory.schedules import describe_recipe, ramped_keys
 from tests.config.helpers import close, sgd, wave
+from tests.engine.support import reported
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
 pytestmark = pytest.mark.filterwarnings(
@@ -125,7 +126,7 @@ def test_it_resumes_before_at_and_after_the_thaw(tmp_path, order, through_dcp, u
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("whose", ["checkpoint", "config"])
+@pytest.mark.parametrize("whose", ["checkpoint", "config", "auto"])
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -135,14 +136,14 @@ def test_it_resumes_before_at_and_after_the_thaw(tmp_path, order, through_dcp, u
         ({"scheduler": {**COSINE, "min_lr": 0.004}}, "min_lr of the group 'vision'"),
     ],
 )
-def test_edits_to_a_groups_schedule_follow_resume_settings(order, whose, edit, words):
+def test_edits_to_a_groups_schedule_follow_resume_settings(order, whose, edit, words, caplog):
     edited = recipe({**VISION, "scheduler": COSINE, **edit}, HEAD, resume_settings=whose)
-    run, reference = Run(staged()), Run(edited if whose == "config" else staged())
+    run, reference = Run(staged()), Run(staged() if whose == "checkpoint" else edited)
     run.train(range(2))
     reference.train(range(2))
     # The optimizer reports a moved stage too.
     warnings.filterwarnings("ignore", r"Settings differ.*\n  start_step and stop_step.*\nThe ")
-    with pytest.warns(UserWarning, match=words):
+    with reported(caplog, words, whose):
         twin = run.resumed(order, config=edited)
     assert twin.train(range(2, 10)) == reference.train(range(2, 10))
     assert_same_weights(twin.model, reference.model)

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from tests.config.helpers import close, refusal
 from tests.distributed import world
+from tests.engine.support import reported
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
 pytestmark = pytest.mark.filterwarnings(
@@ -83,12 +84,13 @@ def test_it_resumes_to_the_same_bits_without_a_warning(tmp_path, order, through_
         (FADE, None, "config", [0.01, 0.01]),
         (None, FADE, "checkpoint", [0.01, 0.01]),
         (None, FADE, "config", [0.2, 0.15]),
+        (None, FADE, "auto", [0.2, 0.15]),
     ],
 )
-def test_edited_ramps_follow_resume_settings(order, saved, edited, whose, expected):
+def test_edited_ramps_follow_resume_settings(order, saved, edited, whose, expected, caplog):
     run = Run(recipe(saved, weight_decay=0.01))
     run.train(range(4))
-    with pytest.warns(UserWarning, match="ramps: "):
+    with reported(caplog, "ramps: ", whose):
         twin = run.resumed(order, config=recipe(edited, weight_decay=0.01, resume_settings=whose))
     assert [used[0] for used in twin.train(range(2), key="weight_decay")] == close(expected)
 

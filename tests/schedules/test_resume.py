@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.config.helpers import close, run, sgd, wave
-from tests.engine.support import through_disk
+from tests.engine.support import reported, through_disk
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",
@@ -97,30 +97,29 @@ def test_the_dry_step_of_a_distributed_checkpoint_is_no_update(name, lr_start, k
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    ("whose", "rate", "floor", "end"), [("checkpoint", 0.5, 0.1, 12), ("config", 2, 0.4, 22)]
+    ("whose", "rate", "floor", "end"),
+    [("checkpoint", 0.5, 0.1, 12), ("config", 2, 0.4, 22), ("auto", 2, 0.4, 22)],
 )
-def test_edits_are_reported_and_one_side_holds_whole(order, whose, rate, floor, end):
+def test_edits_are_reported_and_one_side_holds_whole(order, whose, rate, floor, end, caplog):
     scheduler = build_scheduler(start(OPTIMIZERS["ours"])[1], COSINE)
     run(scheduler, 5)
     keys = {"learning_rate": 2, "resume_settings": whose}
     _, fresh = start(lambda model: build_optimizer(model, keys))
     edited = {**COSINE, "num_training_steps": 22, "min_lr": 0.4}
     saved, own = scheduler.optimizer.state_dict(), scheduler.state_dict()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    warnings.filterwarnings("ignore", "Settings differ")
+    with reported(caplog, "num_training_steps: 12 in the checkpoint, 22 here", whose):
         twin = resumed(order, fresh, edited, lambda: fresh.load_state_dict(saved), own)
-    (report,) = [str(w.message) for w in caught if "schedule differs" in str(w.message)]
-    assert "num_training_steps: 12 in the checkpoint, 22 here" in report
-    assert f"The {whose}'s schedule holds" in report
     expected = (floor + (rate - floor) * wave((t - 2) / (end - 2)) for t in range(5, 12))
     assert run(copy.deepcopy(twin), 7) == close(expected)
 
 
-def test_another_type_takes_over_where_the_config_holds():
-    run(scheduler := build_scheduler(sgd(1.0), COSINE), 3)
-    config = {"optimizer": {"resume_settings": "config"}, "scheduler": HALVING}
+@pytest.mark.parametrize("whose", ["auto", "config"])
+def test_another_type_takes_over_where_the_config_holds(whose, caplog):
+    run(scheduler := build_scheduler(sgd(1.0), {**COSINE, "num_warmup_steps": 0}), 3)
+    config = {"optimizer": {"resume_settings": whose}, "scheduler": HALVING}
     twin = build_scheduler(sgd(1.0), config)
-    with pytest.warns(UserWarning, match="scheduler_type: cosine in the checkpoint, step here"):
+    with reported(caplog, "scheduler_type: cosine in the checkpoint, step here"):
         twin.load_state_dict(scheduler.state_dict())
     assert run(twin, 2) == [0.125, 0.0625]
 

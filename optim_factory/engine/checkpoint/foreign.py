@@ -1,20 +1,29 @@
 """What is added to the checkpoint of an optimizer that is not ours: how far the run has come.
 
 DCP keeps only group keys, and refuses a checkpoint that lacks one. So that goes in the groups,
-except where a builder's optimizer may have older checkpoints without the key. Its count of skips is
-an attribute of `state`: `torch.save` keeps that, and DCP passes over it.
+except where a builder's optimizer may have older checkpoints without the key. Then the count of
+skips and the run's start are attributes of `state`, which `torch.save` keeps and DCP passes over.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optim_factory.engine.checkpoint.format import RECORD, Progress
+from optim_factory.engine.checkpoint.format import RECORD, Progress, settings_of
+from optim_factory.engine.checkpoint.settings import (
+    group_label,
+    resume_group,
+)
+from optim_factory.engine.groups import write_settings
+from optim_factory.engine.run_start import Precedence, RunStart
 from optim_factory.engine.table import Group
+from optim_factory.engine.timeline import Timeline
+from optim_factory.errors import changed_settings
 
 
 def add_record(groups: Sequence[Group]) -> None:
@@ -22,11 +31,14 @@ def add_record(groups: Sequence[Group]) -> None:
         group[RECORD] = "{}"
 
 
-def write_progress(groups: Sequence[Group], progress: Progress) -> None:
-    text = json.dumps(progress)
-    for group in groups:
+def write_progress(groups: Sequence[Group], progress: Progress, start: RunStart | None) -> None:
+    for group, own in zip(groups, _start_records(groups, start), strict=True):
         if RECORD in group:
-            group[RECORD] = text
+            group[RECORD] = json.dumps(progress | own)
+
+
+def _start_records(groups: Sequence[Group], start: RunStart | None) -> list[dict[str, Any]]:
+    return [start.record(index, group) if start else {} for index, group in enumerate(groups)]
 
 
 def progress_in(groups: Sequence[Group]) -> Progress:
@@ -34,18 +46,23 @@ def progress_in(groups: Sequence[Group]) -> Progress:
 
 
 def progress_beside(packed: Mapping[str, Any]) -> Progress:
-    return {"skipped_steps": getattr(packed.get("state"), "skipped_steps", 0)}
+    state = packed.get("state")
+    return {
+        "skipped_steps": getattr(state, "skipped_steps", 0),
+        "start": getattr(state, "start", ()),
+    }
 
 
-def finish(packed: dict[str, Any], progress: Progress) -> dict[str, Any]:
+def finish(packed: dict[str, Any], progress: Progress, start: RunStart | None) -> dict[str, Any]:
     """Adds the progress, and turns the plan's matrix views into data that `weights_only` loads."""
-    write_progress(packed.get("param_groups", ()), progress)
-    for group in packed.get("param_groups", ()):
+    write_progress(groups := packed.get("param_groups", ()), progress, start)
+    for group in groups:
         if all(map(dataclasses.is_dataclass, views := group.get("matrices", [None]))):
             group["matrices"] = list(map(dataclasses.astuple, views))
-    if progress["skipped_steps"] and "state" in packed:
+    if "state" in packed and not all(RECORD in group for group in groups):
         packed["state"] = OrderedDict(packed["state"])
         packed["state"].skipped_steps = progress["skipped_steps"]
+        packed["state"].start = _start_records(groups, start)
     return packed
 
 
@@ -56,3 +73,32 @@ def restore(loaded: Sequence[Group], live: Sequence[Group]) -> None:
             new["matrices"] = old["matrices"]
         if RECORD in old:
             new.setdefault(RECORD, "{}")
+
+
+def resume_settings(
+    loaded: list[Group], live: Sequence[Group], beside: Progress, timeline: Timeline
+) -> list[Group]:
+    """The saved groups for torch to load, with the settings for which the config holds."""
+    if (start := timeline.start) is None or len(loaded) != len(live):
+        return loaded
+    records = beside.get("start") or [json.loads(group.get(RECORD, "{}")) for group in loaded]
+    precedence = Precedence(start.resume_settings, start, records[0].get("config"))
+    named = {"lr", "initial_lr", "weight_decay", *start.values, *start.values.get("args", ())}
+    resumed = []
+    for index, (theirs, group, record) in enumerate(zip(loaded, live, records, strict=True)):
+        # Some optimizers keep their state in the groups too, such as Prodigy's estimate `d`.
+        configured, started = record.get("configured"), start.record(index, group)["configured"]
+        keys = named | changed_settings(configured or {}, started or {}).keys()
+        ours, saved = (
+            {k: v for k, v in settings_of(g).items() if k in keys} for g in (group, theirs)
+        )
+        label = group_label(index, group)
+        resumed.append(
+            resume_group(ours, saved, configured, precedence, label=label, ramped=timeline.ramped)
+        )
+    precedence.report(difference for group in resumed for difference in group.differences)
+    loaded = [{**group, "lr": copy.deepcopy(group["lr"])} for group in loaded]
+    write_settings(loaded, [group.settings for group in resumed])
+    precedence.record_start()
+    start.set_groups(loaded, (group.configured for group in resumed))
+    return loaded

@@ -22,23 +22,23 @@ from optim_factory.engine.guard import Guard
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
+from optim_factory.engine.run_start import Precedence
 from optim_factory.engine.state import State, TensorSpec, is_in_codes
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
-from optim_factory.engine.torch_keys import SWITCHES
 from optim_factory.errors import CheckpointError
 
-VERSION = 3
-"""The newest format that this release reads."""
+VERSION = 4
+"""The format that this release writes. It reads all earlier ones."""
 RECORD = "optim_factory"
 LIVE_RECORD = json.dumps({"format": 1})
 """A live group holds the key too, since DCP's flat form restores only the keys that it finds."""
 
-NOT_SETTINGS = ("norm_group", "params", "param_names", "name", RECORD)
+NOT_SETTINGS = ("norm_group", "matrices", "params", "param_names", "name", RECORD)
 
 Progress = dict[str, Any]
-"""How far a run has come: `update`, `skipped_steps` and the window of `spikes`."""
-_PROGRESS = ("update", "skipped_steps", "spikes")
+"""How far a run has come: `update`, `skipped_steps`, their `streak` and the window of `spikes`."""
+_PROGRESS = ("update", "skipped_steps", "streak", "spikes")
 
 
 class Live(NamedTuple):
@@ -63,6 +63,9 @@ class Live(NamedTuple):
     def algorithm(self) -> str:
         return self.rules.main.name
 
+    def precedence(self, saved: Saved) -> Precedence:
+        return Precedence(self.options.resume_settings, self.timeline.start, saved.config)
+
     def added(self) -> dict[str, Any]:
         """The values of the rule's `added_keys`."""
         rule = self.rules.main
@@ -82,6 +85,8 @@ class SavedParam(NamedTuple):
     """Whether it had only a number for a name."""
     in_codes: Sequence[str] = ()
     """The moments that were saved in int8."""
+    configured: Group | None = None
+    """Its group's settings at the run's last start."""
 
 
 class Saved(NamedTuple):
@@ -98,18 +103,21 @@ class Saved(NamedTuple):
     stages: Mapping[str, Sequence[int | None]] = MappingProxyType({})
     extras: Mapping[Any, Any] = MappingProxyType({})
     """What a program has put into `state` under keys that are no parameters."""
+    config: Mapping[str, Any] | None = None
+    """The config at the run's last start. Formats 1 to 3 lack it."""
 
 
 def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
     """Turn what torch packed into our format."""
     infos = iter(live.params)
     keys = {key for group in packed["param_groups"] for key in group["params"]}
-    groups, state = [], {key: value for key, value in packed["state"].items() if key not in keys}
+    groups: list[Group] = []
+    state = {key: value for key, value in packed["state"].items() if key not in keys}
     states = (value for key, value in packed["state"].items() if key in keys)
     names = _names_to_unify(states) if live.fsdp1 else []
     progress = {"update": live.timeline.update, **live.guard.progress(live.options)}
     shared = {
-        "format": _format_needed(live),
+        "format": VERSION,
         "algorithm": live.algorithm,
         "options": live.options.saved() | live.added(),
         "ramped": sorted(live.timeline.ramped),
@@ -122,6 +130,7 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
         record = {
             **shared,
             **progress,
+            **(start.record(len(groups), group) if (start := live.timeline.start) else {}),
             "added_with": call,
             # DCP drops the group's own key where the scheduler is built after the load.
             "initial_lr": group.get("initial_lr"),
@@ -140,17 +149,6 @@ def finish(packed: dict[str, Any], live: Live) -> dict[str, Any]:
             if (tensors := packed["state"].get(key)) and not info.is_elsewhere:
                 state[key] = _uniform(tensors, names, info.param) if names else _stored(tensors)
     return {"state": state, "param_groups": groups}
-
-
-def _format_needed(live: Live) -> int:
-    """The oldest one whose readers would neither drop nor misread anything."""
-    options = live.options
-    if "int8" in (options.state_dtype, *(group.get("state_dtype") for group in live.groups)):
-        return 3
-    newer = options.cautious_weight_decay, options.skip_spikes, options.weight_average
-    switches = (key not in live.rules.keys and g.get(key) for g in live.groups for key in SWITCHES)
-    is_newer = any(newer) or options.clip_scope != "global" or live.timeline.has_stages
-    return 2 if is_newer or any(switches) else 1
 
 
 def _names_to_unify(states: Iterable[State]) -> list[str]:
@@ -177,13 +175,14 @@ def _uniform(state: State, names: Sequence[str], param: Tensor) -> State:
 
 def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved:
     """`names` are those of each saved group's parameters."""
-    params = {}
+    params, config = {}, None
     progress: Progress = {}
     for index, (group, group_names) in enumerate(
         zip(checkpoint["param_groups"], names, strict=True)
     ):
         record = json.loads(group[RECORD])
         progress |= {key: record[key] for key in record.keys() & _PROGRESS}
+        config = record.get("config", config)
         if record["format"] > VERSION:
             raise CheckpointError(
                 f"The checkpoint has format {record['format']}, and this release reads up to "
@@ -206,14 +205,18 @@ def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]]) -> Saved
             if state and "remainder" in state:
                 state = {**state, "remainder": _from_bytes(state["remainder"])}
             shape = None if shape is None else (*shape,)
-            params[name] = SavedParam(settings, state, shape, view, *place, in_codes)
+            params[name] = SavedParam(
+                settings, state, shape, view, *place, in_codes, record.get("configured")
+            )
     options = dict(record["options"])
     is_loose = "uniform" in record
     # The first release took a spelling such as "Master" from `AdamW`, and ran it as native.
-    if options["precision"] not in ("native", "master", "stochastic"):
+    if options["precision"] not in ("auto", "native", "master", "stochastic"):
         options["precision"], is_loose = None, True
     moving = record.get("ramped", ()), record.get("stages", {})
-    return Saved(record["algorithm"], params, options, progress, False, is_loose, *moving)
+    return Saved(
+        record["algorithm"], params, options, progress, False, is_loose, *moving, config=config
+    )
 
 
 def settings_of(group: Group) -> Group:

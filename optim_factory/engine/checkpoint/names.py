@@ -45,7 +45,7 @@ def match_groups(
     key_of = dict(zip(itertools.chain(*found), keys, strict=True))
     if all_saved or key_of.keys() <= set(itertools.chain(*listed)):
         return _as_saved(saved, listed, key_of)
-    if live.options.resume_settings == "checkpoint":
+    if live.options.resume_settings != "config":
         raise CheckpointError(REGROUPED)
     return groups, found
 

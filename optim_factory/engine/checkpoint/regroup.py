@@ -27,7 +27,15 @@ def regroup(
     saved: Saved, live: Live, views: Mapping[str, MatrixView]
 ) -> tuple[list[Group] | None, dict[str, MatrixView]]:
     """The groups to go on with, or None for the live ones; and their matrices' views."""
-    groups = _groups(saved, live) if _has_the_same_lr_groups(saved, live) else None
+    precedence = live.precedence(saved)
+    is_rerouted = not precedence.changed.isdisjoint({"muon_include", "muon_exclude"})
+    groups = None
+    if _has_the_same_lr_groups(saved, live) and not (is_rerouted and precedence.mode == "auto"):
+        groups = _groups(saved, live, precedence.takes("lr") or precedence.takes("weight_decay"))
+    if saved.config is not None and not precedence.takes("splits"):
+        views = {
+            n: v for n, v in views.items() if n not in saved.params or not saved.params[n].view
+        }
     kept = {}
     for group in groups or live.groups:
         is_matrix = live.rules.fallback and group["algorithm"] == live.algorithm
@@ -54,7 +62,7 @@ def _has_the_same_lr_groups(saved: Saved, live: Live) -> bool:
     )
 
 
-def _groups(saved: Saved, live: Live) -> list[Group] | None:
+def _groups(saved: Saved, live: Live, follows_config: bool) -> list[Group] | None:
     known = [info for info in live.params if info.name in saved.params]
     moved = [
         info
@@ -64,7 +72,6 @@ def _groups(saved: Saved, live: Live) -> list[Group] | None:
     ]
     pairs = {(saved.params[info.name].group, info.group) for info in known}
     is_alike = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
-    follows_config = live.options.resume_settings == "config"
     if not moved and (is_alike or follows_config):
         return None
     what = f"another algorithm for {listed(p.name for p in moved)}" if moved else "other groups"
@@ -80,12 +87,12 @@ def _groups(saved: Saved, live: Live) -> list[Group] | None:
             old[saved.params[info.name].group].append(info)
         else:
             new[info.group].append(info)
-    restored = [_restored(old[index], saved, live) for index in sorted(old)]
+    restored = [_restored(old[index], saved, live, follows_config) for index in sorted(old)]
     rest = [_with_members(live.groups[index], members) for index, members in new.items()]
     return [*rest, *restored] if follows_config else [*restored, *rest]
 
 
-def _restored(members: list[ParamInfo], saved: Saved, live: Live) -> Group:
+def _restored(members: list[ParamInfo], saved: Saved, live: Live, follows_config: bool) -> Group:
     """A saved group, with the live settings of a member that has kept its algorithm."""
     param = saved.params[members[0].name]
     mates = (
@@ -95,7 +102,7 @@ def _restored(members: list[ParamInfo], saved: Saved, live: Live) -> Group:
     )
     algorithm = param.settings.get("algorithm")
     unmoved = next((group for group in mates if group.get("algorithm") == algorithm), None)
-    if unmoved is None and live.options.resume_settings == "config":
+    if unmoved is None and follows_config:
         names = listed(info.name for info in members)
         warn(f"The config has no {algorithm} settings for {names}, so the checkpoint's hold there.")
     group = unmoved or {**live.groups[members[0].group], **param.settings}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,22 +16,26 @@ from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.engine.blank import is_blank
 from optim_factory.engine.checkpoint import format
 from optim_factory.engine.checkpoint.format import Live, Progress, Saved, SavedParam
+from optim_factory.engine.checkpoint.settings import (
+    ResumedGroup,
+    comparable,
+    group_label,
+    resume_group,
+    resume_options,
+)
 from optim_factory.engine.options import Options
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.rule import Rule
+from optim_factory.engine.run_start import Difference, Precedence, as_json
 from optim_factory.engine.small_state import SCALES
 from optim_factory.engine.state import AVERAGE, State, TensorSpec, is_own_shard, scales_spec
-from optim_factory.engine.table import Group
-from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
-from optim_factory.errors import CheckpointError, changed_settings, listed, warn
-
-_SHOWN = 12
+from optim_factory.errors import CheckpointError, as_lines, changed_settings, listed, logger
 
 
 class Resumed(NamedTuple):
     state: dict[str, State]
     """By name. These are still the checkpoint's own tensors."""
-    groups: list[Group]
+    groups: list[ResumedGroup]
     options: Options
     added: dict[str, Any]
     """New values for the rule's `added_keys`."""
@@ -40,6 +45,7 @@ class Resumed(NamedTuple):
     extras: Mapping[Any, Any]
     step: int
     """The most updates that any parameter has had."""
+    precedence: Precedence
 
 
 def resume(saved: Saved, live: Live) -> Resumed:
@@ -48,33 +54,38 @@ def resume(saved: Saved, live: Live) -> Resumed:
 
 
 def _resume(saved: Saved, live: Live) -> Resumed:
-    _refuse(list(_other_run(saved, live)))
+    precedence = live.precedence(saved)
+    options, differences = resume_options(live.options, saved.options, precedence)
+    _refuse(list(_other_run(saved, live, options)))
     known = [info for info in live.params if info.name in saved.params]
-    by_group: list[list[Group]] = [[] for _ in live.groups]
+    by_group: list[dict[int, SavedParam]] = [{} for _ in live.groups]
     calls: list[int | None] = [None] * len(live.groups)
     for info in known:
         param = saved.params[info.name]
         calls[info.group] = param.call
-        if param.settings not in by_group[info.group]:
-            by_group[info.group].append(param.settings)
-    groups = [_settings(index, found, live) for index, found in enumerate(by_group)]
-    rules = list(map(live.rules.of, groups))
-    options, added, stages = live.options, {}, {}
-    if options.resume_settings == "checkpoint" and not saved.foreign:
-        theirs = {key: saved.options[key] for key in options.saved() if key != "precision"}
-        options = dataclasses.replace(options, **theirs)
-        added = {key: saved.options[key] for key in live.added()}
-        stages = _stages(saved, live)
+        by_group[info.group].setdefault(id(param.settings), param)
+    ramped = {*saved.ramped, *live.timeline.ramped}
+    groups = [
+        _group(index, list(found.values()), live, precedence, ramped)
+        for index, found in enumerate(by_group)
+    ]
+    rules = [live.rules.of(group.settings) for group in groups]
+    stored = dataclasses.replace(options, precision=saved.options.get("precision") or "native")
     _refuse(
         [
             f"{info.name}: {problem}"
             for info in known
-            for problem in _misfits(saved, info, rules[info.group], live, options)
+            for problem in _misfits(saved, info, rules[info.group], live, stored)
         ]
     )
-    report(list(dict.fromkeys(_edits(saved, by_group, live))), options)
-    if differences := list(_other_parameters(saved, live)):
-        warn(f"Part of the checkpoint was loaded: {'; '.join(differences)}. New ones start afresh.")
+    added = {
+        k: saved.options[k] for k in live.added() if not (saved.foreign or precedence.takes(k))
+    }
+    stages = {} if precedence.takes("lr_groups") else _stages(saved, live)
+    differences += itertools.chain(*(group.differences for group in groups))
+    precedence.report([*differences, *_other_differences(saved, live, precedence)])
+    if left_out := "; ".join(_other_parameters(saved, live)):
+        logger.warning("Part of the checkpoint was loaded: %s. New ones start afresh.", left_out)
     state: dict[str, State] = {
         info.name: {} for info in live.params if info.name not in saved.params
     }
@@ -86,7 +97,9 @@ def _resume(saved: Saved, live: Live) -> Resumed:
     step = max(
         (int(local(count)) for count in steps if not (count.is_meta or is_blank(count))), default=0
     )
-    return Resumed(state, groups, options, added, saved.progress, stages, calls, saved.extras, step)
+    return Resumed(
+        state, groups, options, added, saved.progress, stages, calls, saved.extras, step, precedence
+    )
 
 
 def _stages(saved: Saved, live: Live) -> dict[str, Any]:
@@ -103,23 +116,23 @@ def _own(state: State, names: Container[str]) -> State:
 
 def _refuse(problems: list[str]) -> None:
     if problems:
-        lines = _lines(problems)
+        lines = as_lines(problems)
         raise CheckpointError(
             f"The checkpoint does not fit, and nothing was loaded:{lines}\n"
             "Build the optimizer from the model and the config that wrote it."
         )
 
 
-def _lines(items: list[str]) -> str:
-    more = [f"and {len(items) - _SHOWN} more"] * (len(items) > _SHOWN)
-    return "".join(f"\n  {item}" for item in (*items[:_SHOWN], *more))
-
-
-def _other_run(saved: Saved, live: Live) -> Iterator[str]:
+def _other_run(saved: Saved, live: Live, options: Options) -> Iterator[str]:
     if saved.algorithm != live.algorithm:
         yield f"its algorithm is {saved.algorithm}, not {live.algorithm}"
-    if (precision := saved.options.get("precision")) not in (None, live.options.precision):
-        yield f"its precision is {precision}, not {live.options.precision}"
+    asked, dtypes = live.options, {info.param.dtype for info in live.params}
+    is_overruled = any(options.precision_of(t) != asked.precision_of(t) for t in dtypes)
+    if is_overruled and asked.precision != "auto":
+        yield (
+            f"its precision is {options.precision}, not {asked.precision} "
+            "(`resume_settings: config` converts it)"
+        )
     ours = {info.name: live.groups[info.group].get("algorithm") for info in live.params}
     if not (live.options.resume_partial and ours.keys() & saved.params.keys()):
         if differences := list(_other_parameters(saved, live)):
@@ -161,11 +174,7 @@ def _misfits(
     written = specs.keys() & _as_stored(param, info, wrote, live, options).keys()
     if not saved.options.get("weight_average") and wrote._average_decay() is None:
         written -= {AVERAGE}
-    needed = {
-        "step",
-        *(written - {"remainder", "master"} if not saved.options.get("precision") else written),
-    }
-    if missing := sorted(needed - state.keys()):
+    if missing := sorted({"step", *written} - state.keys()):
         yield f"its state lacks {', '.join(missing)}"
     for name in sorted(({"step"} | specs.keys()) & state.keys()):
         tensor, spec = state[name], specs.get(name)
@@ -194,84 +203,31 @@ def _as_stored(
     return specs
 
 
-def _settings(index: int, found: list[Group], live: Live) -> Group:
-    """The settings that live group `index` goes on with; `found` are those its parameters had."""
-    ours = format.settings_of(live.groups[index])
+def _group(
+    index: int, found: list[SavedParam], live: Live, precedence: Precedence, ramped: Collection[str]
+) -> ResumedGroup:
+    """Live group `index`. `found` has one of its parameters for each saved group that had any."""
+    ours, label = format.settings_of(live.groups[index]), group_label(index, live.groups[index])
     if not found:
-        return ours
-    if len(found) > 1 and live.options.resume_settings == "checkpoint":
+        return ResumedGroup(ours, comparable(ours), [])
+    first, *others = (
+        resume_group(ours, p.settings, p.configured, precedence, label=label, ramped=ramped)
+        for p in found
+    )
+    if any(comparable(other.settings) != comparable(first.settings) for other in others):
         raise CheckpointError(
-            f"The parameters of {_label(index, live)} had different settings in the checkpoint, "
+            f"The parameters of {label} had different settings in the checkpoint, "
             "and nothing was loaded. Restore the old groups, or set `resume_settings: config`."
         )
-    return continued(ours, _with_switches(found[0], ours), live.options)
+    return first._replace(differences=[d for each in (first, *others) for d in each.differences])
 
 
-def _with_switches(theirs: Group, ours: Group) -> Group:
-    """A saved group that lacks one of them had it off, or inherited it."""
-    absent = {**dict.fromkeys(SWITCHES, False), "state_dtype": None}
-    return {key: value for key, value in absent.items() if key in ours} | theirs
-
-
-def continued(ours: Group, theirs: Group, options: Options) -> Group:
-    """A live group's settings, after a load of the saved ones."""
-    if options.resume_settings == "checkpoint":
-        scheduled = {"initial_lr": _base_lr(theirs)} if "initial_lr" in ours else {}
-        return {**ours, **theirs, **scheduled}
-    if not theirs.get("initial_lr"):
-        return ours
-    # The new rate, at the point that the schedule had reached.
-    lr = theirs["lr"] * (_base_lr(ours) / theirs["initial_lr"])
-    return {**ours, "lr": lr, "initial_lr": _base_lr(ours)}
-
-
-def _edits(saved: Saved, by_group: list[list[Group]], live: Live) -> Iterator[str]:
-    shared = comparable(live.options.effective() | live.added())
-    for key, how in changed_settings(comparable(saved.options), shared).items():
-        yield f"{key}: {how}"
-    for index, found in enumerate(by_group):
-        ours = format.settings_of(live.groups[index])
-        for theirs in found:
-            for key, how in group_edits(theirs, ours, {*saved.ramped, *live.timeline.ramped}):
-                yield f"{key} of {_label(index, live)}: {how}"
+def _other_differences(saved: Saved, live: Live, precedence: Precedence) -> Iterator[Difference]:
+    for key, how in changed_settings(saved.options, as_json(live.added())).items():
+        yield Difference(key, f"{key}: {how}", precedence.takes(key))
     for name, how in changed_settings(_stages(saved, live), live.timeline.stages()).items():
-        yield f"start_step and stop_step of {name}: {how}"
+        text = f"start_step and stop_step of {name}: {how}"
+        yield Difference("lr_groups", text, precedence.takes("lr_groups"))
     views = {name: param.view for name, param in saved.params.items() if param.view}
     for name, how in changed_settings(views, live.views).items():
-        yield f"{name}: {how} (this always follows the config)"
-
-
-def group_edits(theirs: Group, ours: Group, ramped: Collection[str]) -> Iterator[tuple[str, str]]:
-    """The settings that differ, and how, less those that a schedule moves."""
-    moving = {*ramped, *cycled_keys(theirs)}
-    sides = _with_switches(theirs, ours), _with_switches(ours, theirs)
-    changes = changed_settings(*map(comparable, sides))
-    return ((key, how) for key, how in changes.items() if key not in moving)
-
-
-def report(edits: list[str], options: Options) -> None:
-    if edits:
-        outcome = (
-            "The config's settings hold, with the checkpoint's moments."
-            if options.resume_settings == "config"
-            else "The checkpoint's settings hold. To take the new ones and keep the moments, set "
-            "`resume_settings: config`."
-        )
-        lines = _lines(edits)
-        warn(f"Settings differ from the checkpoint's:{lines}\n{outcome}")
-
-
-def comparable(settings: Group) -> Group:
-    """A schedule moves `lr` by design, so what counts is the rate that it starts from."""
-    rest = {key: (*v,) if isinstance(v, list) else v for key, v in settings.items()}
-    rest.pop("initial_lr", None)
-    return {**rest, "lr": _base_lr(settings)}
-
-
-def _base_lr(settings: Group) -> Any:
-    return settings.get("initial_lr", settings.get("lr"))
-
-
-def _label(index: int, live: Live) -> str:
-    name = live.groups[index].get("name")
-    return f"group {index} ({name})" if name else f"group {index}"
+        yield Difference("splits", f"{name}: {how}", True)

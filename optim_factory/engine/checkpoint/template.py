@@ -145,10 +145,10 @@ def _fit_keys(wanted: dict[str, Any], stored: Mapping[str, Any], by_position: bo
         if size is None or "." in key:
             continue
         dtype = item.properties.dtype
-        if isinstance(target, Tensor):
-            is_strict = by_position or torch.int8 in (target.dtype, dtype)  # Never cast codes.
-            if not is_strict or (target.shape, target.dtype) == (size, dtype):
-                continue
+        # DCP would cast, and the checkpoint may have another precision or state_dtype.
+        is_alike = isinstance(target, Tensor) and target.dtype == dtype
+        if is_alike and (not by_position or wanted[key].shape == size):
+            continue
         model = next((tensor for tensor in tensors if tensor.shape == size), None)
         if model is None:
             wanted[key] = torch.zeros(size, dtype=dtype)

@@ -22,17 +22,19 @@ from optim_factory.config import TrainHyperParams, blame
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine import state as states
 from optim_factory.engine.checkpoint import RECORD, loading
-from optim_factory.engine.checkpoint.format import settings_of
-from optim_factory.engine.checkpoint.resume import continued, group_edits, report
+from optim_factory.engine.checkpoint.format import VERSION, settings_of
+from optim_factory.engine.checkpoint.settings import group_label, resume_group, resume_options
+from optim_factory.engine.guard import check_streak
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule
+from optim_factory.engine.run_start import Precedence
 from optim_factory.engine.small_state import flat_refusal
 from optim_factory.engine.stateful import check_options
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import CheckpointError, ConfigError, changed_settings
-from optim_factory.factory import timeline_of
+from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.factory import record_start, timeline_of
 from optim_factory.integrations.deepspeed.partitions import (
     Partition,
     find_partitions,
@@ -68,7 +70,8 @@ class PartitionedOptimizer(Optimizer):
         """`template` is an optimizer of the model's own parameters, which never steps."""
         self._rules, self._views, self._options = template._rules, template._views, options
         self._timeline = template._timeline
-        groups = [{**group, RECORD: self._record()} for group in template.param_groups]
+        groups = [dict(group) for group in template.param_groups]
+        self._write_records(groups)
         self._names = {
             id(p): n for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)
         }
@@ -78,13 +81,17 @@ class PartitionedOptimizer(Optimizer):
         self._replicas: dist.ProcessGroup | None = None
         self._inner: dict[tuple[int, ...], _Inner] = {}
         self._tensors_left = self._tensors_in_update = 0
+        self._skipped_before: int | None = None
+        """DeepSpeed's count of skips at the first forward pass after the last update."""
         super().__init__(groups, dict(template.defaults))
         self._all_groups = self.param_groups  # Under ZeRO 1 and 2, `step` sees one at a time.
 
-    def _record(self) -> str:
-        options = self._options.saved()
-        record = {"format": 1, "algorithm": self._rules.main.name, "options": options}
-        return json.dumps(record | {"ramped": sorted(self._timeline.ramped)})
+    def _write_records(self, groups: Sequence[Group]) -> None:
+        shared = {"format": VERSION, "algorithm": self._rules.main.name}
+        shared |= {"options": self._options.saved(), "ramped": sorted(self._timeline.ramped)}
+        assert self._timeline.start
+        for index, group in enumerate(groups):
+            group[RECORD] = json.dumps(shared | self._timeline.start.record(index, group))
 
     @classmethod
     def of(
@@ -117,6 +124,7 @@ class PartitionedOptimizer(Optimizer):
             ):
                 raise flat_refusal("DeepSpeed")
             template._timeline = timeline
+            record_start(timeline, hyperparams, template)
             check_options(template._rules, options)
             for group in template.param_groups if is_flat else ():
                 for name in group["param_names"]:
@@ -162,6 +170,13 @@ class PartitionedOptimizer(Optimizer):
         self._engine = weakref.ref(engine)
         self._tensors_left = self._tensors_in_update = len(tensors)
         self._set_clip()
+        engine.register_forward_pre_hook(self._check_skips)
+
+    def _check_skips(self, engine: Any, _: object) -> None:
+        """Before a forward pass, since DeepSpeed calls no optimizer for a step that it skips."""
+        if self._skipped_before is None:
+            self._skipped_before = engine.skipped_steps
+        check_streak(engine.skipped_steps - self._skipped_before, self._options)
 
     def _set_clip(self) -> None:
         """ZeRO 1 and 2 restore the limit of a checkpoint, and ZeRO 3 does not."""
@@ -213,7 +228,7 @@ class PartitionedOptimizer(Optimizer):
 
     def _end_update(self) -> None:
         """Runs the step hooks, once for each update and on all groups: a scheduler counts them."""
-        self._tensors_left = self._tensors_in_update
+        self._tensors_left, self._skipped_before = self._tensors_in_update, None
         visible, self.param_groups = self.param_groups, self._all_groups
         try:
             run_step_hooks(self)
@@ -294,22 +309,32 @@ class PartitionedOptimizer(Optimizer):
                 "The checkpoint was written by another optimizer, or has other groups. Use the "
                 "config that wrote it, or pass load_optimizer_states=False."
             )
-        theirs = Options(**records[0]["options"])
-        changes = changed_settings(theirs.effective(), self._options.effective())
-        edits = [f"{key}: {how}" for key, how in changes.items()]
-        settings, ramped = [], {*records[0].get("ramped", ()), *self._timeline.ramped}
-        for index, (ours, old) in enumerate(
-            zip(map(settings_of, live), map(settings_of, saved), strict=True)
-        ):
-            edits += [
-                f"{key} of group {index}: {how}" for key, how in group_edits(old, ours, ramped)
-            ]
-            settings.append(continued(ours, old, self._options))
-        report(edits, self._options)
-        if self._options.resume_settings == "checkpoint":
-            self._options = theirs
-        for group, old, new in zip(live, saved, settings, strict=True):
-            group.update(new | {RECORD: self._record()})
+        start, ramped = (
+            self._timeline.start,
+            {*records[0].get("ramped", ()), *self._timeline.ramped},
+        )
+        assert start
+        precedence = Precedence(start.resume_settings, start, records[0].get("config"))
+        theirs = Options(**records[0]["options"]).saved()
+        options, differences = resume_options(self._options, theirs, precedence)
+        resumed = [
+            resume_group(
+                settings_of(group),
+                settings_of(old),
+                record.get("configured"),
+                precedence,
+                label=group_label(index, group),
+                ramped=ramped,
+            )
+            for index, (group, old, record) in enumerate(zip(live, saved, records, strict=True))
+        ]
+        precedence.report([*differences, *(d for group in resumed for d in group.differences)])
+        self._options = options
+        precedence.record_start()
+        start.set_groups(live, (group.configured for group in resumed))
+        self._write_records(live)
+        for group, old, new in zip(live, saved, resumed, strict=True):
+            group.update(new.settings)
             for key, tensor in zip(old["params"], group["params"], strict=True):
                 self.state.pop(tensor, None)
                 self.state[tensor] = {
@@ -317,6 +342,7 @@ class PartitionedOptimizer(Optimizer):
                     for name, value in state_dict["state"].get(key, {}).items()
                 }
         self._inner.clear()
+        self._skipped_before = None
         self._set_clip()
 
 

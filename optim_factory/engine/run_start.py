@@ -1,0 +1,183 @@
+"""The config that a run last started with, and from it whose settings hold after a load.
+
+Comparing the config with the optimizer's saved values would not do: a callback or a scheduler may
+have changed those, and a later release may have other defaults.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from optim_factory.config.provenance import origins_of, stated_keys
+from optim_factory.config.settings import Settings
+from optim_factory.config.sources import plain
+from optim_factory.errors import CheckpointError, as_lines, listed, logger, warn
+
+Values = dict[str, Any]
+
+_GROUPING = {"lr_groups", "width", "action_lr_keywords", "train_action_expert_only"}
+_SOURCES = {
+    "lr": _GROUPING
+    | {"learning_rate", "muon_lr", "adamw_lr", "action_expert_learning_rate"}
+    | {"lr_scaling_plan", "layer_decay", "stack_order"},
+    "weight_decay": _GROUPING
+    | {"weight_decay", "muon_weight_decay", "adamw_weight_decay", "args"}
+    | {"no_decay_params", "no_decay_modules", "no_decay_1d", "no_decay_norms_and_biases"},
+    "max_grad_norm": {"max_grad_norm", "enable_grad_clip"},
+}
+"""The settings that are worked out from several keys of the config."""
+
+
+def as_json(value: Any) -> Any:
+    """As a checkpoint gives it back, so that the two compare."""
+    return json.loads(json.dumps(value, default=repr))
+
+
+@dataclass
+class RunStart:
+    """One section of the config of this process."""
+
+    resume_settings: str
+    values: Values
+    stated: set[str]
+    overridden: set[str]
+    recorded: Values = field(init=False)
+    """What checkpoints get: `values`, and after a load the saved ones of unstated keys."""
+    groups: dict[object, Values] = field(default_factory=dict)
+    """Likewise each parameter group's settings, before the run changed any."""
+
+    def __post_init__(self) -> None:
+        self.recorded = self.values
+
+    @classmethod
+    def of(cls, section: Settings, resume_settings: str, **stated: Any) -> RunStart:
+        """`stated` are values from outside the section."""
+        keys = stated_keys(section)
+        derived = section._derived - keys
+        values = {key: value for key, value in plain(section).items() if key not in derived}
+        overridden = {key[0] for key, at in origins_of(section).items() if key and at.is_override}
+        return cls(resume_settings, as_json(values | stated), keys | stated.keys(), overridden)
+
+    def set_groups(self, groups: Sequence[Values], settings: Iterable[Values]) -> None:
+        keys = map(_group_key, range(len(groups)), groups)
+        self.groups = dict(zip(keys, map(as_json, settings), strict=True))
+
+    def record(self, index: int, group: Values) -> Values:
+        """A group's share of the record. The config is long, so only the first has it."""
+        own = {"configured": self.groups.get(_group_key(index, group))}
+        return own if index else {**own, "config": self.recorded}
+
+
+def _group_key(index: int, group: Values) -> object:
+    return next(iter(group.get("param_names", ())), index)
+
+
+class Difference(NamedTuple):
+    """A setting that the checkpoint and this process have different values for."""
+
+    setting: str
+    text: str
+    is_taken: bool
+    """Whether the value of this process holds."""
+
+
+class Precedence:
+    """Whose value of each setting holds in one load.
+
+    Attributes:
+        changed: The stated keys that had another value at the run's last start.
+        dropped: The unstated keys that had.
+    """
+
+    def __init__(self, mode: str, start: RunStart | None, record: Mapping[str, Any] | None) -> None:
+        self.mode, self._start, self._record = mode, start, record if start else None
+        self.changed: set[str] = set()
+        self.dropped: set[str] = set()
+        if start and record is not None:
+            differing = {
+                key for key, value in start.values.items() if record.get(key, ...) != value
+            }
+            self.changed = differing & start.stated
+            self.dropped = (differing - start.stated) & record.keys()
+
+    def takes(self, setting: str) -> bool:
+        """Whether the config's value of a setting of the whole run holds."""
+        is_changed = not self.changed.isdisjoint(_SOURCES.get(setting, {setting}))
+        return self.mode == "config" or (self.mode == "auto" and is_changed)
+
+    def states(self, key: str) -> bool:
+        return self._start is not None and key in self._start.stated
+
+    def taken(self, ours: Values, configured: Values) -> set[str]:
+        """The settings of a group that keep this process's value. It began with `configured`."""
+        if self.mode != "auto":
+            return {*ours, *configured} if self.mode == "config" else set()
+        moved = {key for key, value in as_json(ours).items() if configured.get(key) != value}
+        taken = {key for key in moved if self._comes_from(key, self.changed)}
+        for key in taken & _SOURCES.keys():
+            if unclear := sorted(self.dropped & _SOURCES[key]):
+                assert self._record
+                raise CheckpointError(
+                    f"The config changes {listed(sorted(self.changed & _SOURCES[key]))} and leaves "
+                    f"out {unclear[0]}, which was {self._record[unclear[0]]}. Both decide a "
+                    f"group's {key}, so nothing was loaded. State {unclear[0]}, or set "
+                    "`resume_settings: config`."
+                )
+        return taken - self.dropped
+
+    def _comes_from(self, setting: str, keys: Collection[str]) -> bool:
+        """Whether one of these keys of the config may decide a setting."""
+        if setting in _SOURCES:
+            return not _SOURCES[setting].isdisjoint(keys)
+        names = {setting, f"adamw_{setting}"}
+        is_renamed = self._start and names.isdisjoint(self._start.values)  # A builder may do that.
+        return bool(keys) and bool(is_renamed or {*names, "lr_groups", "args"} & {*keys})
+
+    def report(self, differences: Iterable[Difference], subject: str = "Settings differ") -> None:
+        """Logs what takes effect, and refuses or warns where a stated key may not."""
+        differences = list(dict.fromkeys(differences))
+        kept = [each for each in differences if not each.is_taken]
+        start, heading = self._start, f"{subject} from the checkpoint's:"
+
+        def kept_from(keys: Collection[str]) -> str:
+            return as_lines([each.text for each in kept if self._comes_from(each.setting, keys)])
+
+        if start and self.mode == "checkpoint":
+            is_known = self._record is not None
+            overrides = start.overridden & self.changed if is_known else start.overridden
+            if lines := kept_from(overrides):
+                raise CheckpointError(
+                    "`resume_settings: checkpoint` would discard an override, and nothing was "
+                    f"loaded:{lines}\nRemove the override, or set `resume_settings: "
+                    f"{'auto' if is_known else 'config'}`."
+                )
+        if lines := as_lines([each.text for each in differences if each.is_taken]):
+            logger.warning("%s%s\nThe config's hold from here on.", heading, lines)
+        if self.mode == "auto" and self._record is not None:
+            if lines := kept_from(self.dropped):
+                logger.warning("%s%s\nThe checkpoint's hold, as none is stated.", heading, lines)
+            return
+        # Without a record, the run itself may have changed the value.
+        lines = as_lines([each.text for each in kept])
+        if start and self.mode == "auto":
+            lines = kept_from(start.stated)
+        if lines:
+            warn(
+                f"{heading}{lines}\nThe checkpoint's hold. To take the new ones and keep the "
+                "rest of the state, set `resume_settings: config`."
+            )
+
+    def record_start(self, in_effect: Values | None = None) -> None:
+        """Once the load has succeeded. `in_effect` are the values that the run goes on with."""
+        if (start := self._start) is None:
+            return
+        stated = {key: value for key, value in start.values.items() if key in start.stated}
+        if self.mode == "config":
+            start.recorded = start.values
+        elif self.mode == "checkpoint" and self._record is not None:
+            start.recorded = dict(self._record)
+        else:
+            start.recorded = {**(in_effect or self._record or {}), **stated}
