@@ -21,7 +21,7 @@ from optim_factory.cli.models import load_model
 from optim_factory.cli.reporting import reported
 from optim_factory.cli.schema import json_schema
 from optim_factory.config import TrainHyperParams, load_config, to_yaml
-from optim_factory.config.dialects import DIALECTS
+from optim_factory.config.dialects import NAMES
 from optim_factory.config.saving import to_json
 
 app = typer.Typer(
@@ -46,8 +46,10 @@ Sources = Annotated[
         metavar="CONFIG",
     ),
 ]
-Dialect = Annotated[
-    str, Option(help=f"Whose format the files are in: auto, native, {', '.join(DIALECTS)}.")
+Dialect = Annotated[str, Option(help=f"Whose format the files are in: {', '.join(NAMES)}.")]
+Ignore = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Go on without a setting that cannot be followed. Repeatable."),
 ]
 Meta = Annotated[bool, Option(help="Build the model on the meta device, without weights.")]
 DType = Annotated[
@@ -92,6 +94,7 @@ def list_types(
 def check(
     sources: Sources = None,
     dialect: Dialect = "auto",
+    ignore: Ignore = None,
     strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -100,7 +103,7 @@ def check(
     Comments at the top say which keys were read, took a default, or were passed over.
     """
     with reported(strict=strict):
-        cfg = _load(sources, dialect)
+        cfg = _load(sources, dialect, ignore)
         rehearse(cfg)
         typer.echo(to_json(cfg) if as_json else account_of(cfg) + to_yaml(cfg), nl=False)
 
@@ -110,6 +113,7 @@ def explain(
     model: Model,
     sources: Sources = None,
     dialect: Dialect = "auto",
+    ignore: Ignore = None,
     dtype: DType = None,
     meta: Meta = True,
     as_json: Json = False,
@@ -118,7 +122,7 @@ def explain(
     """Show which parameter gets what and why, the memory that takes, and what would save some."""
     with reported():
         module = load_model(model, meta=meta, dtype=dtype)  # First: its file may register types.
-        cfg = _load(sources, dialect)
+        cfg = _load(sources, dialect, ignore)
         plan = factory.explain(module, cfg)
         sizes = memory.estimate(module, plan, cfg.optimizer, ranks)
         savings = memory.savings(module, plan, cfg.optimizer, sizes)
@@ -138,13 +142,14 @@ def plot(
     ] = None,
     out: Annotated[Path | None, Option(help="Write a .png, .svg or .pdf image.")] = None,
     dialect: Dialect = "auto",
+    ignore: Ignore = None,
     meta: Meta = True,
     as_json: Json = False,
 ) -> None:
     """Plot each group's learning rate, in the terminal or to an image."""
     with reported():
         module = load_model(model, meta=meta, dtype=None) if model else None
-        curves = plotting.trace(_load(sources, dialect), module, steps)
+        curves = plotting.trace(_load(sources, dialect, ignore), module, steps)
         if out:
             curves.save(out)
             typer.echo(f"Saved {out}", err=True)
@@ -163,6 +168,7 @@ def bench(
         Option("--set", "-s", metavar="KEY=VALUE", help=f"How to measure: {_BENCH_KEYS}."),
     ] = None,
     dialect: Dialect = "auto",
+    ignore: Ignore = None,
     dtype: DType = None,
     meta: Meta = True,
     as_json: Json = False,
@@ -174,7 +180,7 @@ def bench(
     with reported():
         how = load_settings(settings or [])
         module = load_model(model, meta=meta, dtype=dtype)
-        cfg = _load(sources, dialect)
+        cfg = _load(sources, dialect, ignore)
         sizes = memory.estimate(module, factory.explain(module, cfg), cfg.optimizer)
         sizes.check_fit(how.torch_device)
         Path(how.out).mkdir(parents=True, exist_ok=True)  # Fail now, not after the timings.
@@ -210,12 +216,13 @@ def train_llamafactory(
     launching.train_llamafactory([file, *files], overrides)
 
 
-def _load(sources: list[str] | None, dialect: str) -> TrainHyperParams:
+def _load(sources: list[str] | None, dialect: str, ignore: list[str] | None) -> TrainHyperParams:
     words = sources or []
     first_flag = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     words, flags = words[:first_flag], words[first_flag:]
     files, overrides = _files_and_overrides(words)
-    return load_config(*files, *([flags] if flags else []), overrides=overrides, dialect=dialect)
+    given = [*files, flags] if flags else files
+    return load_config(*given, overrides=overrides, dialect=dialect, ignore=ignore)
 
 
 def _files_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:

@@ -6,11 +6,17 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from optim_factory.errors import ConfigError, warn
+from optim_factory.config.ignoring import Remark
+from optim_factory.errors import ConfigError
 
 ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.\[\]-]*)=(.*)", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}(optimizer|scheduler|hyperparams)\.[\w.\[\]]+=")
 _HOLDS_FLAGS = re.compile(r"(ARGS?|OPTS|OPTIONS?|FLAGS?|PARAMS)(?![a-z])|EXTRA", re.IGNORECASE)
+_HOLDS_GROUP = re.compile(r"(?i)(OPTIM|SCHED|HYPER|LR_)\w*")
+ABOUT_UPDATES = re.compile(
+    r"--[\w.-]{0,60}?(lr|rate|decay|warmup|clip|norm|optim|adam|muon|momentum|sched|b?fp?16|seed"
+    r"|batch|accumulation|train.(iters|samples|epochs)|max.steps|deepspeed)"
+)
 
 
 class Flags(NamedTuple):
@@ -49,16 +55,23 @@ def split_flags(words: Iterable[str], is_stray: Callable[[str, str, bool], bool]
     return flags
 
 
-def holds_flags(variable: str) -> bool:
-    """Whether a variable's name says that it is a run of flags rather than one flag's value."""
-    return bool(_HOLDS_FLAGS.search(variable))
+def holds_flags(variable: str, flag: str = "") -> bool:
+    """Whether a variable's name says that it is a run of flags rather than the value of `flag`."""
+    is_misplaced = _HOLDS_GROUP.fullmatch(variable) and not ABOUT_UPDATES.match(f"--{flag}")
+    return bool(_HOLDS_FLAGS.search(variable) or is_misplaced)
 
 
-def comment_warning(place: str, comment: str) -> str:
-    return (
-        f"{place}: {comment!r:.200} is taken for a comment that ends before the next flag. "
-        "Remove it: among flags, # is a word like any other."
-    )
+def comment_remark(place: str, comment: str) -> Remark:
+    """An error where the comment holds a setting: a shell would pass that on."""
+    setting = next(filter(ABOUT_UPDATES.match, comment.lstrip("#").split()), "")
+    problem = f"{comment!r:.200} is taken for a comment that ends before the next flag"
+    fix = "Remove it: among flags, # is a word like any other."
+    return Remark(place, problem, fix, flag_name(setting))
+
+
+def flag_name(word: str) -> str:
+    """The argparse name in a word such as `--min-lr=0`."""
+    return word.partition("=")[0].lstrip("-+").replace("-", "_")[:60]
 
 
 def read_argv(argv: list[Any]) -> dict[str, Any]:
@@ -70,17 +83,17 @@ def read_argv(argv: list[Any]) -> dict[str, Any]:
         fix = "Pass several sources as separate arguments: load_config(*sources)."
         raise ConfigError("a list is read as --flags, and this has none", fix=fix, value=argv)
     for comment in flags.comments:
-        warn(comment_warning("command line", comment))
+        comment_remark("command line", comment).report()
     entry = next((index for index, word in enumerate(words) if word.endswith(".py")), 0)
-    launchers = set(words[:entry])
+    launchers = set(words[:entry]) if entry and not words[0].startswith("--") else set()
     for word in flags.strays:
         if ASSIGNMENT.fullmatch(word) and not word.partition("=")[0].isupper():
-            warn(f"command line: {word:.200} is not a flag, and is not read. Pass it in overrides.")
-        elif _is_unexpanded(word) and word not in launchers:
-            warn(
-                f"command line: {word:.200} is not expanded, so flags in it are not read. "
-                "Pass the script's path, or the flags themselves."
-            )
+            problem = f"{word:.200} is not a flag, and is not read"
+            Remark("command line", problem, "Pass it in overrides.", flag_name(word)).report()
+        elif (variable := _unexpanded(word)) and word not in launchers:
+            problem = f"{word:.200} is not expanded, so flags in it are not read"
+            fix = "Pass the script's path, or the flags themselves."
+            Remark("command line", problem, fix, variable).report()
     return {flag.replace("-", "_"): value for flag, value in flags.values.items()}
 
 
@@ -89,11 +102,13 @@ def _without_comment(line: str) -> str:
     return re.sub(r"(?<!\S)#.*", "", line) if len(line.split()) > 1 else line
 
 
-def _is_unexpanded(word: str) -> bool:
-    return word.lstrip('"').startswith("$")
+def _unexpanded(word: str) -> str:
+    """The variable or the command that a word starts with, or ""."""
+    found = re.match(r"[\"']?(?:\$[{(]?|`)([\w@*]{1,60})", word)
+    return found[1] if found else ""
 
 
 def _is_stray(word: str, flag: str, has_value: bool) -> bool:
-    if _is_unexpanded(word):
-        return has_value or holds_flags(word)
+    if variable := _unexpanded(word):
+        return has_value or holds_flags(variable, flag) or variable in ("@", "*")
     return has_value and bool(ASSIGNMENT.fullmatch(word)) and not flag.endswith("args")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from optim_factory.config.ignoring import Remark
 from optim_factory.config.tree import Document, SizeGuard, split_key
-from optim_factory.errors import warn
 
 _ENTRY = re.compile(r"(?:(override|optional) +)?(/?)([\w./-]*)(?:@([\w.]*))?")
 _PACKAGE = re.compile(r"#\s*@package\s+([\w.]+)")
+_OURS = re.compile(r"(?i)optim|sched|hyperparams")
 _USE_HYDRA = "Compose the config with Hydra, and pass the node."
 
 
@@ -76,7 +78,9 @@ class Composer:
             next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, "")
         )
         if not (parts := _ENTRY.fullmatch(str(key))):
-            warn(f"{place}: {entry!r:.200} under `defaults` is not read. {_USE_HYDRA}")
+            problem = f"{entry!r:.200} under `defaults` is not read"
+            name = f"{key!s:.200}" if _OURS.search(str(key)) else ""
+            Remark(place, problem, _USE_HYDRA, name).report()
             return []
         keyword, is_absolute, name, package = parts.groups()
         base = (self._path.parent if is_absolute else folder) / name
@@ -92,8 +96,17 @@ class Composer:
             if os.path.isfile(path := Path(f"{str(stem).removesuffix('.yaml')}.yaml")):
                 found.append(_File(path, group, package))
             elif keyword != "optional":
-                warn(f"{place}: {path} under `defaults` is not found, so not read. {_USE_HYDRA}")
+                _not_found(path, name, place).report()
         return found
+
+
+def _not_found(path: Path, name: str, place: str) -> Remark:
+    """An entry may be in Hydra's config store. That is an error only where it holds our keys."""
+    others = [other.stem for other in path.parent.glob("*.yaml")]
+    near = difflib.get_close_matches(path.stem, others, n=1, cutoff=0.75)
+    fix = f"Did you mean {near[0]!r}? Otherwise: {_USE_HYDRA}" if near else _USE_HYDRA
+    problem = f"{path} under `defaults` is not found"
+    return Remark(place, problem, fix, name if near or _OURS.search(name) else "")
 
 
 def _has_list(document: Document) -> bool:

@@ -9,8 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from optim_factory.config import dialects
+from optim_factory.config.command_line import flag_name
+from optim_factory.config.dialects import unsupported, wall_x
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.ignoring import ignoring
 from optim_factory.config.interpolation import resolve
 from optim_factory.config.merging import ROOT as ROOT
 from optim_factory.config.merging import (
@@ -20,9 +23,9 @@ from optim_factory.config.merging import (
     own_origins,
     scope_of,
 )
-from optim_factory.config.provenance import blame_origins, place_of, remember
+from optim_factory.config.provenance import blame_origins, remember
 from optim_factory.config.scheduler import SPELLINGS
-from optim_factory.config.scripts import settle
+from optim_factory.config.scripts import SAME_AS, settle
 from optim_factory.config.sources import read_source
 from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.tree import (
@@ -38,13 +41,16 @@ from optim_factory.config.tree import (
     split_key,
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
-from optim_factory.errors import ConfigError, listed, warn
+from optim_factory.errors import ConfigError, listed
 
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
 
 
 def load_config(
-    *sources: object, overrides: Iterable[str] | None = (), dialect: str = "auto"
+    *sources: object,
+    overrides: Iterable[str] | None = (),
+    dialect: str = "auto",
+    ignore: Iterable[str] | None = (),
 ) -> TrainHyperParams:
     """Merges the sources left to right, applies the overrides and validates the result.
 
@@ -56,28 +62,45 @@ def load_config(
             `optimizer.learning_rate=3e-4`.
         dialect: `native`, or a framework's name from docs/frameworks.md, such as `hf`. `auto`
             reads our own format unless a source has keys that only another framework uses.
+        ignore: Settings to go on without, such as `use_mup`, where they would be an error because
+            they cannot be followed or read. Each such error gives the name.
 
     Raises:
         ConfigError: With the source, the key, the value and the fix.
     """
     with under("dialect"):
-        dialect = choose(dialect, ["auto", "native", *dialects.DIALECTS])
-    return _build(_combined([read_source(source) for source in sources], overrides, dialect))
+        dialect = choose(dialect, dialects.NAMES)
+    with ignoring(ignore):
+        return _build(_combined([_read(source, dialect) for source in sources], overrides, dialect))
 
 
 def load_on_top(
-    base: TrainHyperParams, *sources: object, overrides: Iterable[str] = ()
+    base: TrainHyperParams,
+    *sources: object,
+    overrides: Iterable[str] = (),
+    ignore: Iterable[str] | None = (),
 ) -> TrainHyperParams:
     """Native sources over a translated config. A key also replaces its other spelling there."""
-    documents = [_only_stated(read_source(source)) for source in (base, *sources)]
-    merged = _combined(documents, overrides, "native")
+    with ignoring(ignore):
+        documents = [_only_stated(_read(source)) for source in (base, *sources)]
+        merged = _combined(documents, overrides, "native")
+        _drop_other_spellings(merged, last_of_base=next_layer(documents[0].origins))
+        return _build(merged)
+
+
+def _read(source: object, dialect: str = "auto") -> Document:
+    document = read_source(source)
+    if dialect == "auto":
+        unsupported.refuse(document)
+    return wall_x.marked(document, dialect)
+
+
+def _drop_other_spellings(merged: Document, last_of_base: int) -> None:
     keys = children(lookup(merged.data, (ROOT, "scheduler")))
-    last_of_base = next_layer(documents[0].origins)
     for pair in (pair for pair in SPELLINGS if keys.keys() >= set(pair)):
         kept = [key for key in pair if merged.origins[ROOT, "scheduler", key].layer <= last_of_base]
         if len(kept) == 1:
             del keys[kept[0]]
-    return _build(merged)
 
 
 def _only_stated(document: Document) -> Document:
@@ -113,7 +136,7 @@ def load_for_scheduler(cfg: object) -> TrainHyperParams:
 
 
 def _load_for(kind: str, cfg: object) -> TrainHyperParams:
-    document = read_source(cfg)
+    document = _read(cfg)
     if _lone_section(document) not in (None, kind):
         fix = f"Pass the whole config, or its {kind} section."
         raise ConfigError(f"has no {kind} settings", fix=fix, source=document.origins[()].place)
@@ -153,7 +176,7 @@ def _layers(documents: list[Document], dialect: str) -> list[Document]:
     layers: list[Document] = []
     for ours, group in itertools.groupby(documents, _is_ours):
         run = list(group)
-        if not ours and dialect != "native":
+        if not ours and dialect not in ("native", "wall_x"):
             end = len(run)
             while end > 1 and run[end - 1].data.keys() <= _LOOP_KEYS:
                 end -= 1  # Such as {"num_epoch": 3}, which is meant for the translation.
@@ -179,25 +202,14 @@ def _under_root(document: Document) -> Document:
     if ROOT not in document.data:
         kind = _lone_section(document)
         return document.nested(ROOT, kind) if kind else document.nested(ROOT)
-    own, told = document.data[ROOT] or {}, []
-    for kind, section in SECTIONS.items():
-        keys = children(document.data.get(kind)).keys()
-        # A section that the inner one refers to, or is an alias of, is read through it.
-        inner = repr(lookup(own, (kind,)))
-        is_read = f"${{{kind}" in inner or repr(document.data.get(kind)) == inner
-        if isinstance(own, dict) and keys & section.known_keys() and not is_read:
-            place = place_of(kind, document.origins)
-            fix = f"Move its keys to {ROOT}.{kind}." if kind in own else "Indent it."
-            if kind in own or keys <= section.known_keys():
-                warn(f"{place}: {kind} is outside {ROOT}, so it is not read. {fix}")
-                told.append(kind)
-    return dialects.surveyed(document, ROOT, told)
+    return dialects.surveyed(document, ROOT)
 
 
 def _translated(document: Document, dialect: str, earlier: list[Document]) -> Document:
     translation = dialects.read(document, dialect)
     origin = translation.origins[()]
     defaults = dialects.DIALECTS[dialect]().translate()
+    written = {flag_name(entry.key.rpartition(".")[2]) for entry in origin.reading.read}
     reset = {
         ".".join(key): None
         for layer in earlier
@@ -205,11 +217,14 @@ def _translated(document: Document, dialect: str, earlier: list[Document]) -> Do
         if key in translation.origins and not at.is_default and len(key) < 3
         if not isinstance(value := lookup(translation.data, key), dict)
         if lookup(defaults, key) == value != lookup(layer.data, (ROOT, *key))
+        if written.isdisjoint(SAME_AS.get(".".join(key), ()))
     }
     if reset:
-        warn(
-            f"{origin.place} is a whole config, and resets {listed(reset)} of the sources before "
-            f"it to {dialect}'s defaults. Put it first, or write it in our own format."
+        raise ConfigError(
+            f"is a whole config, and resets {listed(reset)} of the sources before it to "
+            f"{dialect}'s defaults",
+            fix="Put it first, or write it in our own format.",
+            source=origin.place,
         )
     return translation
 
@@ -218,6 +233,7 @@ def _build(merged: Document) -> TrainHyperParams:
     origins = own_origins(merged)
     with blame_origins(origins):
         data = _section(resolve(scope_of(merged.data), (ROOT,), hide=1), ROOT)
+        wall_x.adapt(data, origins)
         cls = merged.classes.get((ROOT,), TrainHyperParams)
         for key in data:
             if key not in field_types(cls):

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from optim_factory.config import command_line, files, shell, side_files
+from optim_factory.config.command_line import ABOUT_UPDATES, flag_name
+from optim_factory.config.ignoring import Remark
 from optim_factory.config.launches import TRAINING_FLAG, Launch, launches
 from optim_factory.config.shell import MARK, Question, Unknown
 from optim_factory.config.tree import (
@@ -19,7 +21,7 @@ from optim_factory.config.tree import (
     literal,
     split_key,
 )
-from optim_factory.errors import ConfigError, warn
+from optim_factory.errors import ConfigError
 
 _ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
 _HOLDS_SETTING = re.compile(
@@ -27,14 +29,9 @@ _HOLDS_SETTING = re.compile(
     r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
     re.IGNORECASE,
 )
-_ABOUT_UPDATES = re.compile(
-    r"--[\w.-]{0,60}?(lr|rate|decay|warmup|clip|norm|optim|adam|muon|momentum|sched|b?fp?16|seed"
-    r"|batch|accumulation|train.(iters|samples|epochs)|max.steps|deepspeed)"
-)
-_HOLDS_GROUP = re.compile(r"(?i)(OPTIM|SCHED|HYPER|LR_)\w*")
 _FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
 _HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
-_SAME_AS = {
+SAME_AS = {
     "optimizer.learning_rate": ("lr", "learning_rate"),
     "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
     "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
@@ -52,7 +49,7 @@ _SAME_AS = {
     "num_epoch": ("num_train_epochs",),
     "seed": ("seed",),
 }
-_OUR_KEY = {flag: key for key, flags in _SAME_AS.items() for flag in flags}
+_OUR_KEY = {flag: key for key, flags in SAME_AS.items() for flag in flags}
 
 
 class Unsettled(Deferred):
@@ -100,7 +97,7 @@ class _Reading(NamedTuple):
 def read_script(path: Path, read_config: side_files.Reader) -> Document:
     """The flags of the training command, over the config file that it is given."""
     readings: list[_Reading] = []
-    remarks: list[str] = []
+    remarks: list[Remark] = []
     failed: list[shell.Pass] = []
     for each, turn in shell.passes(path, lambda each: bool(launches(each.calls))):
         if not (found := launches(each.calls)):
@@ -108,7 +105,10 @@ def read_script(path: Path, read_config: side_files.Reader) -> Document:
             continue
         readings += (_reading(launch, each, turn) for launch in found)
         remarks += each.remarks + _cut_off(each) + _doubts(each)
-        remarks += [f"{each.error} The rest is not read."] if each.error else []
+        if error := each.error:
+            remarks.append(
+                Remark(error.source, error.problem, f"{error.fix} The rest is not read.")
+            )
     if not readings:
         raise _no_training(failed[0])
     best = max(reading.launch.likelihood for reading in readings)
@@ -124,7 +124,7 @@ def read_script(path: Path, read_config: side_files.Reader) -> Document:
         flags = _over_config(flags, read_config(*first.config), remarks)
     remarks += side_files.Survey(first.launch, first.way, flags.data, read_config).remarks()
     for remark in dict.fromkeys(remarks):
-        warn(remark)
+        remark.report()
     return flags
 
 
@@ -138,27 +138,38 @@ def _no_training(each: shell.Pass) -> ConfigError:
             fix = "Load that config, as a file or as Hydra's node."
             return ConfigError(problem, fix=fix, source=call.place)
     problem = "starts no command with optimizer settings or a config file"
-    return ConfigError(
-        problem, fix=" ".join([*(each.missing + each.remarks + _cut_off(each))[:3], fix])
-    )
+    remarks = [*each.missing, *each.unsourced.values(), *each.remarks, *_cut_off(each)]
+    return ConfigError(problem, fix=" ".join([*map(str, remarks[:3]), fix]))
 
 
-def _cut_off(each: shell.Pass) -> list[str]:
+def _cut_off(each: shell.Pass) -> list[Remark]:
     return [
-        f"{place}: {words[0].partition('=')[0]:.60} starts a new command, so the flags from here "
-        "on are not passed. End the line above with a backslash, and no space or comment after it."
+        Remark(
+            place,
+            f"{words[0].partition('=')[0]:.60} starts a new command, so the flags from here on "
+            "are not passed",
+            "End the line above with a backslash, and no space or comment after it.",
+            flag_name(words[0]),
+        )
         for place, words, *_ in each.orphans
-        if any(map(_ABOUT_UPDATES.match, words))
+        if any(map(ABOUT_UPDATES.match, words))
     ]
 
 
-def _doubts(each: shell.Pass) -> list[str]:
-    return [
-        f"{code.place}: ${each.unknowns.shown(name):.60} may be set by {code.cause}. It is read "
-        "without that: set it in the script, below this line."
-        for name, code in each.doubted.items()
-        if _HOLDS_SETTING.search(name)
-    ]
+def _doubts(each: shell.Pass) -> list[Remark]:
+    """A missing file is an error where a setting's variable is used after it, else a warning."""
+    remarks = {code: remark._replace(name="") for code, remark in each.unsourced.items()}
+    doubts = []
+    for name, code in each.doubted.items():
+        if not _HOLDS_SETTING.search(name):
+            continue
+        if code in remarks:
+            remarks[code] = each.unsourced[code]
+        else:
+            problem = f"${each.unknowns.shown(name):.60} may be set by {code.cause}"
+            fix = "It is read without that: set it in the script, below this line."
+            doubts.append(Remark(code.place, problem, fix))
+    return [*remarks.values(), *doubts]
 
 
 def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Reading:
@@ -168,11 +179,11 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
         if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
             mentions = call.mentions.get(flag)
             is_beside = not mentions or re.match(r"[\s=]+\\?[\"']?[$`<]", mentions[0].rest)
-            name = unknown.variable
-            is_misplaced = bool(_HOLDS_GROUP.fullmatch(name)) and not _ABOUT_UPDATES.match(
-                f"--{flag}"
-            )
-            return has_value or not is_beside or command_line.holds_flags(name) or is_misplaced
+            # An unquoted command's own words may show that it prints flags: `$(cat flags)`.
+            command = re.match(r"\s+(\$\([^)]*|`[^`]*)", mentions[0].rest) if mentions else None
+            name = command[1] if command and not ABOUT_UPDATES.match(f"--{flag}") else ""
+            holds_flags = command_line.holds_flags(unknown.variable or name, flag)
+            return has_value or not is_beside or holds_flags
         is_setting = has_value and launch.config and command_line.ASSIGNMENT.fullmatch(word)
         return bool(is_setting or re.fullmatch("-[A-Za-z]", word))
 
@@ -180,29 +191,35 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
     words = (w.split() if _FLAG_AND_VALUE.match(w) else [w] for w in launch.words if w.strip())
     flags = command_line.split_flags((word for some in words for word in some), is_stray)
     comments = map(unknowns.shown, flags.comments)
-    each.remarks += (command_line.comment_warning(call.place, text) for text in comments)
+    each.remarks += (command_line.comment_remark(call.place, text) for text in comments)
     for word in flags.strays:
         if setting := command_line.ASSIGNMENT.fullmatch(word):
             flags.values[setting[1]] = setting[2]
         elif (unknown := unknowns.first(word)) and MARK.fullmatch(word) and _may_matter(unknown):
-            each.remarks.append(
-                f"{unknown.place}: the training command may get more flags from {unknown.cause}. "
-                "Pass them as a later source, or write them in the script."
-            )
+            problem = f"the training command may get more flags from {unknown.cause}"
+            each.remarks.append(_unexpanded(unknown, problem))
     if call.missing and len(launch.program) == 1:
-        each.remarks.append(
-            f"{call.place}: {unknowns.shown(call.missing):.200} is not found, so only the flags "
-            "that it is given are read. Load the script from the folder that it is started in."
-        )
+        script = f"{unknowns.shown(call.missing):.200}"
+        problem = f"{script} is not found, so only the flags that it is given can be read"
+        fix = "Load the script from the folder that it is started in."
+        each.remarks.append(Remark(call.place, problem, fix, Path(script).name))
     values: dict[str, Any] = {}
     for flag, value in flags.values.items():
         if unknown := unknowns.first(flag):
-            each.remarks.append(f"{unknown.place}: a flag's name depends on {unknown.cause}.")
+            each.remarks.append(_unexpanded(unknown, f"a flag's name depends on {unknown.cause}"))
         else:
             values[flag] = unknowns.first(str(value)) or value
     if isinstance(values.get("deepspeed"), str):
         values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, each)
     return _Reading(launch, values, _config_file(launch, each), turn, each)
+
+
+def _unexpanded(unknown: Unknown, problem: str) -> Remark:
+    """`ignore` takes the name of the variable or of the command."""
+    command = re.search("`(.+)`", unknown.cause)
+    name = unknown.variable or (command[1] if command else unknown.cause.partition(", which")[0])
+    way = f", or set {name} in the environment" if unknown.variable.isidentifier() else ""
+    return Remark(unknown.place, problem, f"Write the flags in the script{way}.", name)
 
 
 def _deepspeed_file(name: str, call: shell.Call, each: shell.Pass) -> str | Unknown:
@@ -289,10 +306,15 @@ def _place(call: shell.Call, flag: str, value: object) -> str:
     return (exact or mentions)[0].place if mentions else call.place
 
 
-def _over_config(flags: Document, config: Document, remarks: list[str]) -> Document:
+def _over_config(flags: Document, config: Document, remarks: list[Remark]) -> Document:
     if "hyperparams" in config.data:
         remarks += (
-            f"{flags.origins[key,].place}: --{key} is not read beside a file with `hyperparams`."
+            Remark(
+                flags.origins[key,].place,
+                f"--{key} is not read beside a file with `hyperparams`",
+                "Set it in that file, or in an override.",
+                key,
+            )
             for key in flags.data
             if TRAINING_FLAG.match(f"--{key}")
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def read_source(source: object) -> Document:
         if isinstance(source, list | tuple | ListConfig):
             return _read_data(read_argv(list(source)), "command line", from_command_line=True)
         if isinstance(source, argparse.Namespace | types.SimpleNamespace):
-            return _read_data(vars(source), name, from_command_line=True)
+            return _read_data(source, name, from_command_line=True)
         if _is_model(source) or (dataclasses.is_dataclass(source) and not isinstance(source, type)):
             return _read_data(source, name)
         fix = (
@@ -123,10 +124,9 @@ class _Copier:
             return Interpolation(value if interpolate else literal(value))
         if isinstance(value, DictConfig | ListConfig):
             is_root = not path and _compat.is_root(value)
-            outside, self._origin = self._origin, self._origin._replace(is_composed=True)
-            items = self.copy(_node_items(value, from_node(value), is_root), path, interpolate=True)
-            self._origin = outside
-            return items
+            with self._marking(is_composed=True):
+                items = _node_items(value, from_node(value), is_root)
+                return self.copy(items, path, interpolate=True)
         if isinstance(value, Mapping):
             return {
                 str(key): self.copy(item, (*path, str(key)), interpolate=interpolate)
@@ -138,10 +138,22 @@ class _Copier:
                 for index, item in enumerate(value)
             ]
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._copy_dataclass(value, path)
+            packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+            with self._marking(is_declared=True, is_wall_x="wall_x" in packages):
+                return self._copy_dataclass(value, path)
+        if isinstance(value, argparse.Namespace | types.SimpleNamespace) and not path:
+            with self._marking(is_declared=isinstance(value, argparse.Namespace)):
+                return self.copy(vars(value), path, interpolate=False)
         if _is_model(value):
-            return self.copy(dict(iter(value)), path, interpolate=False)
+            with self._marking(is_declared=True):
+                return self.copy(dict(iter(value)), path, interpolate=False)
         return value
+
+    @contextlib.contextmanager
+    def _marking(self, **marks: Any) -> Iterator[None]:
+        outside, self._origin = self._origin, self._origin._replace(**marks)
+        yield
+        self._origin = outside
 
     def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
         keys = (field.name for field in dataclasses.fields(config) if field.init)

@@ -56,6 +56,9 @@ class Origin(NamedTuple):
     is_composed: bool = False
     """It came in an OmegaConf node, whose own sources we cannot tell apart."""
     is_override: bool = False
+    is_declared: bool = False
+    """A program's own class or parser has the key, so its name is no slip."""
+    is_wall_x: bool = False
 
 
 Origins = dict[KeyPath, Origin]

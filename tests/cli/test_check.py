@@ -29,6 +29,13 @@ def test_files_merge_in_order_and_overrides_come_last(cli):
     assert (cfg["seed"], cfg["num_epoch"], cfg["optimizer"]["eps"]) == (5, 4, 0.5)
 
 
+def test_ignore_accepts_what_an_error_names(cli):
+    flags = "-- --lr 0.5 --use-mup --qk-clip"
+    assert "--ignore use_mup" in cli.error(f"check --ignore qk_clip {flags}")
+    text = cli.text(f"check --strict --ignore qk_clip --ignore use_mup {flags}")
+    assert "passed over: --qk-clip, --use-mup" in text
+
+
 def test_a_launch_scripts_flags_follow_two_dashes(cli):
     cfg = cli.json("check --json seed=5 -- --lr 1e-3 --train-iters=100 --num-layers 2")
     assert (cfg["optimizer"]["learning_rate"], cfg["seed"]) == (1e-3, 5)

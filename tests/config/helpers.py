@@ -1,6 +1,8 @@
 """Shared by the config and schedule tests."""
 
 import math
+import re
+import warnings
 
 import pytest
 import torch
@@ -13,6 +15,16 @@ def refusal(*sources, **options):
     with pytest.raises(ConfigError) as caught:
         load_config(*sources, **options)
     return caught.value
+
+
+def ignored(name, words, *sources, **options):
+    """The config with `name` ignored, once it is an error without that, and says these words."""
+    message = str(refusal(*sources, **options))
+    assert re.search(words, message), message
+    assert f"ignore=[{name!r}]" in message
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return load_config(*sources, ignore=[name], **options)
 
 
 def write(folder, text, name="run.yaml"):

@@ -21,7 +21,7 @@ from optim_factory.config import (
     save_config,
     to_yaml,
 )
-from tests.config.helpers import refusal, write
+from tests.config.helpers import ignored, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -90,11 +90,10 @@ def test_only_the_hyperparams_section_of_a_larger_file_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("inside", ["", "  seed: 1"])
-def test_a_section_that_slipped_out_of_hyperparams_gets_a_warning(tmp_path, inside):
+def test_a_section_that_slipped_out_of_hyperparams_is_refused(tmp_path, inside):
     text = f"hyperparams:\n{inside}\noptimizer:\n  eps: 1\nscheduler:\n  beta_end: 0.02\n"
-    with pytest.warns(UserWarning, match="line 3: optimizer is outside hyperparams") as caught:
-        load_config(write(tmp_path, text))
-    assert len(caught) == 1
+    config = ignored("optimizer", "line 3: optimizer: is outside", write(tmp_path, text))
+    assert config.optimizer.eps == 1e-8
 
 
 def test_a_missing_mark_is_filled_later_and_erases_nothing():

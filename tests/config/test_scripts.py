@@ -2,8 +2,8 @@
 
 import pytest
 
-from optim_factory import load_config
-from tests.config.helpers import refusal, write
+from optim_factory import ConfigError, load_config
+from tests.config.helpers import ignored, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -159,20 +159,44 @@ def test_a_script_without_one_reading_is_refused(script, text, problem):
 
 
 @pytest.mark.parametrize(
+    ("text", "name", "words"),
+    [
+        ("TRAIN --lr 0.5 $OPTIM_ARGS", "OPTIM_ARGS", r"line 1: .*\$OPTIM_ARGS"),
+        ("TRAIN --lr 0.5 $(cat flags)", "cat", "more flags from the command `cat`"),
+        ("TRAIN --lr 0.5 --swiglu $(cat flags)", "cat", "more flags from the command `cat`"),
+        ("TRAIN --lr 0.5 --swiglu $OPTIM", "OPTIM", r"more flags from \$OPTIM"),
+        ("TRAIN --lr 0.5 --$NAME 1", "NAME", "a flag's name depends on"),
+        ("source rates.sh\nTRAIN --lr ${LR:-0.5}", "rates.sh", "rates.sh is not found"),
+        ("TRAIN --lr 0.5 \\\n # --seed 1 \\\n --lr 1", "lr", "line 3: --lr starts a new command"),
+        ("TRAIN --lr 0.5 \\ \n --lr 1", "lr", "line 2: --lr starts a new command"),
+        ('A="--lr 0.5\n # --lr 1\n --bf16"; TRAIN $A', "lr", "taken for a comment"),
+        ("bash inner.sh --lr 0.5 --lr-warmup-iters 9", "inner.sh", "is not found, so only"),
+    ],
+)
+def test_flags_that_are_not_read_are_refused(script, text, name, words):
+    config = ignored(name, words, script(text.replace("TRAIN", TRAIN)))
+    assert config.optimizer.learning_rate == 0.5
+
+
+def test_a_commands_output_after_a_flag_is_an_error_only_where_it_may_matter(script):
+    assert "depends on the command" in refusal(script(f"{TRAIN} --bf16 $(cat flags)")).problem
+    assert rate(script(f"{TRAIN} --lr 0.5 --data-path $(cat paths)")) == 0.5
+
+
+def test_a_flag_beside_a_file_in_our_format_is_refused(script):
+    script("hyperparams: {optimizer: {learning_rate: 0.5}}", "a.yaml")
+    config = ignored("lr", "--lr is not read beside", script("python train.py a.yaml --lr 1"))
+    assert config.optimizer.learning_rate == 0.5
+
+
+@pytest.mark.parametrize(
     ("text", "warning"),
     [
-        ("TRAIN --lr 0.5 $OPTIM_ARGS", r"line 1: .*\$OPTIM_ARGS"),
-        ("TRAIN --lr 0.5 $(cat flags)", "more flags from the command `cat`"),
-        ("source rates.sh\nTRAIN --lr ${LR:-0.5}", "rates.sh is not found"),
-        ("TRAIN --lr 0.5 \\\n # --seed 1 \\\n --lr 1", "line 3: --lr starts a new command"),
-        ("TRAIN --lr 0.5 \\ \n --lr 1", "line 2: --lr starts a new command"),
-        ('A="--lr 0.5\n # --lr 1\n --bf16"; TRAIN $A', "taken for a comment"),
-        ("TRAIN --lr 0.5 --swiglu $OPTIM", r"more flags from \$OPTIM"),
+        ("source paths.sh\nTRAIN --lr 0.5 --save $OUT", "paths.sh is not found"),
         ("source $1.sh\nTRAIN --lr 0.5", r"the sourced file depends on the argument \$1"),
         ("source run.env\nTRAIN --lr ${LR:-0.5}", r"line 1: \$LR may be set by run.env"),
         ("export $(cat rates)\nTRAIN --lr ${LR:-0.5}", "may be set by the command `cat`"),
         ('LR=0.5; eval "$(python rates.py)"\nTRAIN --lr $LR', "may be set by the command `python`"),
-        ("bash inner.sh --lr 0.5 --train-iters 9", "inner.sh is not found, so only the flags"),
         ("python train.py --lr 0.5 --weight-decay 0 --epochs 9", "nothing shows that its program"),
         ("TRAIN --lr 0.5\nfi", "line 2: not valid shell"),
     ],
@@ -216,17 +240,17 @@ def test_other_types_of_file_are_named(script, name, text, kind):
         f'FLAGS="--lr 1 # --token $TOKEN"\n{TRAIN} $FLAGS',
     ],
 )
-def test_a_warning_shows_no_value_from_the_environment(tmp_path, monkeypatch, line):
+def test_a_message_shows_no_value_from_the_environment(tmp_path, monkeypatch, line):
     monkeypatch.setenv("TOKEN", "hush_hush")
-    with pytest.warns(UserWarning, match="line") as caught:
+    with pytest.raises((ConfigError, UserWarning), match="line") as caught:
         load_config(write(tmp_path, line, "run.sh"))
-    assert not any("hush" in str(warning.message) for warning in caught)
+    assert "hush" not in str(caught.value)
 
 
 def test_a_placeholder_for_a_path_hides_no_flags(tmp_path):
     load_config(write(tmp_path, f"{TRAIN} --lr 1 --data-path 0.5 <PATH TO DATA>", "run.sh"))
-    with pytest.warns(UserWarning, match="more flags from <other args>"):
-        load_config(write(tmp_path, f"{TRAIN} --lr 1 <other args>", "run.sh"))
+    error = refusal(write(tmp_path, f"{TRAIN} --lr 1 <other args>", "run.sh"))
+    assert "more flags from <other args>" in error.problem
 
 
 def test_megatrons_yaml_file_takes_the_place_of_all_flags(tmp_path):
@@ -260,10 +284,10 @@ def test_slurm_passes_only_the_variables_that_it_is_told_to(script):
     assert rate(script("export LR=1 A=1; sbatch --export=A job.sh")) == 0.5
 
 
-def test_an_inner_script_that_is_edited_first_gets_a_warning(script):
+def test_an_inner_script_that_is_edited_first_is_refused(script):
     script(f"{TRAIN} --lr 0.5", "job.sh")
-    with pytest.warns(UserWarning, match="line 1: this changes job.sh"):
-        assert rate(script("sed -i s/0.5/1/ job.sh\nbash job.sh")) == 0.5
+    outer = script("sed -i s/0.5/1/ job.sh\nbash job.sh")
+    assert ignored("job.sh", "line 1: this changes job.sh", outer).optimizer.learning_rate == 0.5
 
 
 def test_a_config_that_a_here_document_writes_is_read(script):
@@ -279,8 +303,8 @@ def test_a_deepspeed_file_is_read_as_the_script_leaves_it(script, command):
     text = 'cat <<END > ds.json\n{\n  "gradient_clipping": 0.25\n}\nEND\n'
     command += " --deepspeed ds.json"
     assert load_config(script(text + command)).optimizer.max_grad_norm == 0.25
-    with pytest.warns(UserWarning, match="what the script writes to that file"):
-        load_config(script(f"sed s/A/1/ template > ds.json\n{command}"))
+    edited = script(f"sed s/A/1/ template > ds.json\n{command}")
+    assert ignored("deepspeed", "what the script writes", edited).optimizer.max_grad_norm == 1
 
 
 def test_a_named_dialect_vouches_for_an_unknown_program(script):

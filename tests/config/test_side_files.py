@@ -3,7 +3,7 @@
 import pytest
 
 from optim_factory import load_config
-from tests.config.helpers import write
+from tests.config.helpers import ignored, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -25,22 +25,28 @@ def load(tmp_path):
     return lambda text: load_config(write(tmp_path, text, "run.sh"))
 
 
+@pytest.mark.parametrize("flag", ["--config rates.toml", "--config=$1"])
+def test_a_file_that_may_change_the_updates_is_named(load, flag):
+    with pytest.warns(UserWarning, match=r"line 1: --config \S+ is not read") as caught:
+        assert load(f"python {TRAINER} {flag}").optimizer.learning_rate == 0.5
+    assert len(caught) == 1
+
+
+@pytest.mark.usefixtures("load")
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "words"),
     [
-        (f"python {TRAINER} --config rates.toml", "--config rates.toml is not read"),
-        (f"python {TRAINER} --config=$1", r"--config \$1 is not read"),
-        (f"{MEGATRON} --deepspeed_config gone.json", "--deepspeed_config gone.json is not read"),
+        (f"{MEGATRON} --deepspeed_config gone.json", "--deepspeed_config gone.json cannot be read"),
         (f"{MEGATRON} --deepspeed_config clip.json", "its own gradient_clipping"),
         (f"{MEGATRON} --mm-model clip.json", "patch.adaptive_clip_grad_norm"),
         (f"accelerate launch --config_file clip.yaml {TRAINER}", "its own gradient_clipping"),
         (f"accelerate launch --config_file own.yaml {TRAINER}", "own.json .* own optimizer"),
     ],
 )
-def test_a_file_that_changes_the_updates_is_named(load, text, warning):
-    with pytest.warns(UserWarning, match=f"line 1: .*{warning}") as caught:
-        assert load(text).optimizer.learning_rate == 0.5
-    assert len(caught) == 1
+def test_a_file_that_changes_the_updates_is_refused(tmp_path, text, words):
+    name = "adaptive_clip_grad_norm" if "--mm-model" in text else "deepspeed_config"
+    config = ignored(name, f"line 1: .*{words}", write(tmp_path, text, "run.sh"))
+    assert config.optimizer.learning_rate == 0.5
 
 
 @pytest.mark.parametrize(

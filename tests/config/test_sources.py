@@ -5,26 +5,33 @@ import warnings
 import pytest
 
 from optim_factory import load_config
-from tests.config.helpers import refusal, write
+from tests.config.helpers import ignored, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.mark.parametrize(
-    ("rest", "warning"),
+    ("rest", "name", "words"),
     [
-        ("--swiglu optimizer.learning_rate=0.02", "optimizer.learning_rate=0.02 is not a flag"),
-        ("--seq-length 8 learning_rate=0.02", "learning_rate=0.02 is not a flag"),
-        ("--swiglu $OPTIM_ARGS", "OPTIM_ARGS is not expanded"),
-        ("--seq-length 8 ${MORE}", "is not expanded"),
-        ("--swiglu # --lr 0.02", "'# --lr 0.02' is taken for a comment"),
-        ("--swiglu #--lr 0.02", "is taken for a comment"),
+        ("--swiglu optimizer.eps=0.02", "optimizer.eps", "optimizer.eps=0.02 is not a flag"),
+        ("--seq-length 8 learning_rate=0.02", "learning_rate", "is not a flag"),
+        ("--swiglu $OPTIMIZER_ARGS", "OPTIMIZER_ARGS", "is not expanded"),
+        ("--swiglu $OPTIMIZER_ARGS --spec layers.py", "OPTIMIZER_ARGS", "is not expanded"),
+        ("--swiglu ${OPTIMIZER[@]}", "OPTIMIZER", "is not expanded"),
+        ('--swiglu "$@"', "@", "is not expanded"),
+        ("--seq-length 8 ${MORE}", "MORE", "is not expanded"),
+        ("--swiglu # --lr 0.02", "lr", "'# --lr 0.02' is taken for a comment"),
+        ("--swiglu #--lr 0.02", "lr", "is taken for a comment"),
     ],
 )
-def test_a_word_after_an_unread_flag_is_not_swallowed(rest, warning):
-    with pytest.warns(UserWarning, match=warning):
-        config = load_config(f"--lr 0.5 {rest} --train-iters 9".split())
+def test_a_word_after_an_unread_flag_is_not_swallowed(rest, name, words):
+    config = ignored(name, words, f"--lr 0.5 {rest} --train-iters 9".split())
     assert config == load_config(["--lr 0.5 --train-iters 9"])
+
+
+def test_a_comment_without_a_setting_may_still_hide_where_it_ends():
+    with pytest.warns(UserWarning, match="is taken for a comment"):
+        assert load_config(["#", "note", "--lr", "0.5"]).optimizer.learning_rate == 0.5
 
 
 def test_lines_of_flags_may_have_comments_and_paths():
@@ -71,9 +78,25 @@ def _quietly(call, *arguments):
         return call(*arguments)
 
 
-def test_a_default_that_is_not_found_is_named(tmp_path):
-    path = write(tmp_path, "defaults:\n  - optimizer: muon\nhyperparams: {seed: 1}")
-    with pytest.warns(UserWarning, match=r"line 2: .*muon.yaml under `defaults` is not found"):
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ("optimizer: muonn", "muonn.yaml .* Did you mean 'muon'"),
+        ("scheduler: stored", "stored.yaml under `defaults` is not found"),
+        ("experiment: lomg", "Did you mean 'long'"),
+    ],
+)
+def test_a_default_that_is_not_found_is_refused(tmp_path, entry, words):
+    for name, content in GROUPS.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path, content, f"{name}.yaml")
+    path = write(tmp_path, f"defaults:\n  - {entry}\nhyperparams: {{seed: 1}}")
+    assert ignored(entry.partition(":")[0], f"line 2: .*{words}", path).seed == 1
+
+
+def test_a_default_about_other_things_may_be_in_hydras_store(tmp_path):
+    path = write(tmp_path, "defaults:\n  - model: gpt\nhyperparams: {seed: 1}")
+    with pytest.warns(UserWarning, match=r"line 2: .*gpt.yaml under `defaults` is not found"):
         assert load_config(path).seed == 1
 
 
@@ -83,8 +106,9 @@ def test_defaults_that_list_themselves_are_refused(tmp_path):
 
 def test_a_section_both_inside_and_beside_ours_is_named():
     inner = {"hyperparams": {"optimizer": {"learning_rate": 0.5}}}
-    with pytest.warns(UserWarning, match="optimizer is outside hyperparams"):
-        load_config(inner | {"optimizer": {"weight_decay": 0.3}})
+    for beside in ({"weight_decay": 0.3}, {"name": "adam", "lr": 1}, "muon"):
+        config = ignored("optimizer", "is outside hyperparams", inner | {"optimizer": beside})
+        assert config == load_config(inner)
     referring = {"hyperparams": {"optimizer": "${optimizer}"}, "optimizer": {"weight_decay": 0.3}}
     assert load_config(referring).optimizer.weight_decay == 0.3
 

@@ -1,6 +1,7 @@
 """Other frameworks' settings: telling whose they are, and translating them into ours.
 
-A framework is one file with one table (`base.Dialect`), and one line in `DIALECTS`.
+A framework is one file with one table (`base.Dialect`), and one line in `DIALECTS`. wall-x,
+whose keys are ours, needs no table.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 
 from optim_factory.config.dialects import unread
 from optim_factory.config.dialects.archai import Archai
-from optim_factory.config.dialects.base import Dialect, Keys, is_about_what_we_lack
+from optim_factory.config.dialects.base import Dialect
 from optim_factory.config.dialects.deepspeed import DeepSpeed
 from optim_factory.config.dialects.diffusers import Diffusers
 from optim_factory.config.dialects.former import former_overrides
@@ -24,10 +25,12 @@ from optim_factory.config.dialects.mindspeed_mm_examples import DanceGRPO, Finet
 from optim_factory.config.dialects.mindspeed_mm_megatron import MindSpeedMMMegatron
 from optim_factory.config.dialects.source import Source
 from optim_factory.config.dialects.swift import Swift, SwiftMegatron
+from optim_factory.config.dialects.vocabulary import is_noise_schedule
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import Reading
 from optim_factory.config.sources import read_source
-from optim_factory.config.tree import Document, KeyPath, Origin
+from optim_factory.config.tree import Document, KeyPath, Origin, children, lookup
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed, warn
 
@@ -47,6 +50,7 @@ DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it
     "archai": Archai,
     "hf": HuggingFace,
 }
+NAMES = ("auto", "native", "wall_x", *DIALECTS)
 # A source that none claims goes by its keys to one of these. The others share their keys.
 _KEYS = {
     name: {*field_types(dialect), *dialect.lacking, *dialect.companions}
@@ -59,6 +63,8 @@ _ANYONES_FLAG = re.compile(
     r"|max_grad_norm|warmup_(steps|ratio)|max_steps|num_train_epochs|gradient_accumulation_steps"
     r"|seed|bf16|fp16|deepspeed"
 )
+# Hydra's own, and the copy of the file in a config that wall-x has saved.
+_NOT_SETTINGS = ("defaults", "hydra", "_raw_yaml")
 _OWN_LOOP = "If the program has a loop of its own, write its settings in our format."
 
 
@@ -147,12 +153,10 @@ def read(document: Document, name: str) -> Document:
     claimant = _claimant(document)
     if claimant and name in DIALECTS[claimant].variant_of:
         name = claimant
-    try:
-        table, data = _translated(document, name)
-    except ConfigError as error:
-        name, table, data = _as_released(document, name, error)
-        claimant = name
-    dialect, source = DIALECTS[name], table.source
+    dialect = DIALECTS[name]
+    table = dialect.of(source := Source(document, dashes=dialect.dashes))
+    with table.blamed():
+        data = table.translate()
     # A command that names its framework may well leave everything to the defaults.
     is_named = dialect.claims(Source(dataclasses.replace(document, data={})))
     passed_over = _report(table, name, claimant, is_named)
@@ -161,7 +165,7 @@ def read(document: Document, name: str) -> Document:
     result = Reading(
         place := f"{source.place} (read as {name})",
         passed_over,
-        read=tuple(entry for each in sources for entry in each.read.values()),
+        read=tuple(e for each in sources for at, e in each.read.items() if at not in each.ignored),
         defaulted=tuple(entry for each in sources for entry in each.defaulted.values()),
         theirs={ours: entry for each in sources for ours, entry in each.theirs.items()},
         shares=table.shares_of_default_horizon(),
@@ -172,44 +176,36 @@ def read(document: Document, name: str) -> Document:
     return Document(translation.data, origins)
 
 
-def _translated(document: Document, name: str) -> tuple[Dialect, Keys]:
-    table = DIALECTS[name].of(Source(document, dashes=DIALECTS[name].dashes))
-    with table.blamed():
-        return table, table.translate()
-
-
-def _as_released(document: Document, name: str, error: ConfigError) -> tuple[str, Dialect, Keys]:
-    """A source that the first release loaded still loads, though it asks for what we lack."""
-    former = DIALECTS[name].formerly
-    if not (former and is_about_what_we_lack(error)) or document.program:  # It read no script.
-        raise error
-    try:
-        if not (DIALECTS[former].claims(Source(document)) or _by_keys(document) == former):
-            raise error
-        table, data = _translated(document, former)
-    except ConfigError:
-        raise error from None
-    warn(f"{error} Until then it is read as {former}, which is NOT what {name} would train.")
-    return former, table, data
-
-
-def surveyed(document: Document, root: str, told: Iterable[str]) -> Document:
-    """Warns of settings that stand beside our section `root`, and notes all that does.
-
-    The top-level keys in `told` have been seen to.
-    """
+def surveyed(document: Document, root: str) -> Document:
+    """Judges the settings that stand beside our section `root`, and notes all that does."""
     if document.data.keys() == {root}:
         return document
     source = Source(document)
     source.read[root,] = source.entry((root,))
     paths = unread.passed_over(source)
     if not unread.is_opaque(document.data[root]):
-        suspects = [path for path in paths if path[0] not in (*told, "defaults", "hydra")]
-        unread.warn_of_unread(source, suspects, f"is outside {root}, so it is not read")
+        stray = [(kind,) for kind in SECTIONS if (kind,) in paths and _is_stray(source, kind, root)]
+        for (kind,) in stray:
+            problem, fix = f"is outside {root}, so it is not read", f"Move it to {root}.{kind}."
+            place = source.entry((kind,)).place
+            refuse(kind, ConfigError(problem, fix=fix, key=kind, source=place))
+        suspects = [path for path in paths if path[0] not in _NOT_SETTINGS]
+        unread.judge(source, suspects, f"is outside {root}, so it is not read")
     for message in source.warnings:
         warn(message)
     origin = document.origins[()]._replace(reading=Reading(source.place, _labels(source, paths)))
     return dataclasses.replace(document, origins=document.origins | {(): origin, (root,): origin})
+
+
+def _is_stray(source: Source, kind: str, root: str) -> bool:
+    """A `scheduler` may be a diffusion model's or a cluster's, so it has to show that it is not."""
+    section = source.data[kind]
+    if unread.is_off(section) or repr(section) == repr(lookup(source.data, (root, kind))):
+        return False
+    if kind == "optimizer":
+        return True
+    has_our_keys = children(section).keys() & SECTIONS[kind].known_keys()
+    return bool(has_our_keys) and not is_noise_schedule(section)
 
 
 def _report(table: Dialect, name: str, claimant: str | None, is_named: bool) -> tuple[str, ...]:
@@ -218,8 +214,8 @@ def _report(table: Dialect, name: str, claimant: str | None, is_named: bool) -> 
     labels: tuple[str, ...] = ()
     for each in (source, *source.linked):
         paths = unread.passed_over(each)
-        unread.warn_of_unread(each, paths, verdict, type(table) if each is source else None)
-        labels += _labels(each, paths)
+        unread.judge(each, paths, verdict, type(table) if each is source else None)
+        labels += _labels(each, [*dict.fromkeys(each.ignored), *paths])
     messages = [message for each in (source, *source.linked) for message in each.warnings]
     if claimant not in (None, name):
         messages.append(f"{source.place} looks like {claimant}'s, which has other defaults.")

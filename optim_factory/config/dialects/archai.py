@@ -43,7 +43,7 @@ class Archai(Dialect):
         name = self.one_of("optim", rules, "optimizer")
         for unused in ("weight_decay", "momentum"):
             if getattr(self, unused) and unused not in rules[name]:
-                self.warn(unused, f"has no effect under archai's {name}, there or here.")
+                self.decline(unused, f"has no effect under archai's {name}", "Remove it.")
         common = {"learning_rate": self.learning_rate, "max_grad_norm": self.max_grad_norm}
         return rules[name] | common
 

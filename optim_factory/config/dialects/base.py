@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from optim_factory.config.dialects.source import Source
+from optim_factory.config.dialects.source import Source, ignore_name
+from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import as_error_of
 from optim_factory.config.settings import Settings, setting
 from optim_factory.config.tree import KeyPath, split_key
@@ -19,9 +20,6 @@ from optim_factory.config.values import build, choose, coerce, field_types, is_n
 from optim_factory.errors import ConfigError
 
 Keys = dict[str, Any]
-
-_NO_SUCH = "optim-factory has no such"
-_UNFOLLOWED = "changes the optimizer or the schedule in a way that optim-factory lacks"
 
 
 def key(default: Any, gives: str = "", *, at: str = "", **limits: Any) -> Any:
@@ -75,7 +73,7 @@ class Table(Settings):
             for name in (*field_types(cls), *cls.lacking):
                 values |= table._take(name)
             for name, harmless in cls.lacking.items():
-                _refuse_unless_harmless(name, values.pop(name, None), harmless)
+                table._refuse_unless_harmless(name, values.pop(name, None), harmless)
             filled = build(cls, values)
         vars(table).update({name: getattr(filled, name) for name in values})
         return table
@@ -105,6 +103,14 @@ class Table(Settings):
             self.blanks[name] = self.paths.pop(name)
             return {}
         return {name: value}
+
+    def _refuse_unless_harmless(self, name: str, value: Any, harmless: tuple[Any, ...]) -> None:
+        with under(name):
+            if is_none(value) or any(coerce(value, type(each)) == each for each in harmless):
+                return
+        problem = "changes the optimizer or the schedule in a way that optim-factory lacks"
+        fix = f"Remove it. {_how_to_register('optimizer')}"
+        self._drop(name, ConfigError(problem, fix=fix, key=name, value=value))
 
     @classmethod
     def _about(cls, name: str) -> Mapping[str, Any]:
@@ -146,22 +152,33 @@ class Table(Settings):
         setattr(self, name, value)
         self.source.defaulted[self.path_of(name)] = self.source.entry(self.path_of(name), value)
 
-    def warn(self, name: str, text: str) -> None:
-        self.source.warn(self.path_of(name), text)
-
     def refusal(self, name: str, problem: str, fix: str) -> ConfigError:
         value = getattr(self, name) if name in self.paths else ...
         return ConfigError(problem, fix=fix, key=name, value=value)
 
+    def decline(self, name: str, problem: str, fix: str) -> None:
+        """Refuses a setting that would not take effect. Where it is ignored, it has its default."""
+        self._drop(name, self.refusal(name, problem, fix))
+
+    def _drop(self, name: str, error: ConfigError) -> None:
+        path = self.path_of(name)
+        refuse(ignore_name(path, self.heading(self.source)), error)
+        self.source.ignored.append(path)
+        vars(self).pop(name, None)
+
     def one_of(self, name: str, options: Collection[str], kind: str) -> str:
-        """The optimizer or schedule that the key `name` picks; an error where we lack it."""
+        """The optimizer or schedule that the key `name` picks; an error where we lack it.
+
+        Where that key is ignored it is the default, or "" if there is none.
+        """
         try:
             with under(name):
                 return choose(getattr(self, name), list(options))
         except ConfigError as error:
-            error.problem = f"{_NO_SUCH} {kind}"
-            error.fix += f" {how_to_register(kind)}"
-            raise
+            error.problem = f"optim-factory has no such {kind}"
+            error.fix += f" {_how_to_register(kind)}"
+            self._drop(name, error)
+        return getattr(self, name) or ""
 
     def not_above(self, name: str, limit: str) -> None:
         if getattr(self, name) > getattr(self, limit):
@@ -207,7 +224,8 @@ class Dialect(Table):
         """The same settings in our own format."""
         names = [name for name in field_types(type(self)) if self._is_for_the_loop(name)]
         for name in (name for name in names if name in self.unknown):
-            self.warn(name, f"is not read: it {self.unknown[name].problem.removeprefix('it ')}.")
+            why = self.unknown[name].problem.removeprefix("it ")
+            self.source.warn(self.path_of(name), f"is not read: it {why}.")
         given = (name for name in names if getattr(self, name) is not None)
         loop = {self._about(name)["gives"]: getattr(self, name) for name in given}
         if "num_epoch" in loop:
@@ -225,22 +243,10 @@ class Dialect(Table):
         return {}
 
 
-def is_about_what_we_lack(error: ConfigError) -> bool:
-    return error.problem.startswith((_NO_SUCH, _UNFOLLOWED))
-
-
-def _refuse_unless_harmless(name: str, value: Any, harmless: tuple[Any, ...]) -> None:
-    with under(name):
-        if is_none(value) or any(coerce(value, type(option)) == option for option in harmless):
-            return
-    fix = f"Remove it to train without it. {how_to_register('optimizer')}"
-    raise ConfigError(_UNFOLLOWED, fix=fix, key=name, value=value)
-
-
-def how_to_register(kind: str) -> str:
+def _how_to_register(kind: str) -> str:
     return (
         f"To bring your own, register it with @register_{kind}_config and @register_{kind}, "
-        f"remove this setting, and select it with the override {kind}.{kind}_type=NAME."
+        f"and select it with the override {kind}.{kind}_type=NAME."
     )
 
 

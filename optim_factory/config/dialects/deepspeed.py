@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from optim_factory.config.dialects.base import Keys, Table, key
 from optim_factory.config.dialects.source import Source
 from optim_factory.config.dialects.trainer import Trainer
+from optim_factory.config.ignoring import is_ignored, refuse
 from optim_factory.config.sources import read_source
 from optim_factory.config.tree import Origin
 from optim_factory.config.values import is_none
@@ -58,24 +59,26 @@ class Blocks(Table):
         optimizer, scheduler = translation["optimizer"], translation["scheduler"]
         limit = self._value("gradient_clipping", optimizer["max_grad_norm"], 1.0)
         with self.blamed():
-            if self.source.keys("optimizer"):
-                optimizer = self._optimizer(trainer)
-            if self.source.keys("scheduler"):
-                rate, scheduler = self._scheduler(trainer, optimizer["learning_rate"])
+            if name := self._type("optimizer", _RULES):
+                optimizer = self._optimizer(name.lower(), trainer)
+            if name := self._type("scheduler", _DECAYS):
+                rate, scheduler = self._scheduler(name, trainer, optimizer["learning_rate"])
                 optimizer = optimizer | {"learning_rate": rate}
         optimizer = optimizer | {"max_grad_norm": limit}
         return translation | {"optimizer": optimizer, "scheduler": scheduler}
+
+    def _type(self, kind: str, options: Collection[str]) -> str:
+        return self.one_of(kind, options, kind) if self.source.keys(kind) else ""
 
     def _value(self, name: str, auto: Any, default: Any) -> Any:
         if name in self.blanks:
             return auto
         return default if getattr(self, name) is None else getattr(self, name)
 
-    def _optimizer(self, trainer: Trainer) -> Keys:
+    def _optimizer(self, name: str, trainer: Trainer) -> Keys:
         """It gets the parameters as one list, so norms and biases are decayed too."""
-        name = self.one_of("optimizer", _RULES, "optimizer").lower()
         if self.bias_correction is False:
-            raise self.refusal("bias_correction", "our Adam always corrects", "Remove it.")
+            self.decline("bias_correction", "our Adam always corrects", "Remove it.")
         if name == "adam" and self.adam_w_mode is not False:
             name = "adamw"
         decay = 0.01 if name == "adamw" and self.torch_adam else 0.0
@@ -93,9 +96,9 @@ class Blocks(Table):
             "weight_decay": self._value("weight_decay", trainer.weight_decay, decay),
         }
 
-    def _scheduler(self, trainer: Trainer, rate: float) -> tuple[float, Keys]:
+    def _scheduler(self, name: str, trainer: Trainer, rate: float) -> tuple[float, Keys]:
         """The peak, which `warmup_max_lr` sets over the optimizer's head, and the schedule."""
-        decay = _DECAYS[self.one_of("scheduler", _DECAYS, "scheduler")]
+        decay = _DECAYS[name]
         steps = {"num_warmup_steps": self._value("warmup_steps", None, 1000)}
         keys = (trainer.warmup() if "warmup_steps" in self.blanks else steps) | {
             "scheduler_type": "deepspeed_warmup",
@@ -160,16 +163,18 @@ class TrainerWithDeepSpeed(Trainer):
     def translate(self) -> Keys:
         translation = super().translate()
         try:
-            if (source := self._deepspeed_file()) is None:
-                return translation
-            result = Blocks.of(source).over(translation, self)
+            source = self._deepspeed_file()
         except ConfigError as error:
-            self.warn("deepspeed", f"is not read, so the Trainer's own settings hold ({error})")
+            refuse("deepspeed", error)
             return translation
+        if source is None or is_ignored("deepspeed"):
+            return translation
+        blocks = Blocks.of(source)
+        result = blocks.over(translation, self)
+        if blocks.optimizer and translation["optimizer"].keys() & {"lr_groups", "ns_coefficients"}:
+            problem = "has an optimizer block, which would take the place of Muon or of the groups"
+            self.decline("deepspeed", problem, "Remove that block.")
         self.source.linked.append(source)
-        before = translation["optimizer"]
-        if source.keys("optimizer") and before.keys() & {"lr_groups", "ns_coefficients"}:
-            self.warn("deepspeed", "has an optimizer, which rules out Muon and groups there too.")
         return result
 
     def _deepspeed_file(self) -> Source | None:
@@ -179,7 +184,7 @@ class TrainerWithDeepSpeed(Trainer):
             try:
                 value = json.loads(value)
             except (ValueError, RecursionError):
-                raise ConfigError("not valid JSON", fix="Name a file instead.") from None
+                raise self.refusal("deepspeed", "not valid JSON", "Name a file instead.") from None
         if isinstance(value, Mapping):
             document = read_source(value)
             document.origins = {(): Origin(f"{place}: deepspeed")}
@@ -192,4 +197,4 @@ class TrainerWithDeepSpeed(Trainer):
             return Source(read_source(file))
         if re.fullmatch(self.stock_files, value.removeprefix("./")):
             return None
-        raise ConfigError("no such file", fix="Run from the folder that it is in.", source=value)
+        raise self.refusal("deepspeed", "no such file", "Run from the folder that it is in.")

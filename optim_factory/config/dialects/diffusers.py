@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from optim_factory.config.dialects.base import Dialect, Keys, key
 from optim_factory.config.dialects.source import Source
@@ -15,11 +16,14 @@ _LATER_DREAMBOOTH = re.compile(r"train_dreambooth_(lora_)?(?!lora$|flax$)\w+")
 
 @dataclass
 class Diffusers(Dialect):
+    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"scale_lr": (False,)}
     formerly: ClassVar[str] = "hf"
 
     optimizer: str = key("adamw")
     use_8bit_adam: bool = key(False)
     learning_rate: float = key(1e-4, ge=0)
+    train_text_encoder: bool = key(False)
+    text_encoder_lr: float | None = key(None, ge=0)
     adam_weight_decay: float = key(0.01, ge=0)
     adam_beta1: float = key(0.9, ge=0, lt=1)
     adam_beta2: float = key(0.999, ge=0, lt=1)
@@ -43,6 +47,10 @@ class Diffusers(Dialect):
         return "pretrained_model_name_or_path" in keys and bool(own) and not theirs
 
     def optimizer_keys(self) -> Keys:
+        if self.train_text_encoder and self.text_encoder_lr not in (None, self.learning_rate):
+            problem = "is for a model whose parameters' names optim-factory cannot know"
+            fix = "Give the text encoder a group in optimizer.lr_groups, and remove this flag."
+            self.decline("text_encoder_lr", problem, fix)
         is_later = any(map(_LATER_DREAMBOOTH.fullmatch, self.source.program))
         if is_later and "adam_weight_decay" not in self.paths:
             self.set_default("adam_weight_decay", 1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ def _option(name: str, default: Any, **limits: Any) -> Any:
 
 @dataclass
 class LlamaFactoryV1(Dialect):
+    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"lr_scheduler_config": ()}
     companions: ClassVar[frozenset[str]] = frozenset({"tuner"})
     formerly: ClassVar[str] = "hf"
 

@@ -38,7 +38,7 @@ _NEEDS_FIXED_BATCH = (
 _RAMP_PIECES = 256  # Straight pieces that stand for a cosine, to 1e-5 of its height.
 # Options of a feature that has its own switch, and choices of a kernel or a layout.
 _IDLE = (
-    r"(qk_clip|mup|lion|soap|adaptive_muon)_.+|use_precision_aware_optimizer"
+    r"(qk_clip|mup|lu_lora|lion|soap|adaptive_muon)_.+|use_precision_aware_optimizer"
     r"|muon_(tp_mode|fp32_matmul_prec|use_syrk|ns_batch_size|(no_)?concurrent_groups)"
 )
 
@@ -50,6 +50,9 @@ class MindSpeed(Dialect):
         "head_lr_mult": (1.0,),
         "decoupled_weight_decay": (True,),
         "qk_clip": (False,),
+        "use_mup": (False,),
+        "lr_mult_router": (1.0,),
+        "lu_lora_final_layer_index": (),
     }
     companions: ClassVar[frozenset[str]] = frozenset({"tensor_model_parallel_size", "bf16", "fp16"})
     incidental: ClassVar[frozenset[str]] = frozenset({"global_batch_size"})
@@ -105,6 +108,7 @@ class MindSpeed(Dialect):
     micro_batch_size: int | None = key(None, "batch_size_per_gpu", gt=0)
     global_batch_size: int | None = key(None, gt=0)
     rampup_batch_size: Any = key(None)
+    step_batch_size_schedule: Any = key(None)
     seed: int = key(1234, "seed", ge=0)
 
     @classmethod
@@ -126,7 +130,8 @@ class MindSpeed(Dialect):
         keys = self._rule() | self.undecayed()
         keys["weight_decay"] = self.weight_decay
         keys["max_grad_norm"] = self.clip_grad
-        keys["precision"] = "master" if has_masters else "native"
+        if has_masters:
+            keys["precision"] = "master"
         if self.lr is not None:
             self.not_above("min_lr", "lr")
             self.not_above("lr_warmup_init", "lr")
@@ -196,6 +201,9 @@ class MindSpeed(Dialect):
         if not is_none(self.rampup_batch_size):
             problem = "needs a run that is counted in samples, as it does in Megatron"
             raise self.refusal("rampup_batch_size", problem, "Use --train-samples, or remove it.")
+        if self.step_batch_size_schedule and not is_none(self.step_batch_size_schedule):
+            problem = "changes the schedule, and is read only in a run that is counted in samples"
+            self.decline("step_batch_size_schedule", problem, "Use --train-samples.")
         return None
 
     def _horizon(self) -> int | None:
@@ -264,7 +272,8 @@ class MindSpeed(Dialect):
         if self.weight_decay_incr_style == "constant":
             for name in ("start_weight_decay", "end_weight_decay"):
                 if getattr(self, name) not in (None, self.weight_decay):
-                    self.warn(name, "has no effect while the decay's style is constant.")
+                    problem = "has no effect while the weight decay's style is constant"
+                    self.decline(name, problem, "Set --weight-decay-incr-style, or remove it.")
             return {}
         if self._growth:
             raise self.refusal("weight_decay_incr_style", *_NEEDS_FIXED_BATCH)

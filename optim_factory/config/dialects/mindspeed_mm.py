@@ -68,7 +68,8 @@ class MindSpeedMM(Dialect):
     def scheduler_keys(self) -> Keys:
         self.not_above("lr_start", "lr")
         self.not_above("lr_min", "lr")
-        schedule = self._funasr_schedule() if self.scheduler else self._schedule()
+        is_funasr = self.scheduler and self.one_of("scheduler", ("warmuplr",), "scheduler")
+        schedule = self._funasr_schedule() if is_funasr else self._schedule()
         return schedule | {"num_training_steps": self.train_iters}
 
     def shares_of_default_horizon(self) -> dict[str, float]:
@@ -118,11 +119,5 @@ class MindSpeedMM(Dialect):
 
     def _funasr_schedule(self) -> Keys:
         """min(k/W, √(W/k)) with k = t+1, which the FunASR trainer runs instead."""
-        self.one_of("scheduler", ("warmuplr",), "scheduler")
-        self.warn(
-            "scheduler",
-            "= 'warmuplr' sets the schedule, as in MindSpeed-MM's FunASR trainer. Set it to null "
-            "to follow lr_decay_style instead.",
-        )
         steps = (self.scheduler_conf or _WarmupLR()).warmup_steps
         return {"scheduler_type": "inverse_sqrt", "num_warmup_steps": steps - 1, "timescale": steps}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from typing import Any
 
@@ -16,7 +17,9 @@ class Source:
 
     Attributes:
         read: The keys that a table has taken, by their paths.
+        ignored: Those of them that were refused, and that the user has let go.
         defaulted: The keys that a table has looked for in vain, with their defaults.
+        sought: For each section, the keys that a table has looked for in it.
         theirs: For a key of ours, the one here that gives it.
         warnings: What the user has to be told.
         linked: The files that this one points to.
@@ -28,7 +31,9 @@ class Source:
         self.is_command = document.from_command_line
         self.program = [p for word in document.program for p in re.split(r"[/.]", word)]
         self.read: dict[KeyPath, Entry] = {}
+        self.ignored: list[KeyPath] = []
         self.defaulted: dict[KeyPath, Entry] = {}
+        self.sought: dict[KeyPath, set[str]] = collections.defaultdict(set)
         self.theirs: dict[str, Entry] = {}
         self.warnings: list[str] = []
         self.linked: list[Source] = []
@@ -67,6 +72,7 @@ class Source:
 
     def find(self, path: KeyPath) -> KeyPath | None:
         """`path` as the document spells it, if it has it."""
+        self.sought[path[:-1]].add(path[-1])
         found: KeyPath = ()
         for name in path:
             if name not in self.keys(*found):
@@ -87,6 +93,12 @@ class Source:
     def warn(self, path: KeyPath, text: str) -> None:
         entry = self.entry(path)
         self.warnings.append(f"{entry.place}: {entry.label} {text}")
+
+
+def ignore_name(path: KeyPath, heading: KeyPath) -> str:
+    """What `ignore` calls a key: its path below the dialect's heading."""
+    inside = path[len(heading) :] if path[: len(heading)] == heading else path
+    return ".".join(map(name_of, inside or path))
 
 
 def name_of(key: str) -> str:

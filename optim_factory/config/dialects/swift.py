@@ -11,8 +11,11 @@ from optim_factory.config.dialects.deepspeed import TrainerWithDeepSpeed
 from optim_factory.config.dialects.hf import lora_plus
 from optim_factory.config.dialects.mindspeed import MindSpeed
 from optim_factory.config.dialects.source import Source
+from optim_factory.errors import folded
 
 _ACTIONS = "sft", "pt", "rlhf"
+_PLUGINS = "default", "lorap", "multimodal", "muon"
+_RATE_READERS = {"lorap_lr_ratio": "lorap", "vit_lr": "multimodal", "aligner_lr": "multimodal"}
 _MARKS = {"tuner_type", "train_type", "sft_type", "rlhf_type", "split_dataset_ratio"}
 _WEAK_MARKS = {"torch_dtype", "attn_impl", "lora_rank", "dataset_num_proc", "vit_lr", "freeze_vit"}
 
@@ -56,19 +59,21 @@ class Swift(TrainerWithDeepSpeed):
         return _runs(source, "swift") or _runs(source, "swift", "cli") or _is_marked(source)
 
     def rule(self) -> Keys:
-        if self.optimizer == "muon":
+        if folded(self.optimizer) == "muon":
             return muon_with_jordan_coefficients(**self.adam_keys())
-        if self.optimizer not in (None, "default", "lorap", "multimodal"):
-            self.warn("optimizer", "is one that optim-factory lacks, so `optim` holds.")
         return super().rule()
 
     def optimizer_keys(self) -> Keys:
         """One plug-in builds the optimizer there, so LoRA+ and the towers' rates do not combine."""
-        keys, ratio = super().optimizer_keys(), self.lorap_lr_ratio
-        if ratio and self.optimizer in (None, "lorap"):
-            groups = lora_plus(self.learning_rate * ratio, 1e-6, "lora_embedding_")
-        else:
-            groups = _tower_groups(self) if self.optimizer in (None, "multimodal") else []
+        plugin = self.optimizer and self.one_of("optimizer", _PLUGINS, "optimizer")
+        plugin = plugin or ("lorap" if self.lorap_lr_ratio else "multimodal")
+        for name, reader in _RATE_READERS.items():
+            if getattr(self, name) is not None and plugin != reader:
+                problem = f"has no effect in ms-swift, since the optimizer is {plugin!r}"
+                self.decline(name, problem, "Remove it, or use a group in optimizer.lr_groups.")
+        keys, groups = super().optimizer_keys(), _tower_groups(self)
+        if self.lorap_lr_ratio:
+            groups = lora_plus(self.learning_rate * self.lorap_lr_ratio, 1e-6, "lora_embedding_")
         return keys | {"lr_groups": groups} if groups else keys
 
     def translate(self) -> Keys:

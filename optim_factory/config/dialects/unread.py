@@ -1,4 +1,4 @@
-"""The keys that nobody has read: a list of them all, and a warning for those that may matter."""
+"""The keys that nobody has read: a list of them all, and a verdict on those that may matter."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from optim_factory.config.dialects.base import Dialect
-from optim_factory.config.dialects.source import Source, name_of
+from optim_factory.config.dialects.source import Source, ignore_name, name_of
 from optim_factory.config.dialects.vocabulary import is_noise_schedule, speaks_of_optimizer
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.ignoring import is_ignored, refuse
+from optim_factory.config.provenance import as_error_of
 from optim_factory.config.tree import Deferred, Interpolation, KeyPath, children, lookup, split_key
 from optim_factory.config.values import field_types
-from optim_factory.errors import folded
+from optim_factory.errors import ConfigError, did_you_mean, folded
 
 # Spellings that are too far from a dialect's own to be typos, but are surely meant to be read.
 _RATE_KEYS = frozenset(
@@ -23,6 +25,11 @@ _RATE_KEYS = frozenset(
     | {"warmup_steps", "num_warmup_steps", "lr_warmup_steps", "num_training_steps"}
 )
 _ANYONES_WORDS = frozenset({"args", "d", "splits", "width"})
+# They pick a kernel, or are a scheduler's own count.
+_HARMLESS_ARGUMENTS = frozenset(
+    {"fused", "foreach", "legacy_fusion", "set_grad_none", "fp32_optimizer_states"}
+    | {"last_batch_iteration"}
+)
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select\s*:\s*['\"]?)?([^${}:,'\"\s]+)")
 
 
@@ -39,19 +46,27 @@ def passed_over(source: Source) -> list[KeyPath]:
     return list(walk(()))
 
 
-def warn_of_unread(
+def judge(
     source: Source, paths: list[KeyPath], verdict: str, dialect: type[Dialect] | None = None
 ) -> None:
-    """One warning for each key, at or under these paths, that has advice or sounds important."""
+    """Refuses each key at or under these paths that is meant to be read, or warns if it may be."""
+    heading = dialect.heading(source) if dialect else ()
 
     def visit(path: KeyPath, value: Any, is_in_suspect: bool = False) -> None:
-        if is_noise_schedule(value) or (dialect and dialect.is_idle(name_of(path[-1]), value)):
+        name = ignore_name(path, heading)
+        if is_ignored(name) or is_noise_schedule(value):
             return
-        advice = _advice(dialect, dialect.heading(source), path, value) if dialect else ""
-        if not (advice or is_in_suspect or speaks_of_optimizer(path)):
+        if dialect and dialect.is_idle(name_of(path[-1]), value):
+            return
+        advice = _advice(dialect, heading, path, value) if dialect else ""
+        advice = advice or _beside_read_keys(source, path, value)
+        if advice and not source.origins.get(path, source.origins[()]).is_declared:
+            error = ConfigError(verdict, fix=advice, value=value)
+            refuse(name, as_error_of(source.entry(path), error))
+        elif not (advice or is_in_suspect or speaks_of_optimizer(path)):
             for key, item in children(value).items():
                 visit((*path, key), item)
-        elif advice or not _is_off(value):
+        elif not is_off(value):
             source.warn(path, f"{verdict}. {advice}".rstrip())
 
     for path in paths:
@@ -77,9 +92,20 @@ def _advice(dialect: type[Dialect], heading: KeyPath, path: KeyPath, value: Any)
     return ""
 
 
-def _is_off(value: Any) -> bool:
+def _beside_read_keys(source: Source, path: KeyPath, value: Any) -> str:
+    """On a key in a section that is all the optimizer's, such as DeepSpeed's `optimizer.params`."""
+    section = path[:-1]
+    is_read = any(each[:-1] == section for each in source.read)
+    if not (is_read and section and speaks_of_optimizer(section[:1])) or is_off(value):
+        return ""
+    if name_of(path[-1]) in _HARMLESS_ARGUMENTS:
+        return ""
+    return f"Remove it. {did_you_mean(path[-1], source.sought[section])}".rstrip()
+
+
+def is_off(value: Any) -> bool:
     if isinstance(value, dict):
-        return not value or any(_is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
+        return not value or any(is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
     if isinstance(value, str | list):
         return not value or folded(value) in ("false", "no", "off", "none", "null")
     return value is None or value is False or (isinstance(value, float) and value == math.inf)
@@ -129,7 +155,8 @@ def _near_miss(key: str, dialect: type[Dialect]) -> str:
     cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # One slip, even in a short key.
     names = [*dialect.plain_keys(), *dialect.lacking]
     # With a word more, as in `eval_global_batch_size`, it is another setting and no slip.
-    names = [name for name in names if spelled == name or f"_{name}_" not in f"_{spelled}_"]
+    words = f"_{spelled.replace('.', '_')}_"
+    names = [name for name in names if spelled == name or f"_{name}_" not in words]
     if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):
         return f"Did you mean {near[0]!r}?"
     if spelled not in _RATE_KEYS:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from optim_factory.config import files
+from optim_factory.config.ignoring import Remark
 from optim_factory.config.shell import syntax
 from optim_factory.config.shell.conditions import Condition
 from optim_factory.config.shell.expansion import Items, Scope
@@ -67,7 +68,9 @@ class Pass(Interpreter):
         self.writes: list[Write] = []
         self.missing: list[str] = []
         """A sentence for each script that it starts and that is not found."""
-        self.remarks: list[str] = []
+        self.remarks: list[Remark] = []
+        self.unsourced: dict[Unknown, Remark] = {}
+        """The files that it sources and that are not read, each with its error."""
         self.error: BadSyntax | None = None
         self._library, self._path = library, path
         self._mentions: dict[str, list[Mention]] = {}
@@ -307,10 +310,10 @@ class Pass(Interpreter):
         if write and write.text is not None:
             return parse(write.text, write.place, self.guard, numbered=False), self.scope.script
         if write and path:
-            self.remarks.append(
-                f"{write.place}: this changes {self.unknowns.shown(name):.200}, which is read as "
-                "it is now. Make the change in that file."
-            )
+            shown = f"{self.unknowns.shown(name):.200}"
+            problem = f"this changes {shown}, which can only be read as it is now"
+            fix = "Make the change in that file."
+            self.remarks.append(Remark(write.place, problem, fix, os.path.basename(shown)))
         return (self._library.tree(path), str(path)) if path else None
 
     def _start(self, start: Start, place: str, inputs: list[Word]) -> bool:
@@ -342,18 +345,15 @@ class Pass(Interpreter):
         if _TOOLKIT.search(named):
             return True
         if not (found := self._script(name)):
-            if "env" in os.path.basename(named).lower():
-                self.pass_over(Unknown(place, f"{shown:.200}, which is not found"))
-            elif unknown := self.unknowns.first(name):
-                self.remarks.append(
-                    f"{place}: the sourced file depends on {unknown.cause}, so what it sets is "
-                    "not read. Write its path in the script."
-                )
-            else:
-                self.remarks.append(
-                    f"{place}: {shown:.200} is not found, so what it sets is not read. Load the "
-                    "script from the folder that it is started in."
-                )
+            self.pass_over(code := Unknown(place, f"{shown:.200}, which is not found"))
+            if "env" not in os.path.basename(named).lower():
+                problem = f"{shown:.200} is not found"
+                fix = "Load the script from the folder that it is started in."
+                if unknown := self.unknowns.first(name):
+                    problem = f"the sourced file depends on {unknown.cause}"
+                    fix = "Write its path in the script."
+                problem += ", so what it sets is not read"
+                self.unsourced[code] = Remark(place, problem, fix, os.path.basename(shown)[:200])
             return True
         outer, given = self.items("BASH_SOURCE"), self.scope.arguments
         self.scope.variables["BASH_SOURCE"] = {"0": found[1]}

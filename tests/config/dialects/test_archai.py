@@ -8,7 +8,7 @@ from optim_factory import (
     build_scheduler,
     load_config,
 )
-from tests.config.helpers import close, evaluate, rates_of, refusal, sgd, wave
+from tests.config.helpers import close, evaluate, ignored, rates_of, refusal, sgd, wave
 
 L, M, W, T, H = 0.5, 0.1, 4, 45, 30
 KEYS = {
@@ -67,9 +67,9 @@ def test_optimizers(name, cls, keys):
     assert config.optimizer == cls(learning_rate=L, max_grad_norm=0.25, **keys)
 
 
-def test_a_setting_that_archai_ignores_is_pointed_out():
-    with pytest.warns(UserWarning, match="weight_decay has no effect"):
-        assert not load_config({**KEYS, "optim": "sgd", "weight_decay": 1}).optimizer.weight_decay
+def test_a_setting_that_archai_ignores_is_refused():
+    keys = {**KEYS, "optim": "sgd", "weight_decay": 1}
+    assert not ignored("weight_decay", "has no effect", keys).optimizer.weight_decay
 
 
 def test_a_fractional_patience_counts_whole_evaluations():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from optim_factory import AdamConfig, AdamWConfig, LionConfig, SgdConfig, load_config
-from tests.config.helpers import close, rates_of, refusal, run, sgd, write
+from tests.config.helpers import close, ignored, rates_of, refusal, run, sgd, write
 
 pytestmark = pytest.mark.filterwarnings("error:.*(is not read|stand in|finds none)")
 
@@ -90,15 +90,33 @@ def test_a_file_without_blocks_leaves_the_trainers_settings():
     [
         (AUTO, "leaves .*optimizer.params.lr.* to a Trainer"),
         ({"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}, "names no optimizer"),
-        (TRAINER | {"deepspeed": "absent.json"}, "deepspeed is not read.*no such file"),
-        (TRAINER | {"deepspeed": {"optimizer": {"type": "Lamb"}}}, "is not read.*no such opt"),
-        ({"optimizer": ADAM | {"params": {"lr": 1, "amsgrad": True}}}, "amsgrad is not read"),
     ],
 )
 def test_what_cannot_be_known_is_told(source, words):
     with pytest.warns(UserWarning, match=words) as caught:
         load_config(source, dialect="hf")
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "words"),
+    [
+        ({"deepspeed": "absent.json"}, "deepspeed", "'absent.json': no such file"),
+        ({"deepspeed": "{oops"}, "deepspeed", "not valid JSON"),
+        ({"deepspeed": {"optimizer": {"type": "Lamb"}}}, "optimizer.type", "no such optimizer"),
+        ({"deepspeed": {"optimizer": ADAM}, "use_muon": True}, "deepspeed", "place of Muon"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_is_refused(keys, name, words):
+    config = ignored(name, words, TRAINER | {"max_grad_norm": 1} | keys, dialect="hf")
+    rest = {key: value for key, value in keys.items() if key != "deepspeed"}
+    assert config == load_config(TRAINER | {"max_grad_norm": 1} | rest, dialect="hf")
+
+
+@pytest.mark.parametrize(("key", "words"), [("amsgrad", "not read"), ("weight_dacay", "'weight_d")])
+def test_an_unread_argument_of_the_optimizer_is_refused(key, words):
+    source = {"optimizer": ADAM | {"params": {"lr": 1, key: 1, "set_grad_none": False}}}
+    assert ignored(f"optimizer.params.{key}", words, source).optimizer.learning_rate == 1
 
 
 def test_what_we_lack_is_refused_by_its_own_key():

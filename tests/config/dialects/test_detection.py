@@ -1,9 +1,14 @@
 """Telling whose settings a source holds, and what all dialects do alike."""
 
+import argparse
+import dataclasses
+import re
+
 import pytest
 
-from optim_factory import load_config, save_config
-from tests.config.helpers import refusal, write
+from optim_factory import ConfigError, build_optimizer, load_config, save_config
+from tests.config.helpers import ignored, refusal, write
+from tests.engine.support import net
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -88,9 +93,47 @@ def test_other_settings_are_not_even_evaluated(tmp_path):
         ("training:\n  lr_warmup_ration: 1\n  train_iters: 5\n", "'lr_warmup_ratio'"),
     ],
 )
-def test_a_near_miss_gets_a_warning_with_its_line(tmp_path, text, hint):
-    with pytest.warns(UserWarning, match=f"line 2: .* is not read .*{hint}"):
-        load_config(write(tmp_path, text))
+def test_a_near_miss_is_refused_with_its_line(tmp_path, text, hint):
+    name = text.split("\n")[1].partition(":")[0].strip()
+    config = ignored(name, f"line 2: .* is not read .*{hint}", write(tmp_path, text))
+    assert config.optimizer.learning_rate == 5e-5
+
+
+def test_a_key_that_a_program_declares_is_no_near_miss():
+    @dataclasses.dataclass
+    class Arguments:
+        learning_rate: float = 0.5
+        learning_rates: str = "1,2"
+        layer_decay: float = 0.9
+
+    for source in (Arguments(), argparse.Namespace(**vars(Arguments()))):
+        with pytest.warns(UserWarning, match="is not read by hf"):
+            assert load_config(source, dialect="hf").optimizer.learning_rate == 0.5
+    assert refusal(Arguments(), {"learning_rat": 1}, dialect="hf").key == "learning_rat"
+
+
+OTHERS = {
+    "axolotl": {"base_model": "m", "datasets": [], "learning_rate": 0.5, "num_train_epochs": 1},
+    "torchtune": {"optimizer": {"_component_": "torch.optim.AdamW", "lr": 0.5}},
+    "LitGPT": {"out_dir": "o", "train": {"lr_warmup_steps": 1}, "optimizer": "AdamW"},
+    "LightningCLI": {"trainer": {}, "optimizer": {"class_path": "torch.optim.SGD"}},
+    "verl": {"actor_rollout_ref": {"actor": {"optim": {"lr": 0.5}}}},
+    "torchtitan": {"job": {"dump_folder": "o"}, "optimizer": {"name": "AdamW", "lr": 0.5}},
+    "MMEngine": {"optim_wrapper": {"optimizer": {"type": "AdamW", "lr": 0.5}}},
+    "NeMo": {"exp_manager": {}, "model": {"optim": {"lr": 0.5}}},
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_framework_without_a_dialect_is_named(name):
+    assert f"is a config of {name}," in refusal(OTHERS[name]).problem
+    with pytest.raises(ConfigError, match=f"is a config of {name},"):
+        build_optimizer(net(), OTHERS[name])
+
+
+def test_such_a_file_can_hold_our_section():
+    source = {"base_model": "m", "datasets": [], "hyperparams": {"seed": 1}}
+    assert load_config(source).seed == 1
 
 
 HF = {"num_train_epochs": 2, "learning_rate": 0.5}
@@ -113,14 +156,15 @@ def test_a_later_source_of_top_level_keys_applies_to_the_translation(foreign):
         ((MM, {"precision": "master"}), "Set optimizer.precision"),
     ],
 )
-def test_a_key_in_a_place_where_it_is_not_read_gets_a_warning(sources, words):
-    with pytest.warns(UserWarning, match=f"is not read .* {words}"):
-        load_config(*sources)
+def test_a_key_in_a_place_where_it_is_not_read_is_refused(sources, words):
+    assert re.search(f"is not read .* {words}.*ignore=", str(refusal(*sources)))
 
 
-def test_a_translation_says_what_its_defaults_wipe_from_earlier_sources():
+def test_a_translation_may_not_wipe_earlier_sources_with_its_defaults():
     ours = {"optimizer": {"optimizer_type": "muon", "learning_rate": 0.25}}
-    with pytest.warns(UserWarning, match="resets optimizer.optimizer_type, optimizer.learning_r"):
-        load_config(ours, {"warmup_steps": 3})
+    error = refusal(ours, {"warmup_steps": 3})
+    assert "resets optimizer.optimizer_type, optimizer.learning_rate" in error.problem
+    written = {"warmup_steps": 3, "learning_rate": 5e-5}
+    assert load_config({"optimizer": {"learning_rate": 1}}, written) == load_config(written)
     harmless = {"optimizer": {"learning_rate": 0.25, "layer_decay": 0.5}}
     assert load_config(harmless, HF).optimizer.learning_rate == 0.5

@@ -3,7 +3,7 @@
 import pytest
 
 from optim_factory import AdamWConfig, load_config
-from tests.config.helpers import close, rates_of, refusal, run, sgd, write
+from tests.config.helpers import close, ignored, rates_of, refusal, run, sgd, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -41,5 +41,8 @@ def test_the_default_decay_goes_by_the_program(tmp_path, program, flag, decay):
 
 def test_what_is_not_followed_is_named():
     assert refusal(f"{FLAGS} --optimizer prodigy".split()).key == "optimizer"
-    with pytest.warns(UserWarning, match="--scale_lr is not read"):
-        load_config(f"{FLAGS} --scale_lr".split())
+    plain = load_config(FLAGS.split())
+    assert ignored("scale_lr", "--scale_lr", f"{FLAGS} --scale_lr".split()) == plain
+    flags = f"{FLAGS} --text_encoder_lr 0.25"
+    assert load_config(flags.split()) == plain
+    assert ignored("text_encoder_lr", "a group", f"{flags} --train_text_encoder".split()) == plain

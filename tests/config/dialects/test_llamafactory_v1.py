@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from optim_factory import MuonConfig, build_optimizer, load_config
-from tests.config.helpers import rates_of
+from tests.config.helpers import ignored, rates_of
 from tests.engine.support import net
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -10,11 +10,11 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RUN = {"model": "m", "kernel_config": {"name": "auto"}, "micro_batch_size": 2, "max_steps": 5}
 
 
-def test_with_an_optimizer_that_we_lack_it_loads_as_it_did_in_the_first_release_and_says_so():
-    with pytest.warns(UserWarning, match="optim_config") as caught:
-        config = load_config({"model": "m", "num_train_epochs": 1, "optim_config": {"name": "x"}})
-    assert "read as hf, which is NOT" in str(caught[0].message)
-    assert config.scheduler.scheduler_type == "linear"
+def test_an_optimizer_that_we_lack_is_refused():
+    run = {"model": "m", "num_train_epochs": 1, "optim_config": {"name": "soap"}}
+    config = ignored("optim_config.name", "'soap': optim-factory has no such optimizer", run)
+    assert config.optimizer.optimizer_type == "adamw"
+    assert config.scheduler.scheduler_type == "constant"
 
 
 def test_without_sections_it_is_torchs_adamw_at_a_constant_rate():
@@ -42,6 +42,5 @@ def test_muon_leaves_lora_to_adamw():
         ({"lr_scheduler_config": {"name": "cosine"}}, "lr_scheduler_config"),
     ],
 )
-def test_what_is_not_read_is_named(keys, name):
-    with pytest.warns(UserWarning, match=f"{name} is not read"):
-        load_config(RUN | keys)
+def test_what_is_not_read_is_refused(keys, name):
+    assert rates_of(ignored(name, f"{name} = ", RUN | keys), 5) == [1e-4] * 5

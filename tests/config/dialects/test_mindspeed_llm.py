@@ -1,7 +1,7 @@
 import pytest
 
 from optim_factory import AdamWConfig, load_config
-from tests.config.helpers import close, rates_of, wave, write
+from tests.config.helpers import close, ignored, rates_of, wave, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -40,8 +40,7 @@ def test_an_error_of_the_build_names_the_users_key_and_line(tmp_path):
         rates_of(config, 1)
 
 
-def test_with_a_schedule_that_we_lack_it_loads_as_it_did_in_the_first_release_and_says_so():
-    with pytest.warns(UserWarning, match="lr_scheduler_type") as caught:
-        config = load_config({"training": {"lr": 0.5, "lr_scheduler_type": "wsd"}})
-    assert "read as mindspeed_mm, which is NOT" in str(caught[0].message)
-    assert config == load_config({"training": {"lr": 0.5, "lr_decay_style": "constant"}})
+def test_a_schedule_that_we_lack_is_refused():
+    source = {"training": {"lr": 0.5, "lr_scheduler_type": "wsd"}}
+    config = ignored("lr_scheduler_type", "no such scheduler", source)
+    assert config == load_config({"training": {"lr": 0.5, "lr_scheduler_type": "cosine"}})

@@ -22,8 +22,7 @@ def test_the_rate_at_every_update(style):
 
 def test_the_funasr_trainers_own_schedule():
     keys = {"lr": 0.5, "scheduler": "warmuplr", "scheduler_conf": {"warmup_steps": 4}}
-    with pytest.warns(UserWarning, match="FunASR"):
-        config = load_config({"training": keys})
+    config = load_config({"training": keys})
     assert rates_of(config, 12) == close(0.5 * 4**0.5 * min(k**-0.5, k / 8) for k in range(1, 13))
 
 

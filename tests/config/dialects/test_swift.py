@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 from optim_factory import ConfigError, explain, load_config
-from tests.config.helpers import write
+from tests.config.helpers import ignored, write
 from tests.engine.support import net
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -74,8 +74,14 @@ def test_lora_plus_and_muon():
     base = {"model": "m", "tuner_type": "lora"}
     assert load_config(base | {"lorap_lr_ratio": 16}).optimizer.lr_groups[0].lr == 16e-4
     assert load_config(base | {"optimizer": "muon"}).optimizer.ns_coefficients == "jordan"
-    with pytest.warns(UserWarning, match="optimizer is one that optim-factory lacks"):
-        load_config(base | {"optimizer": "muonclip"})
+    galore = base | {"optimizer": "galore"}
+    assert ignored("optimizer", "no such optimizer", galore) == load_config(base)
+
+
+@pytest.mark.parametrize("keys", [{"optimizer": "muon"}, {"lorap_lr_ratio": 16}])
+def test_a_rate_that_its_optimizer_would_not_read_is_refused(keys):
+    base = {"model": "m", "tuner_type": "lora"} | keys
+    assert ignored("vit_lr", "has no effect", base | {"vit_lr": 1}) == load_config(base)
 
 
 def test_under_ray_the_tuner_is_in_the_train_section():

@@ -8,7 +8,8 @@ import warnings
 import pytest
 
 from optim_factory import CheckpointError, build_optimizer, build_scheduler, load_config
-from tests.config.helpers import rates_of, refusal, write
+from optim_factory.config.provenance import stated_keys
+from tests.config.helpers import ignored, rates_of, refusal, write
 from tests.engine.support import net
 
 
@@ -19,7 +20,7 @@ def warnings_of(*sources, **options):
     return [str(warning.message) for warning in caught]
 
 
-SUSPECTS = """use-ema use-mup o2-optimizer step-batch-size-schedule lr-warmup-style muon-lr
+SUSPECTS = """use-ema o2-optimizer lr-warmup-style
     lr-decay-tokens grad-clip-value clip-threshold swa-start exp-avg-dtype outer-momentum
     embedding-weight-decay peak-rate quant-states moe-router-skip-muon"""
 HARMLESS = """use-distributed-optimizer no-load-optim no-save-optim optimizer-cpu-offload
@@ -36,6 +37,35 @@ HARMLESS = """use-distributed-optimizer no-load-optim no-save-optim optimizer-cp
 def test_a_flag_that_sounds_important_gets_one_warning(flag):
     (message,) = warnings_of(["--lr", "0.5", f"--{flag}", "1"])
     assert f"--{flag} is not read" in message
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--use-mup",
+        "--muon-lr 1",
+        "--lr-mult-router 9",
+        "--lu-lora-final-layer-index 3",
+        "--start-weight-decay 1",
+        "--step-batch-size-schedule 0:8",
+        "--lr-decay-stile cosine",
+    ],
+)
+def test_a_flag_that_is_known_to_matter_is_refused_until_it_is_ignored(flag):
+    flags, written = ["--lr 0.5 --train-iters 9"], flag.split()[0]
+    config = ignored(written[2:].replace("-", "_"), written, [*flags, flag])
+    assert config == load_config([*flags, flag], ignore=written) == load_config(flags)
+    assert refusal([*flags, flag], ignore=["another"])
+
+
+def test_ignore_silences_a_warning_and_drops_no_key_that_is_read():
+    flags = ["--lr 0.5 --use-ema"]
+    assert warnings_of(flags, ignore=["use_ema"]) == []
+    assert load_config(flags, ignore=["use_ema", "lr"]).optimizer.learning_rate == 0.5
+
+
+def test_megatron_without_a_16_bit_flag_leaves_the_precision_open():
+    assert "precision" not in stated_keys(load_config(["--lr 0.5"]).optimizer)
 
 
 def test_one_of_our_keys_as_a_flag_is_named():
