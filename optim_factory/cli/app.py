@@ -210,10 +210,11 @@ def train_llamafactory(
             metavar="CONFIG",
         ),
     ] = None,
+    ignore: Ignore = None,
 ) -> None:
     """Train as `llamafactory-cli train` does, with our optimizer and schedule."""
     files, overrides = _files_and_overrides(sources or [])
-    launching.train_llamafactory([file, *files], overrides)
+    launching.train_llamafactory([file, *files], overrides, ignore or [])
 
 
 def _load(sources: list[str] | None, dialect: str, ignore: list[str] | None) -> TrainHyperParams:

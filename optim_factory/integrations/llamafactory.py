@@ -22,6 +22,7 @@ from yaml import YAMLError
 
 from optim_factory.config import TrainHyperParams, load_config
 from optim_factory.config.hyperparams import SECTIONS
+from optim_factory.config.ignoring import ignoring
 from optim_factory.config.loading import load_on_top
 from optim_factory.config.merging import ROOT
 from optim_factory.config.sources import read_source
@@ -57,11 +58,19 @@ class Job:
         return str(self.arguments.get("stage", "sft"))
 
 
-def load_job(file: str, *ours: str, overrides: Sequence[str] = ()) -> Job:
+def load_job(
+    file: str, *ours: str, overrides: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> Job:
     """Reads LLaMA-Factory's file with our files on top. This imports none of LLaMA-Factory.
 
     Overrides under `optimizer.` and `scheduler.` are ours, and all others LLaMA-Factory's.
+    `ignore` is as for `load_config`.
     """
+    with ignoring(ignore):
+        return _load_job(file, ours, overrides)
+
+
+def _load_job(file: str, ours: Sequence[str], overrides: Sequence[str]) -> Job:
     our_overrides = [word for word in overrides if _is_ours(word)]
     their_overrides = [word for word in overrides if not _is_ours(word)]
     arguments, changed = _read_arguments(file, their_overrides)

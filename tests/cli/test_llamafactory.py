@@ -85,6 +85,15 @@ def test_refusals(words, message):
     assert message in refusal(*words)
 
 
+def test_a_near_miss_is_refused_until_it_is_ignored():
+    assert "--ignore learning_rat" in refusal("sft.yaml", "learning_rat=1")
+    job = load_job("sft.yaml", overrides=["learning_rat=1"], ignore=["learning_rat"])
+    assert job.config == load_job("sft.yaml").config
+    assert "stage = 'ppo'" in refusal(
+        "sft.yaml", "learning_rat=1", "stage=ppo", "--ignore", "learning_rat"
+    )
+
+
 @pytest.mark.parametrize("variable", ["USE_RAY", "USE_MCA", "USE_KT", "USE_V1"])
 def test_an_engine_that_would_drop_our_optimizer_is_refused(variable, monkeypatch):
     monkeypatch.setenv(variable, "1")
