@@ -1,7 +1,5 @@
 # Goes on top of the config of a run at a constant rate: load its checkpoint of update 8,000 or
 # earlier, and this branch decays to zero over the last 2,000 updates.
-optimizer:
-  resume_settings: config
 scheduler:
   scheduler_type: warmup_stable_decay
   num_training_steps: 10000

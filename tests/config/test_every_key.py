@@ -337,7 +337,7 @@ def test_every_optimizer_key(name, monkeypatch):
 
 def scheduled(section):
     """The rates of a run, and when it stops. Metrics fall ever more slowly, then stand still."""
-    scheduler = build_scheduler(sgd(1.0), section, num_training_steps=40)
+    scheduler = build_scheduler(sgd(1.0), {"num_training_steps": 40} | section)
     if section["scheduler_type"] == "reduce_on_plateau":
         rates = evaluate(scheduler, [max(1, 100 / k) for k in (*range(1, 20), *[100] * 16)])
     else:
@@ -350,7 +350,7 @@ def scheduled(section):
 def update_after_a_skip(section):
     model = model_of(torch.float32)
     optimizer = build_optimizer(model, {"optimizer_type": "sgd", "learning_rate": 1})
-    scheduler = build_scheduler(optimizer, section, num_training_steps=40)
+    scheduler = build_scheduler(optimizer, {"num_training_steps": 40} | section)
     train(model, optimizer, [0], scheduler, scale=math.inf)
     return scheduler.last_epoch
 

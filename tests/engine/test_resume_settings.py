@@ -138,10 +138,10 @@ def test_new_groups_take_effect(before, after, by_dcp, tmp_path):
     assert_same_bits(twin[1].state[twin[0].up.bias], run[1].state[run[0].up.bias])
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint has other groups")
 def test_a_changed_key_beside_one_that_is_left_out_is_ambiguous():
     run = trained(FIRST | {"layer_decay": 0.5})
-    assert settings(resumed(run, FIRST), "lr") == settings(run, "lr")
+    with pytest.warns(OptimFactoryWarning, match="goes on with the checkpoint's"):
+        assert settings(resumed(run, FIRST), "lr") == settings(run, "lr")
     with pytest.raises(CheckpointError, match="changes learning_rate and leaves out layer_decay"):
         resumed(run, FIRST | {"learning_rate": 0.02})
 

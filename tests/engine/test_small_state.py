@@ -28,6 +28,7 @@ from tests.engine.support import (
     assert_same_bits,
     config,
     kernels_of,
+    reported,
     snapshot,
     through_dcp,
     through_disk,
@@ -247,10 +248,10 @@ def test_a_resume_gives_the_same_bits(tmp_path, form, rule, precision):
     assert_same_bits(snapshot(*second), snapshot(*first))
 
 
-@pytest.mark.parametrize("whose", ["config", "checkpoint"])
+@pytest.mark.parametrize("whose", ["auto", "checkpoint"])
 @pytest.mark.parametrize("by_dcp", [False, True])
 @pytest.mark.parametrize(("saved", "wanted"), [("auto", "int8"), ("int8", "auto")])
-def test_a_run_switches_between_floats_and_int8(tmp_path, saved, wanted, by_dcp, whose):
+def test_a_run_switches_between_floats_and_int8(tmp_path, saved, wanted, by_dcp, whose, caplog):
     first = build("muon", state_dtype=saved)
     second = build("muon", state_dtype=wanted, resume_settings=whose)
     train(*first, range(5))
@@ -262,9 +263,9 @@ def test_a_run_switches_between_floats_and_int8(tmp_path, saved, wanted, by_dcp,
             return through_dcp(tmp_path, first, second)
         return second[1].load_state_dict(first[1].state_dict())
 
-    with pytest.warns(UserWarning, match=f"state_dtype: {saved} in the checkpoint, {wanted} here"):
+    with reported(caplog, f"state_dtype: {saved} in the checkpoint, {wanted} here", whose):
         load()
-    holds = wanted if whose == "config" else saved
+    holds = wanted if whose == "auto" else saved
     assert bool(in_codes(*second)) == (holds == "int8")
     assert (
         snapshot(*second)[1][0].keys() == snapshot(*build("muon", state_dtype=holds))[1][0].keys()
@@ -272,7 +273,7 @@ def test_a_run_switches_between_floats_and_int8(tmp_path, saved, wanted, by_dcp,
     for run in (first, second):
         train(*run, range(5, 8))
     error = error_over_movement(weights(second[0]), weights(first[0]), start)
-    assert error < 0.03 if whose == "config" else error == 0
+    assert error < 0.03 if whose == "auto" else error == 0
 
 
 def test_codes_that_dcp_has_cast_to_floats_are_refused(tmp_path):

@@ -52,8 +52,7 @@ def test_a_cooldown_from_a_checkpoint_equals_a_run_that_planned_it():
     train(*first[:2], range(7), first[2])
     branch[0].load_state_dict(first[0].state_dict())
     branch[1].load_state_dict(through_disk(first[1].state_dict()))
-    with pytest.warns(UserWarning, match="config's schedule holds"):
-        branch[2].load_state_dict(first[2].state_dict())
+    branch[2].load_state_dict(first[2].state_dict())
     train(*branch[:2], range(7, 10), branch[2])
     train(*planned[:2], range(10), planned[2])
     assert_same_bits(weights(branch[0]), weights(planned[0]))

@@ -108,12 +108,20 @@ def made_in_shards(deepspeed, folder):
 
 
 def with_its_own_clip(_, folder):
-    with pytest.warns(
-        UserWarning, match=r"gradient_clipping = 0.1. The config's limit, 0.9, holds"
-    ):
-        engine = start(zero(2) | {"gradient_clipping": 0.1}, "sgd")
+    with pytest.raises(ConfigError, match=r"gradient_clipping = 0.1: the config's limit is 0.9"):
+        start(zero(2) | {"gradient_clipping": 0.1}, "sgd")
+    cfg = task.config("sgd")
+    theirs = {"gradient_clipping": cfg["optimizer"].pop("max_grad_norm")}
+    engine = initialize(task.model(), cfg, config=zero(2) | BATCHES | theirs)[0]
     train(engine, range(STEPS))
     task.assert_close(task.gathered_from_zero(engine.module), task.one_process("sgd", True))
+
+
+def a_run_of_overflows_raises(_, folder):
+    engine = start(zero(2) | BF16, "adamw", max_consecutive_skips=3)
+    train(engine, [task.OVERFLOW, task.OVERFLOW, 0, *[task.OVERFLOW] * 3])
+    with pytest.raises(RuntimeError, match="last 3 steps"):
+        train(engine, [0])
 
 
 def the_average_is_readable(deepspeed, folder):
@@ -157,9 +165,9 @@ def what_cannot_work_is_refused(deepspeed, folder):
 
 
 def a_resume_follows_resume_settings(_, folder):
-    edited = task.config("sgd", max_grad_norm=0.1)
+    edited = task.config("sgd", max_grad_norm=0.1, learning_rate=0.6)
     edited["scheduler"]["num_training_steps"] = 60
-    for stage, holds in itertools.product((2, 3), ("checkpoint", "config")):
+    for stage, holds in itertools.product((2, 3), ("checkpoint", "config", "auto")):
         edited["optimizer"]["resume_settings"] = holds
         train(saved := start(zero(stage), "sgd"), [0, 2])
         saved.save_checkpoint(folder / str(stage))
@@ -169,12 +177,13 @@ def a_resume_follows_resume_settings(_, folder):
         task.train(alone, *parts, [0, 2], task.batch)
         optimizer = build_optimizer(alone, edited)
         scheduler = build_scheduler(optimizer, edited)
-        with pytest.warns(UserWarning, match="max_grad_norm"):
-            engine.load_checkpoint(folder / str(stage))
+        engine.load_checkpoint(folder / str(stage))
         optimizer.load_state_dict(parts[0].state_dict())
         scheduler.load_state_dict(parts[1].state_dict())
         train(engine, [3])
         task.train(alone, optimizer, scheduler, [3], task.batch)
+        rate = engine.basic_optimizer.param_groups[0]["initial_lr"]
+        assert rate == (0.3 if holds == "checkpoint" else 0.6)
         task.assert_close(task.gathered_from_zero(engine.module), alone.state_dict())
 
 
@@ -220,6 +229,7 @@ def an_ordinary_optimizer_is_refused(deepspeed, folder):
         (
             made_in_shards,
             with_its_own_clip,
+            a_run_of_overflows_raises,
             the_average_is_readable,
             a_resume_follows_resume_settings,
         ),

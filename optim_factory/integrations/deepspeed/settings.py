@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from optim_factory.config import TrainHyperParams
+from optim_factory.config import TrainHyperParams, load_config
+from optim_factory.config.provenance import stated_keys
 from optim_factory.engine.options import Options
-from optim_factory.errors import ConfigError, warn
+from optim_factory.errors import ConfigError
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 
@@ -67,10 +68,9 @@ def build_for(
     if any(getattr(param, "allreduce", True) is False for param in model.parameters()):
         problem = "DeepSpeed's MoE layers need parameter groups of its own making"
         raise ConfigError(problem, fix="Shard the experts as DTensors, under FSDP2.")
+    hyperparams = _with_their_clip(settings, hyperparams)
     options = Options.of(hyperparams.optimizer, hyperparams.seed)
     limit, stage = options.max_grad_norm, _stage(settings)
-    if (theirs := settings.get("gradient_clipping", "auto")) not in ("auto", 0, limit):
-        warn(f"{_SOURCE} has gradient_clipping = {theirs}. The config's limit, {limit}, holds.")
     bf16 = [settings[key] for key in ("bf16", "bfloat16") if _is_on(settings, key)]
     if not (stage or bf16):  # DeepSpeed then steps the model's own parameters, as DDP does.
         if replicas is not None and replicas.size() < dist.get_world_size():
@@ -86,6 +86,17 @@ def build_for(
         section["check_grad_overflow"] = True
     settings |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     return PartitionedOptimizer.of(model, hyperparams, is_flat=stage > 0)
+
+
+def _with_their_clip(settings: Settings, hyperparams: TrainHyperParams) -> TrainHyperParams:
+    """A limit of 0 there is how users keep DeepSpeed from clipping a second time."""
+    limit = Options.of(hyperparams.optimizer, hyperparams.seed).max_grad_norm
+    if (theirs := settings.get("gradient_clipping", "auto")) in ("auto", 0, limit):
+        return hyperparams
+    if limit and "max_grad_norm" not in stated_keys(hyperparams.optimizer):
+        return load_config(hyperparams, {"optimizer": {"max_grad_norm": theirs}})
+    problem, fix = f"the config's limit is {limit}", 'Remove it, or set it to "auto".'
+    raise ConfigError(problem, fix=fix, key="gradient_clipping", value=theirs, source=_SOURCE)
 
 
 def _get(settings: Any, path: str) -> Any:
