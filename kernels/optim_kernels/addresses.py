@@ -106,7 +106,7 @@ def _noises(noises: Sequence[Noise | None]) -> tuple[array[int], array[int], arr
     rounds, filled = repeated(1, len(noises)), list(noises)
     for index in where_none(noises):
         rounds[index], filled[index] = 0, _NO_NOISE
-    keys, offsets = zip(*filled, strict=True)
+    keys, offsets, _ = zip(*filled, strict=True)
     return rounds, array("q", keys), array("q", offsets)
 
 

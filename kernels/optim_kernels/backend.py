@@ -19,7 +19,7 @@ from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.pieces import pieces
 from optim_kernels.precision import Fp32View
 from optim_kernels.shards import MatrixJobs
-from optim_kernels.updates import Adam, MatrixJob, Update
+from optim_kernels.updates import Adam, MatrixJob, Muon, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
 _AMX_MIN_SIDE = 256
@@ -84,7 +84,7 @@ class Backend:
             self.ran[update.name, "portable"] += 1
             for _, piece in pieces(shard, limit):
                 update.apply(p := Fp32View(piece, decision))
-                p.store()
+                p.store(update.jitters)
         if listed:
             self.ran[update.name, f"portable/{style}"] += len(listed)
             if style == "fused":
@@ -151,9 +151,8 @@ class Backend:
             shard = job.shard._replace(moments=job.update.split_moments(job.shard)[0])
             is_cut = job.update.fused or shard.scales  # A rule's own formula may span the shard.
             for index, piece in pieces(shard, self.piece_elements) if is_cut else [(None, shard)]:
-                direction = job.update.direction(p := Fp32View(piece, decision))
-                if out is not None:
-                    (out if index is None else out[index]).copy_(direction)
+                p = Fp32View(piece, decision)
+                _direct(job.update, piece, p, out if out is None or index is None else out[index])
                 for stored, moment in zip(piece.moments, p.moments, strict=True):
                     if stored.dtype == torch.float16:  # One inf would turn a whole matrix into NaN.
                         moment.copy_(moment.clamp(-_FLOAT16_MAX, _FLOAT16_MAX))
@@ -220,6 +219,22 @@ class Backend:
             return copy.tolist() if arrived.query() else None
 
         return read
+
+
+def _direct(update: Update, shard: ParamShard, p: Fp32View, out: Tensor | None) -> None:
+    """Advance the momentum in `p`, and write the direction to `out`."""
+    muon = update.fused
+    if isinstance(muon, Muon) and shard.moments[0].dtype == torch.bfloat16:
+        # The rule's own formula would take a pass to widen the momentum, and one to reach `out`.
+        direction = p.grad.add(shard.moments[0], alpha=muon.momentum)
+        p.moments = (direction,)
+        if muon.nesterov and out is not None:
+            torch.add(p.grad, direction, alpha=muon.momentum, out=out)
+            return
+    else:
+        direction = update.direction(p)
+    if out is not None:
+        out.copy_(direction)
 
 
 def suits_amx(rows: int, cols: int) -> bool:

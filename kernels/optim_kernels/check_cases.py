@@ -46,6 +46,7 @@ _FORMATS = (
     (torch.bfloat16, torch.float32, "master"),
     (torch.bfloat16, torch.bfloat16, "stochastic"),
 )
+_NOISE = 0xC0FFEE42, 2**32 - 100
 _SIZES = (264, 259)  # With and without whole vectors.
 _LONG = 17000  # More than one program's share.
 _CODED_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
@@ -72,6 +73,7 @@ def cases() -> Iterator[Case]:
             step = functools.partial(_step, update, moments, coded)
             yield Case(title, kernels, functools.partial(step, False))
             yield Case(f"a skipped step of {title}", kernels, functools.partial(step, True), 0.0)
+    yield Case("stochastic rounding on torch's operators", ("rounding",), _roundings)
     yield Case("the symmetric product", ("symmetric",), _symmetric_products, 2e-3)
     suspects = "orthogonalize", "symmetric", "product", "float16"
     # Products that round once are off by 0.02. CANN's round each term, and come to 0.05 to 0.09.
@@ -208,7 +210,7 @@ def _shard(
         torch.full((), steps, dtype=torch.int64, device=device),
         tuple(sample(size).abs().to(device, each) for each in moment_dtypes),
         None if master is None else master.to(device),
-        Noise(0xC0FFEE42, 2**32 - 100) if precision == "stochastic" else None,
+        Noise(*_NOISE, as_fused=True) if precision == "stochastic" else None,
     )
 
 
@@ -219,6 +221,17 @@ def _in_codes(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> P
     pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
     codes, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
     return shard._replace(moments=(*codes, *shard.moments[count:]), scales=tuple(scales))
+
+
+def _roundings(backend: Backend) -> Results:
+    """With the noise that a real step takes there, where `_step` takes the fused kernels'."""
+    form = torch.bfloat16, torch.bfloat16, "stochastic"
+    shard = _shard(_sampler(), backend.device, 1, False, 7, (_LONG,), *form)
+    p = Fp32View(shard._replace(noise=Noise(*_NOISE)), StepDecision())
+    for value in (p.weight, *p.moments):
+        value.mul_(0.9)
+    p.store(jitter=True)
+    return {"the weight": shard.weight, "the moment": shard.moments[0]}
 
 
 def _symmetric_products(backend: Backend) -> Results:

@@ -1,45 +1,76 @@
-"""The random bits of stochastic rounding: a hash, so no generator is saved, shared or disturbed.
+"""The noise of stochastic rounding: from a hash, so no generator is saved, shared or disturbed.
 
-    mix(offset + index + mix(key + mix(4·step + stream))) >> 16
+Stream 0 rounds the weight, and stream i the i-th moment. With
 
-Stream 0 rounds the weight, and stream i the i-th moment. Fused kernels match this in uint32. Here
-the words are int32, which wraps in the same way.
+    word = mix(key + mix(4·step + stream))    and    position = offset + index,
+
+an element's 16 bits are
+
+    mix(word + position) >> 16                      in the fused kernels,
+    (word ^ mix(position mod PERIOD)) & 0xFFFF      on torch's operators.
+
+The first form would take torch ten passes over memory. The second is one short row, which is
+broadcast. In both, an element's bits are uniform, and independent between steps and streams.
+Fused kernels compute in uint32. Here the words are int32, which wraps in the same way.
 """
 
 from __future__ import annotations
+
+import functools
+import math
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
 from optim_kernels.operands import Noise
 
+PERIOD = 4093
+"""A prime, so that elements with the same noise line up in neither a row nor a column."""
 _FIRST, _SECOND = 0x7FEB352D, 0x846CA68B - 2**32
-_ROW = 1 << 16
+_QUANTILES = 4096
+# The spacing doubles at a power of two, so rounding to nearest loses 1/32 of a squared spacing
+# in each octave. The mean gives that back.
+_FACTOR = NormalDist(1 + 2**-14 / 32 / math.log(2), 2**-8)
 
 
-def stream_starts(noise: Noise, step: Tensor, streams: int) -> Tensor:
-    """For each stream, the word that its first element hashes."""
-    counts = _range(4 * step.int(), streams)
-    return _mix(_mix(counts) + _signed(noise.key)) + _signed(noise.offset)
+def stream_words(noise: Noise, step: Tensor, streams: int) -> Tensor:
+    return _mix(_mix(_range(4 * step.int(), streams)) + _signed(noise.key))
 
 
-def random_bits(like: Tensor, start: Tensor) -> Tensor:
-    """16 bits for each element. The hash's last shift would not reach them."""
-    x = _xorshifted_range(start, like.numel()).mul_(_FIRST)
-    return _shifted(_xorshift_(x, 15).mul_(_SECOND), 16).view(like.shape)
+def hashed_bits(noise: Noise, word: Tensor, count: int) -> Tensor:
+    """The fused kernels' 16 bits for each of `count` elements."""
+    return _shifted(_mix(_range(word + _signed(noise.offset), count)), 16)
 
 
-def _xorshifted_range(start: Tensor, count: int) -> Tensor:
-    """x ^ x >> 16 for x from `start` on, in two passes rather than five.
+def periodic_bits(noise: Noise, word: Tensor, count: int, values: int = 1 << 16) -> Tensor:
+    """Integers below `values` for the first period of `count` elements."""
+    first = noise.offset % PERIOD
+    return _row(word.device, values)[first : first + min(count, PERIOD)] ^ (word & values - 1)
 
-    In rows of 2¹⁶ words, the low half of x goes by the column, and the high half by the row and
-    by whether the low half has carried.
+
+def periodic_factors(noise: Noise, word: Tensor, count: int) -> Tensor:
+    """Likewise, normal factors around 1 whose deviation is half of bfloat16's widest spacing.
+
+    That is wide enough to smooth out rounding to nearest, wherever in an octave a value lies. The
+    bias left is under 0.005 of a spacing, or 0.07 beside a power of two, and zero over an octave.
     """
-    low = _range(start & 0xFFFF, min(count, _ROW))
-    high = _range(_shifted(start, 16), -(-count // _ROW) + 1)
-    both = high.bitwise_and_(0xFFFF).mul_(0x10001).unsqueeze(1)
-    rows = torch.where(low >= _ROW, both[1:], both[:-1])
-    return rows.bitwise_xor_(low & 0xFFFF).view(-1)[:count]
+    return _factors(word.device).index_select(0, periodic_bits(noise, word, count, _QUANTILES))
+
+
+@functools.cache
+def _row(device: torch.device, values: int) -> Tensor:
+    """Two periods, so that a view of one may start anywhere."""
+    row = _mix(torch.arange(PERIOD, dtype=torch.int32, device=device)).bitwise_and_(values - 1)
+    return torch.cat([row, row])
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return _factors(torch.device("cpu")).to(device, non_blocking=True)
+    quantiles = [_FACTOR.inv_cdf((i + 0.5) / _QUANTILES) for i in range(_QUANTILES)]
+    return torch.tensor(quantiles, dtype=torch.float32, device=device)
 
 
 def _range(start: Tensor, count: int) -> Tensor:

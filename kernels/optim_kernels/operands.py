@@ -26,6 +26,8 @@ class Noise(NamedTuple):
     key: int
     offset: int = 0
     """Added to each element's row-major index, so that a part draws what the whole would."""
+    as_fused: bool = False
+    """For checks: torch's operators round to the bits of the fused kernels, which is slow."""
 
 
 class ParamShard(NamedTuple):
@@ -58,7 +60,7 @@ class ParamShard(NamedTuple):
             self.step,
             tuple(map(view, self.moments)),
             None if self.master is None else view(self.master),
-            self.noise and Noise(self.noise.key, self.noise.offset + offset),
+            self.noise and self.noise._replace(offset=self.noise.offset + offset),
             tuple(None if each is None else (view_scales or view)(each) for each in self.scales),
         )
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
-from optim_kernels.noise import random_bits, stream_starts
+from optim_kernels import noise
 from optim_kernels.operands import ParamShard, StepDecision
 from optim_kernels.quantization import decode, encode, threshold
+
+Rounding = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Fp32View:
@@ -27,11 +30,8 @@ class Fp32View:
         self.shape = shard.weight.shape
         self._weight: Tensor | None = None
         self._grad: Tensor | None = None
-        self._starts: Tensor | None = None
-        self.moments = tuple(
-            self._widen(moment, stream) if scales is None else decode(moment, scales)
-            for stream, (moment, scales) in enumerate(zip_longest(shard.moments, shard.scales), 1)
-        )
+        self._moments: tuple[Tensor, ...] | None = None
+        self._words: Tensor | None = None
         self.step: float | Tensor = (
             float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
         )
@@ -43,6 +43,20 @@ class Fp32View:
             weight, master = self._shard.weight, self._shard.master
             self._weight = self._widen(weight) if master is None else join_master(weight, master)
         return self._weight
+
+    @property
+    def moments(self) -> tuple[Tensor, ...]:
+        if self._moments is None:
+            stored = zip_longest(self._shard.moments, self._shard.scales)
+            self._moments = tuple(
+                self._widen(moment, stream) if scales is None else decode(moment, scales)
+                for stream, (moment, scales) in enumerate(stored, 1)
+            )
+        return self._moments
+
+    @moments.setter
+    def moments(self, values: tuple[Tensor, ...]) -> None:
+        self._moments = values
 
     @property
     def grad(self) -> Tensor:
@@ -57,19 +71,29 @@ class Fp32View:
                 self._grad = grad.to(self._dtype) * scale
         return self._grad
 
-    def store_moments(self) -> None:
+    def shrink_weight(self, factor: float | Tensor) -> None:
+        """Multiply the weight, in the pass that widens it if that is yet to come."""
+        stored = self._shard.weight
+        is_narrow = self._weight is None and self._shard.master is None and stored.itemsize == 2
+        if is_narrow and not isinstance(factor, Tensor):
+            self._weight = stored * stored.new_full((1,) * stored.ndim, factor, dtype=self._dtype)
+        else:
+            self.weight.mul_(factor)
+
+    def store_moments(self, jitter: bool = False) -> None:
+        """With `jitter`, stochastic rounding is `round_with_jitter`."""
         shard = self._shard
         moments = zip_longest(shard.moments, shard.scales, self.moments)
         for stream, (moment, scales, value) in enumerate(moments, 1):
             if scales is None:
-                self._write(moment, value, stream)
+                self._write(moment, value, stream, jitter)
             else:
                 new_codes, new_scales = encode(value, scales, threshold(shard.step))
                 StepDecision(skip=self._skip).write(moment, new_codes)
                 StepDecision(skip=self._skip).write(scales, new_scales)
 
-    def store(self) -> None:
-        self.store_moments()
+    def store(self, jitter: bool = False) -> None:
+        self.store_moments(jitter)
         shard = self._shard
         if shard.master is None:
             self._write(shard.weight, self.weight)
@@ -83,21 +107,50 @@ class Fp32View:
         guarded = self._skip is not None and stream >= self._self_skipping
         return wide.clone() if wide is stored and guarded else wide
 
-    def _write(self, stored: Tensor, value: Tensor, stream: int = 0) -> None:
+    def _write(self, stored: Tensor, value: Tensor, stream: int = 0, jitter: bool = False) -> None:
         if value is stored:
             return
-        shard = self._shard
-        if shard.noise is not None and stored.dtype == torch.bfloat16:
-            if self._starts is None:
-                self._starts = stream_starts(shard.noise, shard.step, 1 + len(shard.moments))
-            value = round_stochastically(value, random_bits(value, self._starts[stream]))
-        if self._skip is None:
+        if self._shard.noise is not None and stored.dtype == torch.bfloat16:
+            self._write_stochastically(stored, value, stream, jitter)
+        elif self._skip is None:
             stored.copy_(value)
-            return
-        value = value.to(stored.dtype)
-        if stored.dtype == torch.int16:  # Ascend would select among those on its AI CPU.
-            stored, value = (each.unsqueeze(-1).view(torch.int8) for each in (stored, value))
-        torch.where(self._skip, stored, value, out=stored)
+        else:
+            value = value.to(stored.dtype)
+            if stored.dtype == torch.int16:  # Ascend would select among those on its AI CPU.
+                stored, value = (each.unsqueeze(-1).view(torch.int8) for each in (stored, value))
+            torch.where(self._skip, stored, value, out=stored)
+
+    def _write_stochastically(
+        self, stored: Tensor, value: Tensor, stream: int, jitter: bool
+    ) -> None:
+        rounding, row = self._rounding(stream, jitter)
+        # Where the kernel obeyed a skip, the value is the stored one, and rounds to itself.
+        skip = self._skip if stream >= self._self_skipping else None
+        dense = stored.contiguous()
+        for target, part in zip(_rows(dense, len(row)), _rows(value, len(row)), strict=True):
+            own = row[: part.shape[1]]
+            if skip is None:
+                rounding(part, own, target)
+            else:
+                torch.where(skip, target, rounding(part, own, None), out=target)
+        if dense is not stored:
+            stored.copy_(dense)
+
+    def _rounding(self, stream: int, jitter: bool) -> tuple[Rounding, Tensor]:
+        """How to round a stream, and the row of noise that repeats along its elements."""
+        shard, count = self._shard, max(self.shape.numel(), 1)
+        assert shard.noise is not None
+        if self._words is None:
+            self._words = noise.stream_words(shard.noise, shard.step, 1 + len(shard.moments))
+        place = shard.noise, self._words[stream], count
+        if shard.noise.as_fused:
+            return round_stochastically, noise.hashed_bits(*place)
+        if not jitter:
+            return round_stochastically, noise.periodic_bits(*place)
+        factors = noise.periodic_factors(*place)
+        if self._skip is not None and stream < self._self_skipping:
+            factors.masked_fill_(self._skip, 1)
+        return round_with_jitter, factors
 
 
 def join_master(weight: Tensor, master: Tensor) -> Tensor:
@@ -120,9 +173,32 @@ def split_master(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return weight.view(torch.float32).bfloat16(), bits.sub_(weight).to(torch.int16)
 
 
-def round_stochastically(value: Tensor, bits: Tensor) -> Tensor:
-    """To a float32 that bfloat16 holds, away from zero with the probability that leaves no bias."""
-    return _bits(value).add_(bits).bitwise_and_(-0x10000).view(torch.float32)
+def round_stochastically(value: Tensor, bits: Tensor, out: Tensor | None = None) -> Tensor:
+    """To bfloat16, away from zero with the probability that leaves no bias."""
+    rounded = _high_halves(value.view(torch.int32) + bits)
+    # The carry takes a GPU's NaN, 0x7FFFFFFF, to −0. This term restores it, and moves no number.
+    return torch.add(rounded, _high_halves(value), alpha=2**-20, out=out)
+
+
+def round_with_jitter(value: Tensor, factors: Tensor, out: Tensor | None = None) -> Tensor:
+    """To bfloat16 in a third of the bytes, but with noise even where a value has not changed.
+
+    So it suits only a moving average, which forgets that noise. See `noise.periodic_factors`.
+    """
+    out = torch.empty_like(value, dtype=torch.bfloat16) if out is None else out
+    return torch.mul(value, factors, out=out)
+
+
+def _high_halves(words: Tensor) -> Tensor:
+    return words.view(torch.bfloat16)[..., 1::2]
+
+
+def _rows(tensor: Tensor, length: int) -> list[Tensor]:
+    """Its elements in row-major order: a matrix of whole rows, then a shorter row if any remain."""
+    flat = tensor.contiguous().view(-1)
+    whole = len(flat) - len(flat) % length
+    parts = flat[:whole].view(-1, length), flat[whole:].unsqueeze(0)
+    return [part for part in parts if part.numel()]
 
 
 def _bits(value: Tensor) -> Tensor:

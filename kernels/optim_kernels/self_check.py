@@ -1,6 +1,7 @@
 """Before a back end serves an accelerator, it must agree there with the portable one on the CPU.
 
-A kernel that does not is retired: the back end goes on without it.
+A kernel that does not is retired: the back end goes on without it. Where that is no cure, the
+portable back end takes over, unless it is wrong on the device too.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from torch import Tensor
 from optim_kernels.backend import Backend
 from optim_kernels.check_cases import Case, Results, cases
 from optim_kernels.selection import BackendUnavailable
+
+_DISAGREES = "disagrees with the portable kernel on the CPU about"
 
 
 def checked(kind: type[Backend], device: torch.device) -> Backend:
@@ -49,9 +52,22 @@ def _failures(kind: type[Backend], device: torch.device) -> dict[str, str] | str
             )
             cure = next((each for each in fewest_first if attempt(each) is None), None)
             if cure is None:
-                return f"{fault} It fails without that kernel too, so do not trust this device."
+                _refuse_if_portable_is_wrong(device, reference)
+                return fault
             failed = cure
     return failed
+
+
+def _refuse_if_portable_is_wrong(device: torch.device, reference: Backend) -> None:
+    """A case that does not run proves nothing: a step that needs it raises by itself."""
+    for case in cases():
+        fault = _fault(case, case.run(reference), Backend, device, {})
+        if fault and fault.startswith(_DISAGREES):
+            raise RuntimeError(
+                f"torch's own operators give wrong results on {device}: {case.name} {fault}. "
+                "Use another device, or another release of its driver or of torch. If your run "
+                "does not depend on that case, OPTIM_KERNEL=portable skips the check."
+            )
 
 
 def _without(kind: type[Backend], device: torch.device, failed: Mapping[str, str]) -> Backend:
@@ -72,7 +88,7 @@ def _fault(
             actual = case.run(backend)
             for key, value in expected.items():
                 if not agree(actual[key].cpu(), value, case.tolerance):
-                    return f"disagrees with the portable kernel on {key}"
+                    return f"{_DISAGREES} {key}"
     except Exception as error:  # Compilers and drivers raise all sorts.
         return f"did not run ({type(error).__name__}: {str(error).strip()[-500:]})"
     return None

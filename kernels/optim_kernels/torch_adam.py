@@ -101,7 +101,7 @@ def _on_copies(
         grads = [p.grad for p in views]
         _launch(update, shards, grads, changed, _skipping(operator, decision.skip))
     for p in views:
-        p.store()
+        p.store(update.jitters)
 
 
 def _skipping(operator: Operator, skip: Tensor | None) -> dict[str, Any]:
@@ -146,7 +146,7 @@ def foreach(
         with update.averaging(views):
             _foreach(update, views)
         for p in views:
-            p.store()
+            p.store(update.jitters)
 
 
 def _foreach(update: Update, views: Sequence[Fp32View]) -> None:

@@ -97,6 +97,11 @@ class Update(NamedTuple):
     def averages(self) -> bool:
         return self.ema_decay is not None
 
+    @property
+    def jitters(self) -> bool:
+        """Whether the moments forget soon enough for `precision.round_with_jitter`."""
+        return isinstance(self.fused, Adam) and max(self.fused.beta1, self.fused.beta2) <= 0.999
+
     def split_moments(self, shard: ParamShard) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """The rule's own moments, and the average if one is kept."""
         count = len(shard.moments) - self.averages
@@ -107,11 +112,12 @@ class Update(NamedTuple):
             self.descend(p, self.direction(p))
 
     def descend(self, p: Fp32View, direction: Tensor, scale: float = 1.0) -> None:
-        w, shrink, rate = p.weight, 1 - self.lr * self.weight_decay, self.lr * scale
+        shrink, rate = 1 - self.lr * self.weight_decay, self.lr * scale
+        if self.weight_decay and not self.cautious:
+            p.shrink_weight(shrink)
+        w = p.weight
         if self.weight_decay and self.cautious:
             torch.where(direction * w >= 0, w * shrink, w, out=w)
-        elif self.weight_decay:
-            w.mul_(shrink)
         if isinstance(rate, Tensor):
             w.addcmul_(direction.to(w.dtype), rate, value=-1)
         else:

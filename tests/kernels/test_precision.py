@@ -37,11 +37,10 @@ def expected_bits(where, step, stream, index):
 def assert_draws_the_released_bits(device):
     """On both sides of each carry from the low half of the word, and of its wrap."""
     for step, key, count in [(1, 7, 1), (2**29 + 3, 2**32 - 5, 2**16), (2**33, 2**31, 2**17 + 9)]:
-        counter, like = torch.tensor(step).to(device), torch.empty(count)
-        unmoved = int(noise.stream_starts(Noise(key), counter, 3).cpu()[2])
+        word = noise.stream_words(Noise(key), torch.tensor(step).to(device), 3)[2]
         for first in (0, 2**16 - 3, 2**31 - 3, 2**40 - 3):
-            where = Noise(key, first - unmoved)
-            bits = noise.random_bits(like, noise.stream_starts(where, counter, 3)[2]).cpu()
+            where = Noise(key, first - int(word.cpu()))
+            bits = noise.hashed_bits(where, word, count).cpu()
             near = {(edge + i) % count for edge in (0, 2**16, 2**17) for i in range(-5, 6)}
             indices = [*near, *range(0, count, 997)]
             assert bits[indices].tolist() == [expected_bits(where, step, 2, i) for i in indices]
@@ -51,25 +50,21 @@ def test_the_random_bits_are_the_released_ones():
     assert_draws_the_released_bits(torch.device("cpu"))
 
 
-def test_every_nan_stays_nan_and_every_inf_stays_inf():
-    words = [0x7FFFFFFF, -1, 0x7F800001, 0x7F800000, -0x800000]
+def assert_keeps_nan_inf_and_zero(device):
+    words = [0x7FFFFFFF, -1, 0x7FC00000, 0x7F800000, -0x800000, 0, -(2**31)]
     value = torch.tensor(words, dtype=torch.int32).view(torch.float32)
-    rounded = precision.round_stochastically(value, torch.tensor(0xFFFF, dtype=torch.int32))
-    joined = precision.join_master(*precision.split_master(value, torch.bfloat16))
-    for each in (rounded, joined):
-        torch.testing.assert_close(each, value, equal_nan=True)
+    there, bits = value.to(device), torch.tensor(0xFFFF, dtype=torch.int32).to(device)
+    for each in (
+        precision.round_stochastically(there, bits),
+        precision.round_with_jitter(there, torch.tensor(1.01).to(device)),
+        precision.join_master(*precision.split_master(there, torch.bfloat16)),
+    ):
+        torch.testing.assert_close(each.cpu().float(), value, rtol=0, atol=0, equal_nan=True)
+        assert each.cpu()[-2:].signbit().tolist() == [False, True]
 
 
-@pytest.mark.parametrize("value", [1.001, -0.3, 1.0])
-def test_stochastic_rounding_is_unbiased_over_elements_and_over_steps(value):
-    many = torch.full((100_000,), value)
-    start = noise.stream_starts(Noise(7), torch.tensor(1), 1)[0]
-    over_elements = noise.random_bits(many, start)
-    over_steps = torch.tensor([expected_bits(Noise(7), step, 0, 0) for step in range(100_000)])
-    for bits in (over_elements, over_steps.int()):
-        rounded = precision.round_stochastically(many, bits).double()
-        assert rounded.mean().item() == pytest.approx(value, rel=5e-5)
-        assert len(rounded.unique()) <= 2
+def test_nan_inf_and_zero_stay():
+    assert_keeps_nan_inf_and_zero(torch.device("cpu"))
 
 
 ADAM = adam(0.1, 0.9, 0.99, 1e-8, 0.1, "ema_adamw", ema_decay=0.9)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from unittest import mock
 
@@ -12,7 +13,7 @@ from optim_kernels import BackendUnavailable, check_cases, newton_schulz, select
 from optim_kernels.backend import Backend
 from optim_kernels.operands import StepDecision
 from tests.kernels.accelerators import ascend
-from tests.kernels.accelerators.checks import backend_name
+from tests.kernels.accelerators.checks import backend_name, bits
 from tests.kernels.accelerators.interpreter import accelerators_dtype
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import Run
@@ -89,6 +90,31 @@ def test_each_kind_of_fault_is_found_and_named(fault):
     named, method, change = FAULTS[fault]
     with pytest.raises(BackendUnavailable, match=f"faulty back end .* cpu: (?=.*disagrees){named}"):
         self_check.checked(faulty(method, change), CPU)
+
+
+@on("stand_in")
+def test_a_device_whose_own_operators_are_wrong_is_refused(device):
+    operator = torch.ops.aten.sub_.Tensor
+    wrong = {operator: lambda x, y, alpha=1: operator(x, y, alpha=0.9 * alpha)}
+    with as_in_a_new_process(), mock.patch.dict(ascend.QUIRKS, wrong):
+        run = Run(device, "sgd")
+        before = bits(run.model.parameters())
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"wrong results on npu.*OPTIM_KERNEL=portable"):
+                run.step()
+        assert bits(run.model.parameters()) == before
+        with mock.patch.dict(os.environ, OPTIM_KERNEL="portable"):
+            assert selection.select(device).name == "portable"
+
+
+@on("stand_in")
+def test_a_device_that_lacks_an_operator_still_trains_what_does_not_need_it(device):
+    lacking = {torch.ops.aten.sign_.default: mock.Mock(side_effect=NotImplementedError("sign"))}
+    lacking[torch.ops.aten.sign.default] = lacking[torch.ops.aten.sign_.default]
+    with as_in_a_new_process(), mock.patch.dict(ascend.QUIRKS, lacking):
+        with pytest.warns(UserWarning, match="did not run.*portable kernels run instead"):
+            (run := Run(device, "adamw")).step()
+        run.assert_follows_the_oracle()
 
 
 def test_the_check_runs_once_and_leaves_no_trace():

@@ -17,7 +17,10 @@ from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import Run
 from tests.kernels.accelerators.test_updates import PRECISIONS, RULES, make_shard, tensors_of
 from tests.kernels.accelerators.traffic import Traffic
-from tests.kernels.test_precision import assert_draws_the_released_bits
+from tests.kernels.test_precision import (
+    assert_draws_the_released_bits,
+    assert_keeps_nan_inf_and_zero,
+)
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 ADAMW = RULES["adamw"][0]
@@ -25,11 +28,11 @@ ADAMW = RULES["adamw"][0]
 # AdamW's bytes over those of one fused pass, as docs/devices.md gives them.
 COLUMNS = "float32 native", "bfloat16 native", "bfloat16 master", "bfloat16 stochastic"
 RATIOS = {
-    "cuda": (1.29, 1.43, 4.92, 27.8),
-    "mps": (1.29, 5.0, 4.77, 26.5),
-    "mps, small": (3.43, 6.29, 6.46, 27.8),
-    "npu": (1.29, 1.29, 4.77, 30.0),
-    "npu, small": (3.43, 3.43, 6.46, 31.2),
+    "cuda": (1.29, 1.43, 4.92, 5.86),
+    "mps": (1.29, 5.0, 4.77, 5.86),
+    "mps, small": (3.43, 6.29, 6.46, 7.43),
+    "npu": (1.29, 1.29, 4.77, 5.86),
+    "npu, small": (3.43, 3.43, 6.46, 7.43),
 }
 
 
@@ -56,16 +59,27 @@ def clipped(device):
     return StepDecision(torch.tensor(0.5).to(device), torch.tensor(False).to(device))
 
 
+def counted(step, *arguments):
+    """The second call: the first in a process also builds the tables of noise."""
+    for _ in range(2):
+        with Traffic() as traffic:
+            step(*arguments)
+    return traffic
+
+
+def one_pass(shard):
+    return 2 * sum(t.nbytes for t in tensors_of(shard)) - shard.grad.nbytes
+
+
 def assert_moves(backend, row):
     """One piece stands for a large tensor, and for a small one where the threshold is left."""
     found, is_small = [], row.endswith("small")
     for precision in COLUMNS:
         shard, decision = blank(backend.device, (1024, 4096), precision), clipped(backend.device)
         threshold = torch_adam.WAIT_ELEMENTS if is_small else shard.weight.numel()
-        with mock.patch.object(torch_adam, "WAIT_ELEMENTS", threshold), Traffic() as traffic:
-            backend.update(ADAMW, [shard], decision)
-        one_pass = 2 * sum(t.nbytes for t in tensors_of(shard)) - shard.grad.nbytes
-        found.append(traffic.moved / one_pass)
+        with mock.patch.object(torch_adam, "WAIT_ELEMENTS", threshold):
+            traffic = counted(backend.update, ADAMW, [shard], decision)
+        found.append(traffic.moved / one_pass(shard))
         assert traffic.waits == (row in ("mps", "npu"))
     assert found == pytest.approx(RATIOS[row], rel=0.005), found
 
@@ -79,6 +93,38 @@ def test_the_bytes_of_portable_adamw(row):
 @pytest.mark.parametrize("row", ["npu", "npu, small"])
 def test_the_bytes_of_adamw_on_the_npu(device, row):
     assert_moves(NpuBackend(device), row)
+
+
+# Likewise on Ascend, in bfloat16 `native` and `stochastic`, without a wait.
+OTHER_RATIOS = {
+    "muon": (4.25, 5.75),
+    "lion": (8.6, 11.0),
+    "sgd": (9.0, 11.4),
+    "adam": (11.7, 12.9),
+    "adagrad": (11.0, 13.4),
+    "cautious adamw": (13.6, 14.7),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_RATIOS)
+def test_the_bytes_of_the_other_rules(name):
+    """Muon's fused passes also write a float32 direction and read a float16 update."""
+    (rule, _, moments), backend, decision = RULES[name], NpuBackend(META), clipped(META)
+    direction = torch.empty(1024, 4096, device=META)
+    update, found = direction.half(), []
+
+    def step(shard):
+        if name != "muon":
+            return backend.update(rule, [shard], decision)
+        backend.muon_direction([job := MatrixJob(shard, rule, 1.0)], [direction], decision)
+        return backend.muon_descend([job], [update], decision)
+
+    for precision in ("bfloat16 native", "bfloat16 stochastic"):
+        traffic = counted(step, shard := blank(META, direction.shape, precision, len(moments)))
+        extra = direction.nbytes + update.nbytes if name == "muon" else 0
+        found.append(traffic.moved / (one_pass(shard) + extra))
+        assert not traffic.waits
+    assert found == pytest.approx(OTHER_RATIOS[name], rel=0.005), found
 
 
 BACKENDS = {
@@ -152,3 +198,8 @@ def test_a_large_group_that_waits_for_the_decision_ends_with_the_same_bits(devic
 @on("stand_in", "hardware")
 def test_a_device_draws_the_released_random_bits(device):
     assert_draws_the_released_bits(device)
+
+
+@on("stand_in", "hardware")
+def test_a_device_rounds_nan_inf_and_zero_to_themselves(device):
+    assert_keeps_nan_inf_and_zero(device)

@@ -135,6 +135,9 @@ def assert_follows_the_oracle(backend, name, shards, rule=None):
             # One rounding of the result, and for torch-npu's operator one of the scaled gradient.
             rounding = torch.finfo(actual.dtype).eps
             atol = 2e-6 + (rounding / 4 if backend.name == "npu" else 0)
+            is_moment = any(actual is moment for moment in shard.moments)
+            if shard.noise and is_moment and RULES[name][0].jitters and backend.name != "triton":
+                rounding *= 2.4  # The largest factor, and the rounding after it.
             torch.testing.assert_close(actual.cpu().double(), exact, rtol=rounding, atol=atol)
         if direction is not None:
             torch.testing.assert_close(direction.cpu(), state["direction"].float())
@@ -214,6 +217,7 @@ def test_the_roundings_are_those_of_the_portable_kernel_bit_for_bit(device, prec
     results = []
     for backend in (select(device, backend_name(device)), Backend(torch.device("cpu"))):
         shard = make_shard(backend.device, "sgd", 1000, precision)
+        shard = shard._replace(noise=shard.noise and shard.noise._replace(as_fused=True))
         shard.weight[:8].copy_(special.to(shard.weight))
         shard.grad[8:16].copy_(special.to(shard.grad))
         update(backend, sgd(0.5, 0.5, False, 0.0), [shard], scale=2.0**-3)

@@ -15,8 +15,9 @@ def _tensors(tree):
 
 
 def _bytes(tree):
-    """A broadcast dimension is read once."""
-    return sum(t[tuple(slice(None if s else 1) for s in t.stride())].nbytes for t in _tensors(tree))
+    """A broadcast dimension is read once. To read every other element moves those between too."""
+    once = (t[tuple(slice(None if s else 1) for s in t.stride())] for t in _tensors(tree))
+    return sum(t.nbytes * (2 if t.stride()[-1:] == (2,) else 1) for t in once)
 
 
 class Traffic(TorchDispatchMode):

@@ -29,7 +29,7 @@ def make_shard(shape, moments, precision="float32", seed=0):
         master = weight.clone()
     dtypes = [moment_dtype, moment_dtype, torch.float32]  # The third is an average.
     state = tuple(moment.abs().to(each) for moment, each in zip(state, dtypes, strict=False))
-    noise = Noise(0xF00DCAFE, 2**32 - 20) if precision == "stochastic" else None
+    noise = Noise(0xF00DCAFE, 2**32 - 20, as_fused=True) if precision == "stochastic" else None
     return ParamShard(
         weight.to(dtype, copy=True),
         grad.to(dtype, copy=True),
