@@ -23,6 +23,7 @@ mul.Tensor mul_.Tensor ne.Scalar ne.Tensor neg pow.Tensor_Scalar reciprocal rsub
 stack sub.Tensor sub_.Tensor sum sum.dim_IntList tril_ where.self where.self_out zero_
 ge.Scalar lerp.Scalar lerp.Tensor mean.dim ones_like pow_.Scalar reciprocal rsqrt_ sign_
 bitwise_and_.Scalar floor_divide_.Tensor nan_to_num _foreach_copy_ index_copy_ index_select
+bitwise_xor.Tensor mul.out
 """
 KERNELS = set(_KERNELS.split())
 # torch builds these from others on any device.
