@@ -185,7 +185,7 @@ def round_with_jitter(value: Tensor, factors: Tensor, out: Tensor | None = None)
 
     So it suits only a moving average, which forgets that noise. See `noise.periodic_factors`.
     """
-    out = torch.empty_like(value, dtype=torch.bfloat16) if out is None else out
+    out = value.new_empty(value.shape, dtype=torch.bfloat16) if out is None else out
     return torch.mul(value, factors, out=out)
 
 
