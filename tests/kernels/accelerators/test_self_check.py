@@ -95,13 +95,14 @@ def test_each_kind_of_fault_is_found_and_named(fault):
 @on("stand_in")
 def test_a_device_whose_own_operators_are_wrong_is_refused(device):
     operator = torch.ops.aten.sub_.Tensor
-    wrong = {operator: lambda x, y, alpha=1: operator(x, y, alpha=0.9 * alpha)}
+    wrong = {operator: lambda x, y, alpha=1: operator(x, y, alpha=2 * alpha)}
     with as_in_a_new_process(), mock.patch.dict(ascend.QUIRKS, wrong):
         run = Run(device, "sgd")
+        run.set_gradients()
         before = bits(run.model.parameters())
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"wrong results on npu.*OPTIM_KERNEL=portable"):
-                run.step()
+                run.optimizer.step()
         assert bits(run.model.parameters()) == before
         with mock.patch.dict(os.environ, OPTIM_KERNEL="portable"):
             assert selection.select(device).name == "portable"
