@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 import optim_factory
 from optim_factory import load_config
 from optim_factory.registry import OPTIMIZERS
+from optim_kernels.operands import Noise
 from tests.config.helpers import isolate
 from tests.released import record
 from tests.released.runs import (
@@ -120,7 +121,9 @@ def test_the_optimizers_have_the_classes_and_names_that_they_had(rule):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_the_steps_are_the_same(results, kernel, rule):
+def test_the_steps_are_the_same(results, kernel, rule, monkeypatch):
+    # The portable kernels have noise of their own, unless asked for that of the fused ones.
+    monkeypatch.setattr(Noise.__new__, "__defaults__", (0, True))
     for precision in PRECISIONS:
         assert_as_released(Run(rule, precision).until(STEPS), results, kernel, rule, precision)
 

@@ -231,3 +231,14 @@ def test_cautious_decay(device, rule):
 @everywhere
 def test_a_subclass_of_a_fused_rule_runs_its_own_formula(device):
     assert_halving_runs(device)
+
+
+@accelerators
+def test_a_run_of_overflows_raises_at_the_limit_and_waits_only_near_it(device):
+    run = Run(device, "adamw", max_consecutive_skips=6)
+    for factor in (1.0, math.inf, math.inf):
+        run.step(factor)
+    for _ in range(3):
+        run.optimizer.step()
+    with pytest.raises(RuntimeError, match="last 6 steps"):
+        run.optimizer.step()
