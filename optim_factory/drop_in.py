@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from optim_factory._compat import calling_zero_group
-from optim_factory.distributed.wrapping import Wrapping, check_group
+from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
 from optim_factory.engine.building import OPTIMIZER_CLASSES
-from optim_factory.engine.groups import listed_group
+from optim_factory.engine.groups import listed_group, with_views
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import OptionKeys, Options
 from optim_factory.engine.table import Group
 from optim_factory.engine.torch_keys import translate_muon
+from optim_factory.plan import make_plan, named_parameters
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules import adamw, muon
 from optim_kernels.coefficients import Coefficients
@@ -41,10 +42,10 @@ class AdamW(RuleOptimizer):
         foreach: Batch tensors per operation. True overrules `fused`.
         norm_group: Ranks that hold different parameters, and share one norm and one skip. Under
             `ZeroRedundancyOptimizer` it is that optimizer's group by default.
-        options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `skip_spikes`, `clip_scope`,
-            `precision`, `state_dtype`, `cautious_weight_decay`, `weight_average`, `track_stats`,
-            `seed`, `unique_group_names`, `resume_settings` and `resume_partial`, which mean what
-            the config keys mean.
+        options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `max_consecutive_skips`,
+            `skip_spikes`, `clip_scope`, `precision`, `state_dtype`, `cautious_weight_decay`,
+            `weight_average`, `track_stats`, `seed`, `unique_group_names`, `resume_settings` and
+            `resume_partial`, which mean what the config keys mean.
     """
 
     _rule = adamw.AdamW
@@ -85,11 +86,13 @@ class AdamW(RuleOptimizer):
 class Muon(RuleOptimizer):
     """Muon for matrices and AdamW for the rest, as groups of one optimizer.
 
-    A group's "algorithm" is "muon" or "adamw". Without that key, tensors of two or more dimensions
-    go to Muon as (out, rest) matrices, embeddings too: only `build_optimizer` sees module roles.
+    Embeddings, output heads, routers and vectors go to AdamW. Given a module, it finds them as
+    `build_optimizer` does, and given named parameters, as far as names and shapes tell. In an
+    unnamed list that also has vectors, a side above 10,000 that at most two matrices have is a
+    vocabulary. A group's own "algorithm", "muon" or "adamw", overrules all of this.
 
     Args:
-        params: Parameters, named parameters or groups.
+        params: The model, its named parameters, its parameters, or groups of either.
         lr: The rate of both halves: a number, or a scalar tensor.
         weight_decay: Each update shrinks a weight by lr times this.
         momentum: The decay rate of the momentum buffer.
@@ -113,7 +116,7 @@ class Muon(RuleOptimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: nn.Module | ParamsT,
         lr: float | Tensor = 1e-3,
         weight_decay: float = 0.0,
         momentum: float = 0.95,
@@ -149,7 +152,7 @@ class Muon(RuleOptimizer):
             ns_kernel=ns_kernel,
             **translate_muon(keys),
         )
-        super().__init__(params, muon.Muon, config, Options(**options), lr)
+        super().__init__(_routed(params, config), muon.Muon, config, Options(**options), lr)
         self._wrapping = _sharing_the_norm(norm_group)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -158,7 +161,23 @@ class Muon(RuleOptimizer):
         Args:
             param_group: `params`, and any settings, in our spelling or in `torch.optim.Muon`'s.
         """
-        super().add_param_group(translate_muon(listed_group(param_group)))
+        group = translate_muon(listed_group(param_group))
+        if self._planner is None and not group.keys() & {"algorithm", "matrices"}:
+            (group,) = with_views([group], beside=self.param_groups)
+        super().add_param_group(group)
+
+
+def _routed(params: nn.Module | ParamsT, config: muon.MuonConfig) -> ParamsT:
+    """The groups, with how Muon reads each parameter. One group alone may not tell."""
+    if isinstance(params, nn.Module):
+        reshard(params)
+        plans = make_plan(params, config, strict=False, thawed=True).params
+        named = named_parameters(params)
+        return [{"params": list(named.items()), "matrices": [plans[n].matrix for n in named]}]
+    if isinstance(params, Tensor) or not (items := list[Any](params)):
+        return params  # torch refuses both.
+    groups = items if isinstance(items[0], dict) else [{"params": items}]
+    return with_views(list(map(listed_group, groups)))
 
 
 def _rate(lr: float | Tensor) -> float:

@@ -16,6 +16,8 @@ from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule, Rule
 from optim_factory.engine.table import Group
 from optim_factory.errors import ConfigError, listed
+from optim_factory.plan import MatrixView
+from optim_factory.plan.outline import matrix_views
 from optim_factory.registry import OPTIMIZERS
 
 Planner = Callable[[Sequence[Tensor]], list[Group]]
@@ -67,7 +69,10 @@ class GroupRules:
         return {**group, **{key: getattr(config, key) for key in given}}
 
     def routed(self, groups: Iterable[Group]) -> Iterator[Group]:
-        """Under a matrix rule, a group that names no algorithm is split into matrices and rest."""
+        """Under a matrix rule, a group that names no algorithm is split into matrices and rest.
+
+        Its `matrices` say which are which. Without that key, the number of dimensions does.
+        """
         if self.fallback is None:
             yield from groups
             return
@@ -78,11 +83,13 @@ class GroupRules:
                     raise ValueError(f"A group's algorithm is in {algorithms}, not {name!r}.")
                 yield {**group, "algorithm": name}
                 continue
+            views = group.get("matrices") or [param.ndim > 1 for param in group["params"]]
             for name, takes_matrices in zip(algorithms, (True, False), strict=True):
-                chosen = [(param.ndim > 1) == takes_matrices for param in group["params"]]
-                lists = {"params", "param_names"} & group.keys()
+                chosen = [bool(view) == takes_matrices for view in views]
+                lists = {"params", "param_names", "matrices"} & group.keys()
                 if any(chosen):
                     half = {key: list(itertools.compress(group[key], chosen)) for key in lists}
+                    half |= {} if takes_matrices else {"matrices": []}
                     yield {**group, **half, "algorithm": name}
 
     def not_a_matrix(self, name: str) -> ValueError:
@@ -103,15 +110,37 @@ def listed_group(given: Group) -> Group:
     return {**given, "params": [params] if isinstance(params, Tensor) else list(params)}
 
 
-def complete_groups(
-    given: Group, existing: Sequence[Group], planner: Planner | None
-) -> list[Group]:
+def members_of(given: Group) -> tuple[list[Tensor], dict[int, str]]:
+    """A listed group's parameters, and by id the names of those that have one."""
     items = given["params"]
     params = [item[1] if isinstance(item, tuple) else item for item in items]
     if not all(isinstance(param, Tensor) for param in params):
         raise TypeError("'params' holds tensors, or (name, tensor) pairs.")
     names = {id(item[1]): item[0] for item in items if isinstance(item, tuple)}
     names.update(zip(map(id, params), given.get("param_names", ()), strict=False))
+    return params, names
+
+
+def with_views(groups: Sequence[Group], beside: Sequence[Group] = ()) -> list[Group]:
+    """The listed groups, with the `matrices` that all their names and shapes together suggest."""
+    members = list(map(members_of, (*beside, *groups)))
+    names = {key: name for _, each in members for key, name in each.items() if name[:1] != "#"}
+    views = matrix_views([param for params, _ in members for param in params], names)
+    completed = []
+    for group, (params, _) in zip(groups, members[len(beside) :], strict=True):
+        found = [views[id(param)] for param in params]
+        if "algorithm" not in group:
+            group = {"matrices": found, **group}
+        elif group["algorithm"] == "muon" and all(param.ndim > 1 for param in params):
+            group = {"matrices": [view or MatrixView() for view in found], **group}
+        completed.append(group)
+    return completed
+
+
+def complete_groups(
+    given: Group, existing: Sequence[Group], planner: Planner | None
+) -> list[Group]:
+    params, names = members_of(given)
     settings = {key: value for key, value in given.items() if key not in ("params", "param_names")}
 
     groups = [{**group, **settings} for group in planner(params)] if planner else []
