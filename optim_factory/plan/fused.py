@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import nn
@@ -15,9 +16,18 @@ from optim_factory.plan.tree import Node, Param, words
 _QKV = re.compile(r"(^|_)w?(qkv|query_key_value|c_attn)(_proj|_linear)?$", re.IGNORECASE)
 _GATE_UP = re.compile(r"gate_(and_)?up(_proj)?$")
 _ONE_OF_QKV = re.compile(r"w?(q|k|v|kv)|query|key|value")
+_INTO_LATENT = frozenset({"a", "down"})  # As in `q_a_proj`: all heads read all of its outputs.
 _ADAPTER_INPUT = re.compile(r"(^|[._])lora_(embedding_)?(a|down)([._]|$)", re.IGNORECASE)
 
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
+_HEADS = (
+    "num_heads",
+    "num_attention_heads",
+    "num_attn_heads",
+    "n_heads",
+    "n_head",
+    "nhead",
+    "heads",
+)
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads", "n_kv_heads", "n_kv_head")
 _HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "dim_head", "d_head", "d_kv")
 # No config says that a head's q, k and v lie together. Megatron's names and these classes do.
@@ -43,6 +53,8 @@ class _Place(NamedTuple):
     key: str
     inputs: int
     outputs: int
+    shardings: tuple[int, ...]
+    """1, and its mesh's sizes: under tensor parallelism a module may count one rank's heads."""
 
 
 def has_outputs(param: Param, outputs: int) -> bool:
@@ -57,22 +69,63 @@ def has_outputs(param: Param, outputs: int) -> bool:
 def find_fused(param: Param, structure: Structure) -> Fused | None:
     if not (place := _place(param, structure)):
         return None
-    is_torchs = isinstance(place.module.module, nn.MultiheadAttention)
-    if _QKV.search(place.key) or (is_torchs and place.key == "in_proj_weight"):
-        return _attention(place)
-    return _gated(place)
+    return _attention(place) if _is_qkv(place) else _gated(place)
 
 
-def head_size(param: Param, structure: Structure, *, by_name: bool) -> int:
-    """The size of the attention heads in a weight's outputs, or 0."""
-    if fused := find_fused(param, structure):
-        return fused.head_size
-    place = _place(param, structure)
-    if not place or (by_name and not any(map(_ONE_OF_QKV.fullmatch, words(place.key)))):
+def head_size(param: Param, structure: Structure, *, by_name: bool) -> int | None:
+    """The size of the attention heads in a weight's outputs.
+
+    0 where the module's number of heads confirms none, and None for a weight that has no heads.
+    """
+    if not (place := _place(param, structure)):
+        return None
+    if _is_qkv(place):
+        return _attention(place).head_size
+    kind = _kind(place.key)
+    if _gated(place) or _INTO_LATENT.intersection(words(place.key)) or (by_name and not kind):
+        return None
+    return _confirmed(place, kind)
+
+
+def _kind(key: str) -> str:
+    """Which of "q", "k", "v" and "kv" a projection's name says that it makes, or ""."""
+    found = (match for word in words(key) if (match := _ONE_OF_QKV.fullmatch(word)))
+    return "".join(dict.fromkeys(match[1] or match[0][0] for match in found))
+
+
+def _confirmed(place: _Place, kind: str) -> int:
+    """The size of head that, times the module's number of heads, gives the outputs. Or 0."""
+    module, outputs = place.module, place.outputs
+    if not (heads := _number(module, _HEADS)):
         return 0
-    heads = _number(place.module, _HEADS)
-    width = _number(place.module, ("embed_dim", "hidden_size")) or place.inputs
-    return _number(place.module, _HEAD_SIZE) or (heads and not width % heads and width // heads)
+    shared = heads // (_number(module, ("num_key_value_groups",)) or 1)
+    keys = (_number(module, _KV_HEADS) or shared, shared, heads)
+    counts = {
+        "q": (heads, 2 * heads),  # Each head may have a gate beside it.
+        "k": keys,
+        "v": keys,
+        "kv": tuple(2 * count for count in keys),
+    }.get(kind, (heads, *keys, *(2 * count for count in keys), *(heads + 2 * n for n in keys)))
+    stated = _number(module, _HEAD_SIZE)
+    own = _number(module, ("v_head_dim", "head_v_dim") if kind == "v" else ("head_k_dim",))
+    queries = (describe(child) for key, child in module.children.items() if _kind(key) == "q")
+    width = next((layer.outputs for layer in queries if layer), place.inputs)
+    sizes = own, stated or (0 if width % heads else width // heads)
+    pairs = [(count, size) for count in counts for size in sizes if size]
+    if plain := _number(module, ("qk_nope_head_dim",)):
+        # Latent attention. Its `head_dim` is the rotary part alone, which the keys get elsewhere.
+        rest = _number(module, ("v_head_dim" if kind == "kv" else "qk_rope_head_dim",))
+        pairs.insert(0, (heads, plain + rest))
+    for ranks in place.shardings:
+        for count, size in pairs:
+            if ranks * count * size == outputs:
+                return size
+    return stated if stated == outputs else 0  # One head, which needs no cut.
+
+
+def _is_qkv(place: _Place) -> bool:
+    is_torchs = isinstance(place.module.module, nn.MultiheadAttention)
+    return bool(_QKV.search(place.key)) or (is_torchs and place.key == "in_proj_weight")
 
 
 def _place(param: Param, structure: Structure) -> _Place | None:
@@ -84,19 +137,21 @@ def _place(param: Param, structure: Structure) -> _Place | None:
     if not has_outputs(param, outputs):
         return None
     layer, node = describe(wrapper or node), wrapper or node
+    inputs = layer.inputs if layer else math.prod(param.shape[view.stacked :]) // outputs
+    mesh = getattr(param.tensor, "device_mesh", None)
+    shardings = (1, *mesh.shape) if mesh else (1,)
     if layer or attribute == "weight":
-        inputs = layer.inputs if layer else math.prod(param.shape[view.stacked :]) // outputs
-        return _Place(node.parent, node.key, inputs, outputs) if node.parent else None
-    return _Place(node, attribute, math.prod(param.shape[view.stacked :]) // outputs, outputs)
+        return _Place(node.parent, node.key, inputs, outputs, shardings) if node.parent else None
+    return _Place(node, attribute, inputs, outputs, shardings)
 
 
 def _attention(place: _Place) -> Fused:
-    module, key, inputs, outputs = place
+    module, key, inputs, outputs, shardings = place
     heads, guess = _number(module, _HEADS), ""
     if not _is_known(module):
         guess = "q, k and v lie one after the other"
     if key == "c_attn" and vars(module.module).get("is_cross_attention") and not outputs % 2:
-        return Fused((outputs // 2,) * 2, "k, v", _number(module, _HEAD_SIZE))
+        return Fused((outputs // 2,) * 2, "k, v", _confirmed(place, "kv"))
     keys, values = _number(module, ("key_dim",)), _number(module, ("value_dim",))
     if keys and 2 * keys + values == outputs:  # Linear attention, whose values are wider.
         return Fused((keys, keys, values), "q, k, v", guess=guess)
@@ -112,8 +167,8 @@ def _attention(place: _Place) -> Fused:
         if rest or heads * size not in widths:
             continue
         sizes = heads * size, kv_heads * size, kv_heads * size
-        if (stated := _number(module, _HEAD_SIZE)) and not size % stated:
-            size = stated  # Under tensor parallelism a module may count only this rank's heads.
+        if (stated := _number(module, _HEAD_SIZE)) and size / stated in shardings:
+            size = stated
         if is_by_head and sizes[1] > size:
             return Fused((size,) * (outputs // size), "q, k, v of each head, interleaved", size)
         return Fused(sizes, "q, k, v", size, guess)
@@ -124,7 +179,7 @@ def _attention(place: _Place) -> Fused:
 
 def _gated(place: _Place) -> Fused | None:
     """A GLU's input projection: by its name, or by being twice as wide as the output one reads."""
-    module, key, _, outputs = place
+    module, key, _, outputs, _ = place
     is_named = bool(_GATE_UP.search(key))
     if outputs % 2 or not (is_named or _halves_to_output(place)):
         return None
@@ -150,9 +205,9 @@ def _number(node: Node, names: tuple[str, ...]) -> int:
     """The first of these attributes that the module has, or else its config. 0 without any."""
     for holder in (node.module, vars(node.module).get("config")):
         for name in names:
-            value = getattr(holder, name, None)
-            if type(value) is int and value > 0:
-                return value
+            with suppress(Exception):  # A config refuses a value that differs between layers.
+                if type(value := getattr(holder, name, None)) is int and value > 0:
+                    return value
     return 0
 
 

@@ -23,6 +23,8 @@ class Splitter:
 
     def __init__(self, routes: dict[Param, Route], structure: Structure, pool: Candidates) -> None:
         self._routes, self._structure, self._pool = routes, structure, pool
+        self._unconfirmed: set[Param] = set()
+        """The projections that `per_head` matched, and whose heads it could not count."""
 
     def apply(self, config: MatrixKeys) -> list[str]:
         """Returns a note for each kind of weight that looks fused and stays whole."""
@@ -37,8 +39,10 @@ class Splitter:
         for param in self._whole(self._pool.trainable):
             if fused := find_fused(param, self._structure):
                 why = "`splits: auto` would cut it" if fused.sizes else fused.what
-                left[why].append(param.name)
-        return [f"looks fused, and {why}: {examples(names)}" for why, names in left.items()]
+                left[f"looks fused, and {why}"].append(param.name)
+            elif param in self._unconfirmed:
+                left["stays whole, as the number of heads confirms no cut"].append(param.name)
+        return [f"{why}: {examples(names)}" for why, names in left.items()]
 
     def _whole(self, params: list[Param]) -> dict[Param, MatrixView]:
         return {p: view for p in params if (view := self._routes[p].matrix) and not view.splits}
@@ -117,6 +121,8 @@ class Splitter:
                 raise ConfigError(problem, fix="Correct the sizes.", key=key, value=True)
             if size:
                 cut[param] = replace(view, splits=(size,) * (sum(parts) // size))
+            elif size == 0:
+                self._unconfirmed.add(param)
         missed = [param.name for param in views if param not in cut]
         if missed and (is_sized or (self._pool.strict and not cut)):
             raise ConfigError(
