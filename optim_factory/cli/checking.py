@@ -33,7 +33,6 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
         if rule := OPTIMIZERS.rule(name):
             check_options(GroupRules(rule, cfg.optimizer), options)
         cfg.optimizer._refuse_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
-        rates.warn_of_frozen_backbone(cfg.optimizer)
     return build_recipe(cfg, horizon)
 
 

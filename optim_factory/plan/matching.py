@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from optim_factory.errors import ConfigError, listed, warn
+from optim_factory.errors import ConfigError, listed, logger, warn
 from optim_factory.plan.tree import Param
 
 _MOST_NAMES_COMPARED = 2000
@@ -31,6 +31,15 @@ class Candidates:
     frozen: list[Param]
     strict: bool
     """Whether a rule without effect is reported."""
+    chosen: Container[str] = ()
+    """The keys that the user chose, as against those that `save_config` wrote out."""
+    is_stage: bool = False
+    """Whether other ranks hold other parts of the model."""
+
+    def refuse_unused(self, error: ConfigError) -> None:
+        """For a part of a key that has no effect on these parameters."""
+        is_chosen = re.split(r"\W", error.key)[1] in self.chosen
+        report(error, fatal=is_chosen, is_stage=self.is_stage)
 
     def dead_regex(self, key: str, pattern: str, *, can_be_empty: bool = False) -> ConfigError:
         """The error for a regex that matches no trainable parameter."""
@@ -88,10 +97,15 @@ def _anywhere(pattern: str) -> str:
     return f"{flags}.*({rest})" if "|" in rest else f"{flags}.*{rest}"
 
 
-def report(error: ConfigError, *, fatal: bool) -> None:
-    if fatal:
+def report(error: ConfigError, *, fatal: bool, is_stage: bool = False) -> None:
+    """Of a setting without effect. A pipeline stage cannot know whether it acts on another."""
+    if not fatal:
+        unused = ConfigError(error.problem, key=error.key, value=error.value)
+        logger.warning("%s. It is passed over.", unused)
+    elif is_stage:
+        warn(f"Unless another pipeline stage uses it, {error}")
+    else:
         raise error
-    warn(str(error))
 
 
 def shadowed(key: str, pattern: str, matches: Sequence[Param], by: str, fix: str) -> ConfigError:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
+from collections.abc import Callable
 
 from torch import nn
 
 from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
+from optim_factory.config.provenance import chosen_keys
 from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
-from optim_factory.plan.checks import check_can_freeze, check_model
+from optim_factory.plan.checks import check_can_freeze, check_model, lacks_blocks
 from optim_factory.plan.copies import find_copies
 from optim_factory.plan.depth import Depths
 from optim_factory.plan.matching import Candidates, by_regex
@@ -26,23 +29,27 @@ from optim_factory.plan.width import widening, width_factors
 
 
 def make_plan(
-    model: nn.Module, config: OptimizerConfig, *, strict: bool = True, thawed: bool = False
+    model: nn.Module,
+    config: OptimizerConfig,
+    *,
+    strict: bool = True,
+    thawed: bool = False,
+    is_stage: bool = False,
 ) -> Plan:
     """What each parameter gets. Changes nothing, and reads no tensor's values.
 
     Without `strict`, rules and settings that have no effect pass in silence. With `thawed`,
     parameters that are frozen now, or that `train_action_expert_only` would freeze, are planned
-    as if they trained.
+    as if they trained. `is_stage` says that other ranks hold other parts of the model.
     """
-    planner = _Planner(model, config, strict=strict, thawed=thawed)
+    planner = _Planner(model, config, strict=strict, thawed=thawed, is_stage=is_stage)
     params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
         config._refuse_idle_keys(has_groups=bool(planner.groups))
-        rates.warn_of_frozen_backbone(config)
     if strict and len(config._algorithms()) > 1:
         for key, group in planner.groups.items():
             used = {p.algorithm for p in params.values() if p.group == group.name}
-            rates.warn_of_halves(config, key, group, used)
+            rates.check_halves(config, key, group, used, planner.pool)
     return Plan(params, tuple(p.name for p in planner.pool.frozen), notes=planner.notes(params))
 
 
@@ -50,14 +57,21 @@ class _Planner:
     """What each rule of a config finds in a model, and from that the plan of each parameter."""
 
     def __init__(
-        self, model: nn.Module, config: OptimizerConfig, *, strict: bool, thawed: bool
+        self,
+        model: nn.Module,
+        config: OptimizerConfig,
+        *,
+        strict: bool,
+        thawed: bool,
+        is_stage: bool,
     ) -> None:
         self._model, self._config, self._algorithms = model, config, config._algorithms()
         tree = self._tree = Tree(model)
         check_model(tree, config)
         self.groups = rates.lr_groups(config)
-        trainable = [param for param in tree.params if thawed or param.tensor.requires_grad]
-        pool = _candidates(tree, trainable, strict)
+        is_stage = is_stage or (strict and lacks_blocks(model))
+        pool = Candidates(tree.params, [], strict, chosen_keys(config), is_stage)
+        pool = _narrowed(tree, pool, lambda param: thawed or param.tensor.requires_grad)
         self._grouped = assign_groups(self.groups, pool, lambda p: self._structure.role(p))
         if config.train_action_expert_only and not thawed:
             pool = _only_grouped(tree, pool, self._grouped)
@@ -190,9 +204,9 @@ def _immutable(value: object) -> object:
     return tuple(map(_immutable, value)) if isinstance(value, list) else value
 
 
-def _candidates(tree: Tree, trainable: list[Param], strict: bool) -> Candidates:
-    chosen = set(trainable)
-    return Candidates(trainable, [param for param in tree.params if param not in chosen], strict)
+def _narrowed(tree: Tree, pool: Candidates, trains: Callable[[Param], bool]) -> Candidates:
+    frozen = [param for param in tree.params if not trains(param)]
+    return dataclasses.replace(pool, trainable=list(filter(trains, tree.params)), frozen=frozen)
 
 
 def _only_grouped(tree: Tree, pool: Candidates, grouped: dict[Param, LRGroupConfig]) -> Candidates:
@@ -205,7 +219,7 @@ def _only_grouped(tree: Tree, pool: Candidates, grouped: dict[Param, LRGroupConf
         )
     if pool.strict:
         check_can_freeze([param for param in pool.trainable if param not in grouped])
-    return _candidates(tree, [param for param in pool.trainable if param in grouped], pool.strict)
+    return _narrowed(tree, pool, grouped.__contains__)
 
 
 def find_local(model: nn.Module, config: OptimizerConfig) -> frozenset[str]:

@@ -44,16 +44,6 @@ def lr_groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
     return {"optimizer.action_lr_keywords": group}
 
 
-def warn_of_frozen_backbone(config: OptimizerConfig) -> None:
-    has_group = config.lr_groups or config.action_expert_learning_rate is not None
-    if config.train_action_expert_only and not has_group:
-        warn(
-            "optimizer.train_action_expert_only freezes all but the action expert. Without "
-            "action_expert_learning_rate or lr_groups, wall-x would train the backbone too. Set "
-            "action_expert_learning_rate to freeze it in both, or remove this key to train it."
-        )
-
-
 def assign_scales(config: OptimizerConfig, pool: Candidates) -> dict[Param, float]:
     """The factor from `lr_scaling_plan` of each parameter that has one."""
     scales: dict[Param, float] = {}
@@ -85,34 +75,35 @@ def starting_values(
     return lr, _given(group.weight_decay, decay)
 
 
-def warn_of_halves(
-    config: OptimizerConfig, key: str, group: LRGroupConfig, used: Collection[str]
+def check_halves(
+    config: OptimizerConfig, key: str, group: LRGroupConfig, used: Collection[str], pool: Candidates
 ) -> None:
-    """Warns where a group's keys do not fit the halves of a matrix rule that are `used` in it."""
+    """Checks a group's keys against the algorithms of a matrix rule that are `used` in it."""
     main, fallback = config._algorithms()
     rates = [config._rate_and_decay(name, True)[0] for name in (main, fallback)]
     if len(used) > 1 and group.lr is not None and group.adamw_lr is None and rates[0] != rates[1]:
         warn(
-            f"{key}.lr = {group.lr} is the rate of both halves of the group {group.name!r}, where "
-            f"{main} had {rates[0]} and {fallback} had {rates[1]}. Use lr_scale to keep their "
-            "ratio, or give the group an adamw_lr."
+            f"{key}.lr = {group.lr} applies to both the {main} and the {fallback} parameters of "
+            f"the group {group.name!r}, which elsewhere have {rates[0]} and {rates[1]}. Use "
+            "lr_scale to keep their ratio, or give the group an adamw_lr."
         )
     upper, lower = (starting_values(config, n, group, has_groups=True)[0] for n in (main, fallback))
     for name in ("min_lr", "lr_start") if set(used) == {fallback} and upper != lower else ():
         if upper and (value := getattr(group.scheduler, name, None)):
-            warn(
-                f"{key}.scheduler.{name} = {value} is relative to {main}'s rate, {upper:.6g}, but "
-                f"{fallback} takes the whole group at {lower:.6g}, so it comes out as "
-                f"{value * lower / upper:.6g}. Give the group its rate as `lr`."
+            problem = (
+                f"is relative to {main}'s learning rate, {upper:.6g}, but {fallback} takes the "
+                f"whole group at {lower:.6g}, so it comes out as {value * lower / upper:.6g}"
+            )
+            fix = f"Give the group its learning rate as `lr: {lower:.6g}`."
+            pool.refuse_unused(
+                ConfigError(problem, fix=fix, key=f"{key}.scheduler.{name}", value=value)
             )
     given = [*group.settings, *["adamw_lr"] * (group.adamw_lr is not None)]
-    for half, other in ((main, fallback), (fallback, main)):
-        idle = [name for name in given if only_reader(config, name) == half]
-        if idle and used and half not in used:
-            warn(
-                f"{key}.{idle[0]} has no effect: it is a key of {half}, and {other} takes every "
-                f"parameter of the group {group.name!r}."
-            )
+    for name in given if len(used) == 1 and group.fail_on_empty else ():
+        if (reader := only_reader(config, name)) and reader not in used:
+            problem = f"has no effect, as {reader} takes no parameter of the group {group.name!r}"
+            fix = "Remove it, or set fail_on_empty: false."
+            pool.refuse_unused(ConfigError(problem, fix=fix, key=f"{key}.{name}"))
 
 
 def only_reader(config: OptimizerConfig, key: str) -> str | None:

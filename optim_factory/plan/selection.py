@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optim_factory.config import LRGroupConfig
 from optim_factory.errors import ConfigError, listed
-from optim_factory.plan.matching import Candidates, by_regex, by_substring, report
+from optim_factory.plan.matching import Candidates, by_regex, by_substring
 from optim_factory.plan.rates import ACTION_GROUP, ACTION_KEYWORDS
 from optim_factory.plan.roles import TIED, Role
 from optim_factory.plan.tree import Param
@@ -73,20 +73,26 @@ def assign_groups(
 
 
 def _check_names(selector: _Selector, is_used: bool, pool: Candidates) -> None:
-    """An entry that matches nothing is a warning, and a group that gets nothing an error."""
+    """Refuses an empty group, and an entry that not even a frozen parameter matches."""
     group, key = selector.group, selector.key_of("include")
     dead = [part for part in group.include if not by_substring(pool.trainable, part)]
-    has_others = group.match or group.roles
+    has_others, can_be_empty = group.match or group.roles, group.name != ACTION_GROUP
     if not is_used and len(dead) == len(group.include) and (dead or not has_others):
         frozen = [param for part in dead for param in by_substring(pool.frozen, part)]
-        text, can_be_empty = next(iter(dead), ""), group.name != ACTION_GROUP
+        text = next(iter(dead), "")
         raise pool.dead_rule(key, group.include, frozen, text, can_be_empty=can_be_empty)
-    for part in dead if tuple(group.include) != ACTION_KEYWORDS else ():
-        report(pool.dead_rule(key, part, by_substring(pool.frozen, part), part), fatal=False)
+    # wall-x's own keywords cover several of its architectures, so no model has them all.
+    excused = ACTION_KEYWORDS if group.name == ACTION_GROUP else ()
+    for part in dead:
+        if part not in excused and not by_substring(pool.frozen, part):
+            pool.refuse_unused(pool.dead_rule(key, part, [], part, can_be_empty=can_be_empty))
     dead = [pattern for pattern in group.match if not by_regex(pool.trainable, pattern)]
     for pattern in dead:
-        fatal = len(dead) == len(group.match)
-        report(pool.dead_regex(selector.key_of("match"), pattern, can_be_empty=fatal), fatal=fatal)
+        error = pool.dead_regex(selector.key_of("match"), pattern, can_be_empty=True)
+        if len(dead) == len(group.match):
+            raise error
+        if not by_regex(pool.frozen, pattern):
+            pool.refuse_unused(error)
     if not is_used and not group.roles:
         raise ConfigError(
             "matches none of the parameters that `include` selects",

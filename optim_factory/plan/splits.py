@@ -8,9 +8,9 @@ from itertools import groupby
 
 from optim_factory.config import MatrixKeys, SplitConfig
 from optim_factory.config.provenance import origins_of
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, logger
 from optim_factory.plan.fused import find_fused, has_outputs, head_size
-from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed, report
+from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed
 from optim_factory.plan.records import MatrixView
 from optim_factory.plan.roles import Structure
 from optim_factory.plan.routing import Route
@@ -57,15 +57,24 @@ class Splitter:
         self._routes[param] = Route(view, reason, route.guess or guess)
 
     def _cut_fused(self, *, may_be_none: bool) -> None:
-        found = False
-        for param, view in self._whole(self._pool.trainable).items():
-            if (fused := find_fused(param, self._structure)) and fused.sizes:
-                self._cut(param, replace(view, splits=fused.sizes), fused.what, fused.guess)
-                found = True
-        if self._pool.strict and not (found or may_be_none):
-            problem = "finds no fused weight left to cut among Muon's matrices"
-            fix = "Remove it, or name the weight: {match: ..., sizes: [...]}."
-            report(ConfigError(problem, fix=fix, key="optimizer.splits", value="auto"), fatal=False)
+        """A model without fused weights needs no cut. One whose weights all resist is refused."""
+        whole = self._whole(self._pool.trainable)
+        found = {p: fused for p in whole if (fused := find_fused(p, self._structure))}
+        for param, fused in found.items():
+            if fused.sizes:
+                view = replace(whole[param], splits=fused.sizes)
+                self._cut(param, view, fused.what, fused.guess)
+        if may_be_none or not self._pool.strict or any(fused.sizes for fused in found.values()):
+            return
+        if not found:
+            logger.info("`splits: auto` finds no fused weight left to cut among Muon's matrices.")
+            return
+        param, fused = next(iter(found.items()))
+        problem = f"cannot cut any fused weight, such as {param.name}: {fused.what}"
+        fix = "Remove it, or name the weight and its parts: {match: ..., sizes: [...]}."
+        self._pool.refuse_unused(
+            ConfigError(problem, fix=fix, key="optimizer.splits", value="auto")
+        )
 
     def _cut_matches(self, key: str, split: SplitConfig) -> None:
         matches = by_regex(self._pool.trainable, split.match)
@@ -78,7 +87,7 @@ class Splitter:
         if self._pool.strict and not views:
             by, fix = "the input halves of adapters", "Match the adapted layer."
             error = dead_or_shadowed(f"{key}.match", split.match, list(whole), by, fix, self._pool)
-            report(error, fatal=False)
+            self._pool.refuse_unused(error)
         is_sized = bool(split.sizes or split.parts)
         if is_sized:
             views = {p: self._as_stated(key, split, p, view) for p, view in views.items()}

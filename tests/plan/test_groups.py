@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory import AdamWConfig, ConfigError, build_optimizer, explain
+from optim_factory import (
+    AdamWConfig,
+    ConfigError,
+    build_optimizer,
+    explain,
+    load_config,
+    save_config,
+)
 from optim_factory.plan import make_plan, param_groups
 from tests import oracles
 from tests.plan.toys import Tiny, adamw_plan, muon_plan, where
@@ -65,6 +72,34 @@ def test_a_selector_that_finds_nothing(selectors, key, message):
     members(model, **selectors, fail_on_empty=False)
 
 
+MISSPELT = [{"include": ["embed", "haed"]}, {"match": ["embed", "haed"]}]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("selectors", MISSPELT)
+def test_one_misspelt_entry_is_refused_unless_the_group_is_optional(selectors):
+    message = r"'haed': matches no parameter\. Nearest names: head\.weight.*fail_on_empty"
+    with pytest.raises(ConfigError, match=message):
+        members(**selectors)
+    assert members(**selectors, fail_on_empty=False) == {"embed.weight"}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("selector", ["include", "match"])
+def test_one_entry_may_match_only_frozen_parameters(selector):
+    model = Tiny()
+    model.head.requires_grad_(False)
+    assert members(model, **{selector: ["embed", "head"]}) == {"embed.weight"}
+
+
+@pytest.mark.parametrize("selectors", MISSPELT)
+def test_a_saved_config_keeps_training_with_an_unused_entry(selectors, tmp_path, caplog):
+    config = load_config({"optimizer": {"lr_groups": [{"name": "g", **selectors}]}})
+    save_config(config, tmp_path / "a.yaml")
+    assert where(explain(Tiny(), tmp_path / "a.yaml"), group="g") == {"embed.weight"}
+    assert "'haed': matches no parameter" in caplog.text
+
+
 def test_two_groups_cannot_share_a_parameter():
     groups = [{"name": "a", "roles": ["matrix"]}, {"name": "b", "match": r"blocks\.1"}]
     with pytest.raises(ConfigError, match=r"\[1\]\.match.*blocks\.1\.qkv\.weight is in two"):
@@ -97,9 +132,11 @@ def test_a_rate_for_one_half_is_no_cause_for_a_warning():
     ("role", "key", "value"),
     [("matrix", "eps", 0.1), ("matrix", "adamw_lr", 0.1), ("embedding", "momentum", 0.5)],
 )
-def test_a_key_of_the_half_that_a_group_lacks_is_warned_of(role, key, value):
-    with pytest.warns(UserWarning, match=rf"\[0\]\.{key} has no effect"):
-        muon_plan(Tiny(), lr_groups=[{"name": "g", "roles": [role], key: value}])
+def test_a_key_of_an_algorithm_that_a_group_lacks_is_refused(role, key, value):
+    group = {"name": "g", "roles": [role], key: value}
+    with pytest.raises(ConfigError, match=rf"\[0\]\.{key}: has no effect.*fail_on_empty"):
+        muon_plan(Tiny(), lr_groups=[group])
+    muon_plan(Tiny(), lr_groups=[group | {"fail_on_empty": False}])
 
 
 def test_the_plan_has_a_groups_keys_and_range():
@@ -203,11 +240,11 @@ def test_a_subclass_keeps_a_width_of_its_own():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_groups_floor_that_refers_to_the_rate_of_a_half_that_it_lacks_is_reported():
+def test_a_groups_floor_that_refers_to_the_rate_of_a_half_that_it_lacks_is_refused():
     def plan_with(**rate):
         group = {"name": "g", "roles": ["embedding"], "scheduler": {"min_lr": 1e-4}, **rate}
         muon_plan(Tiny(), learning_rate=0.02, lr_groups=[group])
 
     plan_with(lr=1e-3)
-    with pytest.warns(UserWarning, match=r"min_lr = 0\.0001 .* comes out as 5e-06"):
+    with pytest.raises(ConfigError, match=r"min_lr = 0\.0001: .* as 5e-06.*`lr: 0.001`"):
         plan_with(adamw_lr=1e-3)

@@ -173,12 +173,12 @@ def test_errors_name_their_cause(keys, message):
         {"lr_scaling_plan": [LRScaleConfig("typo", fail_on_empty=False)]},
         {"no_decay_params": ["typo"], "no_decay_fail_on_empty": False},
         {"no_decay_modules": ["typo"], "no_decay_fail_on_empty": False},
-        {"lr_groups": [LRGroupConfig("a", 1, ["qkv", "typo"])]},
     ],
 )
-def test_a_tolerated_dead_rule_warns(keys):
-    with pytest.warns(UserWarning, match="'typo'|no effect"):
-        adamw_plan(Tiny(), **keys)
+@pytest.mark.filterwarnings("error")
+def test_a_tolerated_dead_rule_is_logged(keys, caplog):
+    assert adamw_plan(Tiny(), **keys) == adamw_plan(Tiny())
+    assert "'typo'" in caplog.text
 
 
 def test_an_optional_group_may_be_empty_in_silence():
@@ -206,12 +206,20 @@ def test_the_action_expert_is_one_group_with_default_or_given_keywords():
     assert where(plan, lr=3.0) == where(plan, group="action_lr_group") == {"moe.experts.0.weight"}
 
 
+def test_only_wall_xs_own_keywords_may_be_absent():
+    keys = {"action_expert_learning_rate": 3.0}
+    plan = adamw_plan(robot(), **keys, action_lr_keywords=["experts.0", "model.norms.1"])
+    assert where(plan, lr=3.0) == {"moe.experts.0.weight"}
+    with pytest.raises(ConfigError, match="action_lr_keywords = 'actoin': matches no parameter"):
+        adamw_plan(robot(), **keys, action_lr_keywords=["experts.0", "actoin"])
+
+
+@pytest.mark.filterwarnings("error")
 def test_only_the_action_expert_trains_and_only_freeze_changes_the_model():
     model = robot()
     frozen = model.moe.experts[0].weight
     frozen.grad = torch.ones(4, 4)
-    with pytest.warns(UserWarning, match="wall-x would train the backbone"):
-        plan = adamw_plan(model, train_action_expert_only=True)
+    plan = adamw_plan(model, train_action_expert_only=True)
     assert plan.frozen == ("moe.experts.0.weight",)
     assert frozen.requires_grad
     freeze(plan, model)
@@ -230,9 +238,7 @@ def halves(plan):
 def test_muon_has_one_rate_unless_adamw_is_given_its_own():
     assert halves(muon_plan(Tiny(), weight_decay=0.1)) == [(1, 0.1)] * 4
     groups = [LRGroupConfig("a", 5, ["blocks.1"])]
-    with pytest.warns(
-        UserWarning, match=r"both halves .* muon had 1.0 and adamw had 2.0.*lr_scale"
-    ):
+    with pytest.warns(UserWarning, match=r"both the muon and the adamw .* 1.0 and 2.0.*lr_scale"):
         plan = muon_plan(
             Tiny(), weight_decay=0.1, adamw_lr=2, adamw_weight_decay=0, lr_groups=groups
         )
@@ -250,13 +256,8 @@ def test_dmuon_keeps_both_rates_under_a_scale_but_not_under_groups():
     assert config == before
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"lr_scaling_plan": [{"match": "absent", "fail_on_empty": False}]},
-    ],
-)
-def test_a_warning_points_at_the_users_call(keys):
+def test_a_warning_points_at_the_users_call():
+    groups = [{"name": "a", "lr": 5, "match": "blocks"}]
     with pytest.warns(UserWarning, match=r"optimizer\.") as caught:
-        explain(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), keys)
+        explain(Tiny(), {"optimizer_type": "muon", "adamw_lr": 2, "lr_groups": groups})
     assert [warning.filename for warning in caught] == [__file__]

@@ -68,7 +68,7 @@ def cuts(plan):
     }
 
 
-@pytest.mark.filterwarnings("ignore:.*no fused weight left")
+@pytest.mark.filterwarnings("error::optim_factory.errors.OptimFactoryWarning")
 @pytest.mark.parametrize("per_head", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_part_moves_as_a_matrix_of_its_own(name, per_head):
@@ -131,9 +131,75 @@ def test_a_layout_that_no_library_vouches_for_is_a_guess():
 def test_experts_are_cut_unless_their_rows_alternate():
     found = cuts(muon_plan(ARCHITECTURES["qwen_moe"].build(), splits="auto"))
     assert found == {f"model.layers.{i}.mlp.experts.gate_up_proj": [8, 8] for i in (0, 1)}
-    with pytest.warns(UserWarning, match="finds no fused weight"):
-        plan = muon_plan(ARCHITECTURES["gpt_oss"].build(), splits="auto")
-    assert "alternate row by row" in plan.notes[0]
+    with pytest.raises(ConfigError, match=r"cannot cut any.*alternate row by row\. Remove it"):
+        muon_plan(ARCHITECTURES["gpt_oss"].build(), splits="auto")
+
+
+@pytest.mark.filterwarnings("error::optim_factory.errors.OptimFactoryWarning")
+def test_auto_has_nothing_to_do_without_a_fused_weight():
+    model = ARCHITECTURES["llama"].build()
+    assert muon_plan(model, splits="auto") == muon_plan(model)
+
+
+def by_head(model):
+    plan = muon_plan(model, splits=HEADS[:1])
+    return {name.split(".")[-2]: sizes for name, sizes in cuts(plan).items()}
+
+
+@pytest.mark.parametrize("rank", [1536, 128 * 64, None])
+def test_latent_attention_is_cut_at_its_own_heads(rank):
+    """The second rank is the number of heads times the rotary `head_dim`."""
+    with torch.device("meta"):
+        model = built("DeepseekV3ForCausalLM", num_hidden_layers=1, q_lora_rank=rank)
+    queries = "q_b_proj" if rank else "q_proj"
+    assert by_head(model) == {queries: [128 + 64] * 128, "kv_b_proj": [128 + 128] * 128}
+    for keys in ({}, {"parts": 1}):
+        with pytest.raises(ConfigError, match=r"no attention heads in .*kv_a_proj"):
+            muon_plan(model, splits=[{"match": ".*kv_a_proj", "per_head": True, **keys}])
+
+
+@pytest.mark.parametrize(
+    ("class_name", "prefix", "expected"),
+    [
+        # Its attention is half as wide as its inputs.
+        ("SamModel", "final_attn", dict.fromkeys(["q_proj", "k_proj", "v_proj"], [16] * 8)),
+        ("T5Model", "SelfAttention", dict.fromkeys("qkv", [64] * 8)),
+        # Each head's gate lies beside its queries.
+        ("Qwen3NextModel", "self_attn", {"q_proj": [256] * 32, "k_proj": [256] * 2}),
+    ],
+)
+def test_the_heads_of_other_real_models(class_name, prefix, expected):
+    with torch.device("meta"):
+        model = built(class_name)
+    plan = muon_plan(model, splits=[{"match": f".*{prefix}", "per_head": True}])
+    found = {name.split(".")[-2]: sizes for name, sizes in cuts(plan).items()}
+    assert found.items() >= expected.items()
+
+
+def test_a_cut_that_the_number_of_heads_does_not_confirm_is_not_made():
+    layers = {key: nn.Linear(16, width) for key, width in {"q": 16, "k": 8, "o": 16}.items()}
+    plan = muon_plan(bag(a=bag(num_heads=4, head_dim=4, **layers)), splits=HEADS[:1])
+    assert cuts(plan) == {"a.q.weight": [4] * 4}
+    assert plan.notes == ("stays whole, as the number of heads confirms no cut: a.k.weight",)
+    with pytest.raises(ConfigError, match="no attention heads"):
+        by_head(bag(a=bag(head_dim=4, **layers)))
+    fused = bag(num_heads=2, head_dim=4, qkv=nn.Linear(16, 48), o=nn.Linear(16, 16))
+    assert by_head(bag(a=fused)) == {"qkv": [8] * 6}
+
+
+def test_a_config_that_refuses_a_per_layer_value_is_passed_over():
+    class Config:
+        def __getattr__(self, name):
+            raise RuntimeError(f"{name} may vary across layers")
+
+    attention = bag(config=Config(), num_heads=2, q=nn.Linear(8, 8), o=nn.Linear(8, 8))
+    assert by_head(bag(a=attention)) == {"q": [4, 4]}
+
+
+def test_a_split_of_only_the_inputs_of_adapters_is_refused():
+    model = get_peft_model(phi3(), LoraConfig(r=3, target_modules=["qkv_proj"]))
+    with pytest.raises(ConfigError, match=r"input halves of adapters.*Match the adapted layer"):
+        muon_plan(model, splits=[{"match": ".*lora_A", "parts": 3}])
 
 
 def test_per_head_cuts_separate_projections_and_passes_over_the_others():
@@ -171,8 +237,8 @@ def test_splits_that_cannot_be_made(model, splits, message):
 
 
 def test_a_weight_whose_heads_do_not_fit_is_left_whole():
-    with pytest.warns(UserWarning, match="finds no fused weight"):
-        plan = muon_plan(bag(a=bag(qkv=nn.Linear(8, 20)), b=linears(8, 8)[0]), splits="auto")
+    others = bag(gate_up=nn.Linear(8, 8), down=linears(4, 8)[0])
+    plan = muon_plan(bag(a=bag(qkv=nn.Linear(8, 20)), b=others), splits="auto")
     assert plan.notes == (
         "looks fused, and its module does not give heads that fit it: a.qkv.weight",
     )
