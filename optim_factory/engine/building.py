@@ -9,7 +9,7 @@ from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import MatrixRule, Rule
-from optim_factory.engine.rule_check import warn_unless_elementwise
+from optim_factory.engine.rule_check import check_elementwise
 from optim_factory.engine.table import Group
 from optim_factory.registry import register_optimizer
 
@@ -56,7 +56,7 @@ class RuleBuilder:
                 "MatrixRule derives from MuonConfig, and that of any other rule does not."
             )
         if not (issubclass(self.rule, MatrixRule) or self.__module__.startswith("optim_factory.")):
-            warn_unless_elementwise(self.rule, config)
+            check_elementwise(self.rule, config)
         optimizer = blank_optimizer(self.rule)
         RuleOptimizer.__init__(
             optimizer, groups, self.rule, config, Options(), config.learning_rate

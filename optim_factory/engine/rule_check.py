@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,31 +11,46 @@ from optim_factory.config import OptimizerConfig
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.rule import Rule
-from optim_factory.errors import warn
+from optim_factory.errors import logger
 from optim_kernels.backend import Backend
 
 _CPU = torch.device("cpu")
 
 
+class _Trial(NamedTuple):
+    weight: Tensor
+    """Without its first element, which one trial changes."""
+    random_state: Tensor
+
+    def equals(self, other: _Trial) -> bool:
+        return torch.allclose(self.weight, other.weight, equal_nan=True)
+
+
 @torch.inference_mode(False)
-def warn_unless_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
+def check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
     """No element may depend on another, except through the sums of a pass."""
     values = torch.arange(1, 21, dtype=torch.float64, device=_CPU).view(4, 5)
     expected = _stepped(rule, config, values, piece_elements=20)
     if rule(config).passes():
         actual = _stepped(rule, config, values, piece_elements=5)
+        has_same_noise = torch.equal(expected.random_state, torch.get_rng_state())  # It drew none.
     else:
         actual = _stepped(rule, config, values.where(values > 1, 50.0), piece_elements=20)
-    if not torch.allclose(actual[1:], expected[1:], equal_nan=True):
-        warn(
+        has_same_noise = torch.equal(expected.random_state, actual.random_state)
+    if actual.equals(expected):
+        return
+    if has_same_noise and _stepped(rule, config, values, piece_elements=20).equals(expected):
+        raise TypeError(
             f"{rule.__name__} steps a matrix differently when it sees it in parts, as it will for "
-            "a large or sharded one. Take sums over a parameter with `add_up`, in `passes`."
+            "a large or sharded one. Take sums over a parameter with `add_up`, in `passes`, or "
+            "write a MatrixRule, which sees whole matrices."
         )
+    logger.info("%s draws random numbers, so it is taken to be elementwise.", rule.__name__)
 
 
 def _stepped(
     rule: type[Rule], config: OptimizerConfig, values: Tensor, piece_elements: int
-) -> Tensor:
+) -> _Trial:
     weight = nn.Parameter(values.sin())
     optimizer = RuleOptimizer([weight], rule, config, Options(), 0.1)
     optimizer._bind().backends[_CPU] = backend = Backend(_CPU)
@@ -42,4 +59,4 @@ def _stepped(
         for step in (1, 2):
             weight.grad = values * (step * values).cos()
             optimizer._step()
-    return weight.detach().flatten()
+        return _Trial(weight.detach().flatten()[1:], torch.get_rng_state())

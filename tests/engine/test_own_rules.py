@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import runpy
 from pathlib import Path
 
@@ -41,8 +42,9 @@ from tests.engine.support import (
 from tests.engine.test_dcp import through_dcp
 
 PLUG_IN = Path(__file__).parents[2] / "examples" / "plugin" / "optim_factory_signum.py"
+GENERATOR = torch.Generator()
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "error:.*in parts")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.fixture(autouse=True)
@@ -210,7 +212,7 @@ def test_state_may_be_assigned_and_terms_may_be_reused():
 
 
 @pytest.mark.parametrize(("dims", "passes"), [((0, 1), []), (0, []), (1, []), (0, [id])])
-def test_a_formula_that_is_not_elementwise_is_pointed_out(dims, passes):
+def test_a_formula_that_is_not_elementwise_is_refused(dims, passes):
     class Normalized(Rule):
         def passes(self):
             return passes
@@ -219,7 +221,32 @@ def test_a_formula_that_is_not_elementwise_is_pointed_out(dims, passes):
             return p.grad / p.grad.norm(dim=dims, keepdim=True)
 
     register(Normalized)
-    with pytest.warns(UserWarning, match="in parts.*add_up"):
+    with pytest.raises(TypeError, match=r"in parts.*add_up"):
+        own(net())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("passes", [[], [id]])
+@pytest.mark.parametrize(
+    "noise",
+    [
+        torch.randn_like,
+        lambda grad: torch.rand_like(grad) - torch.rand_like(grad),
+        lambda grad: torch.poisson(grad.abs()),
+        lambda grad: torch.rand(grad.shape, generator=GENERATOR),
+        lambda grad: random.random(),
+    ],
+)
+def test_a_rule_that_draws_random_numbers_is_accepted(noise, passes):
+    register(rule_with(passes=lambda _: passes, direction=lambda _, p: p.grad + noise(p.grad)))
+    model, before = net(), torch.get_rng_state()
+    own(model)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_noise_does_not_hide_a_norm():
+    register(rule_with(direction=lambda _, p: p.grad / p.grad.norm() + torch.randn_like(p.grad)))
+    with pytest.raises(TypeError, match="in parts"):
         own(net())
 
 
