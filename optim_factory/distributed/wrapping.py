@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import _compat
 from optim_factory.distributed.layouts import FlatShards, Layout, find_layouts, is_dtensor
-from optim_factory.errors import warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +35,8 @@ class Wrapping:
     """The names of those that the config says each rank has its own of."""
     norm_group: dist.ProcessGroup | None = None
     """Ranks that hold other parameters, and share the norm and the skip."""
+    clips: bool = False
+    """Whether the update depends on which ranks the gradient norm covers."""
 
     @classmethod
     def of(
@@ -85,6 +86,11 @@ class Wrapping:
         hints = self.replicated, self.private, (), self.flat, self.local_names
         return Wrapping, (None, assume, self.fsdp1, *hints)
 
+    def covers_world(self, params: Iterable[Tensor]) -> bool:
+        """Whether every rank is known to step these same parameters."""
+        size = self.group.size() if self.group else len(_ranks(_meshes(params)))
+        return size == dist.get_world_size()
+
     def refuse_join(self) -> None:
         if any(map(_compat.joins_silently, self.ddps)):
             raise RuntimeError(
@@ -108,7 +114,7 @@ class Wrapping:
                     f"local_params names {name!r}, which a wrapper manages. Have the wrapper "
                     "ignore it: under DDP its gradient is averaged with the other ranks'."
                 )
-        group = self.group or _spanning_group(params, warns=self.norm_group is None)
+        group = self.group or _spanning_group(params, self.clips and self.norm_group is None)
         if group is None and self.assume_replicas and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         if group is None or (group.size() == 1 and not self.flat):
@@ -152,24 +158,32 @@ def _is_fsdp(module: nn.Module, wrapper: str) -> bool:
     return fsdp is not None and isinstance(module, getattr(fsdp, wrapper))
 
 
-def _spanning_group(params: Mapping[str, Tensor], warns: bool) -> dist.ProcessGroup | None:
-    meshes = {param.device_mesh for param in params.values() if is_dtensor(param)}
-    if not meshes:
+def _meshes(params: Iterable[Tensor]) -> set[Any]:
+    return {param.device_mesh for param in params if is_dtensor(param)}
+
+
+def _ranks(meshes: Iterable[Any]) -> list[int]:
+    return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
+
+
+def _spanning_group(params: Mapping[str, Tensor], needs_all: bool) -> dist.ProcessGroup | None:
+    if not (meshes := _meshes(params.values())):
         return None
-    ranks = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
-    if len(ranks) == dist.get_world_size():
+    if len(ranks := _ranks(meshes)) == dist.get_world_size():
         return dist.group.WORLD
+    if needs_all:
+        raise ValueError(
+            f"The parameters span only ranks {ranks} of {dist.get_world_size()}, so max_grad_norm "
+            "would clip by the norm of those ranks alone. If the other ranks are pipeline stages, "
+            "pass their group as `norm_group=`. If they are replicas, pass a `process_group=` that "
+            "holds them too. If this norm is the one to clip by, pass the mesh's own group as "
+            "`norm_group=`."
+        )
     for mesh in sorted(meshes, key=repr):
         for dim in range(mesh.ndim):
             if mesh.size(dim) == len(ranks):
-                if warns:
-                    warn(
-                        f"The parameters span only ranks {sorted(ranks)}, and so does the gradient "
-                        "norm. If the other ranks are pipeline stages, pass `norm_group=`; if they "
-                        "are replicas, a `process_group=` that holds them too."
-                    )
-                return mesh.get_group(dim)
+                return cast(dist.ProcessGroup, mesh.get_group(dim))
     raise ValueError(
-        f"The parameters span ranks {sorted(ranks)}, which no one group holds. "
+        f"The parameters span ranks {ranks}, which no one group holds. "
         "Pass that group to build_optimizer as `process_group=`."
     )

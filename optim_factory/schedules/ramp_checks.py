@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.values import field_types
-from optim_factory.errors import ConfigError, did_you_mean, warn
+from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.plan.matching import report
 from optim_factory.plan.rates import only_reader
-from optim_factory.schedules.optimizers import group_name, rules_of
+from optim_factory.schedules.optimizers import group_name, innermost, rules_of
 from optim_factory.schedules.ramping import DECAY, RampWriter
 from optim_factory.schedules.ramps import Ramp
 from optim_factory.schedules.recipe import Recipe
@@ -51,12 +53,8 @@ def check_rule_ramps(recipe: Recipe, config: OptimizerConfig) -> None:
 
 
 def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> None:
-    """Refuses a ramp that every group it could move leaves aside.
-
-    Among several ranks it only warns: another pipeline stage may have a group that follows.
-    """
-    is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
-    groups = optimizer.param_groups
+    """Refuses a ramp that every group it could move leaves aside."""
+    groups, rules = optimizer.param_groups, rules_of(optimizer)
     names = [group_name(optimizer, group) for group in groups]
     for owner, ramp in recipe.all_ramps():
         if owner in recipe.groups and owner not in names:
@@ -66,20 +64,31 @@ def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> 
             for group, name, follows in zip(groups, names, writer.followers(), strict=True)
             if recipe.ramps(name).get(ramp.name) is ramp and follows[ramp.key]
         ]
+        reader = only_reader(rules.main.config, ramp.key) if rules and rules.fallback else None
         if not followers:
-            error = ConfigError(
-                f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself",
-                fix="Remove the ramp, or the groups' own values.",
-                key=ramp.config_key,
-            )
-            report(error, fatal=is_alone)
-        elif (rules := rules_of(optimizer)) and rules.fallback:
-            half = only_reader(rules.main.config, ramp.key)
-            if half and all(group["algorithm"] != half for group in followers):
-                warn(
-                    f"{ramp.config_key} has no effect: it is a key of {half}, which takes no "
-                    "parameter of the groups that follow the ramp."
-                )
+            problem = f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself"
+            fix = "Remove the ramp, or the groups' own values."
+        elif reader and all(group["algorithm"] != reader for group in followers):
+            problem = f"has no effect, as {reader} takes no parameter of the groups that follow it"
+            fix = "Remove the ramp."
+        else:
+            continue
+        is_chosen = "ramps" in chosen_keys(recipe.schedule_of(owner).scheduler or recipe.config)
+        error = ConfigError(problem, fix=fix, key=ramp.config_key)
+        report(error, fatal=is_chosen, is_stage=_may_be_a_stage(optimizer))
+
+
+def _may_be_a_stage(optimizer: Optimizer) -> bool:
+    """Not where one wrapper or mesh covers all ranks."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    inner = innermost(optimizer)
+    return not (
+        isinstance(inner, RuleOptimizer)
+        and inner._wrapping.covers_world(
+            param for group in inner.param_groups for param in group["params"]
+        )
+    )
 
 
 def _check_on_config(recipe: Recipe, config: OptimizerConfig, fields: Mapping[str, str]) -> None:

@@ -12,13 +12,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_module
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from optim_factory import build_optimizer, explain
+from optim_factory import AdamW, build_optimizer, explain
 from optim_factory._compat import local
 from tests.distributed import world, zoo
 from tests.engine import test_foreign  # noqa: F401  (registers "users_sgd")
 from tests.engine.support import RULES, assert_same_bits, config, gradient, net
+from tests.plan.toys import bag, muon_plan
 from tests.versions import GLOO_AVERAGES
 
 MATRICES = 2 + 3 + 1 + 2 + 3 + 5  # up and down, qkv, wide, the convolutions, thin, experts
@@ -200,18 +202,38 @@ def test_parameters_that_ddp_ignores_are_each_ranks_own():
     torch.testing.assert_close(first, zoo.weights(model), rtol=0, atol=2e-6)
 
 
-def on_a_sub_mesh():
-    model = zoo.fsdp2(zoo.zoo(), zoo.square()["inner"])
-    with pytest.warns(UserWarning, match="span only ranks.*process_group"):
-        zoo.train(model, build_optimizer(model, zoo.section("muon")), [0])
+def on_a_sub_mesh(keys):
+    mesh = zoo.square()["inner"]
+    model, section = zoo.fsdp2(zoo.zoo(), mesh), zoo.section("muon", **keys)
+    if keys:
+        zoo.train(model, build_optimizer(model, section), [0])
+        return zoo.weights(model)
+    message = r"span only ranks \[., .\] of 4.*norm_group.*process_group"
+    with pytest.raises(ValueError, match=message):
+        build_optimizer(model, section)
+    with pytest.raises(ValueError, match=message):
+        zoo.train(model, AdamW(model.parameters(), max_grad_norm=1), [0])
+    zoo.train(model, build_optimizer(model, section, norm_group=mesh.get_group()), [0])
     return zoo.weights(model)
 
 
-def test_a_mesh_smaller_than_the_world_steps_by_itself_and_says_so():
-    model, optimizer = zoo.start(None)
+@pytest.mark.parametrize("keys", [{}, {"max_grad_norm": 0}])
+def test_a_mesh_smaller_than_the_world_clips_only_where_told_which_ranks_count(keys):
+    model, optimizer = zoo.start(None, **keys)
     zoo.train(model, optimizer, [0])
-    for weights in world.run(4, on_a_sub_mesh):
+    for weights in world.run(4, on_a_sub_mesh, keys):
         torch.testing.assert_close(weights, zoo.weights(model), rtol=0, atol=2e-6)
+
+
+def heads_counted_by_rank():
+    attention = bag(num_heads=2, head_dim=4, q=nn.Linear(8, 16), o=nn.Linear(16, 8))
+    parallelize_module(attention, zoo.line(), {"q": ColwiseParallel()})
+    plan = muon_plan(attention, splits=[{"match": "q", "per_head": True}])
+    return plan.params["q.weight"].matrix.splits
+
+
+def test_under_tensor_parallelism_a_module_may_count_only_its_ranks_heads():
+    assert world.run(2, heads_counted_by_rank) == [(4,) * 4] * 2
 
 
 def plain_tensors():

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
-from optim_factory import AdamW, ConfigError, build_optimizer
+from optim_factory import AdamW, ConfigError, Muon, build_optimizer, build_scheduler
 from optim_factory.engine import replicas
 from tests.distributed import world, zoo
 from tests.engine.support import RULES, config, through_disk
@@ -121,6 +121,53 @@ def layer_decay_on_a_stage():
 
 def test_layer_decay_is_refused_on_a_stage():
     world.run(2, layer_decay_on_a_stage)
+
+
+def rules_for_both_stages():
+    model = Layers(range(2 * dist.get_rank(), 2 * dist.get_rank() + 2))
+    section = config("adamw", lr_groups=[{"name": "ends", "include": [".0.", ".3."], "lr": 0.5}])
+    with pytest.warns(UserWarning, match="another pipeline stage.*matches no parameter"):
+        optimizer = build_optimizer(model, section, norm_group=dist.group.WORLD)
+    with pytest.raises(ConfigError, match="matches no parameter"):
+        build_optimizer(DistributedDataParallel(Layers(range(2))), section)
+    return optimizer.param_groups[-1]["param_names"]
+
+
+def test_an_entry_that_a_stage_lacks_may_be_another_stages():
+    expected = [[f"layers.{index}.weight", f"layers.{index}.bias"] for index in (0, 3)]
+    assert world.run(2, rules_for_both_stages) == expected
+
+
+def an_idle_ramp_under_ddp():
+    groups = [{"name": "all", "include": ["layers"], "eps": 0.1}]
+    ramped = {"scheduler_type": "constant", "ramps": {"eps": [[0, 1]]}}
+    cfg = {"optimizer": {"lr_groups": groups}, "scheduler": ramped}
+    optimizer = build_optimizer(DistributedDataParallel(Layers()), cfg)
+    with pytest.raises(ConfigError, match="moves nothing"):
+        build_scheduler(optimizer, cfg)
+
+
+def test_replicas_know_that_no_other_rank_follows_a_ramp():
+    world.run(2, an_idle_ramp_under_ddp)
+
+
+def muon_with_sharded_state(is_sharded):
+    """Each rank has only two of the four wide matrices."""
+    model = nn.ParameterList(torch.zeros(shape) for shape in [(10_001, 2)] * 4 + [(2,)] * 2)
+    groups = [{"params": list(model)[:4]}, {"params": list(model)[4:]}]
+    if is_sharded:
+        with pytest.raises(ValueError, match=r'cannot hold both.*"algorithm": "muon"'):
+            ZeroRedundancyOptimizer(model.parameters(), Muon)
+    optimizer = ZeroRedundancyOptimizer(groups, Muon) if is_sharded else Muon(groups)
+    for group, rate in zip(optimizer.param_groups, (0.1, 0.2), strict=True):
+        group["lr"] = rate
+    zoo.train(model, optimizer, [0])
+    return zoo.weights(model)
+
+
+def test_the_shards_of_zero_redundancy_optimizer_are_routed_as_one():
+    for weights in world.run(2, muon_with_sharded_state, True):
+        torch.testing.assert_close(weights, muon_with_sharded_state(False))
 
 
 def with_sharded_state(is_sharded):
