@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from optim_factory._compat import calling_zero_group
+from optim_factory._compat import calling_zero
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
 from optim_factory.engine.building import OPTIMIZER_CLASSES
 from optim_factory.engine.groups import listed_group, with_views
@@ -80,7 +80,7 @@ class AdamW(RuleOptimizer):
         )
         switches = {key: True for key, on in (("amsgrad", amsgrad), ("maximize", maximize)) if on}
         super().__init__(params, self._rule, config, Options(**options), lr, switches)
-        self._wrapping = _sharing_the_norm(norm_group)
+        self._wrapping = _sharing_the_norm(norm_group, self._options)
 
 
 class Muon(RuleOptimizer):
@@ -153,7 +153,7 @@ class Muon(RuleOptimizer):
             **translate_muon(keys),
         )
         super().__init__(_routed(params, config), muon.Muon, config, Options(**options), lr)
-        self._wrapping = _sharing_the_norm(norm_group)
+        self._wrapping = _sharing_the_norm(norm_group, self._options)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters. Those of the model are planned like the rest.
@@ -177,7 +177,23 @@ def _routed(params: nn.Module | ParamsT, config: muon.MuonConfig) -> ParamsT:
     if isinstance(params, Tensor) or not (items := list[Any](params)):
         return params  # torch refuses both.
     groups = items if isinstance(items[0], dict) else [{"params": items}]
+    if zero := calling_zero():
+        pairs = zip(groups, with_views(zero.param_groups), strict=True)
+        return [{**group, "algorithm": _only_algorithm(whole)} for group, whole in pairs]
     return with_views(list(map(listed_group, groups)))
+
+
+def _only_algorithm(group: Group) -> str:
+    """ZeRO passes on learning rates by the groups' positions, so none of them may be split."""
+    if "algorithm" in group:
+        return str(group["algorithm"])
+    if any(group["matrices"]) and not all(group["matrices"]):
+        raise ValueError(
+            "Under ZeroRedundancyOptimizer a group cannot hold both Muon's and AdamW's parameters. "
+            'Pass the hidden matrices in a group with "algorithm": "muon", and the others in one '
+            'with "algorithm": "adamw".'
+        )
+    return "muon" if all(group["matrices"]) else "adamw"
 
 
 def _rate(lr: float | Tensor) -> float:
@@ -190,9 +206,11 @@ def _floats(betas: Any) -> Any:
     return tuple(beta.item() if isinstance(beta, Tensor) else beta for beta in betas)
 
 
-def _sharing_the_norm(group: dist.ProcessGroup | None) -> Wrapping:
+def _sharing_the_norm(group: dist.ProcessGroup | None, options: Options) -> Wrapping:
     check_group("norm_group", group)
-    return Wrapping(norm_group=group or calling_zero_group())
+    if group is None and (zero := calling_zero()):
+        group = zero.process_group
+    return Wrapping(norm_group=group, clips=options.max_grad_norm > 0)
 
 
 OPTIMIZER_CLASSES.update({adamw.AdamW: AdamW, muon.Muon: Muon})

@@ -58,14 +58,15 @@ def _first_matrix(named: Mapping[str, Tensor]) -> Tensor | None:
 
 def _as_layers(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Weights under their plain names, and the frozen layers that adapters take roles from."""
-    complete = {}
+    complete: dict[str, Tensor] = {}
     for name, param in named.items():
         found, other = _LORA_INPUT.fullmatch(name), named.get(re.sub(r"_A\.", "_B.", name))
         if found and other is not None and min(param.ndim, other.ndim) > 1:
             shape = (len(other), *param.shape[1:])
             weight = torch.empty(shape[::-1] if found[2] else shape, device="meta")
             complete.setdefault(f"{found[1]}base_layer.weight", weight)
-        complete[_NORMALIZED_WEIGHT.sub("weight", _TRAINABLE_COPY.sub("", name))] = param
+        if ".original_module." not in name:  # Its trainable copy takes its place.
+            complete[_NORMALIZED_WEIGHT.sub("weight", _TRAINABLE_COPY.sub("", name))] = param
     return complete
 
 

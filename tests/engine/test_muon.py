@@ -127,7 +127,7 @@ def test_autocast_does_not_reach_the_step():
     assert_close(update, expected(grad))
 
 
-def test_used_directly_it_routes_by_shape():
+def test_small_unnamed_matrices_all_go_to_muon():
     model, twin = net(), net()
     direct = Muon(model.parameters(), lr=0.1)
     assert [group["algorithm"] for group in direct.param_groups] == ["muon", "adamw"]
