@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.engine.groups import Planner, complete_groups, members_of
 from optim_factory.engine.options import Options, check_clip_scope
 from optim_factory.engine.table import Group
-from optim_factory.errors import ConfigError, listed, warn
-from optim_factory.plan.records import BASE_GROUP
+from optim_factory.errors import ConfigError, listed
+
+_LISTS = frozenset({"params", "param_names", "matrices"})
 
 
 def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
@@ -39,13 +42,25 @@ def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
             )
 
 
-def warn_of_unplanned(planned: list[Group], added: Group, given: set[str]) -> None:
-    """Another package's optimizer takes a group as torch does, which the config may not expect."""
-    for piece in planned:
-        keys = piece.keys() - given - {"params", "param_names", "name", "matrices"}
-        if piece["name"] != BASE_GROUP or any(piece[key] != added.get(key) for key in keys):
-            warn(
-                f"add_param_group gives {listed(piece['param_names'])} the optimizer's defaults, "
-                "not what the config's groups and no-decay rules say. Set those in the group, or "
-                "leave the parameters trainable at the build and give them a start_step."
-            )
+def planned_as_one(given: Group, optimizer: Optimizer, planner: Planner | None) -> Group:
+    """An added group with the plan's settings. Another package's optimizer takes it whole."""
+    pieces = complete_groups(given, optimizer.param_groups, planner)
+    settings = [{**optimizer.defaults, **piece} for piece in pieces]
+    keys = set().union(*pieces) - {*given, *_LISTS}
+    first, *others = settings
+    if differing := [key for key in keys if any(s.get(key) != first.get(key) for s in others)]:
+        parts = "; ".join(listed(piece.get("param_names", ()), 3) for piece in pieces)
+        raise ConfigError(
+            f"the config gives the added parameters different values of {listed(sorted(differing))}"
+            f", and {type(optimizer).__name__} takes them as one group",
+            fix=f"Call add_param_group once for each of these parts: {parts}. Or give the group "
+            "those keys, or leave the parameters trainable at the build with a start_step.",
+            key="optimizer",
+        )
+    params, _ = members_of(given)
+    group = {key: value for key, value in pieces[0].items() if key in given or key != "name"}
+    for key in _LISTS & group.keys():  # In the given order, by which checkpoints pair them up.
+        pairs = (zip(map(id, each["params"]), each.get(key, ()), strict=False) for each in pieces)
+        by_id = dict(itertools.chain(*pairs))
+        group[key] = [by_id.get(id(param)) for param in params]
+    return group

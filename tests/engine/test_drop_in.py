@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import CyclicLR, MultiStepLR, OneCycleLR
 
-from optim_factory import AdamW, CheckpointError, Muon, build_optimizer
+from optim_factory import AdamW, CheckpointError, ConfigError, Muon, build_optimizer
 from tests import oracles
 from tests.engine.support import (
     RULES,
@@ -364,10 +364,27 @@ def test_a_momentum_that_is_set_after_a_cycle_holds():
     assert optimizer.param_groups[0]["momentum"] == 0.5
 
 
-def test_a_registered_optimizer_says_that_it_does_not_plan_an_added_group():
-    model, optimizer = with_a_late_backbone("torch.optim.AdamW")
-    with pytest.warns(UserWarning, match=r"up\.bias the optimizer's defaults"):
-        optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
+def test_another_packages_optimizer_takes_an_added_group_as_planned():
+    groups = [{"name": "a", "include": ["up", "down"], "lr": 0.5, "start_step": 1}]
+    model, optimizer = with_a_late_backbone("torch.optim.SGD", lr_groups=groups, max_grad_norm=0)
+    added = {"params": list(model.up.requires_grad_().parameters())}
+    with pytest.raises(ConfigError, match=r"weight_decay.*each of these parts: up.weight; up.bias"):
+        optimizer.add_param_group(added)
+    for param in added["params"]:
+        optimizer.add_param_group({"params": param})
+    before = weights(model)
+    train(model, optimizer, range(2))
+    for name, kept in (("up.weight", 1 - 0.5 * 0.1), ("up.bias", 1)):
+        expected = kept * before[name] - 0.5 * gradient(name, before[name].shape, 1)
+        torch.testing.assert_close(weights(model)[name], expected)
+
+
+def test_a_key_of_the_added_group_settles_what_the_plan_would_split():
+    model, optimizer = with_a_late_backbone("torch.optim.SGD")
+    params = list(model.up.requires_grad_().parameters())[::-1]
+    optimizer.add_param_group(group := {"params": params, "weight_decay": 0.3})
+    assert optimizer.param_groups[-1] is group
+    assert (group["param_names"], group["weight_decay"]) == (["up.bias", "up.weight"], 0.3)
 
 
 def test_a_frozen_module_that_is_deleted_is_freed():
