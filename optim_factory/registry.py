@@ -30,6 +30,7 @@ class Registry:
         self._builders: dict[str, Callable[..., Any]] = {}
         self._provisional: dict[str, type[Any]] = {}
         self._plugins_loaded = False
+        self._failures: list[str] = []
 
     def register_config(self, *names: str) -> Callable[[Class], Class]:
         """Decorates a config dataclass.
@@ -104,6 +105,7 @@ class Registry:
         return name in self.classes and self.classes[name] is self._provisional.get(name)
 
     def _error(self, name: str, problem: str, fix: str) -> ConfigError:
+        fix = " ".join([fix, *self._failures])  # One of them may have been meant to supply it.
         return ConfigError(problem, fix=fix, key=f"{self.kind}.{self.kind}_type", value=name)
 
     def _decorator(
@@ -136,7 +138,8 @@ class Registry:
             try:
                 plugin.load()  # Importing it runs its decorators.
             except Exception as error:
-                message = f"The {self.kind} plugin {plugin.value!r} failed to load: {error!r}"
+                message = f"The {self.kind} plugin {plugin.value!r} failed to load: {error!r}."
+                self._failures.append(message)
                 warn(message)
 
 
