@@ -222,11 +222,10 @@ def calling_scaler() -> Any:
     return _caller(torch.amp.GradScaler, "step")
 
 
-def calling_zero_group() -> dist.ProcessGroup | None:
-    """The group of the ZeroRedundancyOptimizer that is building its local optimizer, if one is."""
+def calling_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is building its local optimizer, if one is."""
     module = sys.modules.get("torch.distributed.optim")
-    zero = module and _caller(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
-    return zero.process_group if zero else None
+    return module and _caller(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
 
 
 def monitors_group_names() -> bool:

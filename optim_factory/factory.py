@@ -90,7 +90,9 @@ def build_optimizer(
         options = Options.of(config, hyperparams.seed)
         if isinstance(model, nn.Module):
             reshard(model)
-        plan = planning.make_plan(model, config)
+        check_group("norm_group", norm_group)
+        is_stage = norm_group is not None and norm_group.size() > 1
+        plan = planning.make_plan(model, config, is_stage=is_stage)
         timeline = timeline_of(plan, hyperparams)
         optimizer = builder(planning.param_groups(plan, model, timeline.ramped), config)
         if not isinstance(optimizer, Optimizer):
@@ -99,19 +101,17 @@ def build_optimizer(
 
         record_start(timeline, hyperparams, optimizer)
         wrapping = _wrapping(model, config, process_group, norm_group)
+        wrapping = dataclasses.replace(wrapping, clips=options.max_grad_norm > 0)
         watch = ModelWatch(model, plan.params)
         _refuse_partial_depths(model, config, norm_group)
+        planner = Replanner(model, config, timeline)
         if isinstance(optimizer, RuleOptimizer):
-            optimizer._attach(
-                options, wrapping, watch, Replanner(model, config, timeline), timeline
-            )
+            optimizer._attach(options, wrapping, watch, planner, timeline)
         else:
             refuse_engine_options(config, options)
             refuse_unread_keys(config, optimizer)
             _warn_of_rounding(config, optimizer)
-            StepHooks(options, wrapping, watch, Replanner(model, config), timeline).install(
-                optimizer
-            )
+            StepHooks(options, wrapping, watch, planner, timeline).install(optimizer)
         name_pieces(optimizer.param_groups, options, timeline)
     planning.freeze(plan, model)
     return optimizer
@@ -148,7 +148,6 @@ def _wrapping(
     group: dist.ProcessGroup | None,
     norm_group: dist.ProcessGroup | None = None,
 ) -> Wrapping:
-    check_group("norm_group", norm_group)
     wrapping = Wrapping.of(model, group, config._assumes_replicas and norm_group is None)
     return dataclasses.replace(
         wrapping, local_names=find_local(model, config), norm_group=norm_group

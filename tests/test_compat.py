@@ -146,7 +146,7 @@ def test_callers_and_hooks():
     assert (calls, scaler.get_scale()) == ([scaler], 4)
     _compat.run_step_hooks(optimizer)
     assert calls == [scaler, "hook"]
-    assert _compat.calling_scaler() is _compat.calling_zero_group() is None
+    assert _compat.calling_scaler() is _compat.calling_zero() is None
 
 
 def test_schedulers():

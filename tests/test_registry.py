@@ -115,6 +115,7 @@ def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monke
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(OPTIMIZERS, "_plugins_loaded", False)
+    monkeypatch.setattr(OPTIMIZERS, "_failures", [])
 
     load_config({"optimizer": {"optimizer_type": "muon"}})
     assert "sound_plugin" not in sys.modules
@@ -122,3 +123,5 @@ def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monke
         config = load_config({"optimizer": {"optimizer_type": "plugged", "rho": 0.25}})
     del sys.modules["sound_plugin"]
     assert config.optimizer.rho == 0.25
+    with pytest.raises(ConfigError, match=r"no such optimizer.*'absent_plugin' failed to load"):
+        load_config({"optimizer": {"optimizer_type": "broken"}})

@@ -19,8 +19,8 @@ from optim_factory.engine.averaging import AveragedWeights, HookedAverage, drop_
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
 from optim_factory.engine.checkpoint.template import unpack_groups
-from optim_factory.engine.foreign_checks import warn_of_unplanned
-from optim_factory.engine.groups import complete_groups, listed_group
+from optim_factory.engine.foreign_checks import planned_as_one
+from optim_factory.engine.groups import listed_group
 from optim_factory.engine.guard import Guard, Step
 from optim_factory.engine.loss_scaling import read_loss_scale
 from optim_factory.engine.model_watch import ModelWatch
@@ -131,15 +131,13 @@ class StepHooks:
     def _add(self, alive: weakref.ref[Optimizer], param_group: Group) -> None:
         """torch wants names on every group or on none, and the plan has named the others."""
         optimizer: Any = alive()
-        groups, given = optimizer.param_groups, set(param_group)
-        (group,) = complete_groups(listed_group(param_group), groups, None)
+        groups = optimizer.param_groups
+        group = planned_as_one(listed_group(param_group), optimizer, self._planner)
         param_group.update(group)  # torch appends the very dict that it is given.
         if groups and RECORD in groups[0]:
             saving.add_record([param_group])
         optimizer.__class__.add_param_group(optimizer, param_group)
         name_pieces(optimizer.param_groups, self._options, self._timeline)
-        if self._planner and self._planner.model is not None:
-            warn_of_unplanned(self._planner(param_group["params"]), param_group, given)
 
     def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
         optimizer: Any = alive()

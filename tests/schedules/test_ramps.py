@@ -269,14 +269,14 @@ def test_a_groups_ramp_on_one_item_does_not_open_its_other_item_to_the_runs_ramp
 @pytest.mark.parametrize(
     ("role", "read", "idle"), [("vector", "eps", "momentum"), ("matrix", "momentum", "eps")]
 )
-def test_a_ramp_that_only_the_other_half_of_muon_would_read_is_reported(role, read, idle):
+def test_a_ramp_that_only_the_other_half_of_muon_would_read_is_refused(role, read, idle):
     def run(key):
         own = {"ramps": {key: [[0, 0.5]], **FADE}}
         group = {"name": "a", "roles": [role], "scheduler": own}
         return Run(recipe(None, optimizer_type="muon", lr_groups=[group]))
 
     run(read)
-    with pytest.warns(UserWarning, match=rf"ramps\.{idle} has no effect"):
+    with pytest.raises(ConfigError, match=rf"ramps\.{idle}: has no effect"):
         run(idle)
 
 
