@@ -113,6 +113,7 @@ class SavingOptimizer(StatefulOptimizer):
                 if new_groups is not None:
                     self.param_groups[:] = new_groups
                     table = self._new_table()
+                    saved = checkpoint.renumbered(saved, live.params, table.params)
                 resumed = checkpoint.resume(saved, self._snapshot(table))
             except BaseException:
                 self.param_groups[:], self._views = groups, views

@@ -3,7 +3,7 @@
 from optim_factory.engine.checkpoint.format import LIVE_RECORD, RECORD, Live, finish
 from optim_factory.engine.checkpoint.hooks import loading
 from optim_factory.engine.checkpoint.reading import read
-from optim_factory.engine.checkpoint.regroup import describe_view, regroup
+from optim_factory.engine.checkpoint.regroup import describe_view, regroup, renumbered
 from optim_factory.engine.checkpoint.resume import Resumed, resume
 from optim_factory.engine.checkpoint.template import as_template
 
@@ -18,5 +18,6 @@ __all__ = [
     "loading",
     "read",
     "regroup",
+    "renumbered",
     "resume",
 ]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from optim_factory.engine.checkpoint.format import Live
+from optim_factory.engine.checkpoint.format import RECORD, Live
+from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.table import Group
 from optim_factory.errors import CheckpointError
 from optim_factory.plan import canonical_name, named_parameters
@@ -40,9 +43,12 @@ def match_groups(
         found = [translate(group["params"]) for group in groups]
     else:
         found = _by_group(groups, live)
+    key_of = dict(zip(itertools.chain(*found), keys, strict=True))
+    if listed is None and live.rules.fallback and all_saved:
+        name_of = {key: name for name, key in key_of.items()}
+        listed = [[name_of[key] for key in g["params"] if key in name_of] for g in all_saved]
     if listed is None:
         return groups, found
-    key_of = dict(zip(itertools.chain(*found), keys, strict=True))
     if all_saved or key_of.keys() <= set(itertools.chain(*listed)):
         return _as_saved(saved, listed, key_of)
     if live.options.resume_settings != "config":
@@ -83,7 +89,34 @@ def _by_position(groups: Sequence[Group], live: Live) -> list[list[str]]:
         for names in (list(params), [name for name, p in params.items() if p.requires_grad]):
             if len(names) == len(groups[0]["params"]):
                 return [names]
-    return _by_group(groups, live)
+    return _by_shape(groups, live) or _by_group(groups, live)
+
+
+def in_given_order(live: Live) -> list[ParamInfo]:
+    order = {key: place for place, key in enumerate(live.given_order)}
+    return sorted(live.params, key=lambda info: order.get(id(info.param), 0))
+
+
+def _by_shape(groups: Sequence[Group], live: Live) -> list[list[str]] | None:
+    """The class `Muon` once gave Muon every matrix. None unless the groups differ in only that."""
+    sizes, ours = ([len(group["params"]) for group in side] for side in (groups, live.groups))
+    if sizes == ours or not (live.rules.fallback and all(RECORD in group for group in groups)):
+        return None
+    waiting = defaultdict(list)
+    for info in reversed(in_given_order(live)):
+        waiting[info.shape].append(info)
+    shapes = [[tuple(each or ()) for each in json.loads(g[RECORD])["shapes"]] for g in groups]
+    if Counter(itertools.chain(*shapes)) != Counter(info.shape for info in live.params):
+        return None
+    found = [[waiting[shape].pop() for shape in each] for each in shapes]
+    pairs = {
+        (index, info.group)
+        for index, members in enumerate(found)
+        for info in members
+        if groups[index].get("algorithm") == live.groups[info.group].get("algorithm")
+    }
+    is_alike = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
+    return [[info.name for info in members] for members in found] if is_alike else None
 
 
 def _by_group(groups: Sequence[Group], live: Live) -> list[list[str]]:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from optim_factory.engine.checkpoint.format import Live, Saved
+from optim_factory.engine.checkpoint.names import in_given_order
 from optim_factory.engine.param import ParamInfo
 from optim_factory.engine.table import Group
 from optim_factory.errors import listed, warn
@@ -40,6 +41,8 @@ def regroup(
     for group in groups or live.groups:
         is_matrix = live.rules.fallback and group["algorithm"] == live.algorithm
         for name in group.get("param_names", ()) if is_matrix else ():
+            if not live.timeline.plans and name in saved.params and not saved.params[name].view:
+                continue  # The class `Muon` once read every tensor as one (out, rest) matrix.
             if name in views:
                 kept[name] = views[name]
             elif name in saved.params and (found := _VIEW.match(saved.params[name].view or "")):
@@ -48,11 +51,20 @@ def regroup(
     return groups, kept
 
 
+def renumbered(saved: Saved, before: Sequence[ParamInfo], after: Sequence[ParamInfo]) -> Saved:
+    """Parameters without names go by their positions, which other groups have changed."""
+    now = {id(info.param): info.name for info in after}
+    names = {info.name: now[id(info.param)] for info in before}
+    return saved._replace(params={names.get(name, name): p for name, p in saved.params.items()})
+
+
 def _has_the_same_lr_groups(saved: Saved, live: Live) -> bool:
     """If not, the config was edited, and `resume_settings` decides as it does for any edit."""
     plans = live.timeline.plans
-    if saved.foreign or not plans or saved.algorithm != live.algorithm:
+    if saved.foreign or saved.algorithm != live.algorithm:
         return False
+    if not plans:  # A class has no lr groups, but `Muon` routes.
+        return bool(_moved(saved, live))
     return all(
         f"{param.group_name}/".startswith(f"{plans[info.name].group}/")
         or param.group_name == live.groups[info.group].get("name")
@@ -62,14 +74,17 @@ def _has_the_same_lr_groups(saved: Saved, live: Live) -> bool:
     )
 
 
-def _groups(saved: Saved, live: Live, follows_config: bool) -> list[Group] | None:
-    known = [info for info in live.params if info.name in saved.params]
-    moved = [
+def _moved(saved: Saved, live: Live) -> list[ParamInfo]:
+    return [
         info
-        for info in known
-        if saved.params[info.name].settings.get("algorithm")
-        != live.groups[info.group].get("algorithm")
+        for info in live.params
+        if (param := saved.params.get(info.name))
+        and param.settings.get("algorithm") != live.groups[info.group].get("algorithm")
     ]
+
+
+def _groups(saved: Saved, live: Live, follows_config: bool) -> list[Group] | None:
+    known, moved = [info for info in live.params if info.name in saved.params], _moved(saved, live)
     pairs = {(saved.params[info.name].group, info.group) for info in known}
     is_alike = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
     if not moved and (is_alike or follows_config):
@@ -82,7 +97,7 @@ def _groups(saved: Saved, live: Live, follows_config: bool) -> list[Group] | Non
     )
     as_saved = {info.name for info in (moved if follows_config else known)}
     old, new = defaultdict(list), defaultdict(list)
-    for info in live.params:
+    for info in live.params if live.timeline.plans else in_given_order(live):
         if info.name in as_saved:
             old[saved.params[info.name].group].append(info)
         else:
@@ -106,9 +121,9 @@ def _restored(members: list[ParamInfo], saved: Saved, live: Live, follows_config
         names = listed(info.name for info in members)
         warn(f"The config has no {algorithm} settings for {names}, so the checkpoint's hold there.")
     group = unmoved or {**live.groups[members[0].group], **param.settings}
-    return {**_with_members(group, members), "name": param.group_name}
+    return _with_members(group, members) | ({"name": param.group_name} if "name" in group else {})
 
 
 def _with_members(group: Group, members: list[ParamInfo]) -> Group:
-    names = [info.name for info in members]
-    return {**group, "params": [info.param for info in members], "param_names": names}
+    names = {"param_names": [info.name for info in members]} if "param_names" in group else {}
+    return {**group, "params": [info.param for info in members], **names}
