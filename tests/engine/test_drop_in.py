@@ -19,6 +19,7 @@ from tests.engine.support import (
     config,
     gradient,
     net,
+    reported,
     set_gradients,
     snapshot,
     through_disk,
@@ -259,14 +260,14 @@ def test_a_layer_that_is_thawed_but_never_added_is_pointed_out_within_four_steps
 
 
 @pytest.mark.parametrize("rule", ["adamw", "muon"])
-def test_resume_partial_keeps_the_moments_that_exist_and_starts_the_rest(rule):
+def test_resume_partial_keeps_the_moments_that_exist_and_starts_the_rest(rule, caplog):
     model, optimizer = with_a_late_backbone(rule)
     train(model, optimizer, range(3))
     saved, twin = through_disk(optimizer.state_dict()), copy.deepcopy(model).requires_grad_()
     with pytest.raises(CheckpointError, match=r"lacks up.weight.*resume_partial"):
         build_optimizer(twin, config(rule, no_decay_1d=True)).load_state_dict(saved)
     resumed = build_optimizer(twin, config(rule, no_decay_1d=True, resume_partial=True))
-    with pytest.warns(UserWarning, match="lacks up.weight, up.bias"):
+    with reported(caplog, "lacks up.weight, up.bias"):
         resumed.load_state_dict(saved)
     optimizer.add_param_group({"params": model.up.requires_grad_().parameters()})
     train(model, optimizer, range(3, 5))
@@ -347,7 +348,7 @@ def test_a_zero_tensor_is_a_gradient_of_zeros(rule):
 
 
 def test_muons_momentum_saturates_in_float16(kernel):
-    model, optimizer = build("muon", torch.float16, max_grad_norm=0)
+    model, optimizer = build("muon", torch.float16, max_grad_norm=0, precision="native")
     for _ in range(4):
         model.up.weight.grad = gradient("up", (19, 6), 0).sign().half() * 3e4
         optimizer.step()

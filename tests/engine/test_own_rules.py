@@ -34,6 +34,7 @@ from tests.engine.support import (
     build,
     gradient,
     net,
+    reported,
     snapshot,
     through_disk,
     train,
@@ -163,7 +164,7 @@ class ScaledLater(Scaled):
 
 @pytest.mark.parametrize("form", ["plain", "nested", "flat"])
 @pytest.mark.parametrize(("whose", "gain"), [("checkpoint", 1.0), ("config", 3.0)])
-def test_a_key_newer_than_the_checkpoint_has_its_default_there(tmp_path, form, whose, gain):
+def test_a_key_newer_than_the_checkpoint_has_its_default_there(tmp_path, caplog, form, whose, gain):
     register(Scaled)
     old_model = net()
     old = old_model, own(old_model)
@@ -173,7 +174,7 @@ def test_a_key_newer_than_the_checkpoint_has_its_default_there(tmp_path, form, w
     load = functools.partial(through_dcp, tmp_path, old, (model, optimizer), form == "flat")
     if form == "plain":
         load = functools.partial(optimizer.load_state_dict, old[1].state_dict())
-    with pytest.warns(UserWarning, match=r"gain.*: 1.0 in the checkpoint, 3.0 here"):
+    with reported(caplog, r"gain.*: 1.0 in the checkpoint, 3.0 here", whose):
         load()
     train(model, optimizer, [0])
     torch.testing.assert_close(model.norm.bias.detach(), -gain * model.norm.bias.grad)
