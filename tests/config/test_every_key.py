@@ -225,7 +225,7 @@ def model_of(dtype):
         "head": nn.Linear(6, 11),
     }
     model = nn.ModuleDict(layers).to(dtype)
-    model.blocks.num_heads = model.blocks[0].num_heads = 30
+    model.blocks.num_heads, model.blocks.head_dim = 6, 1
     return model
 
 
