@@ -72,11 +72,12 @@ def test_muon():
     )
 
 
-def test_patterns_apply_and_an_unused_one_only_warns():
+def test_patterns_apply_and_an_unused_one_is_only_logged(caplog):
     scales = [{"match": "head", "scale": 4}, {"match": "absent"}]
     keys = {"lr": 0.5, "weight_decay": 0.1, "no_decay_modules": ["LayerNorm", "Absent"]}
-    with pytest.warns(UserWarning, match="(?i)absent"):
-        params = explain(net(), {"training": {**keys, "lr_scaling_plan": scales}}).params
+    params = explain(net(), {"training": {**keys, "lr_scaling_plan": scales}}).params
+    assert "'absent'" in caplog.text
+    assert "'Absent'" in caplog.text
     assert (params["head.weight"].lr, params["head.weight"].weight_decay) == (2, 0.1)
     assert (params["norm.weight"].lr, params["norm.weight"].weight_decay) == (0.5, 0)
 
