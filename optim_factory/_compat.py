@@ -284,6 +284,10 @@ def has_stepped(scheduler: torch.optim.lr_scheduler.LRScheduler) -> bool:
     return hasattr(scheduler, "_last_lr")
 
 
+def had_torchs_scheduler(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def rates_in(state: Mapping[str, Any]) -> Sequence[float]:
     """Those of the next update, in the state of one of torch's schedulers."""
     return tuple(state["_last_lr"])

@@ -23,7 +23,7 @@ from optim_factory.config import (
 from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.engine.checkpoint.settings import comparable
+from optim_factory.engine.checkpoint.settings import record_groups
 from optim_factory.engine.foreign import StepHooks
 from optim_factory.engine.foreign_checks import refuse_engine_options, refuse_unread_keys
 from optim_factory.engine.matrix_step import recipe_of
@@ -139,7 +139,7 @@ def record_start(timeline: Timeline, hyperparams: TrainHyperParams, optimizer: O
     section, groups = hyperparams.optimizer, optimizer.param_groups
     seed = {"seed": hyperparams.seed} if "seed" in stated_keys(hyperparams) else {}
     timeline.start = RunStart.of(section, section.resume_settings, **seed)
-    timeline.start.set_groups(groups, map(comparable, groups))
+    record_groups(timeline, groups, len(groups))
 
 
 def _wrapping(

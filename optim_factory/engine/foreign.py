@@ -18,6 +18,7 @@ from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine.averaging import AveragedWeights, HookedAverage, drop_hooked_average
 from optim_factory.engine.checkpoint import RECORD, as_template
 from optim_factory.engine.checkpoint import foreign as saving
+from optim_factory.engine.checkpoint.settings import record_groups
 from optim_factory.engine.checkpoint.template import unpack_groups
 from optim_factory.engine.foreign_checks import planned_as_one
 from optim_factory.engine.groups import listed_group
@@ -138,6 +139,7 @@ class StepHooks:
             saving.add_record([param_group])
         optimizer.__class__.add_param_group(optimizer, param_group)
         name_pieces(optimizer.param_groups, self._options, self._timeline)
+        record_groups(self._timeline, optimizer.param_groups, 1)
 
     def _ema_weights(self, alive: weakref.ref[Optimizer]) -> AbstractContextManager[None]:
         optimizer: Any = alive()
@@ -238,7 +240,7 @@ class StepHooks:
         groups, table = optimizer.param_groups, self._table
         if table is None or not table.matches(groups):
             table = self._table = ParamTable(groups, self._wrapping, select, table)
-        self._timeline.begin_update()
+        self._timeline.begin_update(optimizer)
         grads = [with_storage(grad) for grad in table.gradients()]
         self._watch.check(table.params, grads)
         for info, grad in zip(table.params, grads, strict=True):

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from optim_factory._compat import UnscalesInStep, all_local, disable_dynamo
+from optim_factory._compat import UnscalesInStep, all_local, calling_scaler, disable_dynamo
 from optim_factory.engine import lamb_step, portable_step
-from optim_factory.engine.guard import Step
+from optim_factory.engine.guard import Step, check_streak
 from optim_factory.engine.jobs import Jobs, Operands, Stepper
 from optim_factory.engine.loss_scaling import LossScale, must_unscale, read_loss_scale
 from optim_factory.engine.matrix_step import MatrixParam, MatrixStep, recipe_of
@@ -47,6 +47,7 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
     def _forget_bindings(self) -> None:
         super()._forget_bindings()
         self._stats: Stats | None = None
+        self._offered_steps = 0
         self._matrix_steps: dict[torch.device, MatrixStep] = {}
         self._matrix_steps_for: object = None
 
@@ -98,7 +99,12 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
         config = self._rules.main.config
         is_fused = getattr(config, "fused", True) and not getattr(config, "foreach", False)
         clips = self._options.max_grad_norm > 0
-        return (clips and is_fused) or must_unscale(self.param_groups, self._wrapping)
+        unscales = (clips and is_fused) or must_unscale(self.param_groups, self._wrapping)
+        if not unscales and calling_scaler():
+            # That scaler calls no step() after an overflow, so its question is all that we see.
+            check_streak(self._offered_steps, self._options)
+            self._offered_steps += 1
+        return unscales
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **scaler: Any) -> Any:
@@ -117,8 +123,9 @@ class RuleOptimizer(UnscalesInStep, SavingOptimizer):
 
     @torch.no_grad()
     def _step(self, loss_scale: LossScale = LossScale()) -> None:  # noqa: B008
-        self._timeline.begin_update()
+        self._timeline.begin_update(self)
         self._follow_edits()
+        self._offered_steps = 0
         table, rules = self._bind(), self._group_rules()
         self._averaged.before_step(vars(self)["state"])
         if table.ranks and not self._ranks_agree:

@@ -7,7 +7,7 @@ have changed those, and a later release may have other defaults.
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,9 +61,8 @@ class RunStart:
         overridden = {key[0] for key, at in origins_of(section).items() if key and at.is_override}
         return cls(resume_settings, as_json(values | stated), keys | stated.keys(), overridden)
 
-    def set_groups(self, groups: Sequence[Values], settings: Iterable[Values]) -> None:
-        keys = map(_group_key, range(len(groups)), groups)
-        self.groups = dict(zip(keys, map(as_json, settings), strict=True))
+    def set_group(self, index: int, group: Values, settings: Values) -> None:
+        self.groups[_group_key(index, group)] = as_json(settings)
 
     def record(self, index: int, group: Values) -> Values:
         """A group's share of the record. The config is long, so only the first has it."""
@@ -104,9 +103,18 @@ class Precedence:
             self.dropped = (differing - start.stated) & record.keys()
 
     def takes(self, setting: str) -> bool:
-        """Whether the config's value of a setting of the whole run holds."""
-        is_changed = not self.changed.isdisjoint(_SOURCES.get(setting, {setting}))
-        return self.mode == "config" or (self.mode == "auto" and is_changed)
+        """Whether the config's value of a setting holds."""
+        if self.mode != "auto":
+            return self.mode == "config"
+        sources = _SOURCES.get(setting, {setting})
+        changed, unclear = sorted(self.changed & sources), sorted(self.dropped & sources)
+        if changed and unclear and self._record:
+            raise CheckpointError(
+                f"The config changes {listed(changed)} and leaves out {unclear[0]}, which was "
+                f"{self._record[unclear[0]]}. Both decide {setting}, so nothing was loaded. "
+                f"State {unclear[0]}, or set `resume_settings: config`."
+            )
+        return bool(changed)
 
     def states(self, key: str) -> bool:
         return self._start is not None and key in self._start.stated
@@ -116,17 +124,8 @@ class Precedence:
         if self.mode != "auto":
             return {*ours, *configured} if self.mode == "config" else set()
         moved = {key for key, value in as_json(ours).items() if configured.get(key) != value}
-        taken = {key for key in moved if self._comes_from(key, self.changed)}
-        for key in taken & _SOURCES.keys():
-            if unclear := sorted(self.dropped & _SOURCES[key]):
-                assert self._record
-                raise CheckpointError(
-                    f"The config changes {listed(sorted(self.changed & _SOURCES[key]))} and leaves "
-                    f"out {unclear[0]}, which was {self._record[unclear[0]]}. Both decide a "
-                    f"group's {key}, so nothing was loaded. State {unclear[0]}, or set "
-                    "`resume_settings: config`."
-                )
-        return taken - self.dropped
+        indirect = (key for key in moved - self.dropped if self._comes_from(key, self.changed))
+        return {*filter(self.takes, moved), *indirect}
 
     def _comes_from(self, setting: str, keys: Collection[str]) -> bool:
         """Whether one of these keys of the config may decide a setting."""
@@ -157,8 +156,9 @@ class Precedence:
         if lines := as_lines([each.text for each in differences if each.is_taken]):
             logger.warning("%s%s\nThe config's hold from here on.", heading, lines)
         if self.mode == "auto" and self._record is not None:
-            if lines := kept_from(self.dropped):
-                logger.warning("%s%s\nThe checkpoint's hold, as none is stated.", heading, lines)
+            if lines := as_lines([each.text for each in kept]):
+                outcome = "The checkpoint's hold, since the config states no new value for them."
+                logger.warning("%s%s\n%s", heading, lines, outcome)
             return
         # Without a record, the run itself may have changed the value.
         lines = as_lines([each.text for each in kept])

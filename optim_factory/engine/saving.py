@@ -17,6 +17,7 @@ from optim_factory._compat import local
 from optim_factory.distributed.layouts import like
 from optim_factory.engine import checkpoint, state
 from optim_factory.engine.blank import BlankTensor, is_blank
+from optim_factory.engine.checkpoint.settings import record_resume
 from optim_factory.engine.groups import write_settings
 from optim_factory.engine.pieces import name_pieces
 from optim_factory.engine.state import State
@@ -123,9 +124,7 @@ class SavingOptimizer(StatefulOptimizer):
 
     def _go_on_from(self, resumed: checkpoint.Resumed, table: ParamTable) -> None:
         write_settings(self.param_groups, [group.settings for group in resumed.groups])
-        resumed.precedence.record_start()
-        if start := self._timeline.start:
-            start.set_groups(self.param_groups, (group.configured for group in resumed.groups))
+        record_resume(self._timeline, self.param_groups, resumed.groups, resumed.precedence)
         self._pieces.restore(self.param_groups, resumed.calls)
         self._cycling.accept(self.param_groups)
         self._timeline.set_stages(resumed.stages)

@@ -16,6 +16,7 @@ from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import Wrapping, flattened
 from optim_factory.engine import checkpoint, small_state, state
 from optim_factory.engine.averaging import AveragedWeights
+from optim_factory.engine.checkpoint.settings import record_groups
 from optim_factory.engine.groups import GroupRules, Planner, complete_groups, listed_group
 from optim_factory.engine.guard import Guard
 from optim_factory.engine.model_watch import ModelWatch
@@ -240,6 +241,7 @@ class StatefulOptimizer(Optimizer):
         if len(pieces) > 1 and self._timeline.have_one_schedule(pieces):
             self._pieces.link(self.param_groups, pieces)
         name_pieces(self.param_groups, self._options, self._timeline)
+        record_groups(self._timeline, self.param_groups, len(pieces))
 
     def _follow_edits(self) -> None:
         """Completes what callbacks and torch's schedulers have written to the groups."""

@@ -6,8 +6,11 @@ import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
+from torch.optim import Optimizer
+
 from optim_factory.config import LRGroupConfig
 from optim_factory.engine.run_start import RunStart
+from optim_factory.engine.schedulers import rebase_schedulers
 from optim_factory.engine.table import Group
 from optim_factory.plan import ParamPlan
 
@@ -27,6 +30,8 @@ class Timeline:
 
     start: RunStart | None = None
     """None for an optimizer that was built without a config."""
+    has_new_rates = False
+    """Whether a load has taken the config's learning rates, and no update has come since."""
 
     def __init__(
         self,
@@ -50,7 +55,10 @@ class Timeline:
         """From now on the scheduler counts the updates, for as long as it lives."""
         self._clock = weakref.ref(clock)
 
-    def begin_update(self) -> None:
+    def begin_update(self, optimizer: Optimizer) -> None:
+        if self.has_new_rates:  # Not at the load, since a scheduler's own may follow.
+            rebase_schedulers(optimizer)
+            self.has_new_rates = False
         clock = self._clock and self._clock()
         if clock and (update := clock.current_update()) is not None:
             self.update = update

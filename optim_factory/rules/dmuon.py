@@ -57,12 +57,13 @@ class DMuonConfig(MatrixKeys):
     eps: float | None = setting(None, "Stands for `adamw_eps`.", ge=0)
 
     def _derive_defaults(self) -> None:
-        given = stated(self)
+        """A default that a subclass sets counts as stated."""
+        ours, own = DMuonConfig.__dataclass_fields__, self.__dataclass_fields__
+        given = stated(self).keys() | {key for key in ours if own[key] is not ours[key]}
         for shared, keys in _SERVED.items():
             value = getattr(self, shared) if shared in given else None
-            for key in set(keys) - given.keys():
-                default = default_of(self.__dataclass_fields__[key])
-                self._default_to(key, default if value is None else value)
+            for key in set(keys) - given:
+                self._default_to(key, default_of(ours[key]) if value is None else value)
 
     def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
         lr, decay = super()._rate_and_decay(algorithm, has_groups)
@@ -96,7 +97,7 @@ class DMuonConfig(MatrixKeys):
                 key=f"optimizer.{shared}",
                 value=value,
             )
-            if all(given[key].layer < at.layer for key in keys):
+            if all(key not in given or given[key].layer < at.layer for key in keys):
                 raise error
             if at.is_composed and at.is_written_out and value != getattr(DMuonConfig, shared):
                 warn(str(error))  # A structured config does not show which keys its user set.

@@ -11,18 +11,12 @@ from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.run_start import RunStart
+from optim_factory.engine.schedulers import innermost as innermost
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
 from optim_factory.plan import ParamPlan
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import Recipe
-
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside Accelerate's and Lightning's wrappers, which run no hooks."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return optimizer
 
 
 def timeline_of(optimizer: Optimizer) -> Timeline | None:

@@ -32,17 +32,18 @@ class Resumed(NamedTuple):
     followers: list[dict[str, bool]]
     is_due: bool
     is_idle: bool
+    edited: dict[int, tuple[float, float]]
 
-    def restore_initial_rates(self, groups: Sequence[Group]) -> None:
+    def restore_initial_rates(self, groups: Sequence[Group], start: RunStart | None) -> None:
         """Puts right the groups that took a scheduled rate for their `initial_lr`.
 
         torch.distributed.checkpoint restores only the keys that a group already has, so an
         optimizer that is loaded before its scheduler exists gets `lr` back without `initial_lr`.
         """
-        if len(groups) == len(self.rates):
-            for group, rate, initial in zip(groups, self.rates, self.initial_rates, strict=True):
-                if group.get("initial_lr") == rate:
-                    group["initial_lr"] = initial
+        for index, group in enumerate(groups) if len(groups) == len(self.rates) else ():
+            configured = (start and start.record(index, group)["configured"]) or {}
+            if group.get("initial_lr") == self.rates[index] != configured.get("lr"):
+                group["initial_lr"] = self.initial_rates[index]
 
 
 def details_of(recipe: Recipe) -> Details:
@@ -85,6 +86,7 @@ def read(live: Recipe, details: Details, step: int, precedence: Precedence) -> R
         [dict(keys) for keys in details.get("followers", ())],
         bool(details.get("is_due")),
         bool(details.get("is_idle")),
+        {int(i): (float(initial), float(rate)) for i, initial, rate in details.get("edited", ())},
     )
 
 

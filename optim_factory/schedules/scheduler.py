@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,8 @@ class Scheduler(SchedulerBase):
     _is_stage = False
     _start: RunStart | None = None
     _length: float = 0
+    _edited: Mapping[int, tuple[float, float]] = {}
+    """By the index of an edited group: its `initial_lr`, and what stands in for that value."""
 
     def __init__(
         self, optimizer: Optimizer, recipe: Recipe, start: RunStart, length: float = 0
@@ -136,13 +138,16 @@ class Scheduler(SchedulerBase):
         precedence.report(saved.differences, "The schedule differs")
         precedence.record_start(resume.values_of(saved.recipe))
         vars(self).update(attributes, config=saved.recipe.config, _recipe=saved.recipe)
+        self._edited = saved.edited
         self._skips = SkipWatch(saved.is_due)
         self._ramps.restart(
             saved.followers, precedence.takes("ramps") or precedence.takes("lr_groups")
         )
         self._tell_timeline()
         if self._resume_settings != "config":
-            saved.restore_initial_rates(self.optimizer.param_groups)
+            saved.restore_initial_rates(
+                self.optimizer.param_groups, optimizers.start_of(self.optimizer)
+            )
         if self._is_stage and (saved.is_idle or step < 0):
             self.last_epoch = step
             self._edits.note([])
@@ -180,6 +185,7 @@ class Scheduler(SchedulerBase):
         return resume.details_of(self._recipe) | {
             "rates": [(float(group["lr"]), float(initial)) for group, initial in rates],
             "config": self._start and self._start.recorded,
+            "edited": self._edits_in_force(self.base_lrs),
             "followers": self._ramps.followers(),
             "is_due": self._skips.is_due,
             "is_idle": self._is_idle(),
@@ -193,6 +199,7 @@ class Scheduler(SchedulerBase):
         self._clock = WeakClock(self._begin_update)
         self._written = [group["lr"] for group in self.optimizer.param_groups]
         self._edits = EditWatch()
+        self._edits.note(self.optimizer.param_groups)
         self._tell_timeline()
         for register, method in (
             (Optimizer.register_step_post_hook, self._after_update),
@@ -223,6 +230,7 @@ class Scheduler(SchedulerBase):
             self._warn_if_held_back()
 
     def _after_update(self) -> None:
+        self._edits.end_update()
         if optimizers.may_write_rates(self.optimizer) and not self._is_dry_run():
             self._edits.note(self.optimizer.param_groups)
 
@@ -283,18 +291,25 @@ class Scheduler(SchedulerBase):
             self._write()
 
     def _follow_edits(self) -> None:
-        """Makes an edit of a group's `lr` last, by changing the `initial_lr` that it comes from."""
+        """Makes an edit of a group's `lr` last.
+
+        `initial_lr` stays as it is, since a hand-written warm-up computes each edit from it.
+        """
         optimizers.complete_edits(self.optimizer)
         t, recipe = self.last_epoch, self._recipe
         if t < 0 or not (edits := self._edits.edits(self)):
             return
-        for group in (group for group, key in edits if key == "lr"):
+        if not self._edited and "lr" in edits.values():
+            logger.warning("A learning rate was edited at update %d. The schedule follows it.", t)
+        edited = {index: pair for index, pair in self._edited.items() if index not in edits}
+        for index in (index for index, key in edits.items() if key == "lr"):
+            group = self.optimizer.param_groups[index]
             name = group_name(self.optimizer, group)
             factor = self._multiplier_of(name)
-            is_peak = t == 0 or not factor or recipe.is_warming_up(t, name)
-            group["initial_lr"] = float(group["lr"]) / (
-                recipe.peak_scale(name) if is_peak else factor
-            )
+            if t == 0 or not factor or recipe.is_warming_up(t, name):
+                factor = recipe.peak_scale(name)
+            edited[index] = float(group["initial_lr"]), float(group["lr"]) / factor
+        self._edited = edited
         self._write()
 
     def _catch_up(self) -> None:
@@ -329,10 +344,18 @@ class Scheduler(SchedulerBase):
             return self.multiplier(self.last_epoch)
         return self._recipe.multiplier(self.last_epoch, group)
 
+    def _edits_in_force(self, rates: Sequence[float | Tensor]) -> list[tuple[int, float, float]]:
+        """An edit ends when its group gets another `initial_lr`."""
+        edits = ((index, *pair) for index, pair in self._edited.items() if index < len(rates))
+        return [edit for edit in edits if rates[edit[0]] == edit[1]]
+
     def _scaled(self, initial_rates: Sequence[float | Tensor]) -> list[float]:
         names = self._group_names()
         factors = {name: self._multiplier_of(name) for name in set(names)}
-        return [float(r) * factors[name] for r, name in zip(initial_rates, names, strict=False)]
+        rates = list(map(float, initial_rates))
+        for index, _, stand_in in self._edits_in_force(initial_rates):
+            rates[index] = stand_in
+        return [rate * factors[name] for rate, name in zip(rates, names, strict=False)]
 
     def _write(self) -> None:
         self.set_last_lr(rates := self.get_lr())

@@ -17,7 +17,7 @@ from optim_factory.config import SchedulerConfig
 from optim_factory.config.values import field_types
 from optim_factory.errors import CheckpointError, listed, warn
 
-FORMAT = 2
+FORMAT = 3
 
 Details = dict[str, Any]
 

@@ -78,6 +78,14 @@ def test_dmuon_takes_the_shared_keys_that_are_stated(keys, muon, adamw, tmp_path
         assert by_algorithm(source) == {"muon": muon, "adamw": adamw}
 
 
+def test_dmuon_takes_the_defaults_of_a_subclass():
+    class Mine(DMuonConfig):
+        learning_rate: float = 1e-5
+        adamw_lr: float = 0.5
+
+    assert by_algorithm(Mine(), ("lr",)) == {"muon": (1e-5,), "adamw": (0.5,)}
+
+
 def test_dmuon_takes_betas_and_eps():
     keys = DMUON | {"betas": [0.5, 0.6], "eps": 0.1}
     assert by_algorithm(keys, ("betas", "eps"))["adamw"] == ((0.5, 0.6), 0.1)

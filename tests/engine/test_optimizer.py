@@ -54,6 +54,22 @@ def test_the_limit_on_skips_is_a_key():
         train(model, AdamW(model.parameters(), max_consecutive_skips=2), [0, 1], scale=math.nan)
 
 
+def test_the_steps_that_a_scaler_leaves_out_count_towards_it():
+    optimizer = AdamW((model := net()).parameters(), max_consecutive_skips=3)
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(factor):
+        optimizer.zero_grad()
+        scaler.scale(model.loss() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for factor in (math.nan, math.nan, 1, math.nan, math.nan, math.nan):
+        step(factor)
+    with pytest.raises(RuntimeError, match="last 3 steps"):
+        step(math.nan)
+
+
 def test_a_spike_does_not_count_towards_that_limit():
     model, optimizer = build("adamw", max_consecutive_skips=1, skip_spikes={"window": 4})
     train(model, optimizer, [0] * 4)

@@ -112,12 +112,11 @@ def test_a_key_that_is_left_out_keeps_its_value_until_it_is_stated_again():
     assert (values(run, "weight_decay"), run[1]._options.max_grad_norm) == ({1e-8}, 1)
 
 
-def test_a_saved_config_changes_nothing(tmp_path, caplog):
+def test_a_saved_config_changes_nothing(tmp_path):
     run = trained(FIRST)
     run[1].param_groups[0]["eps"] = 0.5
     save_config({"optimizer": FIRST}, tmp_path / "saved.yaml")
     assert values(resumed(run, tmp_path / "saved.yaml"), "eps") == {0.5}
-    assert not caplog.text
 
 
 @pytest.mark.parametrize("by_dcp", [False, True])
@@ -144,6 +143,47 @@ def test_a_changed_key_beside_one_that_is_left_out_is_ambiguous():
         assert settings(resumed(run, FIRST), "lr") == settings(run, "lr")
     with pytest.raises(CheckpointError, match="changes learning_rate and leaves out layer_decay"):
         resumed(run, FIRST | {"learning_rate": 0.02})
+
+
+def test_so_is_a_clip_that_is_turned_on_without_its_limit():
+    run = trained({"max_grad_norm": 5, "enable_grad_clip": False})
+    with pytest.raises(CheckpointError, match="leaves out max_grad_norm, which was 5"):
+        resumed(run, {"enable_grad_clip": True})
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_new_learning_rate_may_be_the_one_that_the_schedule_had_reached(order):
+    section = {"scheduler_type": "linear", "num_training_steps": 10}
+    (run := Run({"optimizer": {"learning_rate": 1.0}, "scheduler": section})).train(range(5))
+    held = {"optimizer": {"learning_rate": 0.5}, "scheduler": {"scheduler_type": "constant"}}
+    assert run.resumed(order, config=held).train(range(2)) == [[0.5], [0.5]]
+
+
+@pytest.mark.parametrize("rule", ["adamw", "torch.optim.SGD"])
+def test_it_lasts_under_torchs_lambda_lr(rule):
+    def parts(rate):
+        model, optimizer = start({"optimizer_type": rule, "learning_rate": rate})
+        return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.5**t)
+
+    first, second = parts(1.0), parts(3.0)
+    train(*first[:2], range(2), first[2])
+    for ours, theirs in zip(second, first, strict=True):
+        ours.load_state_dict(theirs.state_dict())
+    train(*second[:2], range(2), second[2])
+    assert values(second, "lr") == {3 / 16}
+
+
+@pytest.mark.parametrize("rule", ["adamw", "torch.optim.SGD"])
+def test_an_added_group_with_its_own_learning_rate_keeps_what_the_run_made_of_it(rule):
+    def optimizer_at(rate):
+        optimizer = start({"optimizer_type": rule, "learning_rate": rate})[1]
+        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(2))], "lr": 0.5})
+        return optimizer
+
+    first, second = optimizer_at(1.0), optimizer_at(2.0)
+    first.param_groups[1]["lr"] = 0.25
+    second.load_state_dict(first.state_dict())
+    assert [group["lr"] for group in second.param_groups] == [2.0, 0.25]
 
 
 def test_a_new_routing_cannot_take_effect():

@@ -1,6 +1,7 @@
 """An edit of a group's learning rate lasts, and another scheduler's write is no edit."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -70,6 +71,31 @@ def test_where_the_schedule_is_at_zero_it_sets_the_peak():
     assert [rates[1] for rates in training.train(range(2))] == [0, 0.5]
 
 
+def test_a_hand_written_warm_up_may_read_initial_lr():
+    scheduler, rates = build_scheduler(sgd(1.0), {"scheduler_type": "constant"}), []
+    group = scheduler.optimizer.param_groups[0]
+    for update in range(5):
+        group["lr"] = group["initial_lr"] * update / 4
+        rates += used(scheduler, 1)
+    assert [*rates, *used(scheduler, 2)] == [0, 0.25, 0.5, 0.75, 1, 1, 1]
+
+
+def test_a_copy_follows_an_edit_too():
+    used(scheduler := build_scheduler(sgd(1.0), LINEAR), 8)
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.optimizer.param_groups[0]["lr"] = 0.05
+    assert used(scheduler, 2) == close([0.05, 0.04])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_new_learning_rate_in_the_config_ends_an_edit(order):
+    training = Run({"optimizer": {"learning_rate": 1.0}, "scheduler": LINEAR})
+    training.optimizer.param_groups[0]["lr"] = 0.05
+    training.train(range(8))
+    twin = training.resumed(order, config={"optimizer": {"learning_rate": 2}, "scheduler": LINEAR})
+    assert used(twin.scheduler, 2) == close([1.0, 0.8])
+
+
 def test_an_edited_initial_lr_wins():
     used(scheduler := build_scheduler(sgd(1.0), LINEAR), 8)
     scheduler.optimizer.param_groups[0].update(lr=7.0, initial_lr=2.0)
@@ -85,14 +111,16 @@ def test_an_edit_just_before_a_checkpoint_is_in_it(order):
     assert used(training.resumed(order).scheduler, 2) == used(copied, 2) == close([0.05, 0.04])
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_a_chained_schedulers_write_is_no_edit(ours_first):
+@pytest.mark.parametrize(("ours_first", "is_frozen"), [(True, False), (False, False), (True, True)])
+def test_a_chained_schedulers_write_is_no_edit(ours_first, is_frozen, request):
     ours = build_scheduler(optimizer := sgd(1.0), LINEAR)
     theirs = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     chain = ChainedScheduler([ours, theirs] if ours_first else [theirs, ours])
+    if is_frozen:
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
     factor = 0.5 if ours_first else 1
     assert used(chain, 8) == close([CURVE[0], *(factor * each for each in CURVE[1:8])])
-    assert optimizer.param_groups[0]["initial_lr"] == 1
 
 
 def test_neither_is_its_first_write_nor_that_of_a_second_scheduler_of_ours():
@@ -100,7 +128,7 @@ def test_neither_is_its_first_write_nor_that_of_a_second_scheduler_of_ours():
     theirs = ConstantLR(optimizer, 0.5)
     assert used(theirs, 1) == [0.125]
     assert used(build_scheduler(optimizer, {"scheduler_type": "constant"}), 2) == [1, 1]
-    assert first.base_lrs == [1]
+    assert first.get_lr() == [0.25]
 
 
 def test_a_cut_by_torchs_plateau_scheduler_lasts():

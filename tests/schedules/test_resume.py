@@ -132,7 +132,7 @@ def with_details(state, edit):
 MISFITS = [
     (lambda s: None, "not NoneType"),
     (lambda s: sgd(1.0).state_dict(), "format, step, details"),
-    (lambda s: {**s, "format": 3}, "Upgrade"),
+    (lambda s: {**s, "format": 4}, "Upgrade"),
     (lambda s: {**s, "step": -1}, r"\(step\)"),
     (lambda s: {**s, "details": s["details"][:-5]}, r"\(details\)"),
     (lambda s: with_details(s, lambda d: d.pop("rates")), "rates"),

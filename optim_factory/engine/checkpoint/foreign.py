@@ -17,6 +17,7 @@ from typing import Any
 from optim_factory.engine.checkpoint.format import RECORD, Progress, settings_of
 from optim_factory.engine.checkpoint.settings import (
     group_label,
+    record_resume,
     resume_group,
 )
 from optim_factory.engine.groups import write_settings
@@ -99,6 +100,5 @@ def resume_settings(
     precedence.report(difference for group in resumed for difference in group.differences)
     loaded = [{**group, "lr": copy.deepcopy(group["lr"])} for group in loaded]
     write_settings(loaded, [group.settings for group in resumed])
-    precedence.record_start()
-    start.set_groups(loaded, (group.configured for group in resumed))
+    record_resume(timeline, loaded, resumed, precedence)
     return loaded

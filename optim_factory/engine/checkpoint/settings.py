@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optim_factory.engine.checkpoint.format import settings_of
 from optim_factory.engine.options import Options
 from optim_factory.engine.run_start import Difference, Precedence, as_json
 from optim_factory.engine.table import Group
+from optim_factory.engine.timeline import Timeline
 from optim_factory.engine.torch_keys import SWITCHES, cycled_keys
 from optim_factory.errors import changed_settings
 
@@ -17,7 +18,7 @@ from optim_factory.errors import changed_settings
 class ResumedGroup(NamedTuple):
     settings: Group
     configured: Group
-    """For `RunStart.set_groups`."""
+    """Its settings as of this start."""
     differences: list[Difference]
 
 
@@ -68,6 +69,25 @@ def resume_options(
         shown -= {"precision", "seed"}
     changes = changed_settings(theirs, {key: ours.saved()[key] for key in sorted(shown)})
     return options, [Difference(k, f"{k}: {how}", k not in kept) for k, how in changes.items()]
+
+
+def record_groups(timeline: Timeline, groups: Sequence[Group], count: int) -> None:
+    """Notes the settings that the last `count` groups start with."""
+    if start := timeline.start:
+        for index in range(len(groups) - count, len(groups)):
+            start.set_group(index, groups[index], comparable(groups[index]))
+
+
+def record_resume(
+    timeline: Timeline, groups: Sequence[Group], resumed: Sequence[ResumedGroup], how: Precedence
+) -> None:
+    """Once a load has succeeded."""
+    how.record_start()
+    differences = (difference for each in resumed for difference in each.differences)
+    timeline.has_new_rates = any(d.setting == "lr" and d.is_taken for d in differences)
+    if start := timeline.start:
+        for index, (group, each) in enumerate(zip(groups, resumed, strict=True)):
+            start.set_group(index, group, each.configured)
 
 
 def comparable(group: Group) -> Group:

@@ -23,7 +23,12 @@ from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.engine import state as states
 from optim_factory.engine.checkpoint import RECORD, loading
 from optim_factory.engine.checkpoint.format import VERSION, settings_of
-from optim_factory.engine.checkpoint.settings import group_label, resume_group, resume_options
+from optim_factory.engine.checkpoint.settings import (
+    group_label,
+    record_resume,
+    resume_group,
+    resume_options,
+)
 from optim_factory.engine.guard import check_streak
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
@@ -330,8 +335,7 @@ class PartitionedOptimizer(Optimizer):
         ]
         precedence.report([*differences, *(d for group in resumed for d in group.differences)])
         self._options = options
-        precedence.record_start()
-        start.set_groups(live, (group.configured for group in resumed))
+        record_resume(self._timeline, live, resumed, precedence)
         self._write_records(live)
         for group, old, new in zip(live, saved, resumed, strict=True):
             group.update(new.settings)

@@ -1,0 +1,35 @@
+"""The schedulers that drive an optimizer, which does not know them."""
+
+from __future__ import annotations
+
+import gc
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from optim_factory._compat import SchedulerBase, has_stepped
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside Accelerate's and Lightning's wrappers, which run no hooks."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
+    """Only the garbage collector can list them, which takes about 0.1 s."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    return [
+        each
+        for each in found
+        if has_stepped(each) and innermost(each.optimizer) is innermost(optimizer)
+    ]
+
+
+def rebase_schedulers(optimizer: Optimizer) -> None:
+    """After a resume with a new learning rate: torch's `LambdaLR` has loaded the old one."""
+    rates = [group.get("initial_lr") for group in optimizer.param_groups]
+    for each in schedulers_of(optimizer) if None not in rates else ():
+        if not isinstance(each, SchedulerBase) and len(getattr(each, "base_lrs", ())) == len(rates):
+            each.base_lrs = list(rates)  # type: ignore[arg-type]
