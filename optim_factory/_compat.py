@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice, repeat
 from operator import attrgetter
 from types import FrameType, SimpleNamespace
@@ -312,6 +313,11 @@ class TrainerOverrides:
     def _get_grad_norm(self, *_: Any, **__: Any) -> None:
         """Spares two passes over the gradients: the optimizer has the norm."""
 
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Unlike `train`, it begins once a search has written its trial into the arguments."""
+        with self._training(kwargs.get("trial")):
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+
     def own_scheduler(self) -> None:
         """Has the next `train()` build a new scheduler."""
         self._created_lr_scheduler = True
@@ -335,6 +341,9 @@ class TrainerOverrides:
     def _load_best_model(self) -> None:
         super()._load_best_model()  # type: ignore[misc]
         self._after_best_model()
+
+    def _training(self, trial: Any) -> AbstractContextManager[None]:
+        raise NotImplementedError
 
     def _load_schedule(self, state: dict[str, Any]) -> None:
         raise NotImplementedError

@@ -174,6 +174,7 @@ def test_transformers():
     source = inspect.getsource(Trainer)
     # Without that method, a Trainer that does not clip takes no norm.
     assert "self._get_grad_norm(" in source or is_before("transformers", "5.6")
+    assert "self._inner_training_loop," in source
     assert "if self._created_lr_scheduler" in source
     for name in ("_load_optimizer_and_scheduler", "_load_best_model"):
         assert f"self.{name}(" in source

@@ -25,9 +25,11 @@ from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import ignoring
 from optim_factory.config.loading import load_on_top
 from optim_factory.config.merging import ROOT
+from optim_factory.config.provenance import origins_of, readings_of
 from optim_factory.config.sources import read_source
 from optim_factory.config.tree import split_key
 from optim_factory.errors import ConfigError
+from optim_factory.integrations.training_arguments import base_for, unstated
 
 _TRAINERS = {
     "sft": "CustomSeq2SeqTrainer",
@@ -78,7 +80,8 @@ def _load_job(file: str, ours: Sequence[str], overrides: Sequence[str]) -> Job:
     # The dialect tells LLaMA-Factory's schedules from transformers' by this key.
     implied = {} if "finetuning_type" in arguments else {"finetuning_type": "lora"}
     theirs = load_config(file, *filter(None, [implied | changed]), dialect="hf")
-    job = Job(arguments, load_on_top(theirs, *ours, overrides=our_overrides))
+    base = base_for(_ours_alone(theirs, ours, our_overrides), theirs)
+    job = Job(arguments, load_on_top(base, *ours, overrides=our_overrides))
     if job.stage not in _TRAINERS:
         problem = "its loop is not the Trainer's" if job.stage == "ppo" else "no such stage"
         fix = f"Use one of {', '.join(_TRAINERS)}, {_USE_THEIRS}."
@@ -136,6 +139,16 @@ def _is_set(variable: str, default: str = "0") -> bool:
 def _is_ours(override: str) -> bool:
     path = split_key(override.partition("=")[0].strip().lstrip("+"))
     return bool(path) and path[0] in SECTIONS
+
+
+def _ours_alone(
+    theirs: TrainHyperParams, files: Sequence[str], overrides: list[str]
+) -> TrainHyperParams:
+    """A config that states only our files' keys. They may rely on the types that theirs has."""
+    adams = [("optimizer", key) for key in ("betas", "eps", "weight_decay")]  # Not every type's.
+    config = load_on_top(unstated(theirs, adams.__contains__), *files, overrides=overrides)
+    readings, origins = readings_of(theirs), origins_of(config)
+    return unstated(config, lambda path: origins[path].reading in readings)
 
 
 def _read_arguments(file: str, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:

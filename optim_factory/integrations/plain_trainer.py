@@ -9,7 +9,7 @@ import json
 import math
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from torch.optim import Optimizer
 from optim_factory._compat import lambda_lr_state, rates_in
 from optim_factory.engine.checkpoint import format
 from optim_factory.engine.checkpoint.format import RECORD, Saved
+from optim_factory.engine.state import AVERAGE
+from optim_factory.engine.torch_keys import SWITCHES
 from optim_factory.errors import CheckpointError, listed
 from optim_factory.plan import canonical_name
 from optim_factory.schedules.scheduler import Scheduler
@@ -78,7 +80,7 @@ def _from_torchs_plateau(scheduler: Scheduler, saved: dict[str, Any]) -> dict[st
     return packed | {"step": updates, "details": json.dumps(details)}
 
 
-def export(source: Path, target: Path, plain: PlainGroups, fused: bool) -> None:
+def export(source: Path, target: Path, plain: PlainGroups, fused: bool, allow_loss: bool) -> None:
     """Copies a checkpoint's folder, with the optimizer and the schedule in torch's formats."""
     if not all((source / file).is_file() for file in (_OPTIMIZER, _SCHEDULER)):
         raise CheckpointError(
@@ -89,7 +91,13 @@ def export(source: Path, target: Path, plain: PlainGroups, fused: bool) -> None:
         torch.load(source / file, map_location="cpu", weights_only=True)
         for file in (_OPTIMIZER, _SCHEDULER)
     )
-    optimizer = _torch_adamw(_read_adamw(packed), plain, fused)
+    saved = _read_adamw(packed)
+    optimizer = _torch_adamw(saved, plain, fused)
+    if not allow_loss and (lost := list(_losses(saved, schedule))):
+        raise CheckpointError(
+            f"A plain Trainer would go on from this checkpoint without {listed(lost, 9)}. Nothing "
+            "was written. To accept that, pass allow_loss=True."
+        )
     schedule = _torch_schedule(schedule, optimizer["param_groups"])
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(_OPTIMIZER, _SCHEDULER))
     torch.save(optimizer, target / _OPTIMIZER)
@@ -105,7 +113,34 @@ def _read_adamw(packed: Mapping[str, Any]) -> Saved:
         raise _unfit(f"its rule is {saved.algorithm}, not adamw")
     if saved.options.get("cautious_weight_decay"):
         raise _unfit("torch's AdamW has no cautious_weight_decay")
+    for param in saved.params.values():
+        if param.in_codes:
+            raise _unfit("torch's AdamW cannot read moments in int8")
+        if switch := next(filter(param.settings.get, SWITCHES), None):
+            raise _unfit(f"the Trainer's AdamW has no {switch}")
     return saved
+
+
+def _losses(saved: Saved, schedule: Mapping[str, Any]) -> Iterator[str]:
+    """What shapes the rest of the run, or its result, and has no place in torch's formats."""
+    held = [param.state for param in saved.params.values() if param.state]
+    if any(AVERAGE in state for state in held):
+        yield "the average of the weights"
+    if any(state.keys() & {"master", "remainder"} for state in held):
+        yield "the float32 master weights"
+    elif saved.options["precision"] in ("auto", "stochastic") and any(
+        state["exp_avg"].element_size() == 2 for state in held
+    ):
+        yield "stochastic rounding"
+    if saved.options.get("skip_spikes"):
+        yield "skip_spikes"
+    yield from (f"the ramp of {key}" for key in saved.ramped)
+    for name, (start, stop) in saved.stages.items():
+        if stop is not None or (start or 0) > schedule["step"]:
+            yield f"the {'start' if stop is None else 'stop'}_step of the group {name}"
+    for name, group in json.loads(schedule["details"]).get("groups", {}).items():
+        if group.get("scheduler"):
+            yield f"the schedule of the group {name}"
 
 
 def _torch_adamw(saved: Saved, plain: PlainGroups, fused: bool) -> dict[str, Any]:

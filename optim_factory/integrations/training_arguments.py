@@ -1,15 +1,38 @@
-"""Where transformers' `TrainingArguments` and a config disagree."""
+"""Lays a config over transformers' `TrainingArguments`. It imports none of transformers."""
 
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Iterator
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from optim_factory.config import TrainHyperParams, load_config
+from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, load_config
+from optim_factory.config.dialects.hf import HuggingFace
+from optim_factory.config.dialects.vocabulary import speaks_of_optimizer
 from optim_factory.config.hyperparams import SECTIONS
-from optim_factory.config.provenance import origins_of
-from optim_factory.errors import ConfigError
+from optim_factory.config.loading import load_on_top
+from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
+from optim_factory.config.settings import default_of
+from optim_factory.config.tree import KeyPath, Origin
+from optim_factory.config.values import field_types
+from optim_factory.engine.classes import ClassConfig
+from optim_factory.errors import ConfigError, listed, logger, warn
+from optim_factory.registry import OPTIMIZERS
+from optim_factory.rules.adamw import AdamWConfig
+
+_Arguments = type("TrainingArguments", (dict,), {})
+"""An error names its source by the type."""
+
+_NAMES = {*field_types(HuggingFace), *HuggingFace.lacking} - {"deepspeed"}
+"""DeepSpeed's file adds nothing: the Trainer holds its clip to the arguments'."""
+
+_CHOICES = {
+    "optimizer": {"optim", "adafactor", "use_muon", *HuggingFace.lacking},
+    "scheduler": {"lr_scheduler_type", "lr_scheduler_kwargs"},
+}
+"""The arguments that pick a section's type."""
 
 _LOOP_ARGUMENTS = {
     "num_epoch": "num_train_epochs",
@@ -17,60 +40,227 @@ _LOOP_ARGUMENTS = {
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "seed": "seed",
 }
-# Arguments that may ask for what we lack, by the section that overrules them, and harmless values.
-_CHOICES: dict[str, dict[str, object]] = {
-    "optimizer": {
-        "optim": "adamw_torch",
-        "optim_args": None,
-        "optim_target_modules": None,
-        "adafactor": False,
-    },
-    "scheduler": {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None},
+_WARMUP = "num_warmup_steps", "warmup_ratio"
+_OVERRULING = {
+    "learning_rate": ("learning_rate", "muon_lr"),
+    "weight_decay": ("weight_decay", "muon_weight_decay"),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), ("betas", "adamw_betas")),
+    "adam_epsilon": ("eps", "adamw_eps"),
+    "max_grad_norm": ("max_grad_norm", "enable_grad_clip"),
+    **dict.fromkeys(("optim", *HuggingFace.lacking), ("optimizer_type",)),
+    "lr_scheduler_type": ("scheduler_type",),
+    **dict.fromkeys(("warmup_steps", "warmup_ratio"), _WARMUP),
+    **{name: (key,) for key, name in _LOOP_ARGUMENTS.items()},
 }
+"""For an argument, the keys of a config that take its place."""
 
 
-def conflicts(config: TrainHyperParams, args: object) -> Iterator[str]:
-    """What one side has set and the other overrules."""
-    args = copy.copy(args)
-    vars(args)["deepspeed"] = None  # Its file is checked apart.
-    for kind, choices in _CHOICES.items():
-        given = {name: getattr(args, name) for name in choices if getattr(args, name, None)}
-        if not _is_comparable(given, args, config):
-            ours = getattr(getattr(config, kind), f"{kind}_type")
-            theirs = ", ".join(f"{name}={getattr(v, 'value', v)!r}" for name, v in given.items())
-            yield f"{kind}.{kind}_type: the config's {ours!r} holds, not {theirs}"
-            vars(args).update({name: choices[name] for name in given})
-    yield from _overruled(config, args)
+def over_arguments(config: TrainHyperParams, args: object) -> TrainHyperParams:
+    """The config, with each key that it leaves out taken from a `TrainingArguments`."""
+    return load_on_top(base_for(config, _translated(args, config)), config)
 
 
-def _translated(arguments: object) -> TrainHyperParams:
-    """These only serve a comparison, so a subclass's own arguments need no warning."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        return load_config(arguments, dialect="hf")
+def base_for(config: TrainHyperParams, theirs: TrainHyperParams) -> TrainHyperParams:
+    """What `config` is laid over: those of a Trainer's translated settings that fit it."""
+    _check_loop_keys(config, theirs)
+    unfit = set(_unfit_keys(theirs, config))
+    base = unstated(theirs, lambda path: path in unfit)
+    if _needs_no_schedule(config):
+        return load_on_top(base, {"scheduler": {"scheduler_type": "constant"}})
+    return base
 
 
-def _is_comparable(choices: dict[str, object], args: object, config: TrainHyperParams) -> bool:
-    """Whether we can follow them, with a rule whose keys mean what the config's do."""
-    named = {name: getattr(value, "value", value) for name, value in choices.items()}
+def unstated(config: TrainHyperParams, is_left_out: Callable[[KeyPath], bool]) -> TrainHyperParams:
+    """A copy in which some keys count as left out, so that `load_on_top` passes over them."""
+    origins, config = origins_of(config), copy.deepcopy(config)
+    left_out = {key: at._replace(is_default=True) for key, at in origins.items() if key}
+    remember(config, origins | {key: at for key, at in left_out.items() if is_left_out(key[:2])})
+    return config
+
+
+def with_edits(
+    config: TrainHyperParams, before: TrainHyperParams, after: TrainHyperParams
+) -> TrainHyperParams:
+    """`config`, and on top of it each key in which `after` differs from `before`."""
+
+    def changed(old: object, new: object) -> dict[str, Any]:
+        return {k: value for k, value in vars(new).items() if value != vars(old).get(k, ...)}
+
+    edits = changed(before, after)
+    edits |= {kind: changed(getattr(before, kind), getattr(after, kind)) for kind in SECTIONS}
+    return config if before == after else load_on_top(config, edits)
+
+
+def refuse_search(names: Iterable[str], config: TrainHyperParams, args: object) -> None:
+    """Refuses a search over arguments that would not reach the run."""
+    for name, reason in _overruled(names, config, args):
+        raise ConfigError(
+            f"the search varies this argument, but it has no effect, since {reason}",
+            fix="Leave the key out of optim_config, or have hp_space assign the trial's value to "
+            "the key in trainer.optim_config and leave the argument out.",
+            key=name,
+            source="hyperparameter_search",
+        )
+
+
+def report_unused(config: TrainHyperParams, args: Any) -> None:
+    """Tells of the arguments that were changed from their defaults and do not reach the run."""
+    fields = dataclasses.fields(args)
+    changed = [f.name for f in fields if f.init and getattr(args, f.name) != default_of(f)]
+    given = [name for name in changed if getattr(args, name)]
+    values = vars(config) | vars(config.scheduler) | vars(config.optimizer)
+    # Under the llamafactory command, the config holds a translation of these very arguments.
+    translated = {key for key, at in _written(config).items() if at.reading}
+    for name, reason in _overruled(given, config, args):
+        key = _OVERRULING[name][0]
+        if key not in translated and values.get(key) != getattr(args, name):
+            logger.warning(f"TrainingArguments.{name} is not used, since {reason}.")
+    bases = [cls for cls in type(args).__mro__ if cls.__name__ == "TrainingArguments"]
+    known = _NAMES.union(field.name for cls in bases[-1:] for field in dataclasses.fields(cls))
+    if own := [name for name in given if name not in known and speaks_of_optimizer((name,))]:
+        warn(
+            f"ConfiguredTrainer does not read {listed(own)} of {type(args).__name__}. If that is "
+            "meant for the optimizer or the schedule, express it in optim_config."
+        )
+
+
+def _translated(args: object, config: TrainHyperParams) -> TrainHyperParams:
+    arguments = {name: getattr(args, name) for name in _NAMES if hasattr(args, name)}
+    if "learning_rate" in stated_keys(config.optimizer) or _sets_own_learning_rate(config):
+        arguments["learning_rate"] = config.optimizer.learning_rate  # `lr_start` is a share of it.
+    for kind, names in _CHOICES.items():
+        choices = {name: arguments.pop(name) for name in names & arguments.keys()}
+        arguments |= _choices_that_hold(kind, choices, config)
+    theirs = _read(arguments)
+    # Under this library, 0 is how one tells a Trainer to leave the clipping to the optimizer.
+    is_off = not theirs.optimizer.max_grad_norm
+    return unstated(theirs, lambda path: is_off and path == ("optimizer", "max_grad_norm"))
+
+
+def _read(arguments: dict[str, Any]) -> TrainHyperParams:
+    return load_config(_Arguments(arguments), dialect="hf")
+
+
+def _choices_that_hold(
+    kind: str, choices: dict[str, Any], config: TrainHyperParams
+) -> dict[str, Any]:
+    """Where the config has another type, the Trainer's default stands in for the arguments'."""
+    key, section = f"{kind}_type", getattr(config, kind)
+    if kind == "scheduler" and _needs_no_schedule(config):
+        return {}
     try:
-        theirs = _translated({"learning_rate": vars(args)["learning_rate"], **named})
-    except ConfigError:
-        return False
-    alike = "adamw", "sgd", "adagrad", config.optimizer.optimizer_type
-    return theirs.optimizer.optimizer_type in alike
+        theirs = getattr(_read({"learning_rate": 1.0, **choices}), kind)
+    except ConfigError as error:
+        if key in stated_keys(section):
+            return {}
+        error.fix = f"Set {kind}.{key} in optim_config, which then holds, or change the argument."
+        raise
+    if key not in stated_keys(section) or getattr(theirs, key) == getattr(section, key):
+        return choices
+    return {"optim": "adamw_8bit"} if getattr(theirs, "state_dtype", None) == "int8" else {}
 
 
-def _overruled(config: TrainHyperParams, args: object) -> Iterator[str]:
-    theirs, defaults = _translated(args), _translated({})
-    for kind in SECTIONS:
-        ours, unset = vars(getattr(config, kind)), vars(getattr(defaults, kind))
-        for key, value in vars(getattr(theirs, kind)).items():
-            is_expected = key == "num_training_steps" or (key == "max_grad_norm" and not value)
-            default = unset.get(key, getattr(type(getattr(theirs, kind)), key, None))
-            if not is_expected and value not in (default, ours.get(key)):
-                yield f"{kind}.{key}: the config's {ours.get(key)!r} holds, not {value!r}"
-    origins = origins_of(config)
-    for key, name in _LOOP_ARGUMENTS.items():
-        if not origins[(key,)].is_default and getattr(config, key) != getattr(theirs, key):
-            yield f"{key}: {name}={getattr(args, name)} holds, not {getattr(config, key)}"
+def _unfit_keys(theirs: TrainHyperParams, config: TrainHyperParams) -> Iterator[KeyPath]:
+    if _needs_no_schedule(config):
+        yield from (("scheduler", key) for key in vars(theirs.scheduler))
+    elif stated_keys(config.scheduler).intersection(_WARMUP):
+        yield "scheduler", "lr_start"  # Starting at 0 is part of the warm-up that was replaced.
+    ours = config.optimizer
+    if _sets_own_learning_rate(config):
+        yield "optimizer", "learning_rate"
+    given = ours.args if isinstance(ours, ClassConfig) else {}
+    yield from (("optimizer", key) for key in given)
+    is_same = ours.optimizer_type == theirs.optimizer.optimizer_type
+    if is_same or "optimizer_type" not in stated_keys(ours):
+        return
+    defaults = _defaults(ours)
+    runs_adam = isinstance(ours, AdamWConfig | MatrixKeys)
+    has_adams_betas = defaults.get("betas") in ((0.9, 0.999), [0.9, 0.999])
+    fits = {
+        "betas": runs_adam or has_adams_betas,
+        "eps": runs_adam or (has_adams_betas and defaults.get("eps") == 1e-8),
+        "state_dtype": runs_adam or OPTIMIZERS.rule(ours.optimizer_type),
+    }
+    known = defaults.keys() | field_types(OptimizerConfig).keys()
+    unfit = (key for key in vars(theirs.optimizer) if not (key in known and fits.get(key, True)))
+    yield from (("optimizer", key) for key in unfit)
+
+
+def _defaults(config: OptimizerConfig) -> dict[str, Any]:
+    """The keys that a type takes, with their defaults."""
+    if isinstance(config, ClassConfig):
+        parameters = inspect.signature(config.optimizer_class()).parameters
+        return {name: each.default for name, each in parameters.items()}
+    return {field.name: default_of(field) for field in dataclasses.fields(config)}
+
+
+def _sets_own_learning_rate(config: TrainHyperParams) -> bool:
+    """A default of 1 is a factor on a step size that the class works out, as in Prodigy.
+
+    A schedule-free class shows itself as it does to the Trainer, by `train()` and `eval()`.
+    """
+    ours, defaults = config.optimizer, _defaults(config.optimizer)
+    cls = ours.optimizer_class() if isinstance(ours, ClassConfig) else None
+    rate = defaults.get("lr" if cls else "learning_rate")
+    is_schedule_free = hasattr(cls, "train") and hasattr(cls, "eval")
+    return is_schedule_free or (isinstance(rate, int | float) and rate >= 1)
+
+
+def _needs_no_schedule(config: TrainHyperParams) -> bool:
+    return "scheduler_type" not in stated_keys(config.scheduler) and _sets_own_learning_rate(config)
+
+
+def _check_loop_keys(config: TrainHyperParams, theirs: TrainHyperParams) -> None:
+    """The Trainer has built its accelerator and filled in DeepSpeed's file from the arguments."""
+    saved = {at.layer for at in origins_of(config).values() if at.is_written_out}
+    for key, at in _loop_keys(config).items():
+        if (value := getattr(config, key)) == getattr(theirs, key):
+            continue
+        name = _LOOP_ARGUMENTS[key]
+        error = ConfigError(
+            f"the Trainer runs with {name} = {getattr(theirs, key)}",
+            fix=f"Set the Trainer's {name} to {value}, or remove this key.",
+            key=key,
+            value=value,
+        )
+        if at.layer not in saved:
+            with blame(config):
+                raise error
+        if value != getattr(TrainHyperParams, key):
+            warn(f"{at.place}: {error}")  # A saved config does not show which keys its user chose.
+
+
+def _loop_keys(config: TrainHyperParams) -> dict[str, Origin]:
+    """Those that were written, and are not merely the defaults of another framework."""
+    return {
+        key: at
+        for key, at in stated(config).items()
+        if key in _LOOP_ARGUMENTS
+        and not (at.reading and at.reading.theirs.get(key) in at.reading.defaulted)
+    }
+
+
+def _overruled(
+    names: Iterable[str], config: TrainHyperParams, args: object
+) -> Iterator[tuple[str, str]]:
+    """Each of these arguments that does not reach the run, and why."""
+    ours = config.optimizer
+    unfit = {key for _, key in _unfit_keys(_translated(args, config), config)}
+    written = _written(config)
+    for name in names:
+        keys = _OVERRULING.get(name, ())
+        if key := next((key for key in keys if key in written), None):
+            yield name, f"optim_config sets {key} ({written[key].place})"
+        elif unfit.intersection(keys[:1]):
+            yield name, f"{ours.optimizer_type} does not take it from the arguments"
+        elif name == "max_grad_norm" and not getattr(args, name):
+            yield name, "0 leaves the limit to optim_config"
+
+
+def _written(config: TrainHyperParams) -> dict[str, Origin]:
+    schedule = stated(config.scheduler)
+    written = {key: schedule[key] for key in schedule.keys() & {"scheduler_type", *_WARMUP}}
+    written |= stated(config.optimizer) | _loop_keys(config)
+    if config.optimizer.enable_grad_clip:
+        written.pop("enable_grad_clip", None)
+    return written

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,16 +16,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory._compat import TrainerOverrides, local
-from optim_factory.config import load_config
-from optim_factory.config.provenance import shares_of_default_horizon
+from optim_factory.config import OptimizerConfig, load_config
+from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.errors import ConfigError, warn
+from optim_factory.engine.state import AVERAGE
+from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
-from optim_factory.integrations import plain_trainer
+from optim_factory.integrations import plain_trainer, training_arguments
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
-from optim_factory.integrations.training_arguments import conflicts
 from optim_factory.schedules import build_scheduler
 from optim_factory.schedules.optimizers import innermost
 
@@ -38,14 +38,15 @@ __all__ = ["ConfiguredTrainer"]
 
 
 class ConfiguredTrainer(TrainerOverrides, Trainer):
-    """Takes the update rule, clipping and schedule from `optim_config`, and all else from `args`.
+    """Builds the optimizer and the schedule from `optim_config`, laid over `args`.
 
     For another trainer, list both as bases: `(ConfiguredTrainer, Seq2SeqTrainer)`.
 
     Args:
         args: Those of `Trainer`.
-        optim_config: Anything that `load_config` takes. The horizon is the run's length unless
-            the config has one.
+        optim_config: Anything that `load_config` takes. Each key that it leaves out comes from the
+            `TrainingArguments`, as they are when a training begins. The attribute of this name
+            shows the result, and an edit of it holds from the next training on.
         use_average: Evaluate, predict and save with the average of the weights that the optimizer
             keeps. Checkpoints that can be resumed hold the live weights.
         kwargs: Those of `Trainer`, less an optimizer or a scheduler.
@@ -59,26 +60,69 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
     def __init__(
         self, *args: Any, optim_config: object, use_average: bool = False, **kwargs: Any
     ) -> None:
-        self.optim_config = load_config(optim_config)
+        self._stated = load_config(optim_config)
         self._use_average, self._holds_average = use_average, False
         self._logged_update = 0
-        super().__init__(*args, **kwargs)
-        if self.optimizer or self.lr_scheduler or self.optimizer_cls_and_kwargs:
-            raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
-        self.args = copy.copy(self.args)  # Its clipping will be turned off.
+        self._built_from: OptimizerConfig | None = None
         self._partitioned: PartitionedOptimizer | None = None
+        super().__init__(*args, **kwargs)
+        self._refuse_other_optimizers()
+        self._read_arguments()
+        self.add_callback(_LeaveClippingToTheOptimizer())
         if self.is_deepspeed_enabled:
             check_settings(self._deepspeed_settings(), "optim_config")
             self.add_callback(_BindToDeepSpeed(self))
+
+    def _refuse_other_optimizers(self) -> None:
+        others = self.optimizer, self.lr_scheduler, self.optimizer_cls_and_kwargs
+        if any(others) and self._built_from is None:
+            raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
+
+    def _read_arguments(self) -> None:
+        self.optim_config = training_arguments.over_arguments(self._stated, self.args)
+        self._shown = self.optim_config, copy.deepcopy(self.optim_config)
+
+    def _take_edits(self) -> None:
+        """Adds what the program has assigned to `optim_config` to the keys that were stated."""
+        shown, as_shown = self._shown
+        if self.optim_config is shown:
+            self._stated = training_arguments.with_edits(self._stated, as_shown, shown)
+        else:
+            self._stated = load_config(self.optim_config)
+
+    @contextlib.contextmanager
+    def _training(self, trial: Any) -> Iterator[None]:
+        searched = self._searched_arguments(trial)
+        self._refuse_other_optimizers()
+        self._take_edits()
+        training_arguments.refuse_search(searched, self._stated, self.args)
+        self._read_arguments()
+        training_arguments.report_unused(self._stated, self.args)
+        if self.optim_config.optimizer != self._built_from:
+            self.optimizer = None
+        self._holds_average, self._logged_update = False, 0
+        limit = self.args.max_grad_norm
+        try:
+            yield
+        finally:
+            self.args.max_grad_norm = limit
+
+    def _searched_arguments(self, trial: Any) -> Iterable[str]:
+        if trial is None or self.hp_search_backend is None:
+            return ()
+        if self.hp_search_backend == "optuna":  # A trial repeats what it has suggested.
+            trial = cast(Any, self).hp_space(trial)
+        return list(getattr(trial, "assignments", trial))
 
     def _deepspeed_settings(self) -> Any:
         return self.accelerator.state.deepspeed_plugin.deepspeed_config
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.optimizer is None:
-            if lines := list(conflicts(self.optim_config, self.args)):
-                warn("\n  ".join(["TrainingArguments and optim_config disagree:", *lines]))
+            self._take_edits()
+            self._read_arguments()
             model = self.model if model is None else model
+            self._refuse_other_exemptions(model)
             plain = PlainGroups.of(self, model)  # Before the config freezes anything.
             optimizer = self._build_optimizer(model)
             if self._use_average and not hasattr(optimizer, "ema_weights"):
@@ -91,14 +135,27 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             if isinstance(optimizer, RuleOptimizer):
                 optimizer.register_load_state_dict_pre_hook(plain.name_params)
             self.optimizer = optimizer
-            self.args.max_grad_norm = 0.0  # The optimizer clips.
+            self._built_from = copy.deepcopy(self.optim_config.optimizer)
         return cast(Optimizer, self.optimizer)
+
+    def _refuse_other_exemptions(self, model: nn.Module) -> None:
+        """The arguments' weight decay comes with the Trainer's exemptions, not a subclass's."""
+        key, decay = "no_decay_norms_and_biases", self.args.weight_decay
+        if not decay or key in stated_keys(self._stated.optimizer):
+            return
+        usual = set(Trainer.get_decay_parameter_names(self, model))
+        if others := sorted(usual.symmetric_difference(self.get_decay_parameter_names(model))):
+            raise ConfigError(
+                f"{type(self).__name__}.get_decay_parameter_names is not followed, and differs "
+                f"from the Trainer's in {listed(others)}",
+                fix=f"In optim_config, set {key}, and name other exemptions in no_decay_params.",
+            )
 
     def _build_optimizer(self, model: nn.Module) -> Optimizer:
         if self.is_deepspeed_enabled:
             settings = self._deepspeed_settings()
-            if settings.get("gradient_clipping") == self.args.max_grad_norm:
-                del settings["gradient_clipping"]  # The Trainer has put that in place of "auto".
+            # The Trainer has checked that it is the arguments' clip, which the config lies over.
+            settings.pop("gradient_clipping", None)
             optimizer = build_for(settings, model, self.optim_config)
             self._partitioned = optimizer if isinstance(optimizer, PartitionedOptimizer) else None
             return optimizer
@@ -111,44 +168,52 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self, num_training_steps: int, optimizer: Optimizer | None = None
     ) -> LRScheduler:
         if self.lr_scheduler is None:
-            section = self.optim_config.scheduler
-            horizon = None if shares_of_default_horizon(section) else section.num_training_steps
-            if horizon and horizon != num_training_steps:
-                warn(
-                    f"The schedule spans {horizon} updates, and the Trainer will take "
-                    f"{num_training_steps}. Set max_steps, or leave out num_training_steps."
-                )
             self.lr_scheduler = build_scheduler(
                 self._partitioned or optimizer or self.optimizer,
                 self.optim_config,
                 num_training_steps=num_training_steps,
             )
             self.own_scheduler()
+            section = self.optim_config.scheduler
+            horizon = None if shares_of_default_horizon(section) else section.num_training_steps
+            if horizon and horizon != num_training_steps:
+                warn(
+                    f"The schedule spans {horizon} updates, and the Trainer will take "
+                    f"{num_training_steps}. If that is not meant, set max_steps, or leave "
+                    "num_training_steps out of optim_config."
+                )
         return cast(LRScheduler, self.lr_scheduler)
 
     def _load_schedule(self, state: dict[str, Any]) -> None:
         plain_trainer.load_schedule(self.lr_scheduler, state)
 
     def export_checkpoint(
-        self, checkpoint: str | os.PathLike[str], folder: str | os.PathLike[str]
+        self,
+        checkpoint: str | os.PathLike[str],
+        folder: str | os.PathLike[str],
+        *,
+        allow_loss: bool = False,
     ) -> None:
         """Copies a checkpoint of an AdamW run into the form that a plain `Trainer` resumes.
 
         Args:
             checkpoint: The folder of a checkpoint of this model. The trainer need not have run.
             folder: Where the copy goes. It must not exist yet.
+            allow_loss: Export also a run that has what a plain `Trainer` has no place for, such as
+                an average of the weights, master weights or a ramp. The copy goes on without it.
 
         Raises:
-            CheckpointError: torch's AdamW cannot go on with that run in the Trainer's two groups.
+            CheckpointError: torch's AdamW cannot go on with that run in the Trainer's two groups,
+                or would lose a part of it.
         """
         plain, fused = PlainGroups.of(self, self.model), self.args.optim == "adamw_torch_fused"
-        plain_trainer.export(Path(checkpoint), Path(folder), plain, fused)
+        plain_trainer.export(Path(checkpoint), Path(folder), plain, fused, allow_loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         optimizer = self._partitioned or innermost(self.optimizer)
         if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             logs["grad_norm"] = norm
-        if "loss" in logs and self.optim_config.optimizer._shared_key("track_stats"):
+        if "loss" in logs and self._built_from and self._built_from._shared_key("track_stats"):
             logs.update(self._new_stats(cast(Any, optimizer).stats()))
         super().log(logs, *args, **kwargs)
 
@@ -159,10 +224,6 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self._logged_update, groups = stats["update"], stats["groups"]
         norms = {f"{key}/{name}": groups[name][key] for name in groups for key in groups[name]}
         return {"stats_update": stats["update"], **norms}
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._holds_average, self._logged_update = False, 0
-        return super().train(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._averaged():
@@ -183,9 +244,18 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
 
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
-        if not self._use_average or self._holds_average or self.optimizer is None:
+        if not self._use_average or self._holds_average:
             yield
             return
+        # A training starts the average at the weights. Outside one, they may be a checkpoint's.
+        states = self.optimizer.state.values() if self.optimizer else ()
+        if not (self.is_in_train or any(AVERAGE in s and s.get("step", 1) for s in states)):
+            raise RuntimeError(
+                "use_average=True, but there is no average of the weights before a training: it "
+                "is part of the optimizer's state. Call train(), or load a checkpoint's with "
+                "trainer.create_optimizer().load_state_dict(torch.load('CHECKPOINT/optimizer.pt'))."
+                " For the weights as they are, use eval_on_start=True or use_average=False."
+            )
         self._holds_average = True
         try:
             with cast(Any, innermost(self.optimizer)).ema_weights():
@@ -203,6 +273,13 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             for param, average in zip(params, averages, strict=True):
                 local(param).detach().copy_(average)
         self._holds_average = True
+
+
+class _LeaveClippingToTheOptimizer(TrainerCallback):
+    """Turns the Trainer's clip off until the training ends, once DeepSpeed has read it."""
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        args.max_grad_norm = 0.0
 
 
 class _BindToDeepSpeed(TrainerCallback):

@@ -53,6 +53,19 @@ def test_our_spelling_of_a_key_replaces_theirs():
     assert (ours.warmup_length(), ours.floor(), ours.min_lr) == (7, 0.2, None)
 
 
+def test_our_files_take_only_the_settings_that_fit_their_optimizer():
+    def config(*overrides):
+        return load_job("sft.yaml", overrides=["adam_beta2=0.95", *overrides]).config
+
+    assert config("optimizer.betas.0=0.5").optimizer.betas == (0.5, 0.95)
+    assert config("optimizer.optimizer_type=lion").optimizer.betas == (0.9, 0.99)
+    own = config("optimizer.optimizer_type=torch.optim.Adadelta")
+    assert (own.optimizer.learning_rate, own.scheduler.scheduler_type) == (1, "constant")
+    assert config("optim=sgd", "optimizer.momentum=0.5").optimizer.momentum == 0.5
+    Path("seed.yaml").write_text("seed: 1")
+    assert "Set the Trainer's seed to 1" in refusal("sft.yaml", "seed.yaml")
+
+
 def test_its_stable_third_holds_where_the_file_names_no_finetuning_type():
     overrides = ["lr_scheduler_type=warmup_stable_decay", "lr_scheduler_kwargs.num_decay_steps=5"]
     assert load_job("sft.yaml", overrides=overrides).config.scheduler.stable_ratio == 1 / 3

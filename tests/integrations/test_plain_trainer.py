@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-from optim_factory import CheckpointError, load_config
+from optim_factory import CheckpointError
 from optim_factory.integrations.transformers import ConfiguredTrainer
 
 pytestmark = pytest.mark.filterwarnings("error:(Settings differ|At update|This state is)")
@@ -31,11 +31,11 @@ RUNS = {  # Whether it trains LoRA, and its arguments.
 }
 
 
-def make(lora=False, changes=(), cfg=None, out="out"):
+def make(lora=False, changes=(), cfg=None, out="out", dtype=torch.float32, width=8):
     """A plain Trainer, or ours with `cfg` on top of the arguments."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)).to(dtype)
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
     loop = {"max_steps": 8, "save_steps": 4, "logging_steps": 1, "learning_rate": 0.02}
@@ -44,7 +44,7 @@ def make(lora=False, changes=(), cfg=None, out="out"):
     data = {"train_dataset": DATA, "eval_dataset": DATA[:2]}
     if cfg is None:
         return Trainer(model, args, **data)
-    return ConfiguredTrainer(model, args, **data, optim_config=load_config(args, cfg))
+    return ConfiguredTrainer(model, args, **data, optim_config=cfg)
 
 
 def finish(trainer, checkpoint=None):
@@ -89,14 +89,49 @@ def test_a_schedule_that_leaves_the_plain_trainers_is_reported():
         ({"cautious_weight_decay": True}, "no cautious_weight_decay"),
         ({"layer_decay": 0.5}, "would differ in initial_lr"),
         ({"optimizer_type": "torch_sgd"}, "no built-in rule"),
+        ({"state_dtype": "int8"}, "moments in int8"),
     ],
 )
 def test_a_run_that_torchs_adamw_cannot_continue_is_not_exported(keys, problem, torch_sgd):
-    ours = make(changes={"max_steps": 1}, cfg={"optimizer": keys})
+    ours = make(changes={"max_steps": 1}, cfg={"optimizer": keys}, width=128)
     ours.train()
     with pytest.raises(CheckpointError, match=problem):
-        ours.export_checkpoint("out/checkpoint-1", "exported")
+        ours.export_checkpoint("out/checkpoint-1", "exported", allow_loss=True)
     assert not Path("exported").exists()
+
+
+def group(**keys):
+    return {"optimizer": {"lr_groups": [{"name": "all", "match": ".*", **keys}]}}
+
+
+@pytest.mark.parametrize(
+    ("cfg", "dtype", "lost"),
+    [
+        ({"optimizer": {"optimizer_type": "ema_adamw"}}, torch.float32, "the average"),
+        ({"optimizer": {"weight_average": {"decay": 0.9}}}, torch.float32, "the average"),
+        ({"optimizer": {"precision": "master"}}, torch.bfloat16, "the float32 master"),
+        ({}, torch.float16, "the float32 master"),
+        ({}, torch.bfloat16, "stochastic rounding"),
+        ({"optimizer": {"skip_spikes": {"sigma": 4}}}, torch.float32, "skip_spikes"),
+        ({"scheduler": {"ramps": {"eps": [[0, 1e-8], [4, 1e-6]]}}}, torch.float32, "the ramp of"),
+        (group(stop_step=2), torch.float32, "the stop_step of the group all"),
+        (group(scheduler={"scheduler_type": "constant"}), torch.float32, "the schedule of"),
+    ],
+)
+def test_an_export_drops_nothing_unasked(cfg, dtype, lost):
+    ours = make(changes={"max_steps": 2, "save_steps": 1}, cfg=cfg, dtype=dtype)
+    ours.train()
+    with pytest.raises(CheckpointError, match=f"without {lost}.*allow_loss=True"):
+        ours.export_checkpoint("out/checkpoint-1", "exported")
+    ours.export_checkpoint("out/checkpoint-1", "exported", allow_loss=True)
+    rates, _ = finish(make(changes={"max_steps": 2}), "exported")
+    assert len(rates) == 2
+
+
+def test_native_16_bit_weights_lose_nothing():
+    ours = make(False, {"max_steps": 1}, {"optimizer": {"precision": "native"}}, dtype=torch.bfloat16)
+    ours.train()
+    ours.export_checkpoint("out/checkpoint-1", "exported")
 
 
 def test_an_export_needs_a_checkpoint_of_this_model_and_a_new_folder():

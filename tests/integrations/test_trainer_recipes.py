@@ -54,10 +54,9 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("rule", AVERAGED)
 def test_the_average_is_evaluated_and_saved_and_checkpoints_keep_the_live_weights(rule, torch_sgd):
-    ours, history = averaging(rule)
-    assert ours.evaluate()["eval_loss"] == pytest.approx(loss_of(history.weights[0]))
+    ours, history = averaging(rule, eval_on_start=True)
     ours.train()
-    losses = [loss_of(average) for average in history.averages[8::8]]
+    losses = [loss_of(average) for average in history.averages[::8]]
     assert logged(ours, "eval_loss") == pytest.approx(losses, rel=1e-4)
     assert ours.predict(toy.samples()).metrics["test_loss"] == pytest.approx(losses[-1], rel=1e-4)
     ours.save_model("final")
@@ -65,10 +64,28 @@ def test_the_average_is_evaluated_and_saved_and_checkpoints_keep_the_live_weight
     assert_close(saved("out/checkpoint-16"), history.weights[16])
     assert_close(ours.model.state_dict(), history.weights[-1])
 
-    resumed, _ = averaging(rule)
+    resumed, _ = averaging(rule, eval_on_start=True)
     resumed.train("out/checkpoint-16")
+    assert logged(resumed, "eval_loss")[-3:] == pytest.approx(losses[2:], rel=1e-4)
     resumed.save_model("resumed")
     torch.testing.assert_close(saved("resumed"), saved("final"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rule", AVERAGED)
+def test_before_a_training_the_average_must_be_loaded(rule, torch_sgd):
+    trained, history = averaging(rule, max_steps=8)
+    trained.train()
+    ours, _ = averaging(rule)
+    ours.model.load_state_dict(saved("out/checkpoint-8"))
+    for _ in ("without an optimizer", "with a new one"):
+        for call in (ours.evaluate, lambda: ours.predict(toy.samples()), ours.save_model):
+            with pytest.raises(RuntimeError, match=r"no average of the weights.*optimizer\.pt"):
+                call()
+        optimizer = ours.create_optimizer()
+    optimizer.load_state_dict(torch.load("out/checkpoint-8/optimizer.pt"))
+    assert ours.evaluate()["eval_loss"] == pytest.approx(loss_of(history.averages[8]), rel=1e-4)
+    ours.save_model("final")
+    assert_close(saved("final"), history.averages[8])
 
 
 def test_by_default_the_live_weights_are_used_and_they_are_the_same():

@@ -14,7 +14,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from optim_factory import build_optimizer, build_scheduler, load_config
+from optim_factory import build_optimizer, build_scheduler
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from tests.integrations.support import (
     EXAMPLES,
@@ -79,7 +79,6 @@ def test_it_logs_the_rates_and_norms_that_a_plain_trainer_does():
     assert logged(ours, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=1e-5)
 
 
-@pytest.mark.filterwarnings("error:TrainingArguments and")
 def test_training_arguments_as_the_config_give_what_the_trainer_gives_alone():
     args = arguments(learning_rate=0.01, weight_decay=0.1, warmup_steps=5, max_grad_norm=7.0)
     ours = watch(trainer(args, args).train)
@@ -93,7 +92,7 @@ def test_training_arguments_as_the_config_give_what_the_trainer_gives_alone():
 def test_a_file_merges_over_training_arguments(tmp_path):
     (tmp_path / "muon.yaml").write_text("optimizer: {optimizer_type: muon}")
     args = arguments(learning_rate=0.01, weight_decay=0.1)
-    optimizer = trainer(load_config(args, "muon.yaml"), args).create_optimizer()
+    optimizer = trainer("muon.yaml", args).create_optimizer()
     settings = [(g["algorithm"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
     assert settings == [("muon", 0.01, 0.1), ("adamw", 0.01, 0.1), ("adamw", 0.01, 0)]
 
@@ -109,7 +108,6 @@ def test_model_init_gets_a_new_optimizer_for_each_run():
     assert_equals_torch_sgd(watch(ours.train))
 
 
-@pytest.mark.filterwarnings("error:TrainingArguments and")
 def test_a_second_run_starts_the_schedule_again():
     ours = trainer(config())
     assert watch(ours.train).rates == watch(ours.train).rates
@@ -131,32 +129,6 @@ def test_a_plateau_schedule_follows_the_evaluations():
     assert run.rates == [0.01] * 16 + [0.005] * 8 + [0.0025] * 8
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"learning_rate": 1e-3}, "learning_rate: the config's 0.05 holds, not 0.001"),
-        ({"max_grad_norm": 2.0}, "max_grad_norm: the config's 8.0 holds, not 2.0"),
-        ({"weight_decay": 0.1}, "weight_decay: the config's 0.0 holds, not 0.1"),
-        ({"warmup_steps": 9}, "num_warmup_steps: the config's 3 holds, not 9"),
-        ({"lr_scheduler_type": "constant"}, "the config's 'cosine' holds, not 'constant'"),
-        ({"optim": "adafactor"}, "the config's 'muon' holds, not optim='adafactor'"),
-        ({"optim_args": "rank=4"}, "the config's 'muon' holds, not .*optim_args='rank=4'"),
-        (
-            {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"last_epoch": 3}},
-            "the config's 'cosine' holds, not lr_scheduler_type='cosine', lr_scheduler_kwargs=",
-        ),
-        (
-            {"optim": "rmsprop", "lr_scheduler_type": "cosine_with_min_lr", "weight_decay": 0.1},
-            "optim='rmsprop'\n.*lr_scheduler_type='cosine_with_min_lr'\n.*weight_decay",
-        ),
-        ({"per_device_train_batch_size": 2}, "per_device_train_batch_size=2 holds, not 8"),
-    ],
-)
-def test_an_overruled_setting_is_reported(changes, message):
-    with pytest.warns(UserWarning, match=message):
-        trainer(config(), arguments(**changes)).create_optimizer()
-
-
 def test_a_horizon_that_is_not_the_runs_length_is_reported():
     with pytest.warns(UserWarning, match="spans 100 updates, and the Trainer will take 32"):
         run = watch(trainer(config("scheduler.num_training_steps=100")).train)
@@ -166,6 +138,10 @@ def test_a_horizon_that_is_not_the_runs_length_is_reported():
 def test_a_second_optimizer_is_refused():
     with pytest.raises(ValueError, match="Pass no others"):
         trainer(config(), optimizer_cls_and_kwargs=(torch.optim.SGD, {}))
+    ours = trainer(config())
+    ours.optimizer = torch.optim.SGD(ours.model.parameters())
+    with pytest.raises(ValueError, match="Pass no others"):
+        ours.train()
 
 
 def test_without_transformers_the_error_says_what_to_install(monkeypatch):
