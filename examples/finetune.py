@@ -36,14 +36,17 @@ def main(argv=None):
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--config", type=Path, default=CONFIG)
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--seed", type=int, help="of the data's order and dropout")
     parser.add_argument("--out", type=Path, default=Path("out/finetune"))
     args = parser.parse_intermixed_args(argv)
     try:
-        cfg = load_config(args.config, overrides=args.overrides)
+        seed = [] if args.seed is None else [f"seed={args.seed}"]
+        cfg = load_config(args.config, overrides=[*args.overrides, *seed])
         text = args.text.read_text(encoding="utf-8") if args.text else language_reference()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         train_set, held_out = split(text, tokenizer)
-        model = AutoModelForCausalLM.from_pretrained(args.model).float()
+        model = AutoModelForCausalLM.from_pretrained(args.model).to(getattr(torch, args.dtype))
         print(explain(model, cfg))
     except (OSError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
@@ -72,6 +75,7 @@ def main(argv=None):
     trainer.train()
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
+    print(f"Kernels: {trainer.optimizer.optimizer.kernels}")
     print(f"Held-out loss: {before:.3f} -> {after:.3f}. Saved the model in {args.out}")
 
 

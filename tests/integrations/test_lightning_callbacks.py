@@ -3,13 +3,18 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    LearningRateFinder,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from optim_factory import build_optimizer
+from optim_factory import build_optimizer, build_scheduler
 from tests.integrations.support import toy
 
 RATE = 0.02
@@ -25,7 +30,7 @@ class Task(lightning.LightningModule):
     def __init__(self, make_optimizer):
         super().__init__()
         torch.manual_seed(0)
-        self.make_optimizer = make_optimizer
+        self.make_optimizer, self.lr = make_optimizer, RATE
         blocks = (nn.Sequential(nn.Linear(16, 16), nn.GELU()) for _ in range(3))
         self.backbone = nn.Sequential(*blocks)
         self.top = nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 1))
@@ -40,6 +45,15 @@ class Task(lightning.LightningModule):
 def ours(**keys):
     cfg = {"learning_rate": RATE, "max_grad_norm": 0, **keys}
     return lambda task: build_optimizer(task, {"optimizer": cfg})
+
+
+def scheduled(make_optimizer, steps=10, **keys):
+    def make(task):
+        optimizer = make_optimizer(task)
+        scheduler = build_scheduler(optimizer, {"scheduler": keys}, num_training_steps=steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    return make
 
 
 def torch_adamw(task):
@@ -126,6 +140,27 @@ def test_the_pieces_still_follow_after_a_resume(keys, epoch):
     assert later == rates[2 * (epoch + 1) :]
     assert len({rate for name, rate in later[-1].items() if "backbone" in name}) == 1
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keys", ["no_decay_1d", "muon"])
+def test_a_thawed_backbone_follows_the_callback_under_a_schedule_too(keys):
+    _, control = fit(torch_adamw, thawing())
+    _, rates = fit(scheduled(ours(**SPLITTING[keys]), scheduler_type="constant"), thawing())
+    assert rates == [pytest.approx(each) for each in control]
+
+
+@pytest.mark.parametrize("warmup", [0, 3])
+@pytest.mark.parametrize("keys", ["torch", "no_decay_1d", "muon"])
+def test_the_learning_rate_that_the_finder_sets_is_the_schedules_peak(keys, warmup):
+    finder = LearningRateFinder(1e-4, 1e-2, num_training_steps=20, early_stop_threshold=None)
+    optimizer = torch_adamw if keys == "torch" else ours(**SPLITTING[keys])
+    schedule = {"scheduler_type": "linear", "num_warmup_steps": warmup}
+    task, rates = fit(scheduled(optimizer, 20, **schedule), finder, max_epochs=10)
+    assert task.lr == finder.optimal_lr.suggestion() < RATE / 2
+    curve = [min((t + 1) / (warmup + 1), (20 - t) / (20 - warmup)) for t in range(20)]
+    assert len(rates) == 40
+    for used, share in zip(rates[20:], curve, strict=True):
+        assert list(used.values()) == pytest.approx([task.lr * share] * len(used))
 
 
 @pytest.mark.filterwarnings("error:The gradients seem")

@@ -5,8 +5,6 @@ import types
 
 import pytest
 import torch
-from pytorch_optimizer import Prodigy
-from schedulefree import AdamWScheduleFree
 from transformers import Trainer, TrainingArguments
 from transformers.hyperparameter_search import ALL_HYPERPARAMETER_SEARCH_BACKENDS
 from transformers.trainer_utils import HPSearchBackend
@@ -128,6 +126,7 @@ def test_a_choice_that_we_lack_is_refused_where_the_config_makes_none(changes, k
     ],
 )
 def test_adams_betas_and_eps_go_only_to_adam(rule, betas, eps):
+    pytest.importorskip(rule.rpartition(".")[0] or "torch")
     ours = trainer({"optimizer": {"optimizer_type": rule}}, arguments(**ALL))
     group = ours.create_optimizer().param_groups[-1]
     assert (group["lr"], group.get("betas"), group.get("eps")) == (0.01, betas, eps)
@@ -155,14 +154,11 @@ def test_dmuon_takes_the_arguments_where_it_has_no_key_of_its_own(keys, rate):
 
 
 @pytest.mark.parametrize(
-    ("name", "cls"),
-    [
-        ("torch.optim.Adadelta", torch.optim.Adadelta),
-        ("pytorch_optimizer.Prodigy", Prodigy),
-        ("schedulefree.AdamWScheduleFree", AdamWScheduleFree),
-    ],
+    "name", ["torch.optim.Adadelta", "pytorch_optimizer.Prodigy", "schedulefree.AdamWScheduleFree"]
 )
-def test_a_class_that_sets_its_own_learning_rate_runs_as_it_does_alone(name, cls, caplog):
+def test_a_class_that_sets_its_own_learning_rate_runs_as_it_does_alone(name, caplog):
+    module, _, member = name.rpartition(".")
+    cls = getattr(pytest.importorskip(module), member)
     args = arguments(learning_rate=3e-6, warmup_steps=2, max_grad_norm=1e9)
     ours = watch(trainer({"optimizer": {"optimizer_type": name}}, args).train)
     assert f"learning_rate is not used, since {name} does not take it" in caplog.text
