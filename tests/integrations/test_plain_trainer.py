@@ -129,7 +129,9 @@ def test_an_export_drops_nothing_unasked(cfg, dtype, lost):
 
 
 def test_native_16_bit_weights_lose_nothing():
-    ours = make(False, {"max_steps": 1}, {"optimizer": {"precision": "native"}}, dtype=torch.bfloat16)
+    ours = make(
+        False, {"max_steps": 1}, {"optimizer": {"precision": "native"}}, dtype=torch.bfloat16
+    )
     ours.train()
     ours.export_checkpoint("out/checkpoint-1", "exported")
 

@@ -41,7 +41,7 @@ def averaging(stack, folder, cfg):
 def evaluates_and_ends_on_the_average(stack, folder):
     (best, high), (_, low) = one_process()
     with trainers.as_on_an_accelerator():
-        trainer = averaging(stack, folder, task.config("muon", **AVERAGE))
+        trainer = averaging(stack, folder, trainers.config("muon", **AVERAGE))
         trainer.train()
         losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
         assert losses == pytest.approx([high, low], rel=1e-4)

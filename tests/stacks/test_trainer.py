@@ -52,6 +52,23 @@ def test_it_equals_one_process_and_resumes(stack, tmp_path):
     world.run(2, whole_and_resumed, stack, tmp_path)
 
 
+def with_the_arguments_settings(folder):
+    cfg = trainers.config("sgd")
+    keys = "learning_rate", "weight_decay", "max_grad_norm"
+    moved = {key: cfg["optimizer"].pop(key) for key in keys}
+    with trainers.as_on_an_accelerator():
+        task.import_deepspeed()
+        trainer = trainers.trainer("sgd", folder, **moved, **copy.deepcopy(STACKS["zero2"]))
+        trainer.optim_config = cfg
+        trainer.train()
+        task.assert_close(task.gathered_from_zero(trainer.model), task.one_process("sgd", True))
+        assert trainer.args.max_grad_norm == task.LIMIT
+
+
+def test_the_arguments_clip_reaches_deepspeed_through_auto(tmp_path):
+    world.run(2, with_the_arguments_settings, tmp_path)
+
+
 def with_two_optimizers(folder):
     task.import_deepspeed()
     settings = task.zero(2) | AUTO | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}

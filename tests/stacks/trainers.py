@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from transformers import TrainingArguments
 
+from optim_factory import load_config
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from tests.stacks import task
 
@@ -55,12 +56,20 @@ def arguments(folder, **keys):
     )
 
 
+def config(rule, **keys):
+    """The task's, with the defaults stated that the Trainer's arguments would replace."""
+    defaults = load_config(task.config(rule)).optimizer
+    names = "betas", "eps", "no_decay_norms_and_biases"
+    own = {name: getattr(defaults, name) for name in names if hasattr(defaults, name)}
+    return task.config(rule, **own | keys)
+
+
 def trainer(rule, folder, net=None, **keys):
     return ConfiguredTrainer(
         net or task.model(),
         arguments(folder, **keys),
         train_dataset=task.samples(),
-        optim_config=task.config(rule),
+        optim_config=config(rule),
     )
 
 
