@@ -170,6 +170,22 @@ def test_the_fine_tune_lowers_the_held_out_loss(finetune, capsys):
     assert AutoModelForCausalLM.from_pretrained("tuned").config.n_embd == 32
 
 
+def test_in_bfloat16_the_fine_tune_keeps_up_with_float32(finetune, capsys):
+    """Most updates are too small for rounding to nearest."""
+
+    def gain(*words):
+        small = "optimizer.optimizer_type=adamw", "optimizer.learning_rate=3e-5"
+        finetune(["--model", "tiny", "--seed", "1", *small, *words])
+        output = capsys.readouterr().out
+        assert "Kernels: {'norm'" in output
+        before, _, after = output.split("Held-out loss:")[1].split()[:3]
+        return float(before) - float(after.rstrip("."))
+
+    full, half = gain(), ["--dtype", "bfloat16"]
+    assert gain(*half) == pytest.approx(full, rel=0.2)
+    assert gain(*half, "optimizer.precision=native") < 0.7 * full
+
+
 def test_the_fine_tune_refuses_a_short_text(finetune, tmp_path, capsys):
     (tmp_path / "short.txt").write_text("Too short.")
     with pytest.raises(SystemExit):
