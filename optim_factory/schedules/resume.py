@@ -134,14 +134,17 @@ def _saved_group(details: Details, name: str) -> dict[str, Any]:
 def _merged(live: Recipe, details: Details, precedence: Precedence) -> Recipe:
     """The checkpoint's recipe, with the keys for which the config holds."""
     saved, ours = details["settings"], settings_of(live.config)
-    if saved["scheduler_type"] != live.config.scheduler_type:
-        if not precedence.takes("scheduler_type"):
-            raise CheckpointError(
-                f"The checkpoint's schedule is {saved['scheduler_type']}, not "
-                f"{live.config.scheduler_type}, and nothing was loaded. To switch at this update, "
-                "set `optimizer.resume_settings: config`."
-            )
+    types = {saved["scheduler_type"], live.config.scheduler_type}
+    # Except to or from a plateau schedule, which is another class of scheduler.
+    may_keep_type = precedence.mode == "auto" and "scheduler_type" not in precedence.dropped
+    if len(types) > 1 and precedence.takes("scheduler_type"):
         saved = {key: saved[key] for key in saved.keys() & field_types(DecayKeys)}
+    elif len(types) > 1 and not (may_keep_type and "reduce_on_plateau" not in types):
+        raise CheckpointError(
+            f"The checkpoint's schedule is {saved['scheduler_type']}, not "
+            f"{live.config.scheduler_type}, and nothing was loaded. To switch at this update, "
+            "set `optimizer.resume_settings: config`."
+        )
     taken = set(filter(precedence.takes, ours))
     taken.update(*(pair for pair in SPELLINGS if not taken.isdisjoint(pair)))
     section = _section(saved | {key: ours[key] for key in taken & ours.keys()}, live.config)
