@@ -243,8 +243,9 @@ def _build(merged: Document) -> TrainHyperParams:
             keys = _without_defaults(_section(data.get(kind, {}), kind), (kind,), origins)
             given_class = merged.classes.get((ROOT, kind))
             data[kind] = SECTIONS[kind].build(keys, given_class, _inside((kind,), origins))
-            for key in data[kind]._given - keys.keys():  # Flat keys have become a class's `args`.
-                origins[kind, key] = origins[kind, f"{kind}_type"]
+            for key in keys.keys() - field_types(type(data[kind])).keys():
+                if key in getattr(data[kind], "args", ()):  # It went to another package's class.
+                    origins[kind, "args"] = origins[kind, "args", key] = origins[kind, key]
         config: TrainHyperParams = build(cls, data)
     remember(config, origins)
     return config

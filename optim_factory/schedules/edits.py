@@ -26,6 +26,11 @@ class EditWatch:
         """The groups' learning rates, as they are now, are no edits."""
         self._written = [(g, _read(g["lr"]), _read(g.get("initial_lr"))) for g in groups]
 
+    @property
+    def is_in_charge(self) -> bool:
+        """False from another scheduler's write until this one writes again."""
+        return bool(self._written)
+
     def end_update(self) -> None:
         self._edits_in_a_row = self._edits_in_a_row + 1 if self._is_edited else 0
         self._is_edited = False
@@ -40,7 +45,7 @@ class EditWatch:
             if (_read(group["lr"]), _read(group["initial_lr"])) != (rate, initial)
         }
         if edits and self._is_a_peers_write(scheduler):
-            self._written = []  # That scheduler is in charge until this one writes again.
+            self._written = []
             return {}
         self._is_edited |= bool(edits)
         return edits

@@ -245,6 +245,8 @@ class Scheduler(SchedulerBase):
 
     def _warn_if_held_back(self) -> None:
         now, missed, recipe = self.last_epoch, self._updates_since_step, self._recipe
+        if not self._edits.is_in_charge:  # As during the sweep of Lightning's LearningRateFinder.
+            return
         if self._is_stage or (recipe.holds_on_skip and not self._skips.is_due):
             return
         later = now + _UPDATES_BEFORE_WARNING

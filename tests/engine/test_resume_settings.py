@@ -186,6 +186,20 @@ def test_an_added_group_with_its_own_learning_rate_keeps_what_the_run_made_of_it
     assert [group["lr"] for group in second.param_groups] == [2.0, 0.25]
 
 
+def test_a_key_that_goes_to_another_packages_class_takes_effect_too():
+    def config(momentum, **keys):
+        section = {"optimizer_type": "torch.optim.SGD", "args": {"dampening": 0.1}, **keys}
+        return load_config(section, overrides=[f"optimizer.momentum={momentum}"])
+
+    run = trained(config(0.9))
+    assert (values(run, "momentum"), values(resumed(run, config(0.5)), "momentum")) == (
+        {0.9},
+        {0.5},
+    )
+    with pytest.raises(CheckpointError, match="discard an override"):
+        resumed(run, config(0.5, resume_settings="checkpoint"))
+
+
 def test_a_new_routing_cannot_take_effect():
     run = trained(keys := {"optimizer_type": "muon"})
     with pytest.raises(CheckpointError, match=r"up\.weight: its algorithm is muon, not adamw"):
