@@ -357,5 +357,5 @@ def model_from_config(cls: Any, config: Any) -> Any:
     return cls._from_config(config)
 
 
-def is_root(node: DictConfig | ListConfig) -> bool:
-    return node._get_parent() is None
+def root_of(node: DictConfig | ListConfig) -> object:
+    return node._get_root()

@@ -206,7 +206,7 @@ def test_lightning(package):
 
 def test_omegaconf():
     node = OmegaConf.create({"inner": {}})
-    assert [_compat.is_root(each) for each in (node, node.inner)] == [True, False]
+    assert _compat.root_of(node) is _compat.root_of(node.inner) is node
 
 
 def test_the_kernels_names():

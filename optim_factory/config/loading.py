@@ -92,7 +92,7 @@ def _read(source: object, dialect: str = "auto") -> Document:
     document = read_source(source)
     if dialect == "auto":
         unsupported.refuse(document)
-    return wall_x.marked(document, dialect)
+    return wall_x.marked(document, source, dialect)
 
 
 def _drop_other_spellings(merged: Document, last_of_base: int) -> None:

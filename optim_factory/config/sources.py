@@ -123,7 +123,7 @@ class _Copier:
         if isinstance(value, str) and "${" in value:
             return Interpolation(value if interpolate else literal(value))
         if isinstance(value, DictConfig | ListConfig):
-            is_root = not path and _compat.is_root(value)
+            is_root = not path and _compat.root_of(value) is value
             with self._marking(is_composed=True):
                 items = _node_items(value, from_node(value), is_root)
                 return self.copy(items, path, interpolate=True)

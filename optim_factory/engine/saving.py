@@ -119,6 +119,7 @@ class SavingOptimizer(StatefulOptimizer):
             except BaseException:
                 self.param_groups[:], self._views = groups, views
                 raise
+            self._timeline.needs_rebase |= new_groups is not None
             self._go_on_from(resumed, table)
             name_pieces(self.param_groups, self._options, self._timeline)
 

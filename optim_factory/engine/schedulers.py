@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gc
+from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from optim_factory._compat import SchedulerBase, has_stepped
+from optim_factory._compat import has_stepped
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -28,8 +29,10 @@ def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
 
 
 def rebase_schedulers(optimizer: Optimizer) -> None:
-    """After a resume with a new learning rate: torch's `LambdaLR` has loaded the old one."""
-    rates = [group.get("initial_lr") for group in optimizer.param_groups]
+    """After a load that changed the groups or their learning rates, of which torch's keep lists."""
+    rates: list[Any] = [group.get("initial_lr") for group in optimizer.param_groups]
     for each in schedulers_of(optimizer) if None not in rates else ():
-        if not isinstance(each, SchedulerBase) and len(getattr(each, "base_lrs", ())) == len(rates):
-            each.base_lrs = list(rates)  # type: ignore[arg-type]
+        if "base_lrs" in vars(each):
+            each.base_lrs = list(rates)
+        if isinstance(each, LambdaLR) and len(set(map(id, each.lr_lambdas))) == 1:
+            each.lr_lambdas = each.lr_lambdas[:1] * len(rates)

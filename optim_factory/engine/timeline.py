@@ -30,8 +30,8 @@ class Timeline:
 
     start: RunStart | None = None
     """None for an optimizer that was built without a config."""
-    has_new_rates = False
-    """Whether a load has taken the config's learning rates, and no update has come since."""
+    needs_rebase = False
+    """Whether a load since the last update has changed the groups or their learning rates."""
 
     def __init__(
         self,
@@ -56,9 +56,9 @@ class Timeline:
         self._clock = weakref.ref(clock)
 
     def begin_update(self, optimizer: Optimizer) -> None:
-        if self.has_new_rates:  # Not at the load, since a scheduler's own may follow.
+        if self.needs_rebase:  # Not at the load, since a scheduler's own may follow.
             rebase_schedulers(optimizer)
-            self.has_new_rates = False
+            self.needs_rebase = False
         clock = self._clock and self._clock()
         if clock and (update := clock.current_update()) is not None:
             self.update = update

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
+
+from torch import nn
 
 from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, load_config
 from optim_factory.config.dialects.hf import HuggingFace
@@ -14,11 +16,12 @@ from optim_factory.config.dialects.vocabulary import speaks_of_optimizer
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.loading import load_on_top
 from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
-from optim_factory.config.settings import default_of
+from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import KeyPath, Origin
 from optim_factory.config.values import field_types
 from optim_factory.engine.classes import ClassConfig
 from optim_factory.errors import ConfigError, listed, logger, warn
+from optim_factory.plan import make_plan
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adamw import AdamWConfig
 
@@ -81,19 +84,24 @@ def unstated(config: TrainHyperParams, is_left_out: Callable[[KeyPath], bool]) -
 def with_edits(
     config: TrainHyperParams, before: TrainHyperParams, after: TrainHyperParams
 ) -> TrainHyperParams:
-    """`config`, and on top of it each key in which `after` differs from `before`."""
+    """`config`, and on top of it what the program has assigned to `after`, a copy of `before`."""
 
-    def changed(old: object, new: object) -> dict[str, Any]:
-        return {k: value for k, value in vars(new).items() if value != vars(old).get(k, ...)}
+    def edited(old: Settings, new: Settings) -> dict[str, Any]:
+        changed = (key for key in stated_keys(new) if getattr(new, key) != vars(old).get(key, ...))
+        return {key: getattr(new, key) for key in {*changed, *new._given} - SECTIONS.keys()}
 
-    edits = changed(before, after)
-    edits |= {kind: changed(getattr(before, kind), getattr(after, kind)) for kind in SECTIONS}
-    return config if before == after else load_on_top(config, edits)
+    sections = {kind: edited(getattr(before, kind), getattr(after, kind)) for kind in SECTIONS}
+    if not ((loop := edited(before, after)) or any(sections.values())):
+        return config
+    new = {kind for kind, keys in sections.items() if f"{kind}_type" in keys}
+    return load_on_top(unstated(config, lambda path: path[0] in new), loop | sections)
 
 
-def refuse_search(names: Iterable[str], config: TrainHyperParams, args: object) -> None:
+def refuse_search(
+    names: Collection[str], config: TrainHyperParams, args: object, model: nn.Module
+) -> None:
     """Refuses a search over arguments that would not reach the run."""
-    for name, reason in _overruled(names, config, args):
+    for name, reason in (*_overruled(names, config, args), *_hidden(names, config, model)):
         raise ConfigError(
             f"the search varies this argument, but it has no effect, since {reason}",
             fix="Leave the key out of optim_config, or have hp_space assign the trial's value to "
@@ -101,6 +109,18 @@ def refuse_search(names: Iterable[str], config: TrainHyperParams, args: object) 
             key=name,
             source="hyperparameter_search",
         )
+
+
+def _hidden(
+    names: Collection[str], config: TrainHyperParams, model: nn.Module
+) -> Iterator[tuple[str, str]]:
+    """Each of these arguments that the groups replace for every parameter."""
+    for name, key in (("learning_rate", "lr"), ("weight_decay", "weight_decay")):
+        groups = {g.name for g in config.optimizer._groups() if getattr(g, key) is not None}
+        if name in names and groups:
+            plans = make_plan(model, config.optimizer, strict=False).params.values()
+            if all(plan.group in groups for plan in plans):
+                yield name, f"every parameter is in a group with its own {key}"
 
 
 def report_unused(config: TrainHyperParams, args: Any) -> None:
@@ -126,7 +146,7 @@ def report_unused(config: TrainHyperParams, args: Any) -> None:
 
 def _translated(args: object, config: TrainHyperParams) -> TrainHyperParams:
     arguments = {name: getattr(args, name) for name in _NAMES if hasattr(args, name)}
-    if "learning_rate" in stated_keys(config.optimizer) or _sets_own_learning_rate(config):
+    if "learning_rate" in stated_keys(config.optimizer) or _takes_no_learning_rate(config):
         arguments["learning_rate"] = config.optimizer.learning_rate  # `lr_start` is a share of it.
     for kind, names in _CHOICES.items():
         choices = {name: arguments.pop(name) for name in names & arguments.keys()}
@@ -151,13 +171,25 @@ def _choices_that_hold(
     try:
         theirs = getattr(_read({"learning_rate": 1.0, **choices}), kind)
     except ConfigError as error:
-        if key in stated_keys(section):
+        if (at := stated(section).get(key)) is None:
+            error.fix = f"Set {kind}.{key} in optim_config, which then holds, or change this."
+        elif not at.reading and _picked_type(kind, choices) == getattr(section, key):
+            error.fix = "Remove it, and write what it says in optim_config."
+        else:
             return {}
-        error.fix = f"Set {kind}.{key} in optim_config, which then holds, or change the argument."
         raise
     if key not in stated_keys(section) or getattr(theirs, key) == getattr(section, key):
         return choices
     return {"optim": "adamw_8bit"} if getattr(theirs, "state_dtype", None) == "int8" else {}
+
+
+def _picked_type(kind: str, choices: dict[str, Any]) -> str | None:
+    """The type that the arguments name, apart from the options that they give it."""
+    named = {name: choices[name] for name in choices.keys() & {"optim", "lr_scheduler_type"}}
+    try:
+        return str(getattr(getattr(_read({"learning_rate": 1.0, **named}), kind), f"{kind}_type"))
+    except ConfigError:
+        return None
 
 
 def _unfit_keys(theirs: TrainHyperParams, config: TrainHyperParams) -> Iterator[KeyPath]:
@@ -166,7 +198,7 @@ def _unfit_keys(theirs: TrainHyperParams, config: TrainHyperParams) -> Iterator[
     elif stated_keys(config.scheduler).intersection(_WARMUP):
         yield "scheduler", "lr_start"  # Starting at 0 is part of the warm-up that was replaced.
     ours = config.optimizer
-    if _sets_own_learning_rate(config):
+    if _takes_no_learning_rate(config):
         yield "optimizer", "learning_rate"
     given = ours.args if isinstance(ours, ClassConfig) else {}
     yield from (("optimizer", key) for key in given)
@@ -204,6 +236,12 @@ def _sets_own_learning_rate(config: TrainHyperParams) -> bool:
     rate = defaults.get("lr" if cls else "learning_rate")
     is_schedule_free = hasattr(cls, "train") and hasattr(cls, "eval")
     return is_schedule_free or (isinstance(rate, int | float) and rate >= 1)
+
+
+def _takes_no_learning_rate(config: TrainHyperParams) -> bool:
+    """Under dmuon with both of its own, the key would only change what `min_lr` is a share of."""
+    has_both = stated_keys(config.optimizer) >= {"muon_lr", "adamw_lr"}
+    return has_both or _sets_own_learning_rate(config)
 
 
 def _needs_no_schedule(config: TrainHyperParams) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -64,6 +64,9 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self._use_average, self._holds_average = use_average, False
         self._logged_update = 0
         self._built_from: OptimizerConfig | None = None
+        self._built: weakref.ref[Optimizer] | None = None
+        self._predecessor: Optimizer | None = None
+        """The optimizer of an earlier training, whose state the next one goes on with."""
         self._partitioned: PartitionedOptimizer | None = None
         super().__init__(*args, **kwargs)
         self._refuse_other_optimizers()
@@ -75,7 +78,12 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
 
     def _refuse_other_optimizers(self) -> None:
         others = self.optimizer, self.lr_scheduler, self.optimizer_cls_and_kwargs
-        if any(others) and self._built_from is None:
+        if self._built is None:
+            is_other = any(others)
+        else:  # DeepSpeed wraps ours in classes of its own.
+            is_other = bool(self.optimizer) and innermost(self.optimizer) is not self._built()
+            is_other &= not self.is_deepspeed_enabled
+        if is_other:
             raise ValueError("optim_config builds the optimizer and the scheduler. Pass no others.")
 
     def _read_arguments(self) -> None:
@@ -88,17 +96,20 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         if self.optim_config is shown:
             self._stated = training_arguments.with_edits(self._stated, as_shown, shown)
         else:
-            self._stated = load_config(self.optim_config)
+            self._stated, self._built_from = load_config(self.optim_config), None
 
     @contextlib.contextmanager
     def _training(self, trial: Any) -> Iterator[None]:
         searched = self._searched_arguments(trial)
         self._refuse_other_optimizers()
         self._take_edits()
-        training_arguments.refuse_search(searched, self._stated, self.args)
+        training_arguments.refuse_search(searched, self._stated, self.args, self.model)
         self._read_arguments()
         training_arguments.report_unused(self._stated, self.args)
-        if self.optim_config.optimizer != self._built_from:
+        now, before = self.optim_config.optimizer, self._built_from
+        if self.optimizer and now != before:
+            if before and before.optimizer_type == now.optimizer_type and not self._partitioned:
+                self._predecessor = innermost(self.optimizer)
             self.optimizer = None
         self._holds_average, self._logged_update = False, 0
         limit = self.args.max_grad_norm
@@ -107,9 +118,9 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         finally:
             self.args.max_grad_norm = limit
 
-    def _searched_arguments(self, trial: Any) -> Iterable[str]:
+    def _searched_arguments(self, trial: Any) -> list[str]:
         if trial is None or self.hp_search_backend is None:
-            return ()
+            return []
         if self.hp_search_backend == "optuna":  # A trial repeats what it has suggested.
             trial = cast(Any, self).hp_space(trial)
         return list(getattr(trial, "assignments", trial))
@@ -134,7 +145,10 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                 )
             if isinstance(optimizer, RuleOptimizer):
                 optimizer.register_load_state_dict_pre_hook(plain.name_params)
-            self.optimizer = optimizer
+            if predecessor := self._predecessor:
+                self._predecessor = None
+                optimizer.load_state_dict(predecessor.state_dict())
+            self.optimizer, self._built = optimizer, weakref.ref(optimizer)
             self._built_from = copy.deepcopy(self.optim_config.optimizer)
         return cast(Optimizer, self.optimizer)
 

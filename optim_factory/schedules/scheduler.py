@@ -138,7 +138,7 @@ class Scheduler(SchedulerBase):
         precedence.report(saved.differences, "The schedule differs")
         precedence.record_start(resume.values_of(saved.recipe))
         vars(self).update(attributes, config=saved.recipe.config, _recipe=saved.recipe)
-        self._edited = saved.edited
+        self._edited, self._updates_since_step = saved.edited, 0
         self._skips = SkipWatch(saved.is_due)
         self._ramps.restart(
             saved.followers, precedence.takes("ramps") or precedence.takes("lr_groups")

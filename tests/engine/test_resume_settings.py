@@ -200,6 +200,18 @@ def test_a_key_that_goes_to_another_packages_class_takes_effect_too():
         resumed(run, config(0.5, resume_settings="checkpoint"))
 
 
+def test_another_packages_optimizer_takes_groups_that_were_split():
+    run = trained(keys := {"optimizer_type": "torch.optim.NAdam", **FIRST})
+    model, optimizer = twin = resumed(run, keys | {"no_decay_1d": True})
+    assert settings(twin, "weight_decay") == settings(
+        start(keys | {"no_decay_1d": True}), "weight_decay"
+    )
+    for ours, theirs in zip(model.parameters(), run[0].parameters(), strict=True):
+        assert_same_bits(optimizer.state[ours], run[1].state[theirs])
+    with pytest.raises(CheckpointError, match="2 parameter groups, and this optimizer 1"):
+        resumed(twin, keys)
+
+
 def test_a_new_routing_cannot_take_effect():
     run = trained(keys := {"optimizer_type": "muon"})
     with pytest.raises(CheckpointError, match=r"up\.weight: its algorithm is muon, not adamw"):

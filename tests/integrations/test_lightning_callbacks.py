@@ -149,6 +149,7 @@ def test_a_thawed_backbone_follows_the_callback_under_a_schedule_too(keys):
     assert rates == [pytest.approx(each) for each in control]
 
 
+@pytest.mark.filterwarnings("error:The schedule counts updates")
 @pytest.mark.parametrize("warmup", [0, 3])
 @pytest.mark.parametrize("keys", ["torch", "no_decay_1d", "muon"])
 def test_the_learning_rate_that_the_finder_sets_is_the_schedules_peak(keys, warmup):

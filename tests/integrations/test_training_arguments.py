@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.hyperparameter_search import ALL_HYPERPARAMETER_SEARCH_BACKENDS
 from transformers.trainer_utils import HPSearchBackend
 
-from optim_factory import ConfigError, load_config, save_config
+from optim_factory import ConfigError, MuonConfig, load_config, save_config
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from tests.integrations.support import toy, watch
 from tests.integrations.test_transformers import fresh_model, trainer
@@ -69,7 +69,12 @@ def test_an_empty_config_trains_as_the_plain_trainer(changes):
         ("optimizer", {"optimizer_type": "adagrad"}, {}, {"optim": "adagrad"}),
         ("optimizer", {"optimizer_type": "torch.optim.AdamW"}, {}, {}),
         ("scheduler", {"scheduler_type": "linear"}, {"lr_scheduler_type": "constant"}, {}),
-        ("scheduler", {"scheduler_type": "linear"}, {"lr_scheduler_kwargs": {"last": 1}}, {}),
+        (
+            "scheduler",
+            {"scheduler_type": "linear"},
+            {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"last": 1}},
+            {},
+        ),
         ("scheduler", {"warmup_ratio": 0.5, "lr_start": 0}, {}, {"warmup_steps": 4}),
         (
             "scheduler",
@@ -185,6 +190,37 @@ def test_a_second_training_keeps_the_clip_and_the_moments():
     for _ in range(2):
         assert_same_run(watch(ours.train), watch(control.train))
     assert args.max_grad_norm == 7.0
+
+
+def test_it_keeps_the_moments_also_where_an_argument_has_changed():
+    ours, control = trainer({}, arguments(**ALL)), plain(arguments(**ALL))
+    for each in (ours, control):
+        each.train()
+        each.args.max_grad_norm = 2.0
+    assert_same_run(watch(ours.train), watch(control.train))
+    ours.optimizer = torch.optim.SGD(ours.model.parameters())
+    with pytest.raises(ValueError, match="Pass no others"):
+        ours.train()
+
+
+def test_an_edit_states_the_keys_that_it_assigns_and_no_others():
+    ours = trainer({"optimizer": {"eps": 0.5}}, args := arguments(**ALL))
+    ours.optim_config.optimizer = MuonConfig(momentum=0.8)
+    group = ours.create_optimizer().param_groups[0]
+    assert (group["lr"], group["momentum"], group["eps"]) == (0.01, 0.8, 1e-2)
+    ours.optim_config.optimizer.learning_rate, args.learning_rate = 0.01, 1e-5
+    assert max(watch(ours.train).rates) == 0.01
+
+
+def test_options_of_the_very_type_that_the_config_states_are_not_dropped():
+    args = arguments(optim="sgd", optim_args="momentum=0.9")
+    with pytest.raises(ConfigError, match=r"optim_args.*write what it says in optim_config"):
+        trainer({"optimizer": {"optimizer_type": "sgd"}}, args)
+
+
+def test_dmuon_with_both_of_its_learning_rates_takes_none_from_the_arguments():
+    keys = {"optimizer_type": "dmuon", "muon_lr": 0.02, "adamw_lr": 1e-3}
+    assert optimizer_keys(keys, learning_rate=1e-5).learning_rate == 1e-4
 
 
 def test_the_clip_is_given_back_after_a_failure():
@@ -313,6 +349,11 @@ def test_a_search_runs_the_plain_trainers_trials(backend, monkeypatch):
         ({"optimizer": {"optimizer_type": "torch.optim.Adadelta"}}, "learning_rate", "not take"),
         ({"scheduler": {"warmup_ratio": 0.1}}, "warmup_steps", "sets warmup_ratio"),
         ({"seed": 42}, "seed", "sets seed"),
+        (
+            {"optimizer": {"lr_groups": [{"name": "all", "match": ".*", "lr": 1}]}},
+            "learning_rate",
+            "its own lr",
+        ),
     ],
 )
 def test_a_search_over_an_argument_without_effect_is_refused(cfg, name, reason, monkeypatch):

@@ -59,6 +59,20 @@ def test_the_embedding_stays_under_muon(form, by, is_named, tmp_path):
     assert_same_bits(weights(twin), weights(model))
 
 
+def test_a_lambda_lr_that_a_trainer_built_before_the_load_goes_on():
+    model, twin = network(), network()
+    optimizers = as_released(model, False), Muon(by_dimensions(twin, False), lr=0.01)
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(o, lambda t: 0.5**t) for o in optimizers]
+    train(model, optimizers[0], range(2), schedulers[0])
+    twin.load_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="another algorithm"):
+        optimizers[1].load_state_dict(optimizers[0].state_dict())
+    schedulers[1].load_state_dict(schedulers[0].state_dict())
+    for each, optimizer, scheduler in zip((model, twin), optimizers, schedulers, strict=True):
+        train(each, optimizer, range(2, 4), scheduler)
+    assert_same_bits(weights(twin), weights(model))
+
+
 def test_groups_that_differ_in_another_way_are_not_paired_by_shape():
     model = network()
     groups = [{"params": part.parameters()} for part in model.children()]

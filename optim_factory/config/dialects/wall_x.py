@@ -10,10 +10,13 @@ import dataclasses
 import re
 from typing import Any
 
+from omegaconf import DictConfig
+
+from optim_factory._compat import root_of
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import Entry, Reading
-from optim_factory.config.tree import Document, KeyPath, Origins, children, lookup
+from optim_factory.config.tree import Document, KeyPath, Origins, children, from_node, lookup
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError, folded, logger
 
@@ -42,10 +45,11 @@ _TYPES = {
 }
 
 
-def marked(document: Document, dialect: str) -> Document:
+def marked(document: Document, source: object, dialect: str) -> Document:
     """The document, with its keys marked if it is wall-x's. Its config objects come marked."""
     is_named = dialect == "wall_x" and not document.classes
-    if dialect != "native" and not (is_named or _has_its_sections(document.data)):
+    whole = from_node(root_of(source)) if isinstance(source, DictConfig) else document.data
+    if dialect != "native" and not (is_named or _has_its_sections(children(whole))):
         return document
     origins = {k: at._replace(is_wall_x=dialect != "native") for k, at in document.origins.items()}
     return dataclasses.replace(document, origins=origins)

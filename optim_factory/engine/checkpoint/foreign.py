@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from optim_factory.engine.groups import write_settings
 from optim_factory.engine.run_start import Precedence, RunStart
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
-from optim_factory.errors import changed_settings
+from optim_factory.errors import CheckpointError, changed_settings
 
 
 def add_record(groups: Sequence[Group]) -> None:
@@ -80,10 +81,17 @@ def resume_settings(
     loaded: list[Group], live: Sequence[Group], beside: Progress, timeline: Timeline
 ) -> list[Group]:
     """The saved groups for torch to load, with the settings for which the config holds."""
-    if (start := timeline.start) is None or len(loaded) != len(live):
+    if (start := timeline.start) is None or not loaded:
         return loaded
     records = beside.get("start") or [json.loads(group.get(RECORD, "{}")) for group in loaded]
     precedence = Precedence(start.resume_settings, start, records[0].get("config"))
+    if (split := _split_as(live, loaded)) is not None:
+        loaded, records = [group for _, group in split], [records[index] for index, _ in split]
+    if len(loaded) != len(live):
+        raise CheckpointError(
+            f"The checkpoint has {len(loaded)} parameter groups, and this optimizer {len(live)}, "
+            "so nothing was loaded. Build it with the groups and no-decay keys that wrote it."
+        )
     named = {"lr", "initial_lr", "weight_decay", *start.values, *start.values.get("args", ())}
     resumed = []
     for index, (theirs, group, record) in enumerate(zip(loaded, live, records, strict=True)):
@@ -102,3 +110,23 @@ def resume_settings(
     write_settings(loaded, [group.settings for group in resumed])
     record_resume(timeline, loaded, resumed, precedence)
     return loaded
+
+
+def _split_as(live: Sequence[Group], saved: Sequence[Group]) -> list[tuple[int, Group]] | None:
+    """Where each live group is a part of a saved one: that one's index, and that part of it."""
+    places = {
+        name: (index, key)
+        for index, group in enumerate(saved)
+        for name, key in zip(group.get("param_names", ()), group["params"], strict=False)
+    }
+    names = [group.get("param_names", ()) for group in live]
+    if len(live) <= len(saved) or sorted(places) != sorted(itertools.chain(*names)):
+        return None
+    parts = []
+    for group, own in zip(live, names, strict=True):
+        if len(indices := {places[name][0] for name in own}) != 1:
+            return None
+        members = {key: group[key] for key in group.keys() & {"name", "param_names"}}
+        members["params"] = [places[name][1] for name in own]
+        parts.append((min(indices), saved[min(indices)] | members))
+    return parts

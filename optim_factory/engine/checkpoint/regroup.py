@@ -92,8 +92,8 @@ def _groups(saved: Saved, live: Live, follows_config: bool) -> list[Group] | Non
     what = f"another algorithm for {listed(p.name for p in moved)}" if moved else "other groups"
     warn(
         f"The checkpoint has {what} than the plan has now, and the run goes on with the "
-        "checkpoint's. `explain` shows what a new run would get. Build one of torch's schedulers "
-        "after this load, since it counts the groups."
+        "checkpoint's. `explain` shows what a new run would get. If a scheduler of torch's has "
+        "a setting for each group, build it after this load."
     )
     as_saved = {info.name for info in (moved if follows_config else known)}
     old, new = defaultdict(list), defaultdict(list)

@@ -84,7 +84,7 @@ def record_resume(
     """Once a load has succeeded."""
     how.record_start()
     differences = (difference for each in resumed for difference in each.differences)
-    timeline.has_new_rates = any(d.setting == "lr" and d.is_taken for d in differences)
+    timeline.needs_rebase |= any(d.setting == "lr" and d.is_taken for d in differences)
     if start := timeline.start:
         for index, (group, each) in enumerate(zip(groups, resumed, strict=True)):
             start.set_group(index, group, each.configured)

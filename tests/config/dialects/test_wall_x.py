@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 
 from optim_factory import (
     ConfigError,
@@ -160,3 +161,11 @@ def test_a_checkpoint_from_before_the_dialect_loads():
         for old, new in zip(*runs, strict=True):
             new.load_state_dict(copy.deepcopy(old.state_dict()))
     torch.testing.assert_close(*(optimizer.state_dict()["state"] for _, optimizer, _ in runs))
+
+
+def test_a_section_of_its_file_is_still_its_own():
+    node = OmegaConf.create({**SECTIONS, "hyperparams": {"optimizer": DMUON}})
+    named = load_config(DMUON, dialect="wall_x")
+    for source in (node.hyperparams, node.hyperparams.optimizer, named):
+        groups = build_optimizer(net(), source).param_groups
+        assert {g["algorithm"]: (g["lr"], g["weight_decay"]) for g in groups} == THEIRS
