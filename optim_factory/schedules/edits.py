@@ -7,7 +7,7 @@ import weakref
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from optim_factory._compat import SchedulerBase, had_torchs_scheduler
+from optim_factory._compat import SchedulerBase, had_torchs_scheduler, step_depth
 from optim_factory.engine.schedulers import innermost, schedulers_of
 from optim_factory.engine.table import Group
 
@@ -44,6 +44,8 @@ class EditWatch:
             if group is noted and "initial_lr" in group
             if (_read(group["lr"]), _read(group["initial_lr"])) != (rate, initial)
         }
+        if edits and step_depth(innermost(scheduler.optimizer)) > 1:
+            return {}  # The optimizer has written them itself, before calling super().step().
         if edits and self._is_a_peers_write(scheduler):
             self._written = []
             return {}

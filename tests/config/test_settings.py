@@ -27,7 +27,7 @@ from tests.config.helpers import refusal, write
 
 DEFAULTS = {
     TrainHyperParams: {"num_epoch": 1, "batch_size_per_gpu": 1, "seed": 42},
-    OptimizerConfig: {"learning_rate": 1e-4, "max_grad_norm": 1.0, "precision": "native"},
+    OptimizerConfig: {"learning_rate": 1e-4, "max_grad_norm": 1.0, "precision": "auto"},
     AdamWConfig: {"betas": (0.9, 0.98), "weight_decay": 1e-8, "eps": 1e-8, "fused": True},
     MuonConfig: {"betas": (0.9, 0.95), "weight_decay": 0, "momentum": 0.95, "ns_steps": 5},
     DMuonConfig: {"muon_lr": 0.02, "adamw_lr": 1e-3, "adamw_weight_decay": 0.01},

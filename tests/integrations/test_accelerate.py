@@ -89,10 +89,11 @@ def test_float16_weights_train_under_a_scaler(precision, limit):
     assert [scale for _, scale in trace] == [32, 16] + [8] * 8
     rates = iter(rate for rate, _ in trace[2:])
 
-    def at_the_same_rates(model):
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01, **ADAMW | {"eps": 0.1})
-        optimizer.register_step_pre_hook(lambda o, *_: o.param_groups[0].update(lr=next(rates)))
-        return optimizer
+    class AtTheSameRates(torch.optim.AdamW):
+        def step(self, closure=None):
+            self.param_groups[0]["lr"] = next(rates)
+            return super().step(closure)
 
-    _, control = three_overflows(at_the_same_rates)
+    keys = ADAMW | {"eps": 0.1}
+    _, control = three_overflows(lambda model: AtTheSameRates(model.parameters(), 0.01, **keys))
     torch.testing.assert_close(weights, control, check_dtype=False, rtol=0, atol=2e-3)

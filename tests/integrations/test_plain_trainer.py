@@ -72,8 +72,9 @@ def test_our_run_goes_on_under_a_plain_trainer(run):
 
 def test_the_warnings_of_our_own_schedules_load_get_through():
     finish(make(changes=COSINE, cfg={}, out="ours"))
+    keeping = {"optimizer": {"resume_settings": "checkpoint"}}
     with pytest.warns(UserWarning, match="num_warmup_steps: 2 in the checkpoint, 3 here"):
-        finish(make(changes=COSINE | {"warmup_steps": 3}, cfg={}), "ours/checkpoint-4")
+        finish(make(changes=COSINE | {"warmup_steps": 3}, cfg=keeping), "ours/checkpoint-4")
 
 
 def test_a_schedule_that_leaves_the_plain_trainers_is_reported():

@@ -143,6 +143,8 @@ def test_an_optimizers_own_write_is_no_edit():
     class Halving(torch.optim.SGD):
         def step(self):
             self.param_groups[0]["lr"] /= 2
+            super().step()
 
+    sgd(1.0)  # With that, torch runs the hooks around both steps.
     scheduler = build_scheduler(Halving([torch.zeros(1)], lr=1.0), LINEAR)
     assert used(scheduler, 6) == close(factor / 2 for factor in CURVE[:6])

@@ -158,7 +158,7 @@ ARCHAI = {"lr_scheduler_warmup_steps": 2}
     ],
 )
 def test_a_default_horizon_gives_way_to_the_callers(default, given):
-    expected = rates_of(load_config(given), 20, num_training_steps=99)
+    expected = rates_of(load_config(given), 20, num_training_steps=9)
     config = pickle.loads(pickle.dumps(load_config(default)))
     assert rates_of(config, 20, num_training_steps=20) == expected
     assert rates_of(config, 20) != expected
@@ -197,6 +197,6 @@ def test_a_refused_checkpoint_is_told_how_to_restore_the_old_reading(source, as_
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with pytest.raises(CheckpointError) as caught:
-            resume(source)
+            resume(load_config(source, {"optimizer": {"resume_settings": "checkpoint"}}))
     overrides = ast.literal_eval(re.search("overrides=(.*)", str(caught.value))[1])
     resume(load_config(source, overrides=overrides))

@@ -136,7 +136,8 @@ def assert_follows_the_oracle(backend, name, shards, rule=None):
             rounding = torch.finfo(actual.dtype).eps
             atol = 2e-6 + (rounding / 4 if backend.name == "npu" else 0)
             is_moment = any(actual is moment for moment in shard.moments)
-            if shard.noise and is_moment and RULES[name][0].jitters and backend.name != "triton":
+            on_torch = {kernel for _, kernel in backend.ran} != {"triton"}
+            if shard.noise and is_moment and RULES[name][0].jitters and on_torch:
                 rounding *= 2.4  # The largest factor, and the rounding after it.
             torch.testing.assert_close(actual.cpu().double(), exact, rtol=rounding, atol=atol)
         if direction is not None:
