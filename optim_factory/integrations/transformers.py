@@ -19,6 +19,7 @@ from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import OptimizerConfig, load_config
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.engine.optimizer import RuleOptimizer
+from optim_factory.engine.schedulers import innermost
 from optim_factory.engine.state import AVERAGE
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
@@ -27,7 +28,6 @@ from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimize
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
 from optim_factory.schedules import build_scheduler
-from optim_factory.schedules.optimizers import innermost
 
 try:
     from transformers import Trainer, TrainerCallback

@@ -11,7 +11,7 @@ from optim_factory.engine.groups import GroupRules
 from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.engine.options import Options
 from optim_factory.engine.run_start import RunStart
-from optim_factory.engine.schedulers import innermost as innermost
+from optim_factory.engine.schedulers import innermost
 from optim_factory.engine.table import Group
 from optim_factory.engine.timeline import Timeline
 from optim_factory.plan import ParamPlan

@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from optim_factory._compat import SchedulerBase
 from optim_factory.config.provenance import offering_former_reading
 from optim_factory.engine.run_start import Precedence, RunStart
+from optim_factory.engine.schedulers import innermost
 from optim_factory.errors import CheckpointError, ConfigError, logger, warn
 from optim_factory.schedules import optimizers, resume, state
 from optim_factory.schedules.edits import EditWatch
 from optim_factory.schedules.hooks import WeakClock, add_hook
-from optim_factory.schedules.optimizers import group_name, innermost, timeline_of
+from optim_factory.schedules.optimizers import group_name, timeline_of
 from optim_factory.schedules.ramp_checks import check_followed, check_ramps
 from optim_factory.schedules.ramping import RampWriter
 from optim_factory.schedules.recipe import Recipe
@@ -28,8 +29,8 @@ _UPDATES_BEFORE_WARNING = 3
 class Scheduler(SchedulerBase):
     """Sets every group's rate to its `initial_lr` times its schedule's multiplier, and the ramps.
 
-    No value is carried from one update to the next, so the update index alone resumes a run.
-    `build_scheduler` makes one.
+    Each value is a function of the update index and of any edit of a group's `lr`, so a resumed
+    run is exact. `build_scheduler` makes one.
     """
 
     _is_stage = False

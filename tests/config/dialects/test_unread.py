@@ -178,7 +178,7 @@ V1 = {"model": "m", "optim_config": {"name": "muon"}, "learning_rate": 0.5}
 LLM = {"lr": 0.5, "max_steps": 9, "min_lr": 0.1}
 
 
-@pytest.mark.filterwarnings("ignore:.*(ignores these keys|is not read)", "error:.*differ")
+@pytest.mark.filterwarnings("ignore:.*is not read", "error:.*differ")
 @pytest.mark.parametrize(
     ("source", "as_released"),
     [
