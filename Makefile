@@ -3,7 +3,7 @@ PYTHON ?= python3
 MICROMAMBA ?= micromamba
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/optim_kernels/cpu/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/optim_kernels/backends/cpu/csrc/*)
 PARALLEL := -n 2 --dist loadfile
 MAIN_TESTS := -m "not gpu and not llamafactory and not packaging and not stacks"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("kernels/optim_kernels/cpu/csrc")
+SOURCES = Path("kernels/optim_kernels/backends/cpu/csrc")
 FLAGS = ["-std=gnu11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 INSTRUCTION_SETS = {"plain": []}
 if platform.machine() == "x86_64":
@@ -32,7 +32,7 @@ has_stable_abi = not sysconfig.get_config_var("Py_GIL_DISABLED")
 setup(
     ext_modules=[
         Extension(
-            f"optim_kernels.cpu._{name}",
+            f"optim_kernels.backends.cpu._{name}",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             extra_compile_args=FLAGS + flags,

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks import shapes
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import probes
-from optim_kernels.devices import default_device
+from optim_kernels.backends.devices import default_device
 
 
 @dataclass

@@ -19,8 +19,8 @@ from optim_factory.distributed.exchange import routes
 from optim_factory.distributed.layouts import Layouts
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.plan import MatrixView
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import make_recipe
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import make_recipe
 
 DEVICE = torch.device("cuda")
 

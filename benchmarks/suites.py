@@ -17,8 +17,8 @@ from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_c
 from optim_factory.cli.bench.baselines import Baseline, deepspeed_baselines, plain_newton_schulz
 from optim_factory.cli.bench.steps import floor, plain_seconds
 from optim_kernels import orthogonalize
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
+from optim_kernels.newton_schulz.iteration import make_recipe
 
 _SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "offload", "int8", "scaling")
 _UNGUARDED = {"max_grad_norm": 0, "skip_nonfinite": False}

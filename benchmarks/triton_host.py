@@ -18,7 +18,8 @@ from triton.runtime import JITFunction
 
 from benchmarks import host_time, shapes
 from optim_factory import build_optimizer
-from optim_kernels import backend, selection, triton
+from optim_kernels.backends import selection, triton
+from optim_kernels.backends.portable import backend
 
 SHRINK = 16  # Of each side, and the batches' bytes with it, so that the batches stay the same.
 launches = Counter()

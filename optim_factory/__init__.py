@@ -11,11 +11,10 @@ from optim_factory.config import (
     save_config,
     setting,
 )
-from optim_factory.engine.building import register_rule
-from optim_factory.engine.classes import register_optimizer_class
-from optim_factory.engine.rule import MatrixRule, ParamView, Rule, StateSpec
 from optim_factory.errors import CheckpointError, ConfigError, OptimFactoryWarning
 from optim_factory.factory import build_optimizer, explain, freeze
+from optim_factory.optimizer.building import register_rule
+from optim_factory.optimizer.foreign.classes import register_optimizer_class
 from optim_factory.plan import Plan
 from optim_factory.registry import (
     register_optimizer,
@@ -25,6 +24,7 @@ from optim_factory.registry import (
     registered_optimizers,
     registered_schedulers,
 )
+from optim_factory.rules.base import MatrixRule, ParamView, Rule, StateSpec
 from optim_factory.schedules import build_scheduler
 from optim_factory.schedules.constant import ConstantSchedulerConfig
 from optim_factory.schedules.cosine import CosineSchedulerConfig
@@ -42,7 +42,6 @@ from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedul
 from optim_factory.rules.muon import MuonConfig
 
 # isort: split
-from optim_factory import _moved
 from optim_factory import registry as _registry
 from optim_factory.drop_in import AdamW, Muon
 from optim_factory.rules.adafactor import AdafactorConfig
@@ -55,6 +54,9 @@ from optim_factory.rules.lamb import JitLambConfig, LambConfig
 from optim_factory.rules.lion import LionConfig
 from optim_factory.rules.normuon import NorMuonConfig
 from optim_factory.rules.sgd import SgdConfig
+
+# isort: split
+from optim_factory import old_pickles as old_pickles
 
 __all__ = [
     "AdafactorConfig",
@@ -123,4 +125,3 @@ _SCHEDULES = """
 """
 _registry.OPTIMIZERS.reserve(_RULES.split())
 _registry.SCHEDULERS.reserve(_SCHEDULES.split())
-_moved.add_old_names({name: globals()[name] for name in __all__})

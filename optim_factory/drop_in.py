@@ -10,16 +10,16 @@ from torch.optim.optimizer import ParamsT
 
 from optim_factory._compat import calling_zero
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.engine.building import OPTIMIZER_CLASSES
-from optim_factory.engine.groups import listed_group, with_views
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.options import OptionKeys, Options
-from optim_factory.engine.table import Group
-from optim_factory.engine.torch_keys import translate_muon
+from optim_factory.optimizer.building import OPTIMIZER_CLASSES
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import OptionKeys, Options
+from optim_factory.optimizer.params.groups import listed_group, with_views
+from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.params.torch_keys import translate_muon
 from optim_factory.plan import make_plan, named_parameters
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules import adamw, muon
-from optim_kernels.coefficients import Coefficients
+from optim_kernels.newton_schulz.coefficients import Coefficients
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

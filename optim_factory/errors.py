@@ -9,7 +9,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from optim_kernels.selection import OptimFactoryWarning as OptimFactoryWarning
+from optim_kernels.backends.selection import OptimFactoryWarning as OptimFactoryWarning
 
 logger = logging.getLogger("optim_factory")
 

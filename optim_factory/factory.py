@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory._compat import device_types, local
+from optim_factory.checkpoint.run_start import RunStart
+from optim_factory.checkpoint.settings import record_groups
 from optim_factory.config import (
     MatrixKeys,
     OptimizerConfig,
@@ -23,25 +25,23 @@ from optim_factory.config import (
 from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.engine.checkpoint.settings import record_groups
-from optim_factory.engine.foreign import StepHooks
-from optim_factory.engine.foreign_checks import refuse_engine_options, refuse_unread_keys
-from optim_factory.engine.matrix_step import recipe_of
-from optim_factory.engine.model_watch import ModelWatch
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.options import Options
-from optim_factory.engine.pieces import name_pieces
-from optim_factory.engine.replanning import Replanner
-from optim_factory.engine.run_start import RunStart
-from optim_factory.engine.state import NARROW
-from optim_factory.engine.timeline import Timeline
 from optim_factory.errors import ConfigError, warn
+from optim_factory.optimizer.foreign.checks import refuse_engine_options, refuse_unread_keys
+from optim_factory.optimizer.foreign.optimizer import StepHooks
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.model_watch import ModelWatch
+from optim_factory.optimizer.params.replanning import Replanner
+from optim_factory.optimizer.params.split_groups import name_pieces
+from optim_factory.optimizer.state.tensors import NARROW
+from optim_factory.optimizer.step.matrix import recipe_of
+from optim_factory.optimizer.timeline import Timeline
 from optim_factory.plan import Plan
 from optim_factory.plan.checks import lacks_blocks
 from optim_factory.plan.planner import find_local
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules import describe_recipe, ramped_keys
-from optim_kernels.backend import Backend
+from optim_kernels.backends.portable.backend import Backend
 
 
 def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | None = None) -> Plan:
@@ -130,7 +130,7 @@ def freeze(model: nn.Module, cfg: Any) -> None:
 
 
 def timeline_of(plan: Plan, hyperparams: TrainHyperParams) -> Timeline:
-    groups = copy.deepcopy(hyperparams.optimizer._groups())
+    groups = copy.deepcopy(hyperparams.optimizer.lr_groups or [])
     return Timeline(plan.params, groups, ramped_keys(hyperparams))
 
 

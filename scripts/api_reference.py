@@ -6,9 +6,9 @@ import re
 import optim_factory
 import optim_kernels
 from optim_factory.config.settings import Settings
-from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.integrations import deepspeed
 from optim_factory.integrations.transformers import ConfiguredTrainer
+from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.schedules import Scheduler
 
 PREFACE = """\

@@ -16,8 +16,8 @@ from benchmarks.suites import newton_schulz_case
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
 from optim_factory.cli.bench.baselines import muon_baseline, plain_newton_schulz
-from optim_kernels.backend import Backend
-from optim_kernels.selection import select
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.backends.selection import select
 
 Orthogonalize = Callable[[Tensor], Tensor]
 

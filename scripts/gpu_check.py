@@ -23,10 +23,10 @@ import torch
 from optim_factory import ConfigError, setting
 from optim_factory.cli.bench import BenchSettings, Result, load_settings, measure
 from optim_factory.cli.bench.probes import describe_machine
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
 from scripts import gpu_cases
-from tests.engine import support
 from tests.kernels.accelerators import checks
+from tests.optimizer import support
 
 ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = {"cuda": "triton", "npu": "npu", "cpu": "auto"}
@@ -126,7 +126,12 @@ def sweep(device: torch.device, deadline: float) -> Section:
         notes += (f"- {_word(False)}: {tiling} is wrong on {n}×{k}." for tiling in timings.wrong)
     header = ["Product", "Best", "ms", "Gain on the default", "Gain on GEMM and mirror"]
     entry = gpu_sweep.entry(torch.cuda.get_device_capability(device), found)
-    paste = ["Append this to kernels/optim_kernels/triton/tilings.py:", "", "```python", *entry]
+    paste = [
+        "Append this to kernels/optim_kernels/backends/triton/tilings.py:",
+        "",
+        "```python",
+        *entry,
+    ]
     passed = not any(timings.wrong for timings in found.values())
     return Section(passed, [*_table(header, rows), "", *paste, "```", "", *notes])
 

@@ -1,4 +1,4 @@
-"""Times each tiling of the Triton product on this GPU, for `optim_kernels.triton.tilings.TUNED`."""
+"""Times each tiling of the Triton product on this GPU, for `TUNED` in the Triton back end."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
-from optim_kernels import torch_ops
-from optim_kernels.backend import DEVICE_BATCH_BYTES
-from optim_kernels.triton.symmetric import symmetric
-from optim_kernels.triton.tilings import DEFAULT, Tiling
+from optim_kernels.backends.portable import torch_ops
+from optim_kernels.backends.portable.backend import DEVICE_BATCH_BYTES
+from optim_kernels.backends.triton.symmetric import symmetric
+from optim_kernels.backends.triton.tilings import DEFAULT, Tiling
 
 # Rows, columns, depth, warps and stages. The ordering is an argument, so it needs no other build.
 BUILDS = [

@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 
 def cpu_kernels():
     try:
-        instruction_sets = importlib.import_module("optim_kernels.cpu").instruction_sets()
+        instruction_sets = importlib.import_module("optim_kernels.backends.cpu").instruction_sets()
     except ImportError:
         instruction_sets = []
     return ["portable", *(f"cpu/{name}" for name in instruction_sets)]

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_compat", "errors", "registry", "config", "plan", "distributed", "engine"]
-LAYERS += ["schedules", "factory", "rules", "drop_in", "_moved", "__init__"]
+LAYERS = ["_compat", "errors", "registry", "config", "frameworks", "plan"]
+LAYERS += ["distributed", "rules", "optimizer", "checkpoint", "schedules", "factory", "drop_in"]
+LAYERS += ["old_pickles", "__init__"]
 EDGES = ["integrations", "cli"]
 ORDER = ["optim_kernels", *(f"optim_factory.{name}" for name in (*LAYERS, *EDGES))]
 REQUIRED = {*sys.stdlib_module_names, "torch", "typing_extensions"}

@@ -1,6 +1,6 @@
 """Optimizer kernels: tensors in, tensors out. Only the names exported here are public."""
 
 from optim_kernels.api import orthogonalize
-from optim_kernels.selection import BackendUnavailable
+from optim_kernels.backends.selection import BackendUnavailable
 
 __all__ = ["BackendUnavailable", "orthogonalize"]

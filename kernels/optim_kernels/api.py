@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from optim_kernels.backend import direction_dtype
-from optim_kernels.coefficients import Coefficients
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.selection import select
+from optim_kernels.backends.portable.backend import direction_dtype
+from optim_kernels.backends.selection import select
+from optim_kernels.newton_schulz.coefficients import Coefficients
+from optim_kernels.newton_schulz.iteration import make_recipe
 
 
 @torch.no_grad()

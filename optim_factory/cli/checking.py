@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import Entry, origins_of, readings_of
-from optim_factory.engine import classes
-from optim_factory.engine.foreign_checks import refuse_engine_options
-from optim_factory.engine.groups import GroupRules
-from optim_factory.engine.options import Options
-from optim_factory.engine.stateful import check_options
+from optim_factory.optimizer.foreign import classes
+from optim_factory.optimizer.foreign.checks import refuse_engine_options
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import GroupRules
+from optim_factory.optimizer.stateful import check_options
 from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules.build import build_recipe

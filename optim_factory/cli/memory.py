@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.table import Group
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.params.table import Group
 from optim_factory.plan import Plan, param_groups
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adafactor import AdafactorConfig
@@ -103,7 +103,7 @@ def _estimate(
         sizes: dict[Tensor, int] | None = optimizer._state_bytes(config)
     else:
         sizes = _state_after_a_step(optimizer)
-        if sizes and config._shared_key("weight_average"):  # The hooks keep it in 32 bits or more.
+        if sizes and config.weight_average:  # The hooks keep it in 32 bits or more.
             sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
     states = (_share(sizes[p], p, ranks) * n for p, n in copies.items()) if sizes else ()
     weights = (_stand_in(param, dtype) for param in model.parameters())

@@ -8,9 +8,7 @@ import typing
 from collections.abc import Iterable
 from typing import Any
 
-from optim_factory.config import dialects
-from optim_factory.config.command_line import flag_name
-from optim_factory.config.dialects import unsupported, wall_x
+from optim_factory import frameworks as dialects
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.ignoring import ignoring
@@ -25,7 +23,6 @@ from optim_factory.config.merging import (
 )
 from optim_factory.config.provenance import blame_origins, remember
 from optim_factory.config.scheduler import SPELLINGS
-from optim_factory.config.scripts import SAME_AS, settle
 from optim_factory.config.sources import read_source
 from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.tree import (
@@ -42,6 +39,9 @@ from optim_factory.config.tree import (
 )
 from optim_factory.config.values import build, choose, field_types, under, unknown_key
 from optim_factory.errors import ConfigError, listed
+from optim_factory.frameworks import unsupported, wall_x
+from optim_factory.frameworks.scripts.command_line import flag_name
+from optim_factory.frameworks.scripts.reading import SAME_AS, settle
 
 _LOOP_KEYS = field_types(TrainHyperParams).keys() - SECTIONS.keys()
 

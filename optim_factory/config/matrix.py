@@ -10,7 +10,7 @@ from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import Settings, at_most_one, setting
 from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS
-from optim_kernels import coefficients
+from optim_kernels.newton_schulz import coefficients
 
 
 @dataclass

@@ -17,11 +17,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from optim_factory import _compat
 from optim_factory.config import composing, files, interpolation
-from optim_factory.config.command_line import read_argv
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.provenance import blame_origins, origins_of
-from optim_factory.config.scripts import read_script
 from optim_factory.config.settings import Settings
 from optim_factory.config.tree import (
     CHARACTERS_PER_VALUE,
@@ -35,6 +33,8 @@ from optim_factory.config.tree import (
     literal,
 )
 from optim_factory.errors import ConfigError
+from optim_factory.frameworks.scripts.command_line import read_argv
+from optim_factory.frameworks.scripts.reading import read_script
 
 
 def read_source(source: object) -> Document:

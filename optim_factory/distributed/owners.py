@@ -15,8 +15,8 @@ from optim_factory.distributed.blocks import Block, cut_blocks
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.layouts import Grid, Layout
 from optim_factory.plan import MatrixView, RankLoad
-from optim_kernels.backend import Backend, direction_dtype
-from optim_kernels.newton_schulz import Recipe, multiply_adds
+from optim_kernels.backends.portable.backend import Backend, direction_dtype
+from optim_kernels.newton_schulz.iteration import Recipe, multiply_adds
 
 
 class Matrices(NamedTuple):

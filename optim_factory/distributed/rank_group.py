@@ -12,7 +12,7 @@ from torch import Tensor
 from optim_factory._compat import device_types
 from optim_factory.distributed.layouts import Layout
 from optim_factory.errors import listed
-from optim_kernels.devices import made_current
+from optim_kernels.backends.devices import made_current
 
 T = TypeVar("T")
 

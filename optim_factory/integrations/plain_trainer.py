@@ -18,11 +18,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optim_factory._compat import lambda_lr_state, rates_in
-from optim_factory.engine.checkpoint import format
-from optim_factory.engine.checkpoint.format import RECORD, Saved
-from optim_factory.engine.state import AVERAGE
-from optim_factory.engine.torch_keys import SWITCHES
+from optim_factory.checkpoint import format
+from optim_factory.checkpoint.format import RECORD, Saved
 from optim_factory.errors import CheckpointError, listed
+from optim_factory.optimizer.params.torch_keys import SWITCHES
+from optim_factory.optimizer.state.tensors import AVERAGE
 from optim_factory.plan import canonical_name
 from optim_factory.schedules.scheduler import Scheduler
 

@@ -11,16 +11,16 @@ from typing import Any
 from torch import nn
 
 from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, load_config
-from optim_factory.config.dialects.hf import HuggingFace
-from optim_factory.config.dialects.vocabulary import speaks_of_optimizer
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.loading import load_on_top
 from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
 from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import KeyPath, Origin
 from optim_factory.config.values import field_types
-from optim_factory.engine.classes import ClassConfig
 from optim_factory.errors import ConfigError, listed, logger, warn
+from optim_factory.frameworks.hf import HuggingFace
+from optim_factory.frameworks.vocabulary import speaks_of_optimizer
+from optim_factory.optimizer.foreign.classes import ClassConfig
 from optim_factory.plan import make_plan
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adamw import AdamWConfig
@@ -116,7 +116,7 @@ def _hidden(
 ) -> Iterator[tuple[str, str]]:
     """Each of these arguments that the groups replace for every parameter."""
     for name, key in (("learning_rate", "lr"), ("weight_decay", "weight_decay")):
-        groups = {g.name for g in config.optimizer._groups() if getattr(g, key) is not None}
+        groups = {g.name for g in (config.optimizer.lr_groups or []) if getattr(g, key) is not None}
         if name in names and groups:
             plans = make_plan(model, config.optimizer, strict=False).params.values()
             if all(plan.group in groups for plan in plans):

@@ -18,15 +18,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import OptimizerConfig, load_config
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.schedulers import innermost
-from optim_factory.engine.state import AVERAGE
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer, training_arguments
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.schedulers import innermost
+from optim_factory.optimizer.state.tensors import AVERAGE
 from optim_factory.schedules import build_scheduler
 
 try:
@@ -227,7 +227,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         optimizer = self._partitioned or innermost(self.optimizer)
         if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             logs["grad_norm"] = norm
-        if "loss" in logs and self._built_from and self._built_from._shared_key("track_stats"):
+        if "loss" in logs and self._built_from and self._built_from.track_stats:
             logs.update(self._new_stats(cast(Any, optimizer).stats()))
         super().log(logs, *args, **kwargs)
 

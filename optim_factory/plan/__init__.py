@@ -3,8 +3,8 @@
 from optim_factory.plan.apply import freeze, param_groups
 from optim_factory.plan.planner import make_plan
 from optim_factory.plan.records import MatrixView, ParamPlan, RankLoad
+from optim_factory.plan.structure.tree import canonical_name, named_parameters
 from optim_factory.plan.table import Plan
-from optim_factory.plan.tree import canonical_name, named_parameters
 
 __all__ = [
     "MatrixView",

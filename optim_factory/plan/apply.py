@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from optim_factory.plan.records import BASE_GROUP, ParamPlan
+from optim_factory.plan.structure.tree import named_parameters
 from optim_factory.plan.table import Plan
-from optim_factory.plan.tree import named_parameters
 
 
 def param_groups(

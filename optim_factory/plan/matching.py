@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from optim_factory.errors import ConfigError, listed, logger, warn
-from optim_factory.plan.tree import Param
+from optim_factory.plan.structure.tree import Param
 
 _MOST_NAMES_COMPARED = 2000
 _REGEX_SIGNS = frozenset("*\\^$|")

@@ -8,9 +8,9 @@ from torch import nn
 
 from optim_factory.config import OptimizerConfig
 from optim_factory.errors import ConfigError, did_you_mean, listed
-from optim_factory.plan.layers import is_norm
 from optim_factory.plan.matching import Candidates, by_regex, by_substring, report
-from optim_factory.plan.tree import Node, Param, Tree
+from optim_factory.plan.structure.layers import is_norm
+from optim_factory.plan.structure.tree import Node, Param, Tree
 
 # The names that the transformers Trainer leaves undecayed.
 _NORM_OR_BIAS = r"(?i).*(bias|layernorm|rmsnorm|(^|[._])norm(\.|$))"

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from optim_factory._compat import own_modules, own_parameters
-from optim_factory.plan.layers import TABLE
 from optim_factory.plan.records import MatrixView
-from optim_factory.plan.roles import Structure
-from optim_factory.plan.tree import Tree, canonical_name, words
+from optim_factory.plan.structure.layers import TABLE
+from optim_factory.plan.structure.roles import Structure
+from optim_factory.plan.structure.tree import Tree, canonical_name, words
 
 _LARGEST_HIDDEN_SIDE = 10_000
 _LORA_INPUT = re.compile(r"(.*\.|)lora_(embedding_)?A\..*")

@@ -14,17 +14,17 @@ from optim_factory.config.provenance import chosen_keys
 from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
 from optim_factory.plan.checks import check_can_freeze, check_model, lacks_blocks
-from optim_factory.plan.copies import find_copies
-from optim_factory.plan.depth import Depths
 from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.no_decay import decayed_norms, find_no_decay
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
-from optim_factory.plan.roles import Structure
 from optim_factory.plan.routing import Route, route
 from optim_factory.plan.selection import assign_groups
 from optim_factory.plan.splits import Splitter
+from optim_factory.plan.structure.copies import find_copies
+from optim_factory.plan.structure.depth import Depths
+from optim_factory.plan.structure.roles import Structure
+from optim_factory.plan.structure.tree import Param, Tree
 from optim_factory.plan.table import Plan, examples
-from optim_factory.plan.tree import Param, Tree
 from optim_factory.plan.width import widening, width_factors
 
 
@@ -98,7 +98,7 @@ class _Planner:
 
     def _count_depths(self) -> dict[Param, tuple[int, str]]:
         """Each parameter's depth in the model without its frozen copies, and any guess."""
-        config, order = self._config, self._config._shared_key("stack_order")
+        config, order = self._config, self._config.stack_order
 
         def is_frozen(param: Param) -> bool:
             is_left_out = config.train_action_expert_only and param not in self._grouped
@@ -224,7 +224,7 @@ def _only_grouped(tree: Tree, pool: Candidates, grouped: dict[Param, LRGroupConf
 
 def find_local(model: nn.Module, config: OptimizerConfig) -> frozenset[str]:
     """The names of the parameters that `local_params` matches, frozen ones too."""
-    if not config._shared_key("local_params"):
+    if not config.local_params:
         return frozenset()
     tree = Tree(model)
     pool = Candidates(tree.params, [], strict=False)
@@ -233,7 +233,7 @@ def find_local(model: nn.Module, config: OptimizerConfig) -> frozenset[str]:
 
 def _local_params(config: OptimizerConfig, pool: Candidates) -> set[Param]:
     found = set()
-    for index, pattern in enumerate(config._shared_key("local_params")):
+    for index, pattern in enumerate(config.local_params):
         found.update(matches := by_regex(pool.trainable, pattern))
         if pool.strict and not matches and not by_regex(pool.frozen, pattern):
             raise pool.dead_regex(f"optimizer.local_params[{index}]", pattern)

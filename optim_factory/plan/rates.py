@@ -9,7 +9,7 @@ from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, warn
 from optim_factory.plan.matching import Candidates, by_regex, report, shadowed
-from optim_factory.plan.tree import Param
+from optim_factory.plan.structure.tree import Param
 from optim_factory.registry import OPTIMIZERS
 
 _Rate = TypeVar("_Rate")
@@ -36,7 +36,7 @@ def lr_groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
                 key="optimizer.action_lr_keywords",
                 value=config.action_lr_keywords,
             )
-        return {f"optimizer.lr_groups[{i}]": g for i, g in enumerate(config._groups())}
+        return {f"optimizer.lr_groups[{i}]": g for i, g in enumerate(config.lr_groups or [])}
     if config.action_expert_learning_rate is None and not config.train_action_expert_only:
         return {}
     keywords = list(config.action_lr_keywords or ACTION_KEYWORDS)

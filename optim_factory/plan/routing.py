@@ -8,8 +8,8 @@ from optim_factory.config import MatrixKeys
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed
 from optim_factory.plan.records import MatrixView
-from optim_factory.plan.roles import Structure
-from optim_factory.plan.tree import Param
+from optim_factory.plan.structure.roles import Structure
+from optim_factory.plan.structure.tree import Param
 
 
 class Route(NamedTuple):

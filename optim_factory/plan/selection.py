@@ -9,8 +9,8 @@ from optim_factory.config import LRGroupConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.matching import Candidates, by_regex, by_substring
 from optim_factory.plan.rates import ACTION_GROUP, ACTION_KEYWORDS
-from optim_factory.plan.roles import TIED, Role
-from optim_factory.plan.tree import Param
+from optim_factory.plan.structure.roles import TIED, Role
+from optim_factory.plan.structure.tree import Param
 
 RoleOf = Callable[[Param], Role]
 

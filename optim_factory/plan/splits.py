@@ -9,13 +9,13 @@ from itertools import groupby
 from optim_factory.config import MatrixKeys, SplitConfig
 from optim_factory.config.provenance import origins_of
 from optim_factory.errors import ConfigError, logger
-from optim_factory.plan.fused import find_fused, has_outputs, head_size
 from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed
 from optim_factory.plan.records import MatrixView
-from optim_factory.plan.roles import Structure
 from optim_factory.plan.routing import Route
+from optim_factory.plan.structure.fused import find_fused, has_outputs, head_size
+from optim_factory.plan.structure.roles import Structure
+from optim_factory.plan.structure.tree import Param
 from optim_factory.plan.table import examples
-from optim_factory.plan.tree import Param
 
 
 class Splitter:

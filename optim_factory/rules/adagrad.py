@@ -15,7 +15,7 @@ from optim_factory import (
     register_rule,
     setting,
 )
-from optim_kernels import updates
+from optim_kernels.ops import updates
 
 
 @register_optimizer_config("adagrad")

@@ -13,7 +13,7 @@ from optim_factory import (
     setting,
 )
 from optim_factory.rules.adamw import AdamW, AdamWConfig
-from optim_kernels import updates
+from optim_kernels.ops import updates
 
 
 @register_optimizer_config("adam")

@@ -16,9 +16,9 @@ from optim_factory import (
     register_rule,
     setting,
 )
-from optim_kernels import updates
-from optim_kernels.backend import Backend
-from optim_kernels.updates import debias
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops import updates
+from optim_kernels.ops.updates import debias
 
 
 @register_optimizer_config("adamw", "fused_adamw", "fused_torch_adamw")

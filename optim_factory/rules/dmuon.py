@@ -10,9 +10,9 @@ from optim_factory import register_optimizer, register_optimizer_config, setting
 from optim_factory.config import MatrixKeys
 from optim_factory.config.provenance import chosen_keys, stated
 from optim_factory.config.settings import default_of
-from optim_factory.engine.building import RuleBuilder
-from optim_factory.engine.table import Group
 from optim_factory.errors import ConfigError, warn
+from optim_factory.optimizer.building import RuleBuilder
+from optim_factory.optimizer.params.table import Group
 from optim_factory.rules.muon import Muon, MuonConfig
 
 _SERVED = {
@@ -81,7 +81,9 @@ class DMuonConfig(MatrixKeys):
                 value=getattr(self, key),
             )
         given = stated(self)
-        if "learning_rate" not in given and any(group.lr is None for group in self._groups()):
+        if "learning_rate" not in given and any(
+            group.lr is None for group in (self.lr_groups or [])
+        ):
             warn(
                 "Beside lr groups, dmuon trains at learning_rate, which is left at its default of "
                 f"{self.learning_rate}, and not at muon_lr and adamw_lr. State learning_rate."

@@ -12,7 +12,7 @@ from optim_factory import (
 )
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.rules.adamw import AdamW, AdamWConfig
-from optim_kernels import updates
+from optim_kernels.ops import updates
 
 
 @register_optimizer_config("ema_adamw", "fused_ema_adamw")

@@ -17,8 +17,8 @@ from optim_factory import (
     register_rule,
     setting,
 )
-from optim_kernels import updates
-from optim_kernels.updates import debias
+from optim_kernels.ops import updates
+from optim_kernels.ops.updates import debias
 
 _BIAS_CORRECTION = "Correct the moments for starting at zero, as Adam does."
 _MAX_WEIGHT_NORM = "The cap on the weight's norm in the trust ratio. None: no cap."

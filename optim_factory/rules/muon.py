@@ -16,7 +16,7 @@ from optim_factory import (
     setting,
 )
 from optim_factory.config import MatrixKeys
-from optim_kernels import updates
+from optim_kernels.ops import updates
 
 
 @register_optimizer_config("muon")

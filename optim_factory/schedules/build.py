@@ -93,7 +93,7 @@ def build_recipe(hyperparams: TrainHyperParams, horizon: int) -> Recipe:
     config, rate = hyperparams.optimizer, hyperparams.optimizer.learning_rate
     with blame(hyperparams):
         SCHEDULERS.builder(hyperparams.scheduler.scheduler_type)
-        groups = _schedules(config._groups(), rate)
+        groups = _schedules((config.lr_groups or []), rate)
         recipe = Recipe(_with_horizon(hyperparams.scheduler, horizon), rate, groups)
         if OPTIMIZERS.rule(config.optimizer_type) or isinstance(config, MatrixKeys):
             check_rule_ramps(recipe, config)
@@ -124,7 +124,7 @@ def _lr_groups(optimizer: Optimizer, hyperparams: TrainHyperParams) -> list[LRGr
     """The groups that the optimizer was built with. Where the config schedules one, it holds."""
     timeline = timeline_of(optimizer)
     groups = dict(timeline.groups) if timeline else {}
-    for index, group in enumerate(hyperparams.optimizer._groups()):
+    for index, group in enumerate(hyperparams.optimizer.lr_groups or []):
         if GroupSchedule.of(group, 0.0).is_plain:
             continue
         if group.name not in groups:

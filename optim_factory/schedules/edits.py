@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from optim_factory._compat import SchedulerBase, had_torchs_scheduler, step_depth
-from optim_factory.engine.schedulers import innermost, schedulers_of
-from optim_factory.engine.table import Group
+from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.schedulers import innermost, schedulers_of
 
 _SEARCHES_IN_A_ROW = 3  # Some loops edit at every update, and a search is slow.
 

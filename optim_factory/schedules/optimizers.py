@@ -7,13 +7,13 @@ import copy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory.engine.groups import GroupRules
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.options import Options
-from optim_factory.engine.run_start import RunStart
-from optim_factory.engine.schedulers import innermost
-from optim_factory.engine.table import Group
-from optim_factory.engine.timeline import Timeline
+from optim_factory.checkpoint.run_start import RunStart
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import GroupRules
+from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.schedulers import innermost
+from optim_factory.optimizer.timeline import Timeline
 from optim_factory.plan import ParamPlan
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import Recipe

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.values import field_types
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.schedulers import innermost
 from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.schedulers import innermost
 from optim_factory.plan.matching import report
 from optim_factory.plan.rates import only_reader
 from optim_factory.schedules.optimizers import group_name, rules_of

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from optim_factory.engine.table import Group
 from optim_factory.errors import ConfigError
+from optim_factory.optimizer.params.table import Group
 from optim_factory.plan import ParamPlan
 from optim_factory.schedules.optimizers import group_name, plans_of, rules_of
 from optim_factory.schedules.ramps import Ramp

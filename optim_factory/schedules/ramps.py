@@ -46,7 +46,7 @@ class Ramp(NamedTuple):
 def ramps_of(section: SchedulerConfig, section_key: str, start: int = 0) -> dict[str, Ramp]:
     """A section's ramps on the run's count, where the section's own count begins at `start`."""
     ramps = {}
-    for name, points in (section._shared_key("ramps") or {}).items():
+    for name, points in (section.ramps or {}).items():
         with under(section_key):
             updates = tuple(start + _update_of(place, section) for place, _ in points)
         key = f"{section_key}.ramps.{name}"

@@ -69,7 +69,7 @@ class Recipe:
     ) -> None:
         self.config, self.learning_rate = config, learning_rate
         self.groups, self.kept_warmups = dict(groups or {}), dict(kept_warmups or {})
-        self.holds_on_skip: bool = config._shared_key("hold_on_skip")
+        self.holds_on_skip: bool = config.hold_on_skip
         with under("scheduler"):
             self.tracks = {BASE_GROUP: self._track(BASE_GROUP, 0, config, learning_rate)}
         self._ramps = {BASE_GROUP: ramps_of(config, "scheduler")}
@@ -151,7 +151,7 @@ class Recipe:
             fix = "Use it in the top `scheduler` section, or give the group another type."
             problem = "only the run's schedule is given a metric"
             raise ConfigError(problem, fix=fix, key="scheduler_type", value=given.scheduler_type)
-        if given._shared_key("hold_on_skip") and not self.holds_on_skip:
+        if given.hold_on_skip and not self.holds_on_skip:
             problem, fix = "all groups share one count", "Move it to the top `scheduler` section."
             raise ConfigError(problem, fix=fix, key="hold_on_skip", value=True)
         section = copy.copy(given)

@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
+from optim_factory.checkpoint.run_start import Difference, Precedence, RunStart
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.scheduler import SPELLINGS, DecayKeys
 from optim_factory.config.sections import SCHEDULER_SECTION
 from optim_factory.config.values import field_types
-from optim_factory.engine.run_start import Difference, Precedence, RunStart
-from optim_factory.engine.table import Group
 from optim_factory.errors import CheckpointError, ConfigError, changed_settings, listed
+from optim_factory.optimizer.params.table import Group
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
 from optim_factory.schedules.state import Details, settings_of

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory._compat import SchedulerBase
-from optim_factory.config.provenance import offering_former_reading
-from optim_factory.engine.run_start import Precedence, RunStart
-from optim_factory.engine.schedulers import innermost
+from optim_factory.checkpoint.run_start import Precedence, RunStart
 from optim_factory.errors import CheckpointError, ConfigError, logger, warn
+from optim_factory.optimizer.schedulers import innermost
 from optim_factory.schedules import optimizers, resume, state
 from optim_factory.schedules.edits import EditWatch
 from optim_factory.schedules.hooks import WeakClock, add_hook
@@ -127,8 +126,7 @@ class Scheduler(SchedulerBase):
         step, details = state.unpack(state_dict, may_wait=self._is_in_sequence())
         try:
             precedence = Precedence(self._resume_settings, self._start, details.get("config"))
-            with offering_former_reading(self._recipe.config):
-                saved = resume.read(self._recipe, details, step, precedence)
+            saved = resume.read(self._recipe, details, step, precedence)
             check_ramps(self.optimizer, saved.recipe, None)
             attributes = self._read(details, saved.recipe)
         except CheckpointError:

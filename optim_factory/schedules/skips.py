@@ -7,8 +7,8 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.errors import warn
+from optim_factory.optimizer.optimizer import RuleOptimizer
 
 _IDLE_CALLS = 20  # A GradScaler's first overflows end sooner.
 

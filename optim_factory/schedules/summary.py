@@ -11,9 +11,9 @@ from optim_factory.config.settings import default_of
 
 def ramped_keys(hyperparams: TrainHyperParams) -> frozenset[str]:
     """The keys of parameter groups that some ramp moves: `betas` for a ramp on `betas.0`."""
-    groups = hyperparams.optimizer._groups()
+    groups = hyperparams.optimizer.lr_groups or []
     sections = [hyperparams.scheduler, *(group.scheduler for group in groups)]
-    ramps = (section._shared_key("ramps") or () for section in sections if section)
+    ramps = (section.ramps or () for section in sections if section)
     return frozenset(name.partition(".")[0] for names in ramps for name in names)
 
 
@@ -21,9 +21,9 @@ def describe_recipe(hyperparams: TrainHyperParams) -> tuple[str, ...]:
     """Lines for `explain`: when each group is active, its own curve, and the ramps."""
     top = hyperparams.scheduler
     lines = [f"Ramp of {line}" for line in _ramp_lines(top, 0, "the run")]
-    if top._shared_key("hold_on_skip"):
+    if top.hold_on_skip:
         lines.append("A skipped update does not advance the schedule.")
-    for group in hyperparams.optimizer._groups():
+    for group in hyperparams.optimizer.lr_groups or []:
         lines += _group_lines(group, top)
     return tuple(lines)
 
@@ -57,5 +57,5 @@ def _ramp_lines(section: SchedulerConfig, start: int, whole: str) -> Iterator[st
     def when(place: int | str) -> str:
         return f"{place} of {whole}" if isinstance(place, str) else f"update {start + place:,}"
 
-    for name, points in (section._shared_key("ramps") or {}).items():
+    for name, points in (section.ramps or {}).items():
         yield f"{name}: {', '.join(f'{value:g} at {when(place)}' for place, value in points)}."

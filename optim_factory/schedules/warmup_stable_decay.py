@@ -57,7 +57,7 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
             problem, fix = "is less than one update", "For a share of the horizon, use decay_ratio."
             raise ConfigError(problem, fix=fix, key="num_decay_steps", value=length)
         at_most_one(self, "num_stable_steps", "stable_ratio")
-        if has_ratio := self._shared_key("decay_ratio") is not None:
+        if has_ratio := self.decay_ratio is not None:
             at_most_one(self, "num_decay_steps", "decay_ratio")
         if has_ratio or self.num_decay_steps is not None:
             at_most_one(self, "decay_end_step", "num_stable_steps", "stable_ratio")
@@ -81,7 +81,7 @@ def warmup_stable_decay(config: WarmupStableDecaySchedulerConfig) -> Curve:
 def _final_decay(config: WarmupStableDecaySchedulerConfig) -> tuple[float, float]:
     """Where the decay starts, and its length."""
     warmup, stable, length = config.warmup_length(), config.num_stable_steps, config.num_decay_steps
-    if (ratio := config._shared_key("decay_ratio")) is not None:
+    if (ratio := config.decay_ratio) is not None:
         length = round(ratio * config.horizon())
     if config.stable_ratio is not None:
         stable = int(config.stable_ratio * max(0, config.decay_end() - warmup))

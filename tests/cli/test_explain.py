@@ -18,7 +18,7 @@ from optim_factory import (
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.cli.built_in import built_in
 from tests.config.helpers import isolate
-from tests.engine.support import train, wide_net
+from tests.optimizer.support import train, wide_net
 
 MUON = "optimizer.optimizer_type=muon"
 LLAMA_70B = {
@@ -183,7 +183,7 @@ def test_a_plug_ins_refusal_is_a_message(cli, monkeypatch):
 
 def test_each_saving_is_what_that_change_gives_and_ranks_share_the_rows(cli):
     def explained(more):
-        data = cli.json(f"explain tests.engine.support:wide_net --json {more}")
+        data = cli.json(f"explain tests.optimizer.support:wide_net --json {more}")
         return sum(data["memory"][key] for key in ("weights", "gradients", "state")), data
 
     now, data = explained("--ranks 3")
@@ -199,4 +199,4 @@ def test_each_saving_is_what_that_change_gives_and_ranks_share_the_rows(cli):
     assert data["memory"]["weights"] == sum(shard.nbytes for shard in first_shards)
     int8 = "optimizer.state_dtype=int8"
     assert explained(int8)[1]["memory"]["state"] == allocated(wide_net(), [int8])
-    assert "less with state_dtype: int8" in cli.text("explain tests.engine.support:wide_net")
+    assert "less with state_dtype: int8" in cli.text("explain tests.optimizer.support:wide_net")

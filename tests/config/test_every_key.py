@@ -17,7 +17,7 @@ from optim_factory import CheckpointError, ConfigError, build_optimizer, build_s
 from optim_factory.config.values import field_types
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import evaluate, run, sgd
-from tests.engine.support import DECOUPLED, RULES, train, wide_net
+from tests.optimizer.support import DECOUPLED, RULES, train, wide_net
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

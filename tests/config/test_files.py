@@ -4,8 +4,8 @@ import json
 import pytest
 import yaml
 
-from optim_factory import load_config
-from optim_factory.config import AdamWConfig, CosineSchedulerConfig, TrainHyperParams, files
+from optim_factory import AdamWConfig, CosineSchedulerConfig, load_config
+from optim_factory.config import TrainHyperParams, files
 from tests.config.helpers import refusal, write
 
 CLEAN = """\

@@ -5,15 +5,18 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from optim_factory import ConfigError, load_config
-from optim_factory.config import (
+from optim_factory import (
     AdamWConfig,
+    ConfigError,
     CosineSchedulerConfig,
     DMuonConfig,
     LRGroupConfig,
     MuonConfig,
     OptimizerConfig,
     StepSchedulerConfig,
+    load_config,
+)
+from optim_factory.config import (
     TrainHyperParams,
     blame,
     load_for_optimizer,

@@ -10,18 +10,18 @@ from typing import Any, Literal
 import pytest
 import torch
 
-from optim_factory import ConfigError, load_config
-from optim_factory.config import (
+from optim_factory import (
     AdamWConfig,
+    ConfigError,
     CosineSchedulerConfig,
     DMuonConfig,
     LRGroupConfig,
     MuonConfig,
     OptimizerConfig,
     StepSchedulerConfig,
-    TrainHyperParams,
-    setting,
+    load_config,
 )
+from optim_factory.config import TrainHyperParams, setting
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import refusal, write
 

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
-from tests.engine.support import assert_same_bits, through_disk
+from tests.optimizer.support import assert_same_bits, through_disk
 from tests.versions import is_before
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

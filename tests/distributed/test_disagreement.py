@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import build_optimizer, freeze
 from tests.distributed import world, zoo
-from tests.engine.support import assert_same_bits, config, kernels_of, net
+from tests.optimizer.support import assert_same_bits, config, kernels_of, net
 
 
 def odd_one():

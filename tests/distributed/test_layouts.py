@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from optim_factory import AdamW, build_optimizer, explain
 from optim_factory._compat import local
 from tests.distributed import world, zoo
-from tests.engine import test_foreign  # noqa: F401  (registers "users_sgd")
-from tests.engine.support import RULES, assert_same_bits, config, gradient, net
+from tests.optimizer import test_foreign  # noqa: F401  (registers "users_sgd")
+from tests.optimizer.support import RULES, assert_same_bits, config, gradient, net
 from tests.plan.toys import bag, muon_plan
 from tests.versions import GLOO_AVERAGES
 
@@ -303,7 +303,7 @@ def traffic(mesh, layers, cap):
         real = getattr(dist, name)
         return mock.patch.object(dist, name, call)
 
-    with mock.patch("optim_kernels.backend.CPU_BATCH_BYTES", cap):
+    with mock.patch("optim_kernels.backends.portable.backend.CPU_BATCH_BYTES", cap):
         optimizer = build_optimizer(model, section)
         zoo.train(model, optimizer, [0])
         planned = explain(model, section).ranks

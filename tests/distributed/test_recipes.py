@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from optim_factory import AdamW, build_optimizer, build_scheduler
 from tests.distributed import world, zoo
-from tests.engine.support import assert_same_bits, config, net, through_dcp
+from tests.optimizer.support import assert_same_bits, config, net, through_dcp
 from tests.versions import needs
 
 FSDP2_BACKWARD = needs("torch", "2.7", "a backward pass through nested FSDP2 on a CPU")

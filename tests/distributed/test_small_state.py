@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from optim_factory import ConfigError, build_optimizer
 from optim_factory.plan import named_parameters
 from tests.distributed import world, zoo
-from tests.engine.support import assert_same_bits, config, wide_net
+from tests.optimizer.support import assert_same_bits, config, wide_net
 
 LAYOUTS = {name: zoo.LAYOUTS[name] for name in ("ddp", "fsdp2", "hsdp", "tp")}
 

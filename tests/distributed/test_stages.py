@@ -14,9 +14,9 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import AdamW, ConfigError, Muon, build_optimizer, build_scheduler
-from optim_factory.engine import replicas
+from optim_factory.optimizer.grads import replicas
 from tests.distributed import world, zoo
-from tests.engine.support import RULES, config, through_disk
+from tests.optimizer.support import RULES, config, through_disk
 from tests.versions import needs
 
 OVERFLOW, STEPS, LIMIT = 1, 4, 0.1

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import build_optimizer
 from optim_factory.plan import named_parameters
-from tests.engine.support import Net, config, gradient
+from tests.optimizer.support import Net, config, gradient
 from tests.versions import is_before, let_fsdp2_run_on_a_cpu
 
 let_fsdp2_run_on_a_cpu()

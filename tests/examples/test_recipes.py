@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from optim_factory import build_optimizer, build_scheduler, explain, load_config
-from tests.engine.support import assert_same_bits, config, net, through_disk, train, weights
+from tests.optimizer.support import assert_same_bits, config, net, through_disk, train, weights
 
 CONFIGS = Path(__file__).parents[2] / "examples" / "configs"
 

@@ -6,11 +6,11 @@ import math
 
 import torch
 
-from optim_kernels.check_cases import _expected_direction
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import StepDecision
-from optim_kernels.precision import join_master
-from optim_kernels.updates import Adagrad, Adam, MatrixJob, Muon, Sgd, Update
+from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.ops.operands import StepDecision
+from optim_kernels.ops.precision import join_master
+from optim_kernels.ops.updates import Adagrad, Adam, MatrixJob, Muon, Sgd, Update
+from optim_kernels.self_check.cases import _expected_direction
 from tests.kernels.cpu.shards import assert_same_bits, make_shard
 
 DECAY, SHAPE = 0.6, (6, 11)

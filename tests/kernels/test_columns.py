@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from optim_kernels import columns
-from optim_kernels.columns import ABSENT, FLOAT32, FORMATS, UNUSABLE
-from optim_kernels.cpu import instruction_sets
+from optim_kernels.backends.cpu import instruction_sets
+from optim_kernels.ops import columns
+from optim_kernels.ops.columns import ABSENT, FLOAT32, FORMATS, UNUSABLE
 
 CPU = torch.device("cpu")
 

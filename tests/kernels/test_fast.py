@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from optim_factory import ConfigError, build_optimizer, load_config
-from optim_kernels import coefficients, orthogonalize
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import make_recipe, multiply_adds
+from optim_kernels import orthogonalize
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz import coefficients
+from optim_kernels.newton_schulz.iteration import make_recipe, multiply_adds
 from tests.kernels.accelerators.checks import real_gradient
 from tests.kernels.test_float16_range import Flushing, Keeping
 from tests.oracles import SPECTRA, matrix_with_spectrum, newton_schulz, relative_error

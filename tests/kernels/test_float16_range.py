@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import make_recipe, normalized
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import make_recipe, normalized
 from tests.oracles import SPECTRA, matrix_with_spectrum, newton_schulz, relative_error
 
 

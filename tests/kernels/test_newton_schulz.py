@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from optim_kernels import BackendUnavailable, coefficients, orthogonalize
-from optim_kernels.newton_schulz import make_recipe, multiply_adds
-from optim_kernels.selection import select
+from optim_kernels import BackendUnavailable, orthogonalize
+from optim_kernels.backends.selection import select
+from optim_kernels.newton_schulz import coefficients
+from optim_kernels.newton_schulz.iteration import make_recipe, multiply_adds
 from tests import oracles
 from tests.oracles import SPECTRA, matrix_with_spectrum, newton_schulz, relative_error
 

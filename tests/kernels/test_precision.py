@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 
-from optim_kernels import noise, precision
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import Noise, ParamShard, StepDecision
-from optim_kernels.updates import MatrixJob
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.ops import noise, precision
+from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
+from optim_kernels.ops.updates import MatrixJob
 from tests.kernels.updates import adam, muon
 
 

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optim_kernels import check_cases, self_check
-from optim_kernels.backend import Backend
-from optim_kernels.cpu.backend import CpuBackend
-from optim_kernels.cpu.library import instruction_sets
-from optim_kernels.operands import ParamShard, StepDecision, cut, scales_index
-from optim_kernels.quantization import decode, encode, row_start, scales_shape, threshold
+from optim_kernels.backends.cpu.backend import CpuBackend
+from optim_kernels.backends.cpu.library import instruction_sets
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.operands import ParamShard, StepDecision, cut, scales_index
+from optim_kernels.ops.quantization import decode, encode, row_start, scales_shape, threshold
+from optim_kernels.self_check import cases as check_cases
+from optim_kernels.self_check import comparison as self_check
 from tests.kernels.updates import sgd
 
 CPU = torch.device("cpu")

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from optim_factory import build_optimizer
-from optim_kernels import noise, precision
-from optim_kernels.backend import Backend
-from optim_kernels.operands import Noise, ParamShard, StepDecision
-from optim_kernels.precision import Fp32View
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops import noise, precision
+from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
+from optim_kernels.ops.precision import Fp32View
 from tests.kernels.cpu.shards import assert_same_bits, make_shard, random
 from tests.kernels.updates import adam
 

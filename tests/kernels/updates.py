@@ -3,8 +3,8 @@
 import torch
 
 from optim_factory import load_config
-from optim_factory.engine.jobs import Stepper
-from optim_factory.engine.options import Options
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.step.jobs import Stepper
 from optim_factory.registry import OPTIMIZERS
 
 

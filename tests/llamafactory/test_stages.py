@@ -17,8 +17,8 @@ import yaml
 from typer.testing import CliRunner
 
 from optim_factory.cli.app import app
-from optim_factory.engine.optimizer import RuleOptimizer
 from optim_factory.integrations import llamafactory
+from optim_factory.optimizer.optimizer import RuleOptimizer
 
 pytestmark = [
     pytest.mark.llamafactory,

@@ -7,8 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from optim_factory import build_optimizer
-from optim_factory.config import SplitConfig
+from optim_factory import SplitConfig, build_optimizer
 from optim_factory.plan import MatrixView
 from tests.plan.architectures import ARCHITECTURES, ROWS, model_class
 from tests.plan.toys import adamw_plan, muon_plan, where

@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from optim_factory.config import LRGroupConfig, LRScaleConfig
+from optim_factory import LRGroupConfig, LRScaleConfig
 from optim_factory.errors import ConfigError
 from tests.plan.toys import Block, Tiny, adamw_plan, bag, bare, depths, linears, stack, where
 

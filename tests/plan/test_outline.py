@@ -7,7 +7,7 @@ from torch import nn
 
 from optim_factory import Muon, build_optimizer, explain
 from tests import oracles
-from tests.engine.support import assert_same_bits, train, weights
+from tests.optimizer.support import assert_same_bits, train, weights
 from tests.plan.architectures import ARCHITECTURES
 from tests.plan.toys import bag, bare, linears
 

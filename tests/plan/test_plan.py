@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory.config import LRGroupConfig, SplitConfig
+from optim_factory import LRGroupConfig, SplitConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView, RankLoad, param_groups
 from tests.plan.toys import Tiny, adamw_plan, bag, muon_plan

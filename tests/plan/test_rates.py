@@ -7,13 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from optim_factory import explain
-from optim_factory.config import (
-    DMuonConfig,
-    LRGroupConfig,
-    LRScaleConfig,
-    OptimizerConfig,
-)
+from optim_factory import DMuonConfig, LRGroupConfig, LRScaleConfig, OptimizerConfig, explain
 from optim_factory.errors import ConfigError
 from optim_factory.plan import freeze, make_plan
 from tests.plan.toys import Tiny, adamw_plan, bag, muon_plan, where

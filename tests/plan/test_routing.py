@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from optim_factory.config import SplitConfig
+from optim_factory import SplitConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import MatrixView
 from tests.plan.toys import Block, Tiny, bag, bare, linears, muon_plan, where

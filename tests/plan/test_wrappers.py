@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from optim_factory.config import LRGroupConfig, LRScaleConfig
+from optim_factory import LRGroupConfig, LRScaleConfig
 from optim_factory.errors import ConfigError
 from optim_factory.plan import canonical_name, freeze, named_parameters
 from tests.plan.toys import Block, Tiny, adamw_plan, bag, muon_plan

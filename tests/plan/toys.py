@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from optim_factory.config import AdamWConfig, MuonConfig
+from optim_factory import AdamWConfig, MuonConfig
 from optim_factory.plan import make_plan
 
 

@@ -23,7 +23,12 @@ from tests.released.runs import SAVED_AT, STEPS, Run, model_of
 LINEAR = {"scheduler_type": "linear", "num_warmup_steps": 1, "num_training_steps": 8}
 GROUPS = [
     {"name": "late", "include": ["2."], "start_step": 4, "lr_scale": 2.0},
-    {"name": "early", "include": ["3."], "stop_step": 4, "scheduler": {"scheduler_type": "constant"}},
+    {
+        "name": "early",
+        "include": ["3."],
+        "stop_step": 4,
+        "scheduler": {"scheduler_type": "constant"},
+    },
 ]
 RECIPE = {
     "learning_rate": 0.01,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 from tests.released.defaults import CASES, Defaulted
 from tests.released.runs import STEPS
 from tests.released.test_replanned import load_dcp, load_plain

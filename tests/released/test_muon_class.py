@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from optim_factory import CheckpointError, Muon
-from tests.engine.support import assert_same_bits, through_dcp, through_disk, train, weights
+from tests.optimizer.support import assert_same_bits, through_dcp, through_disk, train, weights
 from tests.plan.toys import bag, linears
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 import optim_factory
 from optim_factory import load_config
 from optim_factory.registry import OPTIMIZERS
-from optim_kernels.operands import Noise
+from optim_kernels.ops.operands import Noise
 from tests.config.helpers import isolate
 from tests.released import record
 from tests.released.runs import (

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import set_state_dict
 
 from tests.distributed import world, zoo
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 from tests.released.record import dcp_state
 from tests.released.replanned import CASES, FORMS, Replanned
 from tests.released.runs import STEPS

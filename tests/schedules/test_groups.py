@@ -10,7 +10,7 @@ import torch
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from optim_factory.schedules import describe_recipe, ramped_keys
 from tests.config.helpers import close, sgd, wave
-from tests.engine.support import reported
+from tests.optimizer.support import reported
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
 pytestmark = pytest.mark.filterwarnings(

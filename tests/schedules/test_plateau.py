@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from optim_factory import build_scheduler
 from tests.config.helpers import close, evaluate, sgd
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 
 _draw = random.Random(0)
 METRICS = [*(2 + math.sin(k / 5) + _draw.random() / 2 for k in range(60)), math.nan, 0.5, 9.0]

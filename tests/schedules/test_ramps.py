@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
 from tests.config.helpers import close, refusal
 from tests.distributed import world
-from tests.engine.support import reported
+from tests.optimizer.support import reported
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
 
 pytestmark = pytest.mark.filterwarnings(

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from optim_factory import CheckpointError, build_optimizer, build_scheduler
 from tests.config.helpers import close, run, sgd, wave
-from tests.engine.support import reported, through_disk
+from tests.optimizer.support import reported, through_disk
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning",

@@ -5,7 +5,7 @@ from torch.optim.lr_scheduler import ExponentialLR, SequentialLR
 
 from optim_factory import ConfigError, build_optimizer, build_scheduler
 from tests.config.helpers import close, run, sgd
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 from tests.schedules.training import backward, network
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from optim_factory import build_optimizer
-from optim_kernels.backend import Backend
+from optim_kernels.backends.portable.backend import Backend
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward
 
 pytestmark = pytest.mark.filterwarnings(

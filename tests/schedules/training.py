@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from optim_factory import build_optimizer, build_scheduler
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 
 ORDERS = ["build optimizer scheduler", "build scheduler optimizer", "optimizer build scheduler"]
 

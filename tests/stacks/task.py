@@ -10,7 +10,7 @@ from torch import nn
 
 from optim_factory import build_optimizer, build_scheduler
 from optim_factory.plan import canonical_name
-from tests.engine.support import RULES
+from tests.optimizer.support import RULES
 
 STEPS, HALFWAY, OVERFLOW, BATCH, LIMIT = 6, 3, 1, 12, 0.9
 MATRIX_UPDATES = 3 * (STEPS - 1)

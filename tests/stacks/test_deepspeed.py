@@ -10,7 +10,7 @@ import torch
 from optim_factory import CheckpointError, ConfigError, build_optimizer, build_scheduler
 from optim_factory.integrations.deepspeed import initialize
 from tests.distributed import world
-from tests.engine.support import FUSED, RULES
+from tests.optimizer.support import FUSED, RULES
 from tests.stacks import task
 from tests.stacks.task import HALFWAY, STEPS, zero
 

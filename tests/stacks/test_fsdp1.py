@@ -19,7 +19,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from optim_factory import ConfigError
 from tests.distributed import world
-from tests.engine.support import through_disk
+from tests.optimizer.support import through_disk
 from tests.stacks import task
 from tests.stacks.task import HALFWAY, STEPS
 

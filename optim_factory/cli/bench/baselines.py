@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory.config import MatrixKeys, OptimizerConfig
-from optim_factory.engine.table import Group
+from optim_factory.optimizer.params.table import Group
 from optim_factory.plan import MatrixView
 from optim_kernels._compat import foreach_lerp_
-from optim_kernels.coefficients import JORDAN
+from optim_kernels.newton_schulz.coefficients import JORDAN
 
 
 class Baseline(NamedTuple):
@@ -40,7 +40,7 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
         _torch_baseline(torch.optim.AdamW, "fused"),
         _torch_baseline(torch.optim.AdamW, "foreach"),
     ]
-    if config._shared_key("state_dtype") == "int8":
+    if config.state_dtype == "int8":
         baselines += map(_adamw_8bit, filter(_installed, ("bitsandbytes", "torchao")))
     if kind.endswith("lamb") and _installed("pytorch_optimizer"):
         baselines.append(Baseline("pytorch_optimizer Lamb", _pytorch_optimizer_lamb))

@@ -17,7 +17,7 @@ from optim_factory.cli.bench import probes
 from optim_factory.cli.bench.cases import Case, Contender, Work
 from optim_factory.cli.bench.report import Report, Result
 from optim_factory.cli.bench.settings import BenchSettings
-from optim_kernels.devices import made_current
+from optim_kernels.backends.devices import made_current
 
 _TURN_SECONDS = 0.05  # A quicker call is repeated, and its turn counts as the median.
 

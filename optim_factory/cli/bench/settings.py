@@ -16,7 +16,7 @@ from yaml import YAMLError
 from optim_factory.config.settings import Settings, setting
 from optim_factory.config.values import build
 from optim_factory.errors import ConfigError
-from optim_kernels.devices import default_device
+from optim_kernels.backends.devices import default_device
 
 
 @dataclass

@@ -13,12 +13,12 @@ from optim_factory.cli.bench.baselines import Baseline, baselines_of, matrices
 from optim_factory.cli.bench.cases import Case, Contender, Work
 from optim_factory.cli.bench.settings import BenchSettings
 from optim_factory.config import MatrixKeys, load_for_optimizer
-from optim_factory.engine.matrix_step import recipe_of
-from optim_factory.engine.options import Options
 from optim_factory.factory import build_optimizer, explain
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.step.matrix import recipe_of
 from optim_factory.plan import param_groups
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import Recipe, multiply_adds
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import Recipe, multiply_adds
 
 Shape = tuple[int, int, int]  # The count, rows and columns of a batch of matrices.
 

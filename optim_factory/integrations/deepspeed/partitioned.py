@@ -18,26 +18,17 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory._compat import run_step_hooks, without_hooks
-from optim_factory.config import TrainHyperParams, blame
-from optim_factory.distributed.wrapping import Wrapping
-from optim_factory.engine import state as states
-from optim_factory.engine.checkpoint import RECORD, loading
-from optim_factory.engine.checkpoint.format import VERSION, settings_of
-from optim_factory.engine.checkpoint.settings import (
+from optim_factory.checkpoint import RECORD, loading
+from optim_factory.checkpoint.format import VERSION, settings_of
+from optim_factory.checkpoint.run_start import Precedence
+from optim_factory.checkpoint.settings import (
     group_label,
     record_resume,
     resume_group,
     resume_options,
 )
-from optim_factory.engine.guard import check_streak
-from optim_factory.engine.optimizer import RuleOptimizer
-from optim_factory.engine.options import Options
-from optim_factory.engine.rule import MatrixRule
-from optim_factory.engine.run_start import Precedence
-from optim_factory.engine.small_state import flat_refusal
-from optim_factory.engine.stateful import check_options
-from optim_factory.engine.table import Group
-from optim_factory.engine.timeline import Timeline
+from optim_factory.config import TrainHyperParams, blame
+from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.errors import CheckpointError, ConfigError
 from optim_factory.factory import record_start, timeline_of
 from optim_factory.integrations.deepspeed.partitions import (
@@ -45,7 +36,16 @@ from optim_factory.integrations.deepspeed.partitions import (
     find_partitions,
     stepped_tensors,
 )
+from optim_factory.optimizer.grads.clipping import check_streak
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.state import tensors as states
+from optim_factory.optimizer.state.int8 import flat_refusal
+from optim_factory.optimizer.stateful import check_options
+from optim_factory.optimizer.timeline import Timeline
 from optim_factory.registry import OPTIMIZERS
+from optim_factory.rules.base import MatrixRule
 
 
 class _Part(NamedTuple):
@@ -117,7 +117,7 @@ class PartitionedOptimizer(Optimizer):
                     key="optimizer.optimizer_type",
                     value=config.optimizer_type,
                 )
-            if config._shared_key("local_params"):
+            if config.local_params:
                 problem, fix = (
                     "DeepSpeed averages every gradient",
                     "Remove it, or use DDP or FSDP2.",

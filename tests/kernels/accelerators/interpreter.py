@@ -7,8 +7,8 @@ from unittest import mock
 import numpy
 import torch
 
-from optim_kernels import selection
-from optim_kernels.backend import Backend
+from optim_kernels.backends import selection
+from optim_kernels.backends.portable.backend import Backend
 
 
 def set_up():
@@ -24,7 +24,7 @@ def accelerators_dtype(backend, *arguments):
 
 def serve_the_cpu():
     """Replace the few calls that need a CUDA driver, and make the choices that a GPU gets."""
-    from optim_kernels.triton import TritonBackend
+    from optim_kernels.backends.triton import TritonBackend
 
     TritonBackend.ns_dtype = accelerators_dtype
     torch.cuda.get_device_capability = lambda device: (9, 0)

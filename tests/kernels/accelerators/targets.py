@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from optim_kernels.devices import default_device
+from optim_kernels.backends.devices import default_device
 
 _TIMEOUT = 240
 _HARDWARE = {"hardware": ("cuda", "npu"), "cuda": ("cuda",)}

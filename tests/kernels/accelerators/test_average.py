@@ -1,6 +1,6 @@
 import pytest
 
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
 from tests.kernels.accelerators.checks import backend_name
 from tests.kernels.accelerators.targets import everywhere
 from tests.kernels.averages import RULES, assert_keeps_the_average

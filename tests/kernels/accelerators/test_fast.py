@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from optim_kernels import orthogonalize
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
+from optim_kernels.newton_schulz.iteration import make_recipe
 from tests.kernels.accelerators import checks
 from tests.kernels.accelerators.targets import everywhere
 from tests.oracles import matrix_with_spectrum, relative_error

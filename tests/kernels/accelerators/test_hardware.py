@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import Run, assert_trains
 

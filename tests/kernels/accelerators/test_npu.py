@@ -14,13 +14,14 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from optim_factory import build_optimizer
 from optim_factory._compat import local
-from optim_kernels import BackendUnavailable, orthogonalize, self_check
-from optim_kernels.selection import select
-from tests.engine import support
+from optim_kernels import BackendUnavailable, orthogonalize
+from optim_kernels.backends.selection import select
+from optim_kernels.self_check import comparison as self_check
 from tests.kernels.accelerators import ascend, targets
 from tests.kernels.accelerators.checks import bits, no_host_sync
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_steps import KEYS, Run
+from tests.optimizer import support
 
 
 @on("stand_in")

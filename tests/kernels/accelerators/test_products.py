@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from optim_kernels import orthogonalize
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
+from optim_kernels.newton_schulz.iteration import make_recipe
 from tests import oracles
 from tests.kernels.accelerators import checks
 from tests.kernels.accelerators.targets import everywhere, on
@@ -50,7 +50,7 @@ def assert_meets_the_contract(device, shape, dtype):
 
 @on("interpreter")
 def test_the_accuracy_contract_on_the_triton_product(device):
-    from optim_kernels.triton import symmetric
+    from optim_kernels.backends.triton import symmetric
 
     with mock.patch.object(symmetric, "symmetric", wraps=symmetric.symmetric) as product:
         select(device, "triton")

@@ -9,9 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from optim_kernels import BackendUnavailable, check_cases, newton_schulz, selection, self_check
-from optim_kernels.backend import Backend
-from optim_kernels.operands import StepDecision
+from optim_kernels import BackendUnavailable
+from optim_kernels.backends import selection
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz import iteration as newton_schulz
+from optim_kernels.ops.operands import StepDecision
+from optim_kernels.self_check import cases as check_cases
+from optim_kernels.self_check import comparison as self_check
 from tests.kernels.accelerators import ascend
 from tests.kernels.accelerators.checks import backend_name, bits
 from tests.kernels.accelerators.interpreter import accelerators_dtype
@@ -201,7 +205,7 @@ def assert_only_these_fall_back(device, reason, failed):
 
 @on("interpreter")
 def test_a_triton_kernel_that_misreads_its_input(device):
-    from optim_kernels.triton import formats
+    from optim_kernels.backends.triton import formats
 
     with mock.patch.dict(formats.NEAREST, {torch.float16: formats.NEAREST[torch.bfloat16]}):
         failed = [kernel for kernel in TRITON if kernel not in ("symmetric", "orthogonalize")]
@@ -210,7 +214,7 @@ def test_a_triton_kernel_that_misreads_its_input(device):
 
 @on("interpreter")
 def test_one_of_muons_triton_kernels_that_does_nothing(device):
-    from optim_kernels.triton import elementwise
+    from optim_kernels.backends.triton import elementwise
 
     with mock.patch.object(elementwise, "muon_descend"):
         assert_only_these_fall_back(device, "Muon disagrees", ["muon_descend"])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from optim_factory import build_optimizer
-from tests.engine.support import config, gradient, weights, wide_net
 from tests.kernels.accelerators.targets import everywhere
+from tests.optimizer.support import config, gradient, weights, wide_net
 
 
 def trained(device, rule, **keys):

@@ -7,11 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optim_factory import build_optimizer, build_scheduler
-from tests.engine import support
-from tests.engine.test_own_rules import assert_halving_runs
 from tests.kernels.accelerators import ascend
 from tests.kernels.accelerators.checks import backend_name, bits, no_host_sync
 from tests.kernels.accelerators.targets import everywhere, on
+from tests.optimizer import support
+from tests.optimizer.test_own_rules import assert_halving_runs
 
 RULES = [rule for rule in support.RULES if rule not in ("dmuon", "jitlamb")]
 # Moves that 16 bits can show, and a clip that halves these gradients.

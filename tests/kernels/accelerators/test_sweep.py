@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from optim_kernels import self_check
+from optim_kernels.self_check import comparison as self_check
 from scripts import gpu_check
 from tests.kernels.accelerators import compiler
 from tests.kernels.accelerators.targets import on
@@ -17,7 +17,7 @@ from tests.kernels.accelerators.test_triton import GPUS
 @on("interpreter", "cuda")
 def test_every_tile_and_ordering_is_exact_on_small_integers(device):
     """Warps and stages mean nothing to the interpreter. The sweep checks them as it times them."""
-    from optim_kernels.triton.symmetric import symmetric
+    from optim_kernels.backends.triton.symmetric import symmetric
     from scripts import gpu_sweep
 
     # Several ragged tiles each way. Under the smallest, the last group of four is short.
@@ -36,7 +36,7 @@ def test_every_tile_and_ordering_is_exact_on_small_integers(device):
 @pytest.mark.parametrize("tiling", [(128, 256, 64, 8, 2, 2), (256, 128, 64, 8, 2, 2)], ids=str)
 def test_a_tuned_product_does_not_depend_on_the_batch(device, tiling):
     """Here some oblong tiles lie wholly below the diagonal, and there are several groups."""
-    from optim_kernels.triton import TritonBackend, tilings
+    from optim_kernels.backends.triton import TritonBackend, tilings
 
     backend, x = TritonBackend(device), torch.randn(3, 528, 80).half().to(device)
     backend.tilings = {(512, 64): tilings.Tiling(*tiling), (4096, 4096): None}
@@ -49,7 +49,7 @@ def test_a_tuned_product_does_not_depend_on_the_batch(device, tiling):
 @on("compiler")
 @pytest.mark.parametrize(("capability", "layout"), [(80, 0), (90, 2), (100, 1)])
 def test_every_candidate_builds_with_tensor_cores_and_pipelined_loads(device, capability, layout):
-    from optim_kernels.triton.symmetric import symmetric
+    from optim_kernels.backends.triton.symmetric import symmetric
     from scripts import gpu_sweep
 
     case = gpu_sweep.products(1, 256, 256, device)[layout]
@@ -68,7 +68,7 @@ def test_every_candidate_builds_with_tensor_cores_and_pipelined_loads(device, ca
 def test_the_sweep_prints_a_table_that_the_back_end_follows_and_checks(device):
     from triton.runtime.errors import OutOfResources
 
-    from optim_kernels.triton import TritonBackend, symmetric, tilings
+    from optim_kernels.backends.triton import TritonBackend, symmetric, tilings
     from scripts import gpu_sweep
 
     quick, large, wrong = (tilings.Tiling(64, 128, depth, 4, 4, 1) for depth in (64, 32, 16))

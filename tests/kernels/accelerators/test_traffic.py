@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from optim_kernels import torch_adam
-from optim_kernels.backend import Backend
-from optim_kernels.npu.backend import NpuBackend
-from optim_kernels.operands import Noise, ParamShard, StepDecision
-from optim_kernels.updates import MatrixJob
+from optim_kernels.backends.npu.backend import NpuBackend
+from optim_kernels.backends.portable import adam as torch_adam
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
+from optim_kernels.ops.updates import MatrixJob
 from tests.kernels.accelerators import test_updates
 from tests.kernels.accelerators.checks import bits
 from tests.kernels.accelerators.targets import on

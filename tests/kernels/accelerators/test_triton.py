@@ -10,9 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optim_factory import build_optimizer
-from optim_kernels import check_cases
-from optim_kernels.operands import ParamShard, StepDecision
-from optim_kernels.selection import select
+from optim_kernels.backends.selection import select
+from optim_kernels.ops.operands import ParamShard, StepDecision
+from optim_kernels.self_check import cases as check_cases
 from tests.kernels.accelerators import compiler
 from tests.kernels.accelerators.targets import on
 from tests.kernels.accelerators.test_updates import RULES, make_shard, update
@@ -27,7 +27,7 @@ GPUS = {
 
 
 def self_check_builds(device, capability):
-    from optim_kernels.triton import TritonBackend
+    from optim_kernels.backends.triton import TritonBackend
 
     def check():
         for case in check_cases.cases():
@@ -40,7 +40,7 @@ def self_check_builds(device, capability):
 @on("compiler")
 @pytest.mark.parametrize("capability", GPUS)
 def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capability):
-    from optim_kernels.triton import elementwise, lamb
+    from optim_kernels.backends.triton import elementwise, lamb
 
     instruction, shared_memory = GPUS[capability]
     builds = list(self_check_builds(device, capability).values())
@@ -63,7 +63,7 @@ def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capabil
 
 @on("compiler")
 def test_no_step_needs_a_build_that_the_self_check_has_not_run(device):
-    from optim_kernels import triton
+    from optim_kernels.backends import triton
 
     def train():
         for rule in ("muon", "ema_adamw", "adam", "sgd", "adagrad", "lion", "lamb"):
@@ -138,7 +138,7 @@ def test_product_offsets_hold_past_2_to_the_31(device, shape):
 
 @on("interpreter")
 def test_the_vendor_gets_the_products_that_the_kernel_would_lose(device):
-    from optim_kernels.triton.symmetric import suits
+    from optim_kernels.backends.triton.symmetric import suits
 
     def takes(n, k, dtype=torch.float16, start=0):
         x = torch.empty(start + n * k, dtype=dtype)[start:].view(1, n, k)

@@ -6,11 +6,11 @@ import math
 import pytest
 import torch
 
-from optim_kernels.backend import Backend
-from optim_kernels.operands import Noise, ParamShard, StepDecision
-from optim_kernels.precision import join_master, split_master
-from optim_kernels.selection import select
-from optim_kernels.updates import MatrixJob, Muon
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.backends.selection import select
+from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
+from optim_kernels.ops.precision import join_master, split_master
+from optim_kernels.ops.updates import MatrixJob, Muon
 from tests import oracles
 from tests.kernels.accelerators.checks import backend_name, bits, no_host_sync
 from tests.kernels.accelerators.targets import everywhere, on

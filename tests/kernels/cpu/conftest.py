@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from optim_kernels.cpu import CpuBackend, instruction_sets
+from optim_kernels.backends.cpu import CpuBackend, instruction_sets
 
 
 @pytest.fixture(params=instruction_sets())

@@ -2,7 +2,7 @@
 
 import torch
 
-from optim_kernels.operands import Noise, ParamShard
+from optim_kernels.ops.operands import Noise, ParamShard
 
 # The weight's dtype, the moments' and the master's.
 PRECISIONS = {

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from optim_kernels.backend import Backend
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import StepDecision
-from optim_kernels.updates import MatrixJob
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.ops.operands import StepDecision
+from optim_kernels.ops.updates import MatrixJob
 from tests.kernels import averages
 from tests.kernels.averages import LAYOUTS, RULES, SHAPE, assert_keeps_the_average
 from tests.kernels.cpu.shards import PRECISIONS, assert_same_bits, kernels

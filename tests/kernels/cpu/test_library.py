@@ -12,8 +12,9 @@ from unittest import mock
 import pytest
 import torch
 
-from optim_kernels import BackendUnavailable, orthogonalize, selection
-from optim_kernels.cpu import instruction_sets, library
+from optim_kernels import BackendUnavailable, orthogonalize
+from optim_kernels.backends import selection
+from optim_kernels.backends.cpu import instruction_sets, library
 from tests import oracles
 from tests.kernels.cpu.shards import random
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from optim_kernels.backend import Backend
-from optim_kernels.cpu.batches import share_out
-from optim_kernels.newton_schulz import make_recipe
-from optim_kernels.operands import StepDecision
-from optim_kernels.updates import MatrixJob
+from optim_kernels.backends.cpu.batches import share_out
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.ops.operands import StepDecision
+from optim_kernels.ops.updates import MatrixJob
 from tests import oracles
 from tests.kernels.cpu.shards import PRECISIONS, assert_same_bits, kernels, make_shard, random
 from tests.kernels.updates import muon
@@ -138,7 +138,7 @@ def test_a_bfloat16_step_rounds_each_product_once(native, shape):
 
 def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
     monkeypatch.setattr("optim_kernels._compat.has_amx", lambda: True)
-    monkeypatch.setattr("optim_kernels.backend._AMX_MIN_SIDE", 32)
+    monkeypatch.setattr("optim_kernels.backends.portable.backend._AMX_MIN_SIDE", 32)
     for side, products in ((31, 0), (32, 10)):
         expected, shard = (make_shard([side, 96], 1) for _ in range(2))
         step(native, [expected], side, 96)

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from optim_kernels.backend import Backend
-from optim_kernels.operands import ParamShard, StepDecision
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.operands import ParamShard, StepDecision
 from tests import oracles
 from tests.kernels.cpu.shards import (
     PRECISIONS,

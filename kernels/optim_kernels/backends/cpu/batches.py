@@ -1,0 +1,114 @@
+"""Runs the native Newton-Schulz on a batch: its steps, its scratch memory and its threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterable, Sequence
+from ctypes import POINTER, c_bool, c_double, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from optim_kernels.backends.cpu.tables import doubles
+from optim_kernels.newton_schulz.coefficients import BASIS, CLIP, OCTICS, Row
+from optim_kernels.newton_schulz.fast import spike_count
+from optim_kernels.newton_schulz.iteration import Recipe, is_fast, multiply_adds, runs
+
+# Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
+# after each product, and enough for that wait to vanish.
+_SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
+
+
+class Batch(ctypes.Structure):
+    """Mirrors `Batch` in csrc/newton_schulz.c."""
+
+    _fields_ = (
+        ("count", c_int64),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        ("data", c_void_p),
+        ("shards", c_void_p),
+        ("rules", c_void_p),
+        ("places", c_void_p),
+        ("step_count", c_int64),
+        ("steps", c_void_p),
+        ("scratch", c_void_p),
+        ("worker_floats", c_int64),
+        ("fast", c_void_p),
+        ("bfloat16", c_bool),
+    )
+
+
+class _Steps(ctypes.Structure):
+    _fields_ = (("steps", POINTER(c_double)), ("count", c_int64))
+
+
+class Fast(ctypes.Structure):
+    """Mirrors `Fast` in csrc/iteration.h."""
+
+    _fields_ = (
+        ("spikes", c_int64),
+        ("basis", _Steps * 2),
+        ("clip", _Steps),
+        ("octics", POINTER(c_double)),
+    )
+
+
+class BatchRunner:
+    def __init__(self, native: ctypes.CDLL) -> None:
+        self._native = native
+        self._kept_scratch: Tensor | None = None
+
+    def run(self, batch: Batch, recipe: Recipe, dtype: torch.dtype, budget: int) -> None:
+        """`budget` is in bytes of scratch memory. One matrix alone may need more."""
+        steps = _steps(runs(recipe, batch.rows, batch.cols, dtype))
+        batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
+        threads = torch.get_num_threads()
+        floats = self._native.scratch_floats(batch.rows, batch.cols)
+        batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
+        if is_fast(recipe, batch.rows, batch.cols):
+            side = min(batch.rows, batch.cols)
+            batch.fast = ctypes.addressof(_fast(spike_count(side)))
+            floats += self._native.scratch_floats(side, spike_count(side))
+        work = multiply_adds(recipe, batch.rows, batch.cols, dtype)
+        workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
+        scratch = self._scratch(floats * workers, budget)
+        batch.scratch, batch.worker_floats = scratch.data_ptr(), floats
+        self._native.orthogonalize(threads, ctypes.addressof(batch), workers, alone)
+
+    def _scratch(self, floats: int, budget: int) -> Tensor:
+        """Kept between steps, within the budget: fresh pages cost as much as a pass."""
+        if self._kept_scratch is not None and len(self._kept_scratch) >= floats:
+            return self._kept_scratch
+        self._kept_scratch = None
+        scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        self._native.prefer_huge_pages(scratch.data_ptr(), scratch.nbytes)
+        if scratch.nbytes <= budget:
+            self._kept_scratch = scratch
+        return scratch
+
+
+def _steps(cut: Iterable[Sequence[Row]]) -> ctypes.Array[c_double]:
+    """`Step` of csrc/iteration.h, for each step of each run."""
+    return doubles(x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run)))
+
+
+@functools.cache
+def _fast(spikes: int) -> Fast:
+    basis = tuple(_Steps(_steps([row] for row in rows), len(rows)) for rows in BASIS)
+    octics = doubles(x for row in OCTICS for x in row)
+    return Fast(spikes, basis, _Steps(_steps([CLIP]), len(CLIP)), octics)
+
+
+def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:
+    """How many threads take whole matrices, and how many they take; all threads share the rest.
+
+    Each matrix costs `work` multiply-adds, and the scratch budget has `room` for so many at once.
+    """
+    speedup = min(threads, work // _SHARING_PAYS)
+    workers = min(threads, count, room)
+    if workers < max(2, speedup) or work >= threads * _SHARING_IS_FREE:
+        return 1, 0
+    rest = count % workers
+    return workers, count if rest > speedup else count - rest

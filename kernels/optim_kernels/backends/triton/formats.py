@@ -1,0 +1,113 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
+"""Loads to float32 and stores from it, by the bit rules of `optim_kernels.ops.precision`.
+
+bfloat16 is handled as integers. Two of its three roundings need that, and it lets Triton's
+interpreter, whose bfloat16 casts are wrong, run the code that a GPU runs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+ABSENT, _FLOAT32, _FLOAT16, _BFLOAT16, _BFLOAT16_STOCHASTIC, _REMAINDER, _CODES = map(
+    tl.constexpr, range(7)
+)
+NEAREST = {
+    torch.float32: _FLOAT32.value,
+    torch.float16: _FLOAT16.value,
+    torch.bfloat16: _BFLOAT16.value,
+    torch.int16: _REMAINDER.value,
+    torch.int8: _CODES.value,
+}
+STOCHASTIC = NEAREST | {torch.bfloat16: _BFLOAT16_STOCHASTIC.value}
+
+
+@triton.jit
+def load(operand, tile):
+    """Elements past the end read as zero.
+
+    The width that does not apply is masked off. A branch would make each load wait for the last.
+    """
+    index, inside = tile[0], tile[1]
+    kind = operand[1]
+    wide = read(operand, (index, inside & (kind == _FLOAT32)), tl.float32)
+    narrow = read(operand, (index, inside & (kind != _FLOAT32)), tl.int16)
+    half = narrow.to(tl.float16, bitcast=True).to(tl.float32)
+    brain = (narrow.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return tl.where(kind == _FLOAT32, wide, tl.where(kind == _FLOAT16, half, brain))
+
+
+@triton.jit
+def store(operand, tile, value, seed):
+    kind = operand[1]
+    if kind == _FLOAT32:
+        write(operand, tile, value)
+    elif kind == _FLOAT16:
+        write(operand, tile, value.to(tl.float16))
+    else:
+        if kind == _BFLOAT16_STOCHASTIC:
+            carry = (mix(tile[0].to(tl.uint32) + seed) >> 16).to(tl.int32)
+        else:  # To the nearest, and ties to even.
+            carry = 0x7FFF + ((value.to(tl.int32, bitcast=True) >> 16) & 1)
+        write(operand, tile, _high_half(value, carry))
+
+
+@triton.jit
+def saturated(operand, value):
+    """Within float16's range, if that is the operand's format. NaN stays NaN."""
+    held = tl.where(value > 65504, 65504.0, tl.where(value < -65504, -65504.0, value))
+    return tl.where(operand[1] == _FLOAT16, held, value)
+
+
+@triton.jit
+def load_weight(weight, master, tile):
+    """`precision.join_master`, where there is a master."""
+    value = load(weight, tile)
+    if master[1] == _REMAINDER:
+        bits = value.to(tl.int32, bitcast=True) + read(master, tile, tl.int16).to(tl.int32)
+        joined = bits.to(tl.float32, bitcast=True)
+        value = tl.where(joined == joined, joined, value)
+    elif master[1] == _FLOAT32:
+        copy = read(master, tile, tl.float32)
+        value = tl.where(copy.to(tl.float16).to(tl.float32) == value, copy, value)
+    return value
+
+
+@triton.jit
+def store_weight(weight, master, tile, value, seed):
+    """`precision.split_master`, where there is a master."""
+    if master[1] == _REMAINDER:
+        remainder = tl.where(value == value, value.to(tl.int32, bitcast=True), 0)
+        write(weight, tile, _high_half(value, 0x8000))
+        write(master, tile, remainder.to(tl.int16))
+    else:
+        store(weight, tile, value, seed)
+        if master[1] == _FLOAT32:
+            write(master, tile, value)
+
+
+@triton.jit
+def mix(x):
+    """`noise.mix` on uint32."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _high_half(value, carry):
+    """The bfloat16 bits that are left once `carry` is added to the low half. NaN stays NaN."""
+    bits = (value.to(tl.int32, bitcast=True) + carry) >> 16
+    return tl.where(value == value, bits, 0x7FC0).to(tl.int16)
+
+
+@triton.jit
+def read(operand, tile, DTYPE: tl.constexpr):
+    index, inside = tile[0], tile[1]
+    return tl.load(operand[0].to(tl.pointer_type(DTYPE)) + index, mask=inside, other=0)
+
+
+@triton.jit
+def write(operand, tile, value):
+    index, inside = tile[0], tile[1]
+    tl.store(operand[0].to(tl.pointer_type(value.dtype)) + index, value, mask=inside)

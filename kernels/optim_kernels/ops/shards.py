@@ -1,0 +1,183 @@
+"""Many shards or jobs at once: one list for each field, so that none needs its own object."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from optim_kernels.ops.lists import partition, pick
+from optim_kernels.ops.operands import Noise, ParamShard
+from optim_kernels.ops.updates import MatrixJob, Update
+
+K = TypeVar("K")
+Tensors = list[Tensor | None]
+
+_LACKING: Any = object()
+"""Fills the lists of moments for a shard that has fewer than others. A None there is a mistake."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shards(Sequence[ParamShard]):
+    """The fields of `ParamShard`. None stands for what a shard lacks, or for what all do."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    steps: list[Tensor]
+    moments: tuple[Tensors, ...] = ()
+    masters: Tensors | None = None
+    noises: list[Noise | None] | None = None
+    scales: tuple[Tensors, ...] = ()
+
+    @classmethod
+    def of(cls, shards: Sequence[ParamShard]) -> Shards:
+        if isinstance(shards, Shards):
+            return shards
+        fields = ([shard[place] for shard in shards] for place in range(len(ParamShard._fields)))
+        weights, grads, steps, moments, masters, noises, scales = fields
+        return cls(
+            weights,  # type: ignore[arg-type]
+            grads,  # type: ignore[arg-type]
+            steps,  # type: ignore[arg-type]
+            moments_by_place(moments),  # type: ignore[arg-type]
+            _unless_empty(masters),
+            _unless_empty(noises),
+            transposed(scales),  # type: ignore[arg-type]
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Shards]) -> Shards:
+        """One after the other."""
+        if len(parts) == 1:
+            return parts[0]
+
+        def join(lists: Iterable[Any], filler: object = None) -> list[Any]:
+            pairs = zip(lists, parts, strict=True)
+            return list(chain.from_iterable(items or [filler] * len(part) for items, part in pairs))
+
+        return cls(
+            join(part.weights for part in parts),
+            join(part.grads for part in parts),
+            join(part.steps for part in parts),
+            tuple(join(each, _LACKING) for each in zip_longest(*(part.moments for part in parts))),
+            _unless_empty(join(part.masters for part in parts)),
+            _unless_empty(join(part.noises for part in parts)),
+            tuple(map(join, zip_longest(*(part.scales for part in parts)))),
+        )
+
+    def select(self, indices: Sequence[int]) -> Shards:
+        if indices == range(len(self)):
+            return self
+        take: Callable[[list[Any]], list[Any]] = functools.partial(pick, indices=indices)
+        return replace(
+            self.with_state(take),
+            weights=take(self.weights),
+            grads=take(self.grads),
+            noises=self.noises and take(self.noises),
+        )
+
+    def averages(self, update: Update) -> tuple[Tensors, ...]:
+        """The weights' averages, if `update` keeps any: each shard's last moment."""
+        if not update.averages:
+            return ()
+        if set(map(id, self.moments[-1])).isdisjoint([id(_LACKING), id(None)]):
+            return self.moments[-1:]
+        return ([shard.moments[-1] for shard in self],)
+
+    def with_state(self, change: Callable[[list[Any]], list[Any]]) -> Shards:
+        """With each list of the state put through `change`."""
+        moments, scales = tuple(map(change, self.moments)), tuple(map(change, self.scales))
+        masters = self.masters and change(self.masters)
+        return replace(
+            self, steps=change(self.steps), moments=moments, masters=masters, scales=scales
+        )
+
+    def views_of(self, batch: Tensor) -> Sequence[Tensor]:
+        """A batch's elements in row-major order, dealt out in the shapes of the weights."""
+        shapes = list(map(attrgetter("shape"), self.weights))
+        if set(shapes) == {batch.shape[1:]}:
+            return batch.contiguous().unbind()
+        parts = batch.reshape(-1).split([shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, i: int) -> ParamShard:  # type: ignore[override]
+        scales = [each[i] for each in self.scales]
+        while scales and scales[-1] is None:
+            scales.pop()
+        moments = tuple(each[i] for each in self.moments if each[i] is not _LACKING)
+        if any(moment is None for moment in moments):
+            raise ValueError("An entry of the optimizer's state is None. To reset it, delete it.")
+        return ParamShard(
+            self.weights[i],
+            self.grads[i],
+            self.steps[i],
+            moments,  # type: ignore[arg-type]
+            self.masters[i] if self.masters else None,
+            self.noises[i] if self.noises else None,
+            tuple(scales),
+        )
+
+    def __iter__(self) -> Iterator[ParamShard]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixJobs(Sequence[MatrixJob]):
+    """The fields of `MatrixJob`."""
+
+    shards: Shards
+    updates: Sequence[Update]
+    scales: Sequence[float]
+
+    @classmethod
+    def of(cls, jobs: Sequence[MatrixJob]) -> MatrixJobs:
+        if isinstance(jobs, MatrixJobs):
+            return jobs
+        shards = Shards.of([job.shard for job in jobs])
+        return cls(shards, [job.update for job in jobs], [job.scale for job in jobs])
+
+    def select(self, indices: Sequence[int]) -> MatrixJobs:
+        if indices == range(len(self)):
+            return self
+        shards = self.shards.select(indices)
+        return MatrixJobs(shards, pick(self.updates, indices), pick(self.scales, indices))
+
+    def by_update(self) -> list[tuple[Update, Sequence[int]]]:
+        """Each update, with the indices of its jobs."""
+        indices = partition(list(map(id, self.updates))).values()
+        return [(self.updates[each[0]], each) for each in indices]
+
+    def keys(self, key: Callable[[Update], K]) -> list[K]:
+        """For each job, a function of its update. It is called once for each update."""
+        known = {id(update): key(update) for update, _ in self.by_update()}
+        return list(map(known.__getitem__, map(id, self.updates)))
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getitem__(self, i: int) -> MatrixJob:  # type: ignore[override]
+        return MatrixJob(self.shards[i], self.updates[i], self.scales[i])
+
+    def __iter__(self) -> Iterator[MatrixJob]:
+        return map(MatrixJob, self.shards, self.updates, self.scales)
+
+
+def transposed(rows: Iterable[Sequence[Tensor | None]]) -> tuple[Tensors, ...]:
+    """One list for each place, from one row for each shard. Short rows end in None."""
+    return tuple(map(list, zip_longest(*rows)))
+
+
+def moments_by_place(rows: Iterable[Sequence[Tensor]]) -> tuple[Tensors, ...]:
+    return tuple(map(list, zip_longest(*rows, fillvalue=_LACKING)))
+
+
+def _unless_empty(items: list[Any]) -> list[Any] | None:
+    return items if set(map(type, items)) - {type(None)} else None

@@ -1,0 +1,268 @@
+"""The self-check's cases: every fused kernel, and each format and layout that one tells apart.
+
+To check a new elementwise kernel, list it in `_updates` and state it in `_expected_direction`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.backends.portable.trust_ratio import trust_ratios
+from optim_kernels.newton_schulz.coefficients import resolve
+from optim_kernels.newton_schulz.iteration import Recipe
+from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
+from optim_kernels.ops.precision import Fp32View, join_master, split_master
+from optim_kernels.ops.quantization import encode, scales_shape
+from optim_kernels.ops.updates import (
+    Adagrad,
+    Adam,
+    Fused,
+    Lamb,
+    Lion,
+    MatrixJob,
+    Muon,
+    Sgd,
+    Update,
+    debias,
+)
+
+_CPU = torch.device("cpu")
+Results = dict[str, Tensor]
+
+# The dtype of the weight, that of its moments, and the precision.
+_FORMATS = (
+    (torch.float32, torch.float32, "native"),
+    (torch.float16, torch.float16, "native"),
+    (torch.bfloat16, torch.bfloat16, "native"),
+    (torch.float16, torch.float32, "master"),
+    (torch.bfloat16, torch.float32, "master"),
+    (torch.bfloat16, torch.bfloat16, "stochastic"),
+)
+_NOISE = 0xC0FFEE42, 2**32 - 100
+_SIZES = (264, 259)  # With and without whole vectors.
+_LONG = 17000  # More than one program's share.
+_CODED_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
+_SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
+
+
+class Case(NamedTuple):
+    name: str
+    kernels: tuple[str, ...]
+    """The suspects, by their keys in `Backend.failed`, with the cheapest to lose first."""
+    run: Callable[[Backend], Results]
+    tolerance: float | None = None
+
+
+def cases() -> Iterator[Case]:
+    yield Case("the norm", ("norm",), _norms)
+    for name, (update, moments) in _updates().items():
+        is_muon = isinstance(update.fused, Muon)
+        kernels = ("muon_direction", "muon_descend") if is_muon else (update.name,)
+        for coded in (
+            (False, True) if name in ("Adam with an average", "Lion", "Muon") else (False,)
+        ):
+            title = f"{name}, in int8," if coded else name
+            step = functools.partial(_step, update, moments, coded)
+            yield Case(title, kernels, functools.partial(step, False))
+            yield Case(f"a skipped step of {title}", kernels, functools.partial(step, True), 0.0)
+    yield Case("stochastic rounding on torch's operators", ("rounding",), _roundings)
+    yield Case("the symmetric product", ("symmetric",), _symmetric_products, 2e-3)
+    suspects = "orthogonalize", "symmetric", "product", "float16"
+    # Products that round once are off by 0.02. CANN's round each term, and come to 0.05 to 0.09.
+    yield Case("Newton-Schulz", suspects, _newton_schulz, 0.15)
+    yield Case("Newton-Schulz near float16's subnormals", suspects, _faint_rows, 0.1)
+
+
+def _updates() -> dict[str, tuple[Update, int]]:
+    """Each with the rule's number of moments. Large settings make a fault show in 16 bits."""
+
+    def update(fused: Fused, **options: Any) -> Update:
+        direction = functools.partial(_expected_direction, fused)
+        return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
+
+    fixed_average = {"ema_decay": 0.7, "ema_warmup": False}
+    return {
+        "AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4), 2),
+        "cautious AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4, cautious=True), 2),
+        "Adam with an average": (update(Adam(0.8, 0.9, 0.1, l2=0.4), ema_decay=0.7), 2),
+        "SGD": (update(Sgd(0.0, False, l2=0.4)), 0),
+        "SGD with momentum": (update(Sgd(0.8, False, l2=0.0)), 1),
+        "SGD with an average": (update(Sgd(0.0, False, l2=0.4), **fixed_average), 0),
+        "Adagrad": (update(Adagrad(0.1, l2=0.4)), 1),
+        "Adagrad with an average": (update(Adagrad(0.1, l2=0.0), ema_decay=0.7), 1),
+        "Lion": (update(Lion(0.83, 0.91), weight_decay=0.4), 1),
+        "cautious Lion": (
+            update(Lion(0.83, 0.91), weight_decay=0.4, cautious=True, **fixed_average),
+            1,
+        ),
+        "LAMB": (update(Lamb(0.8, 0.9, 0.1, 0.4, True, math.inf)), 2),
+        "LAMB with an average": (update(Lamb(0.8, 0.9, 0.1, 0.0, False, 10.0), ema_decay=0.7), 2),
+        "Muon": (update(Muon(0.8, True), weight_decay=0.4), 1),
+        "cautious Muon": (update(Muon(0.8, False), weight_decay=0.4, cautious=True), 1),
+        "Muon with an average": (update(Muon(0.8, True), **fixed_average), 1),
+    }
+
+
+def _expected_direction(fused: Fused, p: Fp32View) -> Tensor:
+    """The check's own statement of what each kernel computes: this package knows no rules."""
+    assert not isinstance(fused, Lamb), "its passes state their own formula"
+    if isinstance(fused, Lion):
+        direction = p.moments[0].lerp(p.grad, 1 - fused.beta1).sign()
+        p.moments[0].lerp_(p.grad, 1 - fused.beta2)
+        return direction
+    g = p.grad if isinstance(fused, Muon) else p.grad + fused.l2 * p.weight
+    if isinstance(fused, Adam):
+        m = p.moments[0].lerp_(g, 1 - fused.beta1) / debias(fused.beta1, p.step)
+        v = p.moments[1].lerp_(g * g, 1 - fused.beta2) / debias(fused.beta2, p.step)
+        return m / (v.sqrt() + fused.eps)
+    if isinstance(fused, Adagrad):
+        return g / (p.moments[0].add_(g * g).sqrt() + fused.eps)
+    if not fused.momentum:
+        return g
+    buffer = p.moments[0].mul_(fused.momentum).add_(g)
+    return g + fused.momentum * buffer if fused.nesterov else buffer
+
+
+def _sampler() -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return functools.partial(torch.randn, generator=generator, dtype=torch.float32, device=_CPU)
+
+
+def _norms(backend: Backend) -> Results:
+    sample = _sampler()
+    tensors = [
+        sample(size).to(backend.device, dtype)
+        for dtype in (torch.float32, torch.float16, torch.bfloat16)
+        for size in (*_SIZES, _LONG)
+    ]
+    results = {"finite gradients": backend.norm(tensors)}
+    for bad in (math.inf, math.nan):
+        results[f"a gradient of {bad}"] = backend.norm([tensors[0], tensors[1] * bad]).isfinite()
+    return results
+
+
+def _step(update: Update, moments: int, coded: bool, skip: bool, backend: Backend) -> Results:
+    device, sample = backend.device, _sampler()
+    *sizes, long = _CODED_SHAPES if coded else [(size,) for size in (*_SIZES, _LONG)]
+    kinds = [(size, *form) for form in _FORMATS for size in sizes] + [(long, *_FORMATS[0])]
+    steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
+    shards = [
+        _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
+    ]
+    if coded:
+        shards = [_in_codes(shard, moments, sample) for shard in shards]
+    scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
+    decision = StepDecision(scale, scale.isnan())
+    directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
+    backend.advance([shard.step for shard in shards], decision)
+    if isinstance(update.fused, Muon):
+        jobs = [MatrixJob(shard, update, 1.5) for shard in shards]
+        backend.muon_direction(jobs, directions, decision)
+        backend.muon_descend(
+            jobs, [sample(s.grad.shape).half().to(device) for s in shards], decision
+        )
+    elif isinstance(update.fused, Lamb):
+        trusts = trust_ratios(update.fused, backend.lamb_measure(update, shards, decision))
+        backend.lamb_descend(update, shards, trusts, decision)
+    else:
+        backend.update(update, shards, decision)
+    results: Results = {}
+    for (size, dtype, _, precision), shard, direction in zip(
+        kinds, shards, directions, strict=True
+    ):
+        parts = {"step": shard.step, "weight": shard.weight, "gradient": shard.grad}
+        parts |= {f"moment {index}": moment for index, moment in enumerate(shard.moments, 1)}
+        parts |= {f"scales {n}": each for n, each in enumerate(shard.scales, 1) if each is not None}
+        if shard.master is not None:
+            parts["master"] = join_master(shard.weight.cpu(), shard.master.cpu())
+        if not skip:
+            parts["direction"] = direction
+        results |= {f"the {part} ({size} of {dtype}, {precision})": parts[part] for part in parts}
+    return results
+
+
+def _shard(
+    sample: Callable[..., Tensor],
+    device: torch.device,
+    moments: int,
+    averages: bool,
+    steps: int,
+    size: tuple[int, ...],
+    dtype: torch.dtype,
+    moment_dtype: torch.dtype,
+    precision: str,
+) -> ParamShard:
+    weight, master = sample(size), None
+    if precision == "master":
+        weight, master = split_master(weight, dtype)
+    moment_dtypes = [moment_dtype] * moments + [torch.float32] * averages
+    return ParamShard(
+        weight.to(device, dtype),
+        sample(size).to(device, dtype),
+        torch.full((), steps, dtype=torch.int64, device=device),
+        tuple(sample(size).abs().to(device, each) for each in moment_dtypes),
+        None if master is None else master.to(device),
+        Noise(*_NOISE, as_fused=True) if precision == "stochastic" else None,
+    )
+
+
+def _in_codes(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> ParamShard:
+    """The first moment has both signs, and the second has one."""
+    shape, device = shard.weight.shape, shard.weight.device
+    like = torch.empty(scales_shape(shape), device=_CPU)
+    pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
+    codes, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
+    return shard._replace(moments=(*codes, *shard.moments[count:]), scales=tuple(scales))
+
+
+def _roundings(backend: Backend) -> Results:
+    """With the noise that a real step takes there, where `_step` takes the fused kernels'."""
+    form = torch.bfloat16, torch.bfloat16, "stochastic"
+    shard = _shard(_sampler(), backend.device, 1, False, 7, (_LONG,), *form)
+    p = Fp32View(shard._replace(noise=Noise(*_NOISE)), StepDecision())
+    for value in (p.weight, *p.moments):
+        value.mul_(0.9)
+    p.store(jitter=True)
+    return {"the weight": shard.weight, "the moment": shard.moments[0]}
+
+
+def _symmetric_products(backend: Backend) -> Results:
+    """Each pair of layouts, with and without the addend; then whether the mirror is exact."""
+    sample = _sampler()
+    dtype = torch.float32 if type(backend) is Backend else torch.float16
+    wide = sample(2, _SIDE, _OTHER_SIDE).half().to(backend.device, dtype)
+    tall = wide.mT.contiguous()
+    square = sample(2, _SIDE, _SIDE)
+    square = (square + square.mT).half().to(backend.device, dtype)
+    products = {
+        "a wide matrix": backend.symmetric(wide, wide.mT),
+        "a tall matrix": backend.symmetric(tall.mT, tall),
+        "a square": backend.symmetric(square, square, alpha=0.25, beta=-3.0),
+    }
+    return products | {f"the mirror of {name}": x == x.mT for name, x in products.items()}
+
+
+def _newton_schulz(backend: Backend) -> Results:
+    """In the dtype that the back end chooses, on matrices of very different scales."""
+    sample, recipe = _sampler(), Recipe(resolve("default", 5))
+    results = {}
+    for rows, cols in ((32, 96), (75, 21), (35, 35)):
+        batch = torch.stack([sample(rows, cols) * scale for scale in (1e-12, 0.0, 1e12)])
+        results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), recipe)
+    return results
+
+
+def _faint_rows(backend: Backend) -> Results:
+    """At norm 1 all rows but the first are subnormal in float16, as much of a large matrix is."""
+    batch = _sampler()(1, 32, 1024)
+    batch[:, 1:] *= 2e-3
+    recipe = Recipe(resolve("default", 5))
+    return {"a matrix with faint rows": backend.orthogonalize(batch.to(backend.device), recipe)}

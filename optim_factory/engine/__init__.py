@@ -1,1 +1,0 @@
-"""The one optimizer class: parameters, state, clipping, matrix work and checkpoints."""

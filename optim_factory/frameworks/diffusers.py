@@ -1,0 +1,89 @@
+"""diffusers' training scripts, which MindSpeed-MM ships too."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from optim_factory.frameworks.base import Dialect, Keys, key
+from optim_factory.frameworks.source import Source
+
+# The DreamBooth scripts from SDXL on have a smaller default decay.
+_LATER_DREAMBOOTH = re.compile(r"train_dreambooth_(lora_)?(?!lora$|flax$)\w+")
+
+
+@dataclass
+class Diffusers(Dialect):
+    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"scale_lr": (False,)}
+    formerly: ClassVar[str] = "hf"
+
+    optimizer: str = key("adamw")
+    use_8bit_adam: bool = key(False)
+    learning_rate: float = key(1e-4, ge=0)
+    train_text_encoder: bool = key(False)
+    text_encoder_lr: float | None = key(None, ge=0)
+    adam_weight_decay: float = key(0.01, ge=0)
+    adam_beta1: float = key(0.9, ge=0, lt=1)
+    adam_beta2: float = key(0.999, ge=0, lt=1)
+    adam_epsilon: float = key(1e-8, ge=0)
+    max_grad_norm: float = key(1.0, ge=0)
+    lr_scheduler: str = key("constant")
+    lr_warmup_steps: int = key(500, "scheduler.num_warmup_steps", ge=0)
+    lr_num_cycles: int = key(1, "scheduler.num_cycles", gt=0)
+    lr_power: float = key(1.0, "scheduler.power", gt=0)
+    max_train_steps: int | None = key(None, "scheduler.num_training_steps", gt=0)
+    num_train_epochs: int | None = key(None, "num_epoch", gt=0)
+    train_batch_size: int | None = key(None, "batch_size_per_gpu", gt=0)
+    gradient_accumulation_steps: int = key(1, "gradient_accumulation_steps", gt=0)
+    seed: int | None = key(None, "seed", ge=0)
+
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        keys = source.keys()
+        own = keys & {"lr_scheduler", "lr_warmup_steps", "max_train_steps", "adam_weight_decay"}
+        theirs = keys & {"lr", "lr_scheduler_type", "weight_decay", "max_steps"}
+        return "pretrained_model_name_or_path" in keys and bool(own) and not theirs
+
+    def optimizer_keys(self) -> Keys:
+        if self.train_text_encoder and self.text_encoder_lr not in (None, self.learning_rate):
+            problem = "is for a model whose parameters' names optim-factory cannot know"
+            fix = "Give the text encoder a group in optimizer.lr_groups, and remove this flag."
+            self.decline("text_encoder_lr", problem, fix)
+        is_later = any(map(_LATER_DREAMBOOTH.fullmatch, self.source.program))
+        if is_later and "adam_weight_decay" not in self.paths:
+            self.set_default("adam_weight_decay", 1e-4)
+        return ({"state_dtype": "int8"} if self.use_8bit_adam else {}) | {
+            "optimizer_type": self.one_of("optimizer", ("adamw",), "optimizer"),
+            "learning_rate": self.learning_rate,
+            "weight_decay": self.adam_weight_decay,
+            "betas": [self.adam_beta1, self.adam_beta2],
+            "eps": self.adam_epsilon,
+            "max_grad_norm": self.max_grad_norm,
+        }
+
+    def scheduler_keys(self) -> Keys:
+        shape = self.lr_num_cycles, self.lr_power
+        return schedule(self, self.lr_warmup_steps, self.max_train_steps, *shape)
+
+
+def schedule(
+    table: Dialect, warmup: int, horizon: int | None, cycles: int = 1, power: float = 1.0
+) -> Keys:
+    """What diffusers' `get_scheduler` makes of the table's `lr_scheduler`."""
+    own: dict[str, Keys] = {
+        "constant": {"num_warmup_steps": 0},
+        "constant_with_warmup": {"scheduler_type": "constant"},
+        "linear": {},
+        "cosine": {"min_lr": 0.0},
+        "cosine_with_restarts": {"num_cycles": cycles},
+        "polynomial": {"min_lr": 1e-7, "power": power},
+    }
+    name = table.one_of("lr_scheduler", own, "scheduler")
+    return {
+        "scheduler_type": name,
+        "lr_start": 0.0,
+        "num_warmup_steps": warmup,
+        "num_training_steps": horizon,
+    } | own[name]

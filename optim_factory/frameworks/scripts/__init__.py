@@ -1,0 +1,1 @@
+"""Reads the flags of the training command in a launch script, without running it."""

@@ -1,0 +1,323 @@
+"""Reads a launch script as the settings that its training command would get."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from optim_factory.config import files
+from optim_factory.config.ignoring import Remark
+from optim_factory.config.tree import (
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    Origin,
+    literal,
+    split_key,
+)
+from optim_factory.errors import ConfigError
+from optim_factory.frameworks.scripts import command_line, shell, side_files
+from optim_factory.frameworks.scripts.command_line import ABOUT_UPDATES, flag_name
+from optim_factory.frameworks.scripts.launches import TRAINING_FLAG, Launch, launches
+from optim_factory.frameworks.scripts.shell import MARK, Question, Unknown
+
+_ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
+_HOLDS_SETTING = re.compile(
+    r"(?<![A-Z])(LR|WD|OPTIM|OPTIMIZER|ADAM|MUON)(?![A-Z])|LEARNING|DECAY|WARMUP|SCHED|HYPER"
+    r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
+    re.IGNORECASE,
+)
+_FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
+_HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
+SAME_AS = {
+    "optimizer.learning_rate": ("lr", "learning_rate"),
+    "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
+    "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
+    "optimizer.eps": ("adam_eps", "adam_epsilon"),
+    "optimizer.betas.0": ("adam_beta1",),
+    "optimizer.betas.1": ("adam_beta2",),
+    "scheduler.scheduler_type": ("lr_decay_style", "lr_scheduler_type"),
+    "scheduler.min_lr": ("min_lr",),
+    "scheduler.num_training_steps": ("train_iters", "max_steps", "max_train_steps"),
+    "scheduler.decay_end_step": ("lr_decay_iters",),
+    "scheduler.num_warmup_steps": ("lr_warmup_iters", "lr_warmup_steps", "warmup_steps"),
+    "scheduler.warmup_ratio": ("lr_warmup_fraction", "warmup_ratio"),
+    "batch_size_per_gpu": ("micro_batch_size", "per_device_train_batch_size"),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "num_epoch": ("num_train_epochs",),
+    "seed": ("seed",),
+}
+_OUR_KEY = {flag: key for key, flags in SAME_AS.items() for flag in flags}
+
+
+class Unsettled(Deferred):
+    """A flag's value that only running the script would tell."""
+
+    def __init__(self, flag: str, unknown: Unknown) -> None:
+        super().__init__(self._fail)
+        self._flag, self._unknown = flag, unknown
+        self.our_key = _OUR_KEY.get(flag.replace("-", "_").rpartition(".")[2], "")
+        """The key of ours that can stand in for it, if there is one."""
+
+    def _fail(self) -> NoReturn:
+        variable = self._unknown.variable
+        ways = [f"set {variable} in the environment"] if variable.isidentifier() else []
+        ways += [f"pass the override {self.our_key}=VALUE"] if self.our_key else []
+        ways += [f"pass ['--{self._flag}', 'VALUE'] as a later source"]
+        raise ConfigError(
+            f"depends on {self._unknown.cause}",
+            fix=f"The script is not run: write the value in it, or {', or '.join(ways)}.",
+            source=self._unknown.place,
+        )
+
+
+def settle(data: dict[str, Any], given: Callable[[KeyPath], Any]) -> None:
+    """Replaces each unsettled value whose key of ours is `given` a plain value later."""
+    for flag, value in data.items():
+        if isinstance(value, dict):
+            settle(value, given)
+        elif isinstance(value, Unsettled) and value.our_key:
+            later = given(split_key(value.our_key))
+            data[flag] = later if isinstance(later, str | int | float) else value
+
+
+class _Reading(NamedTuple):
+    """What one training command gets, on one way through the script."""
+
+    launch: Launch
+    flags: dict[str, Any]
+    config: tuple[Path, str | None] | None
+    """The config file, and its text where the script writes it."""
+    turn: Question | None
+    way: shell.Pass
+
+
+def read_script(path: Path, read_config: side_files.Reader) -> Document:
+    """The flags of the training command, over the config file that it is given."""
+    readings: list[_Reading] = []
+    remarks: list[Remark] = []
+    failed: list[shell.Pass] = []
+    for each, turn in shell.passes(path, lambda each: bool(launches(each.calls))):
+        if not (found := launches(each.calls)):
+            failed = failed or [each]
+            continue
+        readings += (_reading(launch, each, turn) for launch in found)
+        remarks += each.remarks + _cut_off(each) + _doubts(each)
+        if error := each.error:
+            remarks.append(
+                Remark(error.source, error.problem, f"{error.fix} The rest is not read.")
+            )
+    if not readings:
+        raise _no_training(failed[0])
+    best = max(reading.launch.likelihood for reading in readings)
+    first, *others = (reading for reading in readings if reading.launch.likelihood == best)
+    for other in others:
+        if other.config != first.config:
+            unknown = _difference(first, other)
+            fix = "Load the config file that you mean."
+            problem = f"the config file depends on {unknown.cause}"
+            raise ConfigError(problem, fix=fix, source=unknown.place)
+    flags = _document(path, first, others)
+    if first.config:
+        flags = _over_config(flags, read_config(*first.config), remarks)
+    remarks += side_files.Survey(first.launch, first.way, flags.data, read_config).remarks()
+    for remark in dict.fromkeys(remarks):
+        remark.report()
+    return flags
+
+
+def _no_training(each: shell.Pass) -> ConfigError:
+    if each.error:
+        return ConfigError(each.error.problem, fix=each.error.fix, source=each.error.source)
+    fix = "Load the script or the config file that holds the learning rate."
+    for call in each.calls:
+        if any(map(_HYDRA_RATE.match, call.words)):
+            problem = "passes overrides to a config that the program composes, which is not read"
+            fix = "Load that config, as a file or as Hydra's node."
+            return ConfigError(problem, fix=fix, source=call.place)
+    problem = "starts no command with optimizer settings or a config file"
+    remarks = [*each.missing, *each.unsourced.values(), *each.remarks, *_cut_off(each)]
+    return ConfigError(problem, fix=" ".join([*map(str, remarks[:3]), fix]))
+
+
+def _cut_off(each: shell.Pass) -> list[Remark]:
+    return [
+        Remark(
+            place,
+            f"{words[0].partition('=')[0]:.60} starts a new command, so the flags from here on "
+            "are not passed",
+            "End the line above with a backslash, and no space or comment after it.",
+            flag_name(words[0]),
+        )
+        for place, words, *_ in each.orphans
+        if any(map(ABOUT_UPDATES.match, words))
+    ]
+
+
+def _doubts(each: shell.Pass) -> list[Remark]:
+    """A missing file is an error where a setting's variable is used after it, else a warning."""
+    remarks = {code: remark._replace(name="") for code, remark in each.unsourced.items()}
+    doubts = []
+    for name, code in each.doubted.items():
+        if not _HOLDS_SETTING.search(name):
+            continue
+        if code in remarks:
+            remarks[code] = each.unsourced[code]
+        else:
+            problem = f"${each.unknowns.shown(name):.60} may be set by {code.cause}"
+            fix = "It is read without that: set it in the script, below this line."
+            doubts.append(Remark(code.place, problem, fix))
+    return [*remarks.values(), *doubts]
+
+
+def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Reading:
+    call, unknowns = launch.call, each.unknowns
+
+    def is_stray(word: str, flag: str, has_value: bool) -> bool:
+        if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
+            mentions = call.mentions.get(flag)
+            is_beside = not mentions or re.match(r"[\s=]+\\?[\"']?[$`<]", mentions[0].rest)
+            # An unquoted command's own words may show that it prints flags: `$(cat flags)`.
+            command = re.match(r"\s+(\$\([^)]*|`[^`]*)", mentions[0].rest) if mentions else None
+            name = command[1] if command and not ABOUT_UPDATES.match(f"--{flag}") else ""
+            holds_flags = command_line.holds_flags(unknown.variable or name, flag)
+            return has_value or not is_beside or holds_flags
+        is_setting = has_value and launch.config and command_line.ASSIGNMENT.fullmatch(word)
+        return bool(is_setting or re.fullmatch("-[A-Za-z]", word))
+
+    # An array's quoted item may hold a flag together with its value.
+    words = (w.split() if _FLAG_AND_VALUE.match(w) else [w] for w in launch.words if w.strip())
+    flags = command_line.split_flags((word for some in words for word in some), is_stray)
+    comments = map(unknowns.shown, flags.comments)
+    each.remarks += (command_line.comment_remark(call.place, text) for text in comments)
+    for word in flags.strays:
+        if setting := command_line.ASSIGNMENT.fullmatch(word):
+            flags.values[setting[1]] = setting[2]
+        elif (unknown := unknowns.first(word)) and MARK.fullmatch(word) and _may_matter(unknown):
+            problem = f"the training command may get more flags from {unknown.cause}"
+            each.remarks.append(_unexpanded(unknown, problem))
+    if call.missing and len(launch.program) == 1:
+        script = f"{unknowns.shown(call.missing):.200}"
+        problem = f"{script} is not found, so only the flags that it is given can be read"
+        fix = "Load the script from the folder that it is started in."
+        each.remarks.append(Remark(call.place, problem, fix, Path(script).name))
+    values: dict[str, Any] = {}
+    for flag, value in flags.values.items():
+        if unknown := unknowns.first(flag):
+            each.remarks.append(_unexpanded(unknown, f"a flag's name depends on {unknown.cause}"))
+        else:
+            values[flag] = unknowns.first(str(value)) or value
+    if isinstance(values.get("deepspeed"), str):
+        values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, each)
+    return _Reading(launch, values, _config_file(launch, each), turn, each)
+
+
+def _unexpanded(unknown: Unknown, problem: str) -> Remark:
+    """`ignore` takes the name of the variable or of the command."""
+    command = re.search("`(.+)`", unknown.cause)
+    name = unknown.variable or (command[1] if command else unknown.cause.partition(", which")[0])
+    way = f", or set {name} in the environment" if unknown.variable.isidentifier() else ""
+    return Remark(unknown.place, problem, f"Write the flags in the script{way}.", name)
+
+
+def _deepspeed_file(name: str, call: shell.Call, each: shell.Pass) -> str | Unknown:
+    """The file as the command would find it. The flag also takes a file's text."""
+    if not (write := each.written(call, name)):
+        return str(call.site.find(name) or name)
+    if write.text is None:
+        return Unknown(write.place, "what the script writes to that file")
+    return each.unknowns.first(write.text) or write.text
+
+
+def _may_matter(unknown: Unknown) -> bool:
+    """Scripts often pass on their arguments, or a variable for extras, with nothing in them."""
+    if unknown.cause.startswith("<"):  # A placeholder, such as <your data>.
+        return command_line.holds_flags(unknown.cause)
+    return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
+
+
+def _config_file(launch: Launch, each: shell.Pass) -> tuple[Path, str | None] | None:
+    if not (name := launch.config):
+        return None
+    fix = "Load the config file itself, and then any flags."
+    if write := each.written(launch.call, name):
+        if write.text is not None and not MARK.search(write.text):
+            return Path(each.unknowns.shown(name)), write.text
+        problem = f"writes {each.unknowns.shown(name):.200}, which the training command reads"
+        raise ConfigError(problem, fix=fix, source=write.place)
+    if path := launch.call.site.find(name):
+        return path, None
+    if unknown := each.unknowns.first(name):
+        problem = f"the config file depends on {unknown.cause}"
+        raise ConfigError(problem, fix=fix, source=unknown.place)
+    fix = f"Load the script from the folder that it is started in. Or {fix[0].lower()}{fix[1:]}"
+    problem = f"passes {each.unknowns.shown(name):.200}, which is not found"
+    raise ConfigError(problem, fix=fix, source=launch.call.place)
+
+
+def _difference(first: _Reading, other: _Reading) -> Unknown:
+    """Why two training commands differ."""
+    if other.turn:
+        unknown = other.turn.unknown
+        return unknown._replace(cause=f"a branch that tests {unknown.cause}")
+    here, there = other.launch.call.place, first.launch.call.place
+    if here == there:
+        return Unknown(here, "which time this command is started")
+    return Unknown(here, f"which training command is meant, this or the one at {there}")
+
+
+def _document(path: Path, first: _Reading, others: list[_Reading]) -> Document:
+    """The flags on which all readings agree. The others raise if they are read."""
+    flags, launch = dict(first.flags), first.launch
+    for other in others:
+        for flag in first.flags | other.flags:
+            is_settled = not isinstance(flags.get(flag), Unknown)
+            if is_settled and first.flags.get(flag) != other.flags.get(flag):
+                flags[flag] = _difference(first, other)
+    document = Document({}, {(): Origin(str(path))}, {}, True, launch.program)
+    for flag, value in flags.items():
+        key = tuple(flag.replace("-", "_").split(".", 8 if first.config else 0))
+        origin = Origin(_place(launch.call, flag, value))
+        document.origins |= {key[:length]: origin for length in range(1, len(key) + 1)}
+        if isinstance(value, Unknown):
+            value = Unsettled(flag, value)
+        elif isinstance(value, str) and "${" in value:
+            value = Interpolation(literal(value))
+        elif isinstance(value, str) and first.config:
+            value = files.scalar(value)
+        _put(document.data, key, value)
+    return document
+
+
+def _put(data: dict[str, Any], path: KeyPath, value: Any) -> None:
+    for key in path[:-1]:
+        if not isinstance(data.get(key), dict):
+            data[key] = {}
+        data = data[key]
+    data[path[-1]] = value
+
+
+def _place(call: shell.Call, flag: str, value: object) -> str:
+    """Of the lines that spell a flag, the latest that also has its value, or else the latest."""
+    mentions = call.mentions.get(flag, [])
+    exact = [each for each in mentions if re.findall(r"[^\s=\"')]+", each.rest)[:1] == [value]]
+    return (exact or mentions)[0].place if mentions else call.place
+
+
+def _over_config(flags: Document, config: Document, remarks: list[Remark]) -> Document:
+    if "hyperparams" in config.data:
+        remarks += (
+            Remark(
+                flags.origins[key,].place,
+                f"--{key} is not read beside a file with `hyperparams`",
+                "Set it in that file, or in an override.",
+                key,
+            )
+            for key in flags.data
+            if TRAINING_FLAG.match(f"--{key}")
+        )
+    flags.from_command_line = False
+    return config.merged(flags)

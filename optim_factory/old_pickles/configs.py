@@ -1,0 +1,23 @@
+"""Config objects and plans that earlier releases pickled."""
+
+from typing import Any
+
+from optim_factory.config import LRGroupConfig, SplitConfig
+from optim_factory.plan import Plan
+from optim_factory.rules import adagrad, adam, adamw, dmuon, ema_adamw, lamb, muon, sgd
+
+MOVED: dict[str, Any] = {
+    # Commit 4223888.
+    "config.muon.DMuonConfig": dmuon.DMuonConfig,
+    "config.muon.MuonConfig": muon.MuonConfig,
+    "config.muon.SplitConfig": SplitConfig,
+    "config.optimizer.AdamWConfig": adamw.AdamWConfig,
+    "config.optimizer.LRGroupConfig": LRGroupConfig,
+    "optimizers.adagrad.AdagradConfig": adagrad.AdagradConfig,
+    "optimizers.adam.AdamConfig": adam.AdamConfig,
+    "optimizers.ema_adamw.EmaAdamWConfig": ema_adamw.EmaAdamWConfig,
+    "optimizers.lamb.JitLambConfig": lamb.JitLambConfig,
+    "optimizers.lamb.LambConfig": lamb.LambConfig,
+    "optimizers.sgd.SgdConfig": sgd.SgdConfig,
+    "plan.records.Plan": Plan,
+}

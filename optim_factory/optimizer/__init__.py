@@ -1,0 +1,1 @@
+"""The one optimizer class, and the four parts that it owns."""

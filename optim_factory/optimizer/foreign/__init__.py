@@ -1,0 +1,1 @@
+"""Other packages' optimizers, with our groups, clipping and checkpoint record."""

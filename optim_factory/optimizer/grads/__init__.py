@@ -1,0 +1,1 @@
+"""The gradient norm, the loss scale, and the decision to clip or skip a step."""

@@ -1,0 +1,49 @@
+"""The two ways in which a GradScaler talks to an optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_factory._compat import calling_scaler, report_overflow, scaler_overflows
+from optim_factory.distributed.wrapping import Wrapping
+from optim_factory.optimizer.params.table import Group
+
+
+class LossScale(NamedTuple):
+    scale: Tensor | None = None
+    """The factor that the gradients still carry."""
+    overflows: Tensor | None = None
+    """Above zero where the scaler found a gradient that is not finite."""
+    optimizer: Optimizer | None = None
+    scaler: Any = None
+
+    def report(self, overflow: Tensor) -> None:
+        """Tells this rank's scaler of an overflow on any rank, so that all keep one scale."""
+        if self.optimizer is not None and (scaler := self.scaler or calling_scaler()) is not None:
+            report_overflow(scaler, self.optimizer, overflow)
+
+
+def read_loss_scale(optimizer: Optimizer, grad_scaler: Any = None) -> LossScale:
+    """torch's scaler sets two attributes around step(); torch-npu's passes itself in."""
+    if grad_scaler is None:
+        scale, overflows = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+        return LossScale(scale, overflows, None if overflows is None else optimizer)
+    if not scaler_overflows(grad_scaler, optimizer)[0]:
+        grad_scaler.unscale_(optimizer)  # Otherwise that scaler never learns of an overflow.
+    _, found = scaler_overflows(grad_scaler, optimizer)
+    return LossScale(None, sum(found[1:], found[0]) if found else None, optimizer, grad_scaler)
+
+
+def must_unscale(groups: Sequence[Group], wrapping: Wrapping) -> bool:
+    """Whether a scaler would refuse these gradients, or skip the step on some ranks only."""
+    if wrapping.norm_group or wrapping.local_names or wrapping.private:
+        return True
+    if wrapping.fsdp1 and (scaler := calling_scaler()) and not hasattr(scaler, "process_group"):
+        return True  # Only ShardedGradScaler tells the other ranks of an overflow.
+    params = (param for group in groups for param in group["params"])
+    return any(param.dtype == torch.float16 and param.requires_grad for param in params)

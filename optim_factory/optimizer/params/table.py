@@ -1,0 +1,208 @@
+"""An optimizer's parameters as they are now: their names, layouts and back ends."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, is_
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optim_factory._compat import all_local, dtensor_grads, is_zero_tensor, local
+from optim_factory.distributed import boxes
+from optim_factory.distributed.gradients import Placer
+from optim_factory.distributed.layouts import is_dtensor
+from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.distributed.wrapping import Wrapping, flattened
+from optim_factory.optimizer.params.param import ParamInfo
+from optim_factory.optimizer.params.storage import WeightMemory
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.lists import as_range, partition, pick, where_none, without
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+Group = dict[str, Any]
+
+_GRAD = attrgetter("grad")
+
+
+class ParamTable:
+    """Made without communication, and made again whenever it no longer `matches` the groups.
+
+    `select` must not refer to the optimizer, or the two would outlive `del` in a cycle.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        wrapping: Wrapping,
+        select: Callable[[torch.device], Backend],
+        previous: ParamTable | None,
+    ) -> None:
+        named = list(_named(groups, previous))
+        params = {name: param for name, param, _ in named}
+        if len(params) < len(named):
+            raise ValueError("Two parameters have one name. Give each its own in `param_names`.")
+        self._tensors = list(params.values())
+        if len(set(map(id, self._tensors))) < len(named):
+            raise ValueError("A parameter is in the optimizer twice. Pass it once.")
+        self._sizes = [len(group["params"]) for group in groups]
+        self._traits = list(map(_traits, self._tensors))
+        group, layouts = wrapping.locate(params)
+        self.params = []
+        for name, param, index in named:
+            layout, shape = layouts.get(name), tuple(param.shape)
+            box = layout.box(group.rank()) if layout and group else boxes.whole(shape)
+            shape = shape if layout is None or layout.flattened is None else layout.flattened
+            device = local(param).device
+            self.params.append(ParamInfo(name, param, index, device, shape, layout, box))
+        self.empty = {i for i, param in enumerate(self._tensors) if not local(param).numel()}
+        """The indices of the parameters of which this rank holds nothing."""
+        self.by_group = _indices((info.group, info.device) for info in self.params)
+        """(group, device) → the indices of its parameters."""
+        self.by_replication = {
+            key: without(indices, self.empty)
+            for key, indices in _indices((p.device, p.replicas) for p in self.params).items()
+        }
+        """(device, replicas) → the indices of the parameters of which this rank holds something."""
+        self.sharded = [i for i, p in enumerate(self.params) if p.layout and p.layout.cut_dims]
+        self.first_replicas = [
+            i for i, p in enumerate(self.params) if group and p.is_first_replica(group.rank())
+        ]
+        self.has_dtensors = any(map(is_dtensor, self._tensors))
+        self.has_flat = any(info.is_flat for info in self.params)
+        self.devices = list(dict.fromkeys(info.device for info in self.params))
+        self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
+        """Where the step is decided: on the CPU if any parameter is, as that waits anyway."""
+        self.wide = torch.float64 if self.home.type in ("cpu", "cuda") else torch.float32
+        """The widest dtype that `home` has."""
+        self.dtypes = {param.dtype for param in self._tensors}
+        self.has_complex = any(dtype.is_complex for dtype in self.dtypes)
+        self.ranks = RankGroup(group, self.home) if group else None
+        self.stages = RankGroup(wrapping.norm_group, self.home) if wrapping.norm_group else None
+        self.ranks_in_stage = _shared_ranks(group, wrapping.norm_group)
+        """How many ranks of `stages` step together with this one, and so know the same norm."""
+        self.assumed_replicas = [
+            i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
+        ]
+        self._elsewhere = [index for index, info in enumerate(self.params) if info.is_elsewhere]
+        self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
+        self._select, self._wrapping = select, wrapping
+        self._placer = Placer(self._tensors)
+        self.memory = WeightMemory(self.params, self.home)
+        self.digest = digest(self.describe()) if group else 0
+
+    def matches(self, groups: Sequence[Group]) -> bool:
+        """False once a parameter is added, swapped, moved, cast, reshaped or resharded."""
+        params = itertools.chain.from_iterable(group["params"] for group in groups)
+        return (
+            self._sizes == [len(group["params"]) for group in groups]
+            and all(map(is_, params, self._tensors))
+            and all(self._traits[i] == _traits(self._tensors[i]) for i in self.memory.suspects())
+        )
+
+    def weights(self) -> Sequence[Tensor]:
+        """This rank's part of each parameter, as `matches` has just seen it."""
+        return self.memory.described(
+            all_local(self._tensors) if self.has_dtensors else self._tensors
+        )
+
+    def states(self, state: Mapping[Tensor, T]) -> list[T]:
+        """Each parameter's entry."""
+        if len(state) == len(self._tensors) and all(map(is_, state, self._tensors)):
+            return list(state.values())  # A look-up would hash the tensor, in Python.
+        return list(map(state.__getitem__, self._tensors))
+
+    def backend(self, device: torch.device) -> Backend:
+        if device not in self.backends:
+            self.backends[device] = self._select(device)
+        return self.backends[device]
+
+    def gradients(self) -> list[Tensor | None]:
+        """Each parameter's gradient, placed like the parameter."""
+        if self.ranks:
+            self._wrapping.refuse_join()
+        grads = (
+            dtensor_grads(self._tensors) if self.has_dtensors else list(map(_GRAD, self._tensors))
+        )
+        for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
+            param = self._tensors[index]
+            grads[index] = param.detach() if param.requires_grad else None
+        if self.has_dtensors:
+            self._placer.place(grads)
+        return grads
+
+    def describe(self) -> dict[str, object]:
+        """What every rank must see alike."""
+        shared = [(info, info.layout) for info in self.params if info.layout]
+        layouts = {layout for _, layout in shared}
+        digests = {layout: digest((layout.grid.ranks, layout.boxes)) for layout in layouts}
+        facts: dict[str, object] = {
+            f"parameter {p.name}": (p.shape, p.param.dtype, f"group {p.group}", digests[layout])
+            for p, layout in shared
+        }
+        return {**facts, "the order of the parameters": digest(list(facts))}
+
+    def describe_gradients(self, grads: Sequence[Tensor | None] | None = None) -> dict[str, object]:
+        """The step's `grads` spare a look at every parameter."""
+        absent = self.params if grads is None else pick(self.params, where_none(grads))
+        missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
+        return {"which parameters have no gradient": missing}
+
+
+def _traits(param: Tensor) -> tuple[object, ...]:
+    return type(param), param.dtype, param.device, param.shape, getattr(param, "placements", None)
+
+
+def _indices(keys: Iterable[K]) -> dict[K, Sequence[int]]:
+    return {key: as_range(indices) for key, indices in partition(list(keys)).items()}
+
+
+def with_storage(grad: Tensor | None) -> Tensor | None:
+    """Autograd may give a gradient of zeros that has none."""
+    if grad is None or not is_zero_tensor(grad):
+        return grad
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, which is how torch's optimizers step it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _shared_ranks(a: dist.ProcessGroup | None, b: dist.ProcessGroup | None) -> int:
+    if a is None or b is None:
+        return 1
+    return len(set(dist.get_process_group_ranks(a)) & set(dist.get_process_group_ranks(b)))
+
+
+def digest(facts: object) -> int:
+    """A hash that is the same in every process, and exact in float32."""
+    return zlib.crc32(repr(facts).encode()) & 0xFFFFFF
+
+
+def _named(
+    groups: Sequence[Group], previous: ParamTable | None
+) -> Iterator[tuple[str, Tensor, int]]:
+    """A parameter keeps its name; one that was swapped in takes that of its place."""
+    known = {id(info.param): info.name for info in previous.params} if previous else {}
+    taken, position = set(known.values()), 0
+    for index, group in enumerate(groups):
+        params, given = group["params"], group.get("param_names")
+        if len(params) == 1 < len(given or ()) and id(params[0]) not in known:
+            raise flattened(f"group {index}")
+        aligned = given is not None and len(given) == len(params)
+        names = []
+        for place, param in enumerate(params):
+            while not aligned and given is not None and f"#{position}" in taken:
+                position += 1
+            fresh = given[place] if given and aligned else f"#{position}"
+            names.append(known.get(id(param), fresh) if given is not None else fresh)
+            position += 1
+            yield names[-1], param, index
+        if given is not None:
+            group["param_names"] = names

@@ -1,0 +1,1 @@
+"""The state tensors: allocation, precision, 8-bit state and the weight average."""

@@ -1,0 +1,83 @@
+"""`state_dtype: int8`: which parameters it applies to, and converting state to it and back."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from optim_factory.distributed import boxes
+from optim_factory.distributed.boxes import Box
+from optim_factory.errors import ConfigError
+from optim_factory.optimizer.params.param import ParamInfo
+from optim_factory.plan import MatrixView
+from optim_kernels.ops.operands import Index, cut, scales_index
+from optim_kernels.ops.quantization import BLOCK, PIECE_ELEMENTS, decode, encode, row_start
+
+SCALES = "_scales"
+"""A moment's scales are kept under its name and this."""
+SMALLEST = 4096
+"""Smaller tensors, like all vectors, hold too little of a model to be worth any error."""
+
+
+def suits(shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView) -> bool:
+    """By the whole parameter, so that the answer is the same under any sharding."""
+    if len(shape) < 2 or math.prod(shape) < SMALLEST or dtype.itemsize > 4:
+        return False
+    is_swapped = view.out_dim == 1 and not view.stacked and len(shape) > 2
+    edges = itertools.accumulate(view.splits[:-1])
+    is_long = math.prod(shape[row_start(shape) :]) >= BLOCK
+    return is_long and not is_swapped and _keeps_blocks(shape, view.out_dim, edges)
+
+
+def _keeps_blocks(shape: tuple[int, ...], dim: int, edges: Iterable[int]) -> bool:
+    """Whether cuts at these places of a dimension go between blocks, and never through one."""
+    start, inner = row_start(shape), math.prod(shape[dim + 1 :])
+    return dim < start or all(dim == start and edge * inner % BLOCK == 0 for edge in edges)
+
+
+def check_layout(info: ParamInfo) -> None:
+    """A shard must hold whole blocks, and as many of each row as DTensor would deal it."""
+    for dim in info.layout.cut_dims if info.layout else ():
+        sizes = {boxes.extents(box)[dim] for box in info.layout.boxes}  # type: ignore[union-attr]
+        is_even = dim < row_start(info.shape) or len(sizes) == 1
+        if not (is_even and _keeps_blocks(info.shape, dim, sizes)):
+            raise refusal(
+                f"the shards of {info.name} {info.shape} cut through its blocks of {BLOCK}",
+                f"Shard it by rows, or by columns into equal multiples of {BLOCK}; or give it a "
+                "group with `state_dtype: auto`.",
+            )
+
+
+def refusal(problem: str, fix: str) -> ConfigError:
+    return ConfigError(problem, fix=fix, key="optimizer.state_dtype", value="int8")
+
+
+def flat_refusal(stack: str) -> ConfigError:
+    return refusal(
+        f"{stack} saves only state that is shaped like its flat shards",
+        "Use FSDP2 (fully_shard), DDP or tensor parallel, or remove the key.",
+    )
+
+
+def scales_box(info: ParamInfo) -> Box:
+    """The part of a moment's scales that this rank holds."""
+    index = boxes.slices(info.box, boxes.whole(info.shape))
+    return tuple((s.start, s.stop) for s in scales_index(index, info.shape, row_start(info.shape)))
+
+
+def convert(source: Tensor, scales: Tensor | None, out: Tensor, out_scales: Tensor | None) -> None:
+    """Copies a moment between floats and codes, whichever side has scales, a piece at a time."""
+    some = out_scales if scales is None else scales
+    assert some is not None
+    start = some.ndim - 1
+    pieces: Iterable[Index] = cut(out.shape, PIECE_ELEMENTS, start) if out.numel() else ()
+    for index in pieces:
+        part, blocks = source[index].to(out.device), scales_index(index, out.shape, start)
+        if scales is not None:
+            out[index] = decode(part, scales[blocks].to(out.device))
+        else:
+            out[index], some[blocks] = encode(part, some[blocks], 0.5)

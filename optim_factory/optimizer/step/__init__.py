@@ -1,0 +1,1 @@
+"""The update of the weights: the elementwise, LAMB and matrix paths."""

@@ -1,0 +1,99 @@
+"""The state that a matrix rule's `transform` works on, brought to the owners and back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory._compat import local
+from optim_factory.distributed import boxes
+from optim_factory.distributed.blocks import Block
+from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.optimizer.params.param import ParamInfo
+from optim_factory.optimizer.state.tensors import State
+from optim_kernels.ops.operands import StepDecision
+
+
+class SmallTensor(NamedTuple):
+    """One parameter's state of one name, which has size 1 along `dims`."""
+
+    info: ParamInfo
+    name: str
+    dims: tuple[int, ...]
+    travels: bool
+    """False only where each part is held by one rank, which also owns its matrices."""
+
+    @property
+    def held(self) -> Box:
+        return boxes.collapsed(self.info.box, self.dims)
+
+    @property
+    def box(self) -> Box:
+        """What this rank works on: all of it if it travels."""
+        whole = boxes.collapsed(boxes.whole(self.info.shape), self.dims)
+        return whole if self.travels else self.held
+
+    def is_first_holder(self, rank: int) -> bool:
+        is_first_part = not any(self.info.box[dim][0] for dim in self.dims)
+        return is_first_part and self.info.is_first_replica(rank)
+
+
+class MatrixState:
+    """Copies for one step. They are small, so they travel whole: one all-reduce each way."""
+
+    def __init__(
+        self, tensors: Sequence[SmallTensor], state: Mapping[Tensor, State], ranks: RankGroup | None
+    ) -> None:
+        self._ranks = ranks
+        self._tensors = [each for each in tensors if each.name in state[each.info.param]]
+        self._stored = [local(state[each.info.param][each.name]) for each in self._tensors]
+        self._places: dict[str, list[int]] = {}
+        self._before, self._after = [], []
+        for place, (each, stored) in enumerate(zip(self._tensors, self._stored, strict=True)):
+            self._places.setdefault(each.info.name, []).append(place)
+            self._after.append(stored.new_zeros(boxes.extents(each.box)))
+            self._before.append(torch.zeros_like(self._after[-1]) if each.travels else stored)
+            if each.travels and ranks and each.is_first_holder(ranks.rank):
+                self._before[-1][boxes.slices(each.held, each.box)] = stored
+        self._share(self._before)
+
+    @contextmanager
+    def batched(self, blocks: Sequence[Block], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+        """By name, the state of these matrices: (count, out or 1, in or 1), to change in place."""
+        parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for block in blocks:
+            for place in self._places.get(block.name, ()):
+                each = self._tensors[place]
+                index = boxes.slices(boxes.collapsed(block.box, each.dims), each.box)
+                before, after = (
+                    side[place][index].movedim(block.out_dim, int(block.stacked))
+                    for side in (self._before, self._after)
+                )
+                shape = block.count, before.shape[block.stacked], -1
+                parts.setdefault(each.name, []).append((before.reshape(shape).to(dtype), after))
+        batches = {name: torch.cat([before for before, _ in each]) for name, each in parts.items()}
+        yield batches
+        for name, pairs in parts.items():
+            results = batches[name].split([len(before) for before, _ in pairs])
+            for result, (_, after) in zip(results, pairs, strict=True):
+                after.copy_(result.view(after.shape))
+
+    def store(self, stepped: Collection[str], decision: StepDecision) -> None:
+        """Takes the owners' results for the parameters that were stepped."""
+        self._share(self._after)
+        for each, stored, after in zip(self._tensors, self._stored, self._after, strict=True):
+            if each.info.name in stepped:
+                decision.write(stored, after[boxes.slices(each.held, each.box)])
+
+    def _share(self, side: list[Tensor]) -> None:
+        """Each element is zero on all ranks but one, so the sum is exact."""
+        places = [place for place, each in enumerate(self._tensors) if each.travels]
+        if places and self._ranks:
+            totals = self._ranks.totals([side[place] for place in places])
+            for place, total in zip(places, totals, strict=True):
+                side[place] = total

@@ -1,0 +1,208 @@
+"""What a rule states: its state and its formula. The engine does all the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.backends.selection import select
+from optim_kernels.ops.precision import Fp32View
+from optim_kernels.ops.updates import Fused
+
+Axes = tuple[str, ...]
+AXES = ("out", "in")
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One state tensor of a parameter. It starts at zero.
+
+    A parameter is read as a stack of out × in matrices. Under a `MatrixRule` the plan says how.
+    Under any other rule they are its last two dimensions, and a vector has only `out`.
+
+    Attributes:
+        axes: None for a tensor shaped like the parameter. Otherwise the axes that it keeps, such
+            as `("out",)` for one value for each output; along the others it has size 1.
+        dtype: The narrowest dtype to store it in. None leaves that to `precision` and
+            `state_dtype`. State along `axes` is never narrower than float32.
+    """
+
+    axes: Axes | None = None
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        check_axes(self.axes)
+        if self.dtype is not None and not self.dtype.is_floating_point:
+            raise ValueError(f"State is floating-point, not {self.dtype}.")
+
+
+def check_axes(axes: Axes | None) -> None:
+    if axes is not None and not (isinstance(axes, tuple) and set(axes) < set(AXES)):
+        raise ValueError(f"The axes are ('out',), ('in',), () or None, not {axes!r}.")
+
+
+class ParamView:
+    """A part of one parameter: this rank's shard, or some rows of it.
+
+    Its tensors are float32, or float64 for a float64 parameter. `lr` and `step` are floats on a
+    CPU. On an accelerator they may be scalar tensors, so that nothing waits for the device.
+
+    Attributes:
+        state: The tensors that the rule declared. Change them in place, or assign to them.
+        shape: The whole parameter's shape.
+        lr: The group's rate at this step.
+        sums: What the earlier passes of this step added up.
+    """
+
+    __slots__ = ("_add", "_tensors", "_view", "lr", "shape", "state", "sums")
+
+    def __init__(
+        self,
+        view: Fp32View,
+        state: Mapping[str, Tensor],
+        shape: tuple[int, ...],
+        lr: float | Tensor,
+        sums: Mapping[str, Tensor],
+        add: Callable[[str, Tensor, Axes | None], None] | None = None,
+    ) -> None:
+        self._view, self._tensors, self._add = view, state, add
+        self.state, self.shape, self.lr, self.sums = dict(state), shape, lr, sums
+
+    def _keep_assignments(self) -> None:
+        """For a rule that has written `p.state[name] = ...`."""
+        for name, value in self.state.items():
+            if name not in self._tensors:
+                raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
+            if value is not self._tensors[name]:
+                self._tensors[name].copy_(value)
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient, unscaled and clipped. Do not change it: it may be the model's own."""
+        return self._view.grad
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight, with its master's digits. Do not change it: the engine does."""
+        return self._view.weight
+
+    @property
+    def step(self) -> float | Tensor:
+        """The number of this parameter's updates, from 1."""
+        return self._view.step
+
+    def add_up(self, name: str, terms: Tensor, axes: Axes | None = None) -> None:
+        """Asks for a sum over the whole parameter, on all ranks. Call it in one of `Rule.passes`.
+
+        Args:
+            name: Where the later passes and `direction` find the sum in `sums`.
+            terms: One for each element of this part.
+            axes: None for a scalar. Otherwise the axes that the sum keeps, as in `StateSpec`.
+        """
+        check_axes(axes)
+        if self._add is None:
+            raise RuntimeError("`direction` comes too late to call add_up. Move it to passes.")
+        self._add(name, terms, axes)
+
+
+class Rule:
+    """An update rule: w ← w(1 − lr·weight_decay) − lr·direction. See `register_rule`.
+
+    The engine clips, skips, decays, keeps master weights, shards and saves. A rule sees a part of a
+    parameter at a time, so its arithmetic is elementwise: anything that spans the parameter, such
+    as a norm, goes through `passes`.
+
+    Attributes:
+        config: The rule's config, with the values of the group that is being stepped. The
+            group's rate is `p.lr`.
+        decoupled_decay: Set it to False in a rule that applies `weight_decay` by itself.
+        added_keys: Keys that were added after the rule's first release. An older checkpoint loads
+            with their defaults, through DCP too. They hold for the whole optimizer.
+    """
+
+    name: ClassVar[str]
+    decoupled_decay: ClassVar[bool] = True
+    added_keys: ClassVar[tuple[str, ...]] = ()
+
+    _has_amsgrad: ClassVar[bool] = False
+    _amsgrad = False
+    """Whether the group that is being stepped asks for that variant."""
+    _state_dtype: str | None = None
+    """That group's own, if it has one."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def state(self, shape: tuple[int, ...]) -> Mapping[str, StateSpec]:
+        """The state of a parameter, by name. The engine adds `step`.
+
+        Args:
+            shape: The whole parameter's shape.
+        """
+        return {}
+
+    def passes(self) -> Sequence[Callable[[ParamView], None]]:
+        """Functions that run in turn before `direction`, each over all parts of all parameters.
+
+        They may change the state, and call `ParamView.add_up`. A pass costs at most one all-reduce.
+        """
+        return ()
+
+    def direction(self, p: ParamView) -> Tensor:
+        """Advances the state, and returns what is subtracted from the weight, before the rate.
+
+        Args:
+            p: A part of a parameter that has a gradient.
+        """
+        raise NotImplementedError
+
+    # The rest is for built-in rules.
+
+    def _fused(self) -> Fused | None:
+        """The kernel that equals this class's formula. A subclass does not inherit it."""
+        return None
+
+    def _average_decay(self) -> float | None:
+        """Set where the rule has an average of the weights even without `weight_average`."""
+        return None
+
+    def _backend(self, device: torch.device) -> Backend:
+        return select(device)
+
+
+class MatrixRule(Rule):
+    """A rule for hidden matrices: w ← w(1 − lr·weight_decay) − lr·s·transform(direction).
+
+    Its config derives from `MuonConfig`, whose keys say which parameters are matrices, how they are
+    orthogonalized, and what the scale s is. State that is shaped like the parameter belongs to
+    `direction`, and state along axes to `transform`.
+
+    Attributes:
+        fallback: The registered rule for all other parameters. It reads the same config.
+    """
+
+    fallback: ClassVar[str] = "adamw"
+
+    def transform(
+        self, x: Tensor, state: Mapping[str, Tensor], orthogonalize: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The updates of whole matrices. Each matrix comes here once, on one rank.
+
+        Args:
+            x: A batch of directions, (count, out, in). Treat each matrix by itself.
+            state: The state along axes, batched alike: `("out",)` is (count, out, 1).
+            orthogonalize: Newton-Schulz on a batch, as the config's `ns_*` keys say.
+        """
+        return orthogonalize(x)
+
+    def _backend(self, device: torch.device) -> Backend:
+        return select(device, self.config.ns_kernel)
+
+
+def fused_kernel(rule: Rule) -> Fused | None:
+    return rule._fused() if "_fused" in vars(type(rule)) and not rule._amsgrad else None
