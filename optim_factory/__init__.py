@@ -42,7 +42,6 @@ from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedul
 from optim_factory.rules.muon import MuonConfig
 
 # isort: split
-from optim_factory import registry as _registry
 from optim_factory.drop_in import AdamW, Muon
 from optim_factory.rules.adafactor import AdafactorConfig
 from optim_factory.rules.adagrad import AdagradConfig
@@ -113,15 +112,3 @@ __all__ = [
     "save_config",
     "setting",
 ]
-
-# The names of the first release. Those that were added later give way to a user's own.
-_RULES = """
-    adagrad adam adamw dmuon ema_adamw fused_adamw fused_ema_adamw fused_torch_adamw jitlamb lamb
-    muon sgd
-"""
-_SCHEDULES = """
-    constant cosine cosine_with_restarts cyclic_cosine inverse_sqrt linear polynomial
-    reduce_on_plateau step warmup_stable_decay
-"""
-_registry.OPTIMIZERS.reserve(_RULES.split())
-_registry.SCHEDULERS.reserve(_SCHEDULES.split())

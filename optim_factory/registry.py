@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +28,6 @@ class Registry:
         self.classes: dict[str, type[Any]] = {}
         self.imported: ImportedTypes | None = None
         self._builders: dict[str, Callable[..., Any]] = {}
-        self._provisional: dict[str, type[Any]] = {}
         self._plugins_loaded = False
         self._failures: list[str] = []
 
@@ -58,13 +57,13 @@ class Registry:
 
     def spelling(self, name: str) -> str:
         """The registered name that `name` spells in any letter case, or else `name`."""
-        self._load_plugins_for(name)
         if name in self.classes:
             return name
         return next((known for known in self.names() if folded(known) == folded(name)), name)
 
     def config_class(self, name: str) -> type[Any]:
-        self._load_plugins_for(name)
+        if name not in self.classes:
+            self._load_plugins()
         if name in self.classes:
             return self.classes[name]
         if self.imported and "." in name:
@@ -80,7 +79,7 @@ class Registry:
         return next((base for base in cls.__mro__ if base in known), None)
 
     def builder(self, name: str) -> Callable[..., Any]:
-        if name not in self._builders or self._gives_way(name):
+        if name not in self._builders:
             self._load_plugins()
         if name in self._builders:
             return self._builders[name]
@@ -93,16 +92,6 @@ class Registry:
     def rule(self, name: str) -> Any:
         """The class that `register_rule` gave this name, or None."""
         return getattr(self._builders.get(name), "rule", None)
-
-    def reserve(self, names: Container[str]) -> None:
-        """Marks the built-in names that nobody else may register.
-
-        The other built-in ones were free in an earlier release, so they give way.
-        """
-        self._provisional = {name: cls for name, cls in self.classes.items() if name not in names}
-
-    def _gives_way(self, name: str) -> bool:
-        return name in self.classes and self.classes[name] is self._provisional.get(name)
 
     def _error(self, name: str, problem: str, fix: str) -> ConfigError:
         fix = " ".join([fix, *self._failures])  # One of them may have been meant to supply it.
@@ -117,18 +106,15 @@ class Registry:
         def register(entry: Any) -> Any:
             if not fits(entry):
                 raise TypeError(f"{entry!r} cannot be registered: it is not {what}.")
-            for name in filter(self._gives_way, map(folded, names)):
-                del self.classes[name], self._builders[name]
             if taken := next((name for name in names if name in table), None):
-                raise ValueError(f"The {self.kind} name {taken!r} is taken by {table[taken]!r}.")
+                raise ValueError(
+                    f"The {self.kind} name {taken!r} is taken by {table[taken]!r}. Register yours "
+                    f"under another name, and set {self.kind}_type to that."
+                )
             table.update(dict.fromkeys(names, entry))
             return entry
 
         return register
-
-    def _load_plugins_for(self, name: str) -> None:
-        if name not in self.classes or self._gives_way(name):
-            self._load_plugins()
 
     def _load_plugins(self) -> None:
         if self._plugins_loaded:

@@ -6,11 +6,9 @@ import pytest
 from optim_factory import (
     ConfigError,
     OptimizerConfig,
-    SchedulerConfig,
     load_config,
     register_optimizer,
     register_optimizer_config,
-    register_scheduler_config,
     registered_optimizers,
     registered_schedulers,
 )
@@ -39,7 +37,7 @@ def test_an_empty_name_is_refused(names):
 
 
 def test_a_taken_name_registers_none_of_its_aliases():
-    with pytest.raises(ValueError, match="'adamw' is taken"):
+    with pytest.raises(ValueError, match=r"'adamw' is taken.*another name"):
         register_optimizer_config("fresh", "adamw")(OptimizerConfig)
     assert "fresh" not in registered_optimizers()
 
@@ -70,23 +68,17 @@ def test_a_config_without_a_builder_says_what_to_add():
 
 
 def test_a_plain_dataclass_works_from_a_mapping_and_as_an_instance():
-    @register_optimizer_config("Lion", "lion2")
+    @register_optimizer_config("Tiger", "tiger2")
     @dataclass
-    class LionConfig(OptimizerConfig):
+    class TigerConfig(OptimizerConfig):
         betas: tuple[float, float] = (0.9, 0.99)
         rho: float = 0.5
 
-    loaded = load_config({"optimizer": {"optimizer_type": "lion", "rho": "3e-1"}}).optimizer
-    assert loaded == LionConfig(rho=0.3) == load_config(LionConfig(rho=0.3)).optimizer
-    assert loaded.optimizer_type == "Lion"
-    assert load_config(LionConfig(optimizer_type="lion2")).optimizer.optimizer_type == "lion2"
-    assert refusal({"optimizer": {"optimizer_type": "lion", "rho": True}}).key == "optimizer.rho"
-
-
-@pytest.mark.parametrize("name", ["cosine_from_one", "deepspeed_warmup", "growing_batch"])
-def test_a_schedule_that_the_first_release_lacked_gives_way(name):
-    own = register_scheduler_config(name)(dataclass(type("Own", (SchedulerConfig,), {})))
-    assert type(load_config({"scheduler": {"scheduler_type": name}}).scheduler) is own
+    loaded = load_config({"optimizer": {"optimizer_type": "tiger", "rho": "3e-1"}}).optimizer
+    assert loaded == TigerConfig(rho=0.3) == load_config(TigerConfig(rho=0.3)).optimizer
+    assert loaded.optimizer_type == "Tiger"
+    assert load_config(TigerConfig(optimizer_type="tiger2")).optimizer.optimizer_type == "tiger2"
+    assert refusal({"optimizer": {"optimizer_type": "tiger", "rho": True}}).key == "optimizer.rho"
 
 
 def test_a_post_init_that_skips_ours_is_still_checked():

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass
 from typing import Any
 
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.sections import SCHEDULER_SECTION
-from optim_factory.config.settings import Settings, at_most_one, default_of, refuse_blanks, setting
-from optim_factory.config.values import coerce, field_types, is_none, under, unknown_key
+from optim_factory.config.settings import Settings, at_most_one, refuse_blanks, setting
+from optim_factory.config.values import coerce, field_types, is_none, under
 from optim_factory.errors import ConfigError
 
 
@@ -48,9 +47,6 @@ class LRGroupConfig(Settings):
         """Moves the rule's keys to `settings`, where the optimizer's config checks them."""
         fields = {key: value for key, value in data.items() if key in field_types(cls)}
         if flat := {key: value for key, value in data.items() if key not in fields}:
-            if "settings" in cls._their_keys():
-                key, value = next(iter(flat.items()))
-                raise unknown_key(key, value, field_types(cls))
             with under("settings"):
                 fields["settings"] = coerce(fields.get("settings", {}), dict) | flat
         return fields | cls._long_forms(fields)
@@ -58,11 +54,10 @@ class LRGroupConfig(Settings):
     @classmethod
     def _long_forms(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
         """A lone regex as a list, and a schedule's keys as the class that its type selects."""
-        ours = {key: fields[key] for key in fields.keys() - cls._their_keys()}
         found: dict[str, Any] = {}
-        if isinstance(match := ours.get("match"), str):
+        if isinstance(match := fields.get("match"), str):
             found["match"] = [match]
-        if isinstance(scheduler := ours.get("scheduler"), Mapping):
+        if isinstance(scheduler := fields.get("scheduler"), Mapping):
             found["scheduler"] = SCHEDULER_SECTION.build(scheduler)
         elif isinstance(scheduler, str) and not is_none(scheduler):
             fix = f"Write `scheduler_type: {scheduler:.40}` under it, indented."
@@ -71,26 +66,12 @@ class LRGroupConfig(Settings):
 
     @classmethod
     def _their_keys(cls) -> set[str]:
-        """The keys newer than the first release that a subclass declares, and so means its way."""
-        ours, fields = LRGroupConfig.__dataclass_fields__, cls.__dataclass_fields__
-        return {key for key, field in ours.items() if field.kw_only and fields[key] is not field}
-
-    def _as_ours(self) -> LRGroupConfig:
-        """The group as we read it, with our defaults in place of a subclass's own keys."""
-        if not (theirs := self._their_keys()):
-            return self
-        group = copy.copy(self)
-        for key in theirs:
-            group._respell(key, default_of(LRGroupConfig.__dataclass_fields__[key]))
-        return group
+        return set()
 
     def __post_init__(self) -> None:
         for key, value in self._long_forms(vars(self)).items():
             self._respell(key, value)
         super().__post_init__()
-        self._as_ours()._check()
-
-    def _check(self) -> None:
         if self.name.strip() in ("", "base"):
             problem = "a group needs a name, and `base` is kept for the ungrouped parameters"
             raise ConfigError(problem, fix="Choose another.", key="name", value=self.name)

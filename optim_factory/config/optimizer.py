@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from dataclasses import KW_ONLY, MISSING, dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from optim_factory.config.group_keys import checked_settings
 from optim_factory.config.groups import LRGroupConfig
@@ -13,8 +12,6 @@ from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.settings import (
     Settings,
     at_most_one,
-    default_of,
-    hidden_key,
     refuse_blanks,
     setting,
     type_name,
@@ -152,7 +149,7 @@ class OptimizerConfig(Settings):
             refuse_blanks(self, key)
         if self.lr_groups:
             at_most_one(self, "lr_groups", "action_expert_learning_rate")
-        if self._shared_key("stack_order") and not self.layer_decay:
+        if self.stack_order and not self.layer_decay:
             problem, fix = "only layer_decay reads it", "Set layer_decay, or remove this."
             raise ConfigError(problem, fix=fix, key="stack_order", value=self.stack_order)
         self._derive_defaults()
@@ -162,19 +159,14 @@ class OptimizerConfig(Settings):
                 key = f"lr_groups[{index}].name"
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
         groups = self.lr_groups or []
-        if any(group.settings for group in self._groups()):
+        if any(group.settings for group in groups):
             replace(self, lr_groups=None)  # A subclass's own checks, so that no group is blamed.
         for index, group in enumerate(groups):
             with under(f"lr_groups[{index}]"):
-                checked = self._checked_group(group._as_ours())
-                if "settings" not in group._their_keys():
-                    if checked.settings != group.settings:
-                        groups[index] = copy.copy(group)  # It may serve another config too.
-                    groups[index]._respell("settings", checked.settings)
-
-    def _groups(self) -> list[LRGroupConfig]:
-        """`lr_groups`, without the keys that a subclass of the group has for itself."""
-        return [group._as_ours() for group in self.lr_groups or ()]
+                checked = self._checked_group(group)
+                if checked.settings != group.settings:
+                    groups[index] = checked  # The given object may serve another config too.
+                groups[index]._respell("settings", checked.settings)
 
     def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
         """The group, once it is known to fit this rule."""
@@ -196,18 +188,6 @@ class OptimizerConfig(Settings):
         if hasattr(cls, "registered_class"):
             whole.add("args")
         return {key: key for key in field_types(keys_from) if key not in whole | {"weight_decay"}}
-
-    def _shared_key(self, key: str) -> Any:
-        """The value of a key that is newer than the first release.
-
-        A subclass may have had a key of that name for its own builder. Then ours has its default.
-        """
-        subclasses = (cls for cls in type(self).__mro__ if cls is not OptimizerConfig)
-        redeclared = any(key in inspect.get_annotations(cls) for cls in subclasses)
-        has_builder = not OPTIMIZERS.rule(self.optimizer_type)
-        is_theirs = redeclared and (has_builder or hidden_key(type(self), key))
-        ours = OptimizerConfig.__dataclass_fields__[key]
-        return default_of(ours) if is_theirs else getattr(self, key)
 
     def _algorithms(self) -> tuple[str, ...]:
         """What a plan calls the rule. A matrix rule's fallback comes second."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 import re
@@ -10,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from optim_factory.config.settings import Settings, at_most_one, hidden_key, setting, type_name
+from optim_factory.config.settings import Settings, at_most_one, setting, type_name
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError
 from optim_factory.registry import SCHEDULERS
@@ -67,21 +66,10 @@ class SchedulerConfig(Settings):
         self._respell("scheduler_type", type_name(self, SCHEDULERS))
         if self.num_warmup_steps and self.warmup_ratio:
             at_most_one(self, "num_warmup_steps", "warmup_ratio")
-        if ramps := self._shared_key("ramps"):
+        if ramps := self.ramps:
             with under("ramps"):
                 kept = {key: _checked_ramp(key, v) for key, v in ramps.items() if not is_none(v)}
             self._respell("ramps", kept or None)
-
-    def _shared_key(self, key: str) -> Any:
-        """The value of a key that is newer than the first release.
-
-        A subclass may have had a key of that name for its own builder. Then ours has its default.
-        """
-        *theirs, ours = (cls for cls in type(self).__mro__ if key in inspect.get_annotations(cls))
-        registered = SCHEDULERS.nearest_class(type(self)) or ours
-        has_builder = not registered.__module__.startswith("optim_factory.")
-        is_theirs = theirs and (has_builder or hidden_key(type(self), key))
-        return getattr(ours if is_theirs else self, key)
 
     def horizon(self) -> int:
         """`num_training_steps`, for a formula that cannot do without it."""

@@ -140,29 +140,7 @@ def check_fields(config: Any) -> None:
         if field.init:
             with under(field.name):
                 value = coerce(getattr(config, field.name), hints[field.name])
-                hidden = hidden_key(type(config), field.name)
-                limits: Any = {} if hidden and field.metadata is hidden.metadata else field.metadata
-                object.__setattr__(config, field.name, _within(value, limits))
-
-
-def hidden_key(cls: Any, key: str) -> dataclasses.Field[Any] | None:
-    """Our field `key`, where a subclass from before it was added uses the name for something else.
-
-    A default that ours would refuse shows that. Any other may be just a new default for ours.
-    """
-    field = cls.__dataclass_fields__[key]
-    first = next(c for c in reversed(cls.__mro__) if key in getattr(c, "__dataclass_fields__", ()))
-    ours: dataclasses.Field[Any] = first.__dataclass_fields__[key]
-    is_newer = ours.kw_only and first.__module__.startswith("optim_factory.")
-    if field is ours or not is_newer or default_of(field) is dataclasses.MISSING:
-        return None
-    if key in getattr(cls, "_their_keys", tuple)():
-        return ours
-    try:
-        _within(coerce(default_of(field), field_types(first)[key]), ours.metadata)
-    except ConfigError:
-        return ours
-    return None
+                object.__setattr__(config, field.name, _within(value, field.metadata))
 
 
 def type_name(config: Any, registry: Registry) -> str:

@@ -8,6 +8,9 @@ import re
 from dataclasses import MISSING, Field
 from typing import Any
 
+from optim_factory.config.values import coerce, field_types
+from optim_factory.errors import ConfigError
+
 
 def ensure_dataclass(cls: type[Any]) -> None:
     """Without @dataclass of its own, a subclass's new keys and defaults would be ignored.
@@ -35,6 +38,23 @@ def prepare_fields(cls: type[Any]) -> None:
     for name, hint in hints.items():
         if not re.search("ClassVar|KW_ONLY", str(hint)):
             setattr(cls, name, _field(getattr(cls, name, MISSING), inherited.get(name)))
+            if name in inherited and inherited[name].kw_only:
+                _refuse_other_meaning(cls, name, getattr(cls, name).default)
+
+
+def _refuse_other_meaning(cls: type[Any], name: str, default: object) -> None:
+    """The library reads its own keys, so a subclass cannot reuse one's name for another type."""
+    ours = (base for base in cls.__mro__[1:] if base.__module__.startswith("optim_factory."))
+    owner = next((base for base in ours if name in inspect.get_annotations(base)), None)
+    if owner is None or default is MISSING:
+        return
+    try:
+        coerce(default, field_types(owner)[name])
+    except ConfigError:
+        raise TypeError(
+            f"{name} is a key of {owner.__name__}, and {default!r} cannot be its default. "
+            f"Give the key of {cls.__name__} another name."
+        ) from None
 
 
 def _field(declared: Any, overridden: Field[Any] | None) -> Field[Any]:

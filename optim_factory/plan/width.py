@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.optimizer import WidthConfig
 
 
 def widening(config: OptimizerConfig) -> float | None:
     """How many times as wide the model is as the one that was tuned. None without the key."""
-    width = config.width  # A subclass may have a key of this name for itself.
-    return width.model / width.base if isinstance(width, WidthConfig) else None
+    return config.width.model / config.width.base if config.width else None
 
 
 def width_factors(

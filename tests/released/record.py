@@ -38,7 +38,6 @@ from tests.released.runs import (
     config_of,
     defaults_of_types,
     model_of,
-    public_signatures,
 )
 
 KERNELS = {
@@ -83,7 +82,7 @@ def register_users():
 
 
 def record():
-    api = {"signatures": public_signatures(), "defaults": defaults_of_types()}
+    api = {"defaults": defaults_of_types()}
     Path("api.json").write_text(json.dumps(api, indent=1))
     results, checkpoints = {}, {}
     for kernel, variables in KERNELS.items():

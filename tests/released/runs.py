@@ -4,14 +4,12 @@ Their inputs are small integers over a power of two, which every processor draws
 """
 
 import dataclasses
-import inspect
 import zlib
 
 import torch
 from torch import nn
 
 import optim_factory
-import optim_kernels
 from optim_factory import build_optimizer, build_scheduler, load_config
 
 RULES = ["adagrad", "adam", "adamw", "dmuon", "ema_adamw", "jitlamb", "lamb", "muon", "sgd"]
@@ -93,32 +91,6 @@ def placed_like(param, grad):
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(grad, param.device_mesh, param.placements)
-
-
-def public_signatures():
-    """Name → the kind, name and default of each argument."""
-    from optim_factory.integrations.transformers import ConfiguredTrainer
-
-    found = {"ConfiguredTrainer": ConfiguredTrainer}
-    for package in (optim_factory, optim_kernels):
-        found |= {name: getattr(package, name) for name in package.__all__}
-    run = Run("ema_adamw", "float32 native")
-    for name, part in (("optimizer", run.optimizer), ("scheduler", run.scheduler)):
-        members = (key for key in dir(part) if not key.startswith("_") and key[0].islower())
-        found |= {f"{name}.{key}": getattr(part, key) for key in members}
-    return {name: arguments_of(each) for name, each in found.items()}
-
-
-def arguments_of(function):
-    try:
-        arguments = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [[each.kind.name, each.name, spelled(each.default)] for each in arguments]
-
-
-def spelled(default):
-    return None if default is inspect.Parameter.empty else repr(default)
 
 
 def defaults_of_types():

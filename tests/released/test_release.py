@@ -1,11 +1,9 @@
-"""Programs written against commit 4223888 go on working, and what they stored opens whole."""
+"""What commit 4223888 stored opens whole, and its runs go on with the same results."""
 
 import dataclasses
 import json
 import platform
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -30,11 +28,8 @@ from tests.released.runs import (
     Run,
     config_of,
     defaults_of_types,
-    public_signatures,
 )
 
-# How a rule used to plug in, by way of classes that were not public.
-NEVER_PUBLIC = {"config_class", "moments", "needs_whole_tensors", "rule"}
 NOW_AUTO = ("precision", "resume_settings")
 
 pytestmark = pytest.mark.filterwarnings("error:Settings differ", "error:The schedule differs")
@@ -87,19 +82,6 @@ def assert_as_released(run, results, kernel, rule, precision):
     atol = 1e-4 if "muon" in rule else 1e-7
     rtol = 2 * torch.finfo(weights.dtype).eps if weights.itemsize == 2 else 1e-6
     torch.testing.assert_close(run.weights(), weights, rtol=rtol, atol=atol)
-
-
-def test_every_name_takes_the_arguments_that_it_took(api):
-    now = public_signatures()
-    for name, released in api["signatures"].items():
-        if name.removeprefix("optimizer.") in NEVER_PUBLIC:
-            continue
-        released = [[kind, key, "'auto'" if key in NOW_AUTO else v] for kind, key, v in released]
-        assert [each for each in now[name] if each in released] == released, name
-        positional = [each for each in released if each[0].startswith("POSITIONAL")]
-        assert now[name][: len(positional)] == positional, name
-        added = [each for each in now[name] if each not in released]
-        assert all(default or kind.startswith("VAR") for kind, _, default in added), name
 
 
 def test_every_type_has_the_keys_and_defaults_that_it_had(api):
@@ -201,24 +183,3 @@ def sections(config):
     return [
         (kind, dataclasses.asdict(getattr(config, kind))) for kind in ("optimizer", "scheduler")
     ]
-
-
-PLUG_IN = (
-    "from optim_factory import *; import torch; {}"
-    + """
-optimizer = build_optimizer(torch.nn.Linear(2, 2), {{"optimizer_type": "lion"}})
-print(type(optimizer).__module__)
-"""
-)
-
-
-@pytest.mark.parametrize("by_entry_point", [False, True])
-def test_a_plug_in_keeps_a_name_that_has_since_been_built_in(tmp_path, by_entry_point):
-    shutil.copy(Path(__file__).with_name("lion_plugin.py"), tmp_path)
-    if by_entry_point:
-        (info := tmp_path / "plugin-1.0.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text("[optim_factory.optimizers]\nlion = lion_plugin\n")
-    script = PLUG_IN.format("" if by_entry_point else "import lion_plugin")
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=120)
-    assert printed.split() == [b"lion_plugin"]
