@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass
 from typing import Any
@@ -43,33 +44,20 @@ class LRGroupConfig(Settings):
     )
 
     @classmethod
-    def _as_fields(cls, data: Mapping[str, Any]) -> dict[str, Any]:
+    def fields_from_file(cls, data: Mapping[str, Any]) -> dict[str, Any]:
         """Moves the rule's keys to `settings`, where the optimizer's config checks them."""
         fields = {key: value for key, value in data.items() if key in field_types(cls)}
         if flat := {key: value for key, value in data.items() if key not in fields}:
             with under("settings"):
                 fields["settings"] = coerce(fields.get("settings", {}), dict) | flat
-        return fields | cls._long_forms(fields)
-
-    @classmethod
-    def _long_forms(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """A lone regex as a list, and a schedule's keys as the class that its type selects."""
-        found: dict[str, Any] = {}
-        if isinstance(match := fields.get("match"), str):
-            found["match"] = [match]
-        if isinstance(scheduler := fields.get("scheduler"), Mapping):
-            found["scheduler"] = SCHEDULER_SECTION.build(scheduler)
-        elif isinstance(scheduler, str) and not is_none(scheduler):
-            fix = f"Write `scheduler_type: {scheduler:.40}` under it, indented."
-            raise ConfigError("expected a section", fix=fix, key="scheduler", value=scheduler)
-        return found
+        return fields | _long_forms(fields)
 
     @classmethod
     def _their_keys(cls) -> set[str]:
         return set()
 
     def __post_init__(self) -> None:
-        for key, value in self._long_forms(vars(self)).items():
+        for key, value in _long_forms(vars(self)).items():
             self._respell(key, value)
         super().__post_init__()
         if self.name.strip() in ("", "base"):
@@ -81,10 +69,37 @@ class LRGroupConfig(Settings):
         if self.stop_step is not None and self.stop_step <= self.start_step:
             problem = f"is not after start_step ({self.start_step}), so the group would never train"
             raise ConfigError(problem, fix="Raise it.", key="stop_step", value=self.stop_step)
-        if not self.settings:  # Else a selector may be misspelt, which the optimizer can tell.
-            self._check_selects()
+        if not self.settings:  # Otherwise one of them may be a misspelt selector.
+            _refuse_no_selector(self)
 
-    def _check_selects(self) -> None:
-        if not (self.include or self.include_1d or self.match or self.roles):
-            fix = "List parts of the parameters' names, or give `match` or `roles`."
-            raise ConfigError("selects nothing", fix=fix, key="include", value=self.include)
+
+OWN_GROUP_KEYS = tuple(key for key in field_types(LRGroupConfig) if key != "settings")
+"""The keys that a file's group has under every optimizer type."""
+
+
+def with_settings(group: LRGroupConfig, settings: dict[str, Any]) -> LRGroupConfig:
+    """The group with its `settings` as the optimizer's config has checked and spelled them."""
+    _refuse_no_selector(group)
+    if settings != group.settings:
+        group = copy.copy(group)  # The given object may be part of another config too.
+    group._respell("settings", settings)
+    return group
+
+
+def _refuse_no_selector(group: LRGroupConfig) -> None:
+    if not (group.include or group.include_1d or group.match or group.roles):
+        fix = "List parts of the parameters' names, or give `match` or `roles`."
+        raise ConfigError("selects nothing", fix=fix, key="include", value=group.include)
+
+
+def _long_forms(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A single regex as a list, and a schedule's keys as the class that its type selects."""
+    found: dict[str, Any] = {}
+    if isinstance(match := fields.get("match"), str):
+        found["match"] = [match]
+    if isinstance(scheduler := fields.get("scheduler"), Mapping):
+        found["scheduler"] = SCHEDULER_SECTION.build(scheduler)
+    elif isinstance(scheduler, str) and not is_none(scheduler):
+        fix = f"Write `scheduler_type: {scheduler:.40}` under it, indented."
+        raise ConfigError("expected a section", fix=fix, key="scheduler", value=scheduler)
+    return found

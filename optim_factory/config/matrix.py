@@ -43,6 +43,10 @@ class MatrixKeys(OptimizerConfig):
         "muon_exclude",
         "splits",
     )
+    build_only_keys: ClassVar[tuple[str, ...]] = (
+        *("ns_dtype", "ns_kernel", "muon_include", "muon_exclude", "splits"),
+        *("muon_lr", "muon_weight_decay", "adamw_lr", "adamw_weight_decay"),  # Of subclasses.
+    )
 
     momentum: float = setting(0.95, "The decay rate of the momentum buffer.", ge=0, lt=1)
     nesterov: bool = setting(True, "Orthogonalize the look-ahead rather than the buffer.")
@@ -95,36 +99,11 @@ class MatrixKeys(OptimizerConfig):
                 value=getattr(self, key),
             )
 
-    def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
-        if group.lr_scale is not None and isinstance(self, OPTIMIZERS.classes["dmuon"]):
-            raise ConfigError(
-                "under dmuon a group has one rate, so there are not two to scale",
-                fix="Give the group an `lr`, or use lr_scaling_plan or optimizer_type: muon.",
-                key="lr_scale",
-                value=group.lr_scale,
-            )
-        return super()._checked_group(group)
-
-    @classmethod
-    def _group_keys(cls) -> dict[str, str]:
-        """Where the config says `adamw_betas`, the groups say `betas`."""
-        fields = super()._group_keys()
-        short = {key: key.removeprefix("adamw_") for key in fields}
-        return {
-            key if short[key] in fields else short[key]: key
-            for key in fields
-            if short[key].removeprefix("muon_") not in ("lr", "weight_decay")
-        }
+    def _check_group(self, group: LRGroupConfig) -> None:
+        """Every key of a group applies, `adamw_lr` included."""
 
     def _algorithms(self) -> tuple[str, str]:
         rule = OPTIMIZERS.rule(self.optimizer_type)
         if not hasattr(rule, "fallback"):
             return "muon", "adamw"
         return rule.name, getattr(OPTIMIZERS.rule(rule.fallback), "name", rule.fallback)
-
-    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
-        """A subclass may give either half its own: `muon_lr`, `adamw_weight_decay` and so on."""
-        half = "muon" if algorithm == self._algorithms()[0] else "adamw"
-        lr, decay = super()._rate_and_decay(algorithm, has_groups)
-        own_lr, own_decay = (getattr(self, f"{half}_{key}", None) for key in ("lr", "weight_decay"))
-        return lr if own_lr is None else own_lr, decay if own_decay is None else own_decay

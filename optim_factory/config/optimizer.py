@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from optim_factory.config.group_keys import checked_settings
-from optim_factory.config.groups import LRGroupConfig
-from optim_factory.config.provenance import chosen_keys
+from optim_factory.config.groups import OWN_GROUP_KEYS, LRGroupConfig, with_settings
 from optim_factory.config.settings import (
     Settings,
     at_most_one,
@@ -16,9 +14,16 @@ from optim_factory.config.settings import (
     setting,
     type_name,
 )
-from optim_factory.config.values import field_types, under
-from optim_factory.errors import ConfigError
+from optim_factory.config.values import field_types, under, unknown_key
+from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.registry import OPTIMIZERS
+
+_SPELLING_IN_A_GROUP = {
+    "learning_rate": "lr",
+    "muon_lr": "lr",
+    "muon_weight_decay": "weight_decay",
+    "adamw_weight_decay": "weight_decay",
+}
 
 
 @dataclass
@@ -59,8 +64,11 @@ class OptimizerConfig(Settings):
     """What every optimizer takes: the rate, clipping, groups and precision."""
 
     _type_keys: ClassVar[tuple[str, ...]] = ("optimizer_type",)
-    _build_keys: ClassVar[tuple[str, ...]] = ()
+    build_only_keys: ClassVar[tuple[str, ...]] = ()
     """A subclass's keys that only the build reads. They are in no group and in no checkpoint."""
+    names_in_groups: ClassVar[Mapping[str, str]] = {}
+    """A subclass's keys that have another name in `param_groups`."""
+    _build_keys: ClassVar[tuple[str, ...]] = ()
     _assumes_replicas: ClassVar[bool] = False
     """Whether plain tensors are taken for replicas over all ranks, where no wrapper says so."""
 
@@ -160,49 +168,100 @@ class OptimizerConfig(Settings):
                 raise ConfigError("names two groups", fix="Rename one.", key=key, value=name)
         groups = self.lr_groups or []
         if any(group.settings for group in groups):
-            replace(self, lr_groups=None)  # A subclass's own checks, so that no group is blamed.
+            replace(self, lr_groups=None)  # Runs a subclass's checks, so that no group is blamed.
         for index, group in enumerate(groups):
             with under(f"lr_groups[{index}]"):
-                checked = self._checked_group(group)
-                if checked.settings != group.settings:
-                    groups[index] = checked  # The given object may serve another config too.
-                groups[index]._respell("settings", checked.settings)
+                self._check_group(group)
+                groups[index] = with_settings(group, self._checked_settings(group))
 
-    def _checked_group(self, group: LRGroupConfig) -> LRGroupConfig:
-        """The group, once it is known to fit this rule."""
-        if group.adamw_lr is not None and len(self._algorithms()) == 1:
+    def _check_group(self, group: LRGroupConfig) -> None:
+        """Refuses those of the group's own keys that mean nothing under this type."""
+        if group.adamw_lr is not None:
             problem = f"{self.optimizer_type} has one rate, where Muon has a second for AdamW"
             raise ConfigError(problem, fix="Use `lr`.", key="adamw_lr", value=group.adamw_lr)
-        settings, group = checked_settings(self, group), copy.copy(group)
-        group._respell("settings", settings)
-        group._check_selects()
-        return group
+
+    def _checked_settings(self, group: LRGroupConfig) -> dict[str, Any]:
+        """A group's `settings` in their types, under the names that they have in `param_groups`."""
+        if not group.settings:
+            return {}
+        fields = group_keys(type(self))
+        fields.pop("weight_decay", None)  # Groups have a key of their own for it.
+        names = {field: name for name, field in fields.items()}
+        given: dict[str, Any] = {}
+        for key, value in group.settings.items():
+            if key in field_types(type(group)):
+                fix = "Give it beside `settings`."
+                raise ConfigError("is a key of the group itself", fix=fix, key=key, value=value)
+            if key not in fields and key not in names and key in field_types(type(self)):
+                raise _not_for_a_group(key, value)
+            if (name := names.get(key, key)) in given:
+                problem = f"sets {name} a second time"
+                raise ConfigError(problem, fix="Keep one.", key=key, value=value)
+            given[name] = value
+        try:
+            if hasattr(self, "registered_class"):
+                return _checked_arguments(self, given)
+            return self._checked_values(given, fields)
+        except ConfigError as error:
+            key = error.key.partition("[")[0]
+            if key in names and key not in group.settings:  # Use the group's spelling.
+                error.key = names[key] + error.key.removeprefix(key)
+            raise
+
+    def _checked_values(self, given: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
+        """Checks a group's values by making the config that the group steps with."""
+        for key in (key for key in given if key not in fields):
+            raise unknown_key(key, given[key], [*OWN_GROUP_KEYS, *fields])
+        own = replace(self, lr_groups=None, **{fields[name]: given[name] for name in given})
+        return {name: getattr(own, fields[name]) for name in given}
 
     @classmethod
     def _group_keys(cls) -> dict[str, str]:
-        """The keys of the rule that a group may set: by its name in `param_groups`, each field."""
-        keys_from = OPTIMIZERS.nearest_class(cls) or cls
-        names = (name for name, each in OPTIMIZERS.classes.items() if each is keys_from)
-        added = getattr(OPTIMIZERS.rule(next(names, "")), "added_keys", ())
-        whole = {*field_types(OptimizerConfig), *cls._build_keys, *added}
-        if hasattr(cls, "registered_class"):
-            whole.add("args")
-        return {key: key for key in field_types(keys_from) if key not in whole | {"weight_decay"}}
+        return {name: key for name, key in group_keys(cls).items() if name != "weight_decay"}
 
     def _algorithms(self) -> tuple[str, ...]:
         """What a plan calls the rule. A matrix rule's fallback comes second."""
         return (self.optimizer_type,)
 
-    def _rate_and_decay(self, algorithm: str, has_groups: bool) -> tuple[float, float | None]:
-        """What a parameter gets before groups, scales and no-decay rules."""
-        return self.learning_rate, getattr(self, "weight_decay", None)
-
     def _refuse_idle_keys(self, has_groups: bool) -> None:
-        """Refuses a key that the rest of the config leaves without effect."""
-        if self.action_lr_keywords and not has_groups and "action_lr_keywords" in chosen_keys(self):
-            raise ConfigError(
-                "has no effect by itself",
-                fix="Add action_expert_learning_rate or train_action_expert_only, or remove it.",
-                key="optimizer.action_lr_keywords",
-                value=self.action_lr_keywords,
-            )
+        from optim_factory.config.normalize import normalize, refuse_idle_keys
+
+        refuse_idle_keys(normalize(self))
+
+
+def group_keys(cls: type[OptimizerConfig], rule: type | None = None) -> dict[str, str]:
+    """The config keys that every parameter group has too, by their names in `param_groups`.
+
+    Args:
+        cls: The config class. The keys that an unregistered subclass adds are in no group.
+        rule: The rule that reads the config, if it is not the one registered with `cls`.
+    """
+    registered = OPTIMIZERS.nearest_class(cls) or cls
+    names = (name for name, each in OPTIMIZERS.classes.items() if each is registered)
+    added = getattr(rule or OPTIMIZERS.rule(next(names, "")), "added_keys", ())
+    shared = {*field_types(OptimizerConfig), *cls.build_only_keys, *added}
+    if hasattr(cls, "registered_class"):
+        shared.add("args")
+    own = {key: key for key in field_types(registered) if key not in shared}
+    return {name: key for key, name in (own | dict(cls.names_in_groups)).items()}
+
+
+def _not_for_a_group(key: str, value: object) -> ConfigError:
+    fix = "Move it out of the group."
+    if key in _SPELLING_IN_A_GROUP:
+        fix = f"Did you mean {_SPELLING_IN_A_GROUP[key]!r}?"
+    elif key == "args":
+        fix = "Write the arguments straight into the group."
+    return ConfigError("holds for the whole optimizer", fix=fix, key=key, value=value)
+
+
+def _checked_arguments(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of another package's optimizer are the arguments of its class."""
+    try:
+        own = replace(config, lr_groups=None, args={**config.args, **given})
+    except ConfigError as error:
+        error.key = error.key.removeprefix("args.")
+        if error.key in given and not error.fix.startswith("Did"):
+            error.fix = f"{did_you_mean(error.key, OWN_GROUP_KEYS)} {error.fix}".lstrip()
+        raise
+    return {key: own.args[key] for key in given}

@@ -7,7 +7,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from optim_factory.config.subclassing import ensure_dataclass, prepare_fields
@@ -62,9 +62,9 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 
 @dataclasses.dataclass
 class Settings:
-    """Checks every field on construction. A subclass adds rules in `__post_init__`."""
+    """Checks every field on construction. A subclass adds checks in `__post_init__`."""
 
-    # Slots stay out of `vars()`.
+    # The record of which keys were stated is in slots, so that `vars()` has only the keys.
     __slots__ = ("__dict__", "__weakref__", "_derived", "_given", "_provenance")
     _type_keys: ClassVar[tuple[str, ...]] = ()
     if TYPE_CHECKING:
@@ -96,19 +96,18 @@ class Settings:
         fields = [field for field in dataclasses.fields(cls) if field.init]
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
         config._given = frozenset([*positional, *kwargs, *cls._type_keys])
-        config._derived = frozenset()
+        config._derived, config._provenance = frozenset(), ({}, {})
         if len(kwargs) >= len(fields) and (original := _being_replaced()):
             changed = (key for key in kwargs if kwargs[key] is not getattr(original, key))
             config._given = original._given.union(changed)
-            config._derived = original._derived
-            config._provenance = getattr(original, "_provenance", ({}, {}))
+            config._derived, config._provenance = original._derived, original._provenance
         return config
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     def _respell(self, key: str, value: Any) -> None:
-        """Replaces a value by its standard spelling, which does not count as setting it."""
+        """Replaces a value by its standard spelling, without marking the key as stated."""
         object.__setattr__(self, key, value)
 
     @classmethod
@@ -122,6 +121,32 @@ class Settings:
     def _default_to(self, key: str, value: Any) -> None:
         self._respell(key, value)
         self._derived |= {key}
+
+
+def given_keys(config: Settings) -> frozenset[str]:
+    """The keys that were passed to the constructor or assigned, since the config was loaded."""
+    return config._given
+
+
+def derived_keys(config: Settings) -> frozenset[str]:
+    """The keys whose defaults were worked out from other keys."""
+    return config._derived
+
+
+def provenance_of(config: Settings) -> tuple[Any, dict[str, str]]:
+    """What `set_provenance` was given, or two empty dicts for a config that was not loaded."""
+    return config._provenance  # type: ignore[no-any-return]
+
+
+def set_provenance(config: Settings, origins: Any, values: dict[str, str]) -> None:
+    """Marks a config as loaded: where each key was set, and the `repr` of its value then."""
+    config._provenance, config._given = (origins, values), frozenset()
+
+
+def state_only(config: Settings, keys: Iterable[str]) -> None:
+    """Marks these keys as stated and no others. dacite passes the defaults as arguments too."""
+    config._given = frozenset(keys)
+    config._derive_defaults()
 
 
 def _being_replaced() -> Settings | None:

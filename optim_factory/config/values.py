@@ -65,8 +65,8 @@ def _cached_field_types(cls: type) -> dict[str, Any]:
 def build(cls: type[T], data: Mapping[Any, Any]) -> T:
     """An instance of the dataclass `cls` from a mapping of its keys."""
     hints = field_types(cls)
-    if regroup := getattr(cls, "_as_fields", None):
-        data = regroup(data)
+    if to_fields := getattr(cls, "fields_from_file", None):
+        data = to_fields(data)
     values = {}
     for key, value in data.items():
         if key not in hints:

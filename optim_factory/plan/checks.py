@@ -7,10 +7,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from optim_factory._compat import is_fsdp1_parameter, own_modules
-from optim_factory.config import OptimizerConfig
+from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.plan.structure.tree import Param, Tree
-from optim_factory.plan.width import widening
 
 
 def check_model(tree: Tree, config: OptimizerConfig) -> None:
@@ -29,10 +28,10 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             key="optimizer",
         )
     needs_shapes = {
-        "optimizer_type": len(config._algorithms()) > 1,
+        "optimizer_type": isinstance(config, MatrixKeys),
         "no_decay_1d": config.no_decay_1d,
-        "width": widening(config),
-        "lr_groups": any(group.roles for group in (config.lr_groups or [])),
+        "width": config.width,
+        "lr_groups": any(group.roles for group in config.lr_groups or ()),
     }
     key = next((key for key, is_set in needs_shapes.items() if is_set), None)
     shapeless = (

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from torch import nn
 
 from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
+from optim_factory.config.normalize import NormalizedConfig, normalize, refuse_idle_keys
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.errors import ConfigError
 from optim_factory.plan import rates
@@ -18,14 +19,13 @@ from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.no_decay import decayed_norms, find_no_decay
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.routing import Route, route
-from optim_factory.plan.selection import assign_groups
+from optim_factory.plan.selection import assign_groups, check_algorithms
 from optim_factory.plan.splits import Splitter
 from optim_factory.plan.structure.copies import find_copies
 from optim_factory.plan.structure.depth import Depths
 from optim_factory.plan.structure.roles import Structure
 from optim_factory.plan.structure.tree import Param, Tree
 from optim_factory.plan.table import Plan, examples
-from optim_factory.plan.width import widening, width_factors
 
 
 def make_plan(
@@ -42,14 +42,14 @@ def make_plan(
     parameters that are frozen now, or that `train_action_expert_only` would freeze, are planned
     as if they trained. `is_stage` says that other ranks hold other parts of the model.
     """
-    planner = _Planner(model, config, strict=strict, thawed=thawed, is_stage=is_stage)
+    normalized = normalize(config)
+    planner = _Planner(model, normalized, strict=strict, thawed=thawed, is_stage=is_stage)
     params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
-        config._refuse_idle_keys(has_groups=bool(planner.groups))
-    if strict and len(config._algorithms()) > 1:
-        for key, group in planner.groups.items():
-            used = {p.algorithm for p in params.values() if p.group == group.name}
-            rates.check_halves(config, key, group, used, planner.pool)
+        refuse_idle_keys(normalized)
+    for key, group in normalized.groups.items() if strict and normalized.has_fallback else ():
+        used = {p.algorithm for p in params.values() if p.group == group.name}
+        check_algorithms(normalized, key, used, planner.pool)
     return Plan(params, tuple(p.name for p in planner.pool.frozen), notes=planner.notes(params))
 
 
@@ -59,20 +59,20 @@ class _Planner:
     def __init__(
         self,
         model: nn.Module,
-        config: OptimizerConfig,
+        normalized: NormalizedConfig,
         *,
         strict: bool,
         thawed: bool,
         is_stage: bool,
     ) -> None:
-        self._model, self._config, self._algorithms = model, config, config._algorithms()
+        config = normalized.written
+        self._model, self._config, self._normalized = model, config, normalized
         tree = self._tree = Tree(model)
         check_model(tree, config)
-        self.groups = rates.lr_groups(config)
         is_stage = is_stage or (strict and lacks_blocks(model))
         pool = Candidates(tree.params, [], strict, chosen_keys(config), is_stage)
         pool = _narrowed(tree, pool, lambda param: thawed or param.tensor.requires_grad)
-        self._grouped = assign_groups(self.groups, pool, lambda p: self._structure.role(p))
+        self._grouped = assign_groups(normalized.groups, pool, lambda p: self._structure.role(p))
         if config.train_action_expert_only and not thawed:
             pool = _only_grouped(tree, pool, self._grouped)
         self.pool = pool
@@ -86,8 +86,7 @@ class _Planner:
             self._routes = route(config, self._structure, pool)
             self._notes += Splitter(self._routes, self._structure, pool).apply(config)
         self._depths = self._count_depths() if config.layer_decay else {}
-        self._widening = widening(config)
-        if self._widening and strict and not any(map(self._is_hidden, pool.trainable)):
+        if config.width and strict and not any(map(self._is_hidden, pool.trainable)):
             problem, fix = "no hidden matrix trains, so nothing is scaled", "Remove it."
             raise ConfigError(problem, fix=fix, key="optimizer.width")
 
@@ -143,12 +142,13 @@ class _Planner:
 
     def plan(self, param: Param) -> ParamPlan:
         config, group = self._config, self._grouped.get(param)
-        algorithm, matrix, reasons, guesses = self._algorithms[0], None, [], []
+        algorithms = self._normalized.algorithms_in(group)
+        algorithm, matrix, reasons, guesses = algorithms[0], None, [], []
         if taken := self._routes.get(param):
-            algorithm, matrix = self._algorithms[taken.matrix is None], taken.matrix
+            algorithm, matrix = algorithms[taken.matrix is None], taken.matrix
             reasons.append(taken.reason)
             guesses.append(taken.guess)
-        lr, decay = rates.starting_values(config, algorithm, group, has_groups=bool(self.groups))
+        lr, decay = algorithm.lr, algorithm.weight_decay
         settings = group.settings if group else {}
         if group and group.state_dtype:
             settings = {**settings, "state_dtype": group.state_dtype}
@@ -166,9 +166,10 @@ class _Planner:
             reasons.append("layer_decay")
             guesses.append(guess)
         decay_scale = 1.0
-        if self._widening and self._is_hidden(param):
-            factor, decay_scale = width_factors(
-                config, settings, self._widening, is_orthogonalized=bool(matrix)
+        if config.width and self._is_hidden(param):
+            widening = config.width.model / config.width.base
+            factor, decay_scale = rates.width_factors(
+                config, settings, widening, is_orthogonalized=bool(matrix)
             )
             lr, decay = lr * factor, decay and decay * decay_scale
             reasons.append(f"width x{factor:.3g}")
@@ -184,7 +185,7 @@ class _Planner:
             name=param.name,
             shape=param.shape,
             group=group.name if group else BASE_GROUP,
-            algorithm=algorithm,
+            algorithm=algorithm.name,
             lr=lr,
             weight_decay=decay,
             reason="; ".join(reasons) or "no rule applies",

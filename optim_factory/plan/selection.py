@@ -1,14 +1,14 @@
-"""Which lr group each parameter is in."""
+"""Which of the config's named groups each parameter is in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from optim_factory.config import LRGroupConfig
-from optim_factory.errors import ConfigError, listed
+from optim_factory.config.normalize import ACTION_GROUP, ACTION_KEYWORDS, NormalizedConfig
+from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.plan.matching import Candidates, by_regex, by_substring
-from optim_factory.plan.rates import ACTION_GROUP, ACTION_KEYWORDS
 from optim_factory.plan.structure.roles import TIED, Role
 from optim_factory.plan.structure.tree import Param
 
@@ -121,3 +121,36 @@ def _check_roles(selector: _Selector, members: list[Param], pool: Candidates) ->
             problem = f"the head is tied to {shared[0]}, which counts as an embedding"
             fix = "Use the role `embedding`."
         raise ConfigError(problem, fix=fix, key=selector.key_of("roles"), value=role)
+
+
+def check_algorithms(
+    config: NormalizedConfig, key: str, used: Collection[str], pool: Candidates
+) -> None:
+    """Under a matrix rule, checks a group's keys against the algorithms that are `used` in it."""
+    group = config.groups[key]
+    main, fallback = config.algorithms
+    if len(used) > 1 and group.lr is not None and group.adamw_lr is None and main.lr != fallback.lr:
+        warn(
+            f"{key}.lr = {group.lr} applies to both the {main.name} and the {fallback.name} "
+            f"parameters of the group {group.name!r}, which elsewhere have {main.lr} and "
+            f"{fallback.lr}. Use lr_scale to keep their ratio, or give the group an adamw_lr."
+        )
+    main, fallback = config.algorithms_in(group)
+    is_rescaled = set(used) == {fallback.name} and main.lr not in (0, fallback.lr)
+    for name in ("min_lr", "lr_start") if is_rescaled else ():
+        if value := getattr(group.scheduler, name, None):
+            problem = (
+                f"is relative to {main.name}'s learning rate, {main.lr:.6g}, but {fallback.name} "
+                f"takes the whole group at {fallback.lr:.6g}, so it comes out as "
+                f"{value * fallback.lr / main.lr:.6g}"
+            )
+            fix = f"Give the group its learning rate as `lr: {fallback.lr:.6g}`."
+            pool.refuse_unused(
+                ConfigError(problem, fix=fix, key=f"{key}.scheduler.{name}", value=value)
+            )
+    given = [*group.settings, *["adamw_lr"] * (group.adamw_lr is not None)]
+    for name in given if len(used) == 1 and group.fail_on_empty else ():
+        if (reader := config.only_reader(name)) and reader not in used:
+            problem = f"has no effect, as {reader} takes no parameter of the group {group.name!r}"
+            fix = "Remove it, or set fail_on_empty: false."
+            pool.refuse_unused(ConfigError(problem, fix=fix, key=f"{key}.{name}"))

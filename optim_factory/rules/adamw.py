@@ -26,7 +26,7 @@ from optim_kernels.ops.updates import debias
 class AdamWConfig(OptimizerConfig):
     """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
 
-    _build_keys = ("fused", "foreach")
+    build_only_keys = _build_keys = ("fused", "foreach")
 
     betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
     weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)

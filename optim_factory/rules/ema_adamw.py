@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from optim_factory import (
-    ConfigError,
     register_optimizer_config,
     register_rule,
     setting,
 )
-from optim_factory.config.provenance import chosen_keys
 from optim_factory.rules.adamw import AdamW, AdamWConfig
 from optim_kernels.ops import updates
 
@@ -23,18 +21,13 @@ class EmaAdamWConfig(AdamWConfig):
     optimizer_type: str = setting("ema_adamw", "The registered update rule.")
     ema_decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
 
-    def _refuse_idle_keys(self, has_groups: bool) -> None:
-        super()._refuse_idle_keys(has_groups)
-        if self.weight_average and "ema_decay" in chosen_keys(self):
-            problem, fix = "weight_average has a decay of its own", "Keep one of them."
-            raise ConfigError(problem, fix=fix, key="optimizer.ema_decay", value=self.ema_decay)
-
 
 @register_rule("ema_adamw", "fused_ema_adamw")
 class EmaAdamW(AdamW):
     """After update k, s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k)); s starts as w."""
 
     config: EmaAdamWConfig
+    average_key = "ema_decay"
 
     def _average_decay(self) -> float:
         return self.config.ema_decay

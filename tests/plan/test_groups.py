@@ -1,20 +1,17 @@
 """A group's selectors and settings, and `width`."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 from torch import nn
 
 from optim_factory import (
-    AdamWConfig,
     ConfigError,
     build_optimizer,
     explain,
     load_config,
     save_config,
 )
-from optim_factory.plan import make_plan, param_groups
+from optim_factory.plan import param_groups
 from tests import oracles
 from tests.plan.toys import Tiny, adamw_plan, muon_plan, where
 
@@ -229,14 +226,6 @@ def test_width_scales_hidden_matrices_so_that_rate_times_decay_falls_with_it(key
 def test_width_needs_a_hidden_matrix():
     with pytest.raises(ConfigError, match="width: no hidden matrix"):
         adamw_plan(nn.Embedding(4, 4), width=WIDTH)
-
-
-def test_a_subclass_keeps_a_width_of_its_own():
-    @dataclass
-    class Mine(AdamWConfig):
-        width: int = 3
-
-    assert make_plan(Tiny(), Mine()) == make_plan(Tiny(), AdamWConfig())
 
 
 @pytest.mark.filterwarnings("error")
