@@ -1,4 +1,8 @@
-"""Follows the `defaults:` list of a Hydra file, as far as that needs no Hydra."""
+"""Follows the `defaults:` list of a Hydra file, through the files beside it.
+
+Hydra's own `compose` cannot serve. It is optional, it keeps process-wide state, it gives no lines,
+and a file's `hydra.searchpath` makes it import packages of that file's choosing.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ def declared_package(text: str) -> str | None:
 
 
 class Composer:
-    """`read` gives one file's own keys, and the package that it declares."""
+    """Merges a file with its defaults. `read` gives one file's own keys and its `@package`."""
 
     def __init__(self, path: Path, read: Callable[[Path], tuple[Document, str | None]]) -> None:
         self._path, self._read = path.expanduser(), read
@@ -53,7 +57,7 @@ class Composer:
     def _layers(
         self, document: Document, folder: Path, package: tuple[str, ...], depth: int
     ) -> list[Document]:
-        """Last first, since an `override` comes after the entry that it changes."""
+        """The documents to merge, last first, so that an `override` is seen before its target."""
         self._guard.count(100 + len(document.origins), depth)
         entries = document.data.pop("defaults") if _has_list(document) else []
         layers = [] if "_self_" in entries else [document.nested(*package)]
@@ -101,7 +105,7 @@ class Composer:
 
 
 def _not_found(path: Path, name: str, place: str) -> Remark:
-    """An entry may be in Hydra's config store. That is an error only where it holds our keys."""
+    """A missing file may be in Hydra's config store: an error only if it may hold our keys."""
     others = [other.stem for other in path.parent.glob("*.yaml")]
     near = difflib.get_close_matches(path.stem, others, n=1, cutoff=0.75)
     fix = f"Did you mean {near[0]!r}? Otherwise: {_USE_HYDRA}" if near else _USE_HYDRA

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -24,21 +23,19 @@ _UNREAD = {
     ".ini": ("INI", "Load it with configparser"),
 }
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _DATA_TAGS = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")  # One, or a thousand? The key's type decides.
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")  # 1.000 is one or a thousand, by locale.
 _NO_SPACE = re.compile(r"[A-Za-z_][\w.-]*(:[^\s/\\]|：|=)")
 _NO_SPACE_ERROR = "a key needs a colon and a space after it", "Write `key: value`."
 _SECOND_MERGE = (
     "a second `<<` is merged over the first, which other parsers may drop. "
     "Write one `<<: [*a, *b]`, in which the first wins."
 )
+_SURROGATE_PAIR = re.compile(r"(?i)(\\\\)|\\ud[89ab]\w\w\\ud[c-f]\w\w")
+_UNDECODED = "\ufffd"
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200d\u202f\u3000]")
 
 
@@ -49,7 +46,22 @@ class Layout(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    return _decode(_read_bytes(path))
+    """A file's text. Bytes that do not decode, as in a GBK comment, become lone surrogates."""
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) <= MAX_BYTES:
+            encoding = json.detect_encoding(raw)
+            return io.TextIOWrapper(io.BytesIO(raw), encoding, errors="surrogateescape").read()
+    except FileNotFoundError:
+        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+        fix = near or f"A relative path starts from {Path.cwd()}."
+        raise ConfigError("no such file", fix=fix) from None
+    except (OSError, ValueError, RuntimeError) as error:
+        fix = "Name a YAML, JSON or shell file in UTF-8."
+        raise ConfigError(f"cannot be read ({error})", fix=fix) from None
+    fix = "Check that this is the config file."
+    raise ConfigError(f"larger than the limit of {MAX_BYTES:,} bytes", fix=fix)
 
 
 def is_script(path: Path, text: str) -> bool:
@@ -58,35 +70,28 @@ def is_script(path: Path, text: str) -> bool:
     return path.suffix.lower() in SCRIPT_SUFFIXES or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
 
 
-def read_data(path: Path, text: str) -> tuple[Any, Layout]:
+def parse_file(path: Path, text: str) -> tuple[Any, Layout]:
     """The data in a file's text, and where its keys are."""
-    if (unread := _UNREAD.get(path.suffix.lower())) is None:
-        return _parse_file(path, text)
-    with contextlib.suppress(ConfigError):  # It may be YAML under another name.
-        data, layout = _parse_file(path, text)
-        if isinstance(data, dict) and all(key.isidentifier() for key in data):
-            return data, layout
-    fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
-    raise ConfigError(f"{unread[0]} files are not read", fix=fix)
-
-
-def _parse_file(path: Path, text: str) -> tuple[Any, Layout]:
-    if (as_yaml := _json_as_yaml(text, path)) is not None:
-        text = as_yaml
+    if unread := _UNREAD.get(path.suffix.lower()):
+        fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
+        raise ConfigError(f"{unread[0]} files are not read", fix=fix)
+    text = re.sub("[\udc80-\udcff]", _UNDECODED, text)
+    if path.suffix.lower() == ".json" and text.strip():
+        text = _json_as_yaml(text, path)
     return parse(text, str(path))
 
 
 def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, Layout]:
     """The data in YAML text, and where its keys are. Aliases share their objects."""
-    composer = _Composer(text, name, numbered)
+    builder = _Builder(text, name, numbered)
     try:
-        return composer.document(), composer.layout
+        return builder.document(), builder.layout
     except (yaml.YAMLError, UnicodeError) as error:
-        raise composer.error(*_diagnose(text, error)) from None
+        raise builder.error(*_diagnose(text, error)) from None
 
 
 def scalar(text: str) -> Any:
-    """An unquoted word. Unlike YAML 1.1: `1e-4` is a number, `010` is ten, `no` is a word."""
+    """An unquoted value. Unlike YAML 1.1: `1e-4` is a number, `010` is ten, `no` is a word."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if text.lower().lstrip("+-") in (".inf", ".nan") and len(text) <= 5:
@@ -97,61 +102,22 @@ def scalar(text: str) -> Any:
     return float(digits) if _FLOAT.fullmatch(digits) and not _THOUSANDS.fullmatch(text) else text
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.expanduser().open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
-        fix = near or f"A relative path starts from {Path.cwd()}."
-        raise ConfigError("no such file", fix=fix) from None
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ConfigError(
-            f"cannot be read ({error})", fix="Name a YAML, JSON or shell file."
-        ) from None
-    if len(raw) > MAX_BYTES:
-        fix = "Check that this is the config file."
-        raise ConfigError(f"larger than the limit of {MAX_BYTES:,} bytes", fix=fix)
-    return raw
+def _json_as_yaml(text: str, path: Path) -> str:
+    """Checks JSON, and respells it for the YAML parser, which alone gives the line of each key.
 
-
-def _decode(raw: bytes) -> str:
-    encodings = [name for marks, name in _MARKS.items() if raw.startswith(marks)]
-    if not encodings and b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "gb18030"]:
-        try:
-            text = raw.decode(encoding)
-            break
-        except UnicodeDecodeError:
-            continue
-    else:
-        text = raw.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a\0")
-
-
-def _json_as_yaml(text: str, path: Path) -> str | None:
-    """Valid JSON, less the two things in it that YAML refuses. One parser then serves both."""
+    YAML refuses two things that JSON has: tabs, and the escapes of surrogate pairs.
+    """
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        if path.suffix.lower() == ".json" and text.strip()[:1] not in ("", "`"):
-            raise ConfigError(
-                f"not valid JSON ({error.msg})",
-                fix="JSON takes double quotes and decimal points; no comments or trailing commas.",
-                source=f"{path}, line {error.lineno}",
-            ) from None
-        return None
+        raise ConfigError(
+            f"not valid JSON ({error.msg})",
+            fix="JSON takes double quotes and decimal points; no comments or trailing commas.",
+            source=f"{path}, line {error.lineno}",
+        ) from None
     except (RecursionError, ValueError):
-        return None
-    escapes = re.compile(r"\\\\|(?:\\u[dD][89a-fA-F]\w\w)+")
-    return escapes.sub(_join_surrogates, text.replace("\t", " "))
-
-
-def _join_surrogates(match: re.Match[str]) -> str:
-    if match[0] == "\\\\":
-        return match[0]
-    return str(json.loads(f'"{match[0]}"')).encode(errors="replace").decode()
+        return text  # It is past one of our limits, which the YAML parser names.
+    return _SURROGATE_PAIR.sub(lambda m: m[1] or json.loads(f'"{m[0]}"'), text.replace("\t", " "))
 
 
 def _diagnose(text: str, error: Exception) -> tuple[int, str, str]:
@@ -181,8 +147,8 @@ def _diagnose(text: str, error: Exception) -> tuple[int, str, str]:
     return mark.line + 1, f"not valid YAML ({problem})", "Check the indentation and the quotes."
 
 
-class _Composer:
-    """Builds data from the parser's events, which keeps every line and bounds the work."""
+class _Builder:
+    """Builds data from the YAML parser's events, to record each key's line and limit the size."""
 
     def __init__(self, text: str, name: str, numbered: bool) -> None:
         self.layout = Layout({}, {})
@@ -228,6 +194,9 @@ class _Composer:
         else:
             is_text = event.tag.endswith(":str") if event.tag else event.style
             value = event.value if is_text else scalar(event.value)
+            if _UNDECODED in event.value:
+                fix = "Save the file as UTF-8. Other encodings serve only for comments."
+                value = _if_read(self.error(_line(event), "a value is not UTF-8 text", fix))
         if event.tag and not _DATA_TAGS.fullmatch(event.tag):
             fix = "A config holds plain data only: remove the tag."
             error = self.error(_line(event), f"the tag {event.tag!r} is not allowed", fix)
@@ -293,7 +262,7 @@ def _line(event: Any) -> int:
 
 
 def _if_read(error: ConfigError) -> Deferred:
-    """A fault in a section about other things is not ours to report."""
+    """A value that raises only if it is read, since a file may have sections of other programs."""
 
     def fail() -> NoReturn:
         raise error

@@ -15,7 +15,7 @@ _IGNORED = contextvars.ContextVar("ignored", default=frozenset[str]())
 
 @contextlib.contextmanager
 def ignoring(names: Iterable[str] | None) -> Iterator[None]:
-    """The sources that are read inside may have these names."""
+    """Inside this context, the errors with these names are logged and not raised."""
     names = [names] if isinstance(names, str) else names or ()
     token = _IGNORED.set(_IGNORED.get().union(map(_plain, names)))
     try:
@@ -29,7 +29,7 @@ def is_ignored(name: str) -> bool:
 
 
 def refuse(name: str, error: ConfigError) -> None:
-    """Raises the error, with the way to accept it, unless the user has done that."""
+    """Raises the error and says how to ignore it, unless the user has already ignored `name`."""
     if not is_ignored(name):
         way = f"pass ignore=[{name!r}], or --ignore {shlex.quote(name)}"
         error.fix = f"{error.fix} To load the config without this setting, {way}.".lstrip()
@@ -38,7 +38,7 @@ def refuse(name: str, error: ConfigError) -> None:
 
 
 class Remark(NamedTuple):
-    """What a script's reader has found, kept until that way through the script is known to train.
+    """A problem in a source, which a reader can collect and report later if it turns out to matter.
 
     With a `name` it is an error that `ignore` accepts, and without one a warning.
     """

@@ -166,7 +166,7 @@ class _Resolver:
 
 
 def _pruned(value: Any, path: KeyPath, reached: set[KeyPath]) -> Any:
-    """The reached part of `value`. A list with gaps becomes a mapping, which indexes alike."""
+    """The keys of `value` that are in `reached`. A list with gaps becomes a mapping by index."""
     if isinstance(value, dict | list):
         kept = {
             key: _pruned(item, (*path, key), reached)

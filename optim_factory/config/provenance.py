@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import Origin, Origins, next_layer, split_key
-from optim_factory.errors import CheckpointError, ConfigError
+from optim_factory.errors import ConfigError
 
 
 class Entry(NamedTuple):
@@ -28,18 +28,16 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reading:
-    """What became of the keys of a source that holds more than ours."""
+    """Which keys of another framework's source were read, defaulted or passed over."""
 
     place: str
     passed_over: tuple[str, ...]
     read: tuple[Entry, ...] = ()
     defaulted: tuple[Entry, ...] = ()
     theirs: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
-    """For a key of ours, the one that it came from."""
+    """For each key of ours, the framework's key that it was translated from."""
     shares: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """The schedule's keys that rest on a default horizon, each as a share of it."""
-    former: tuple[str, ...] = ()
-    """The overrides that give what the first release made of the source."""
+    """The scheduler's keys that derive from the framework's default total steps, as fractions."""
 
     def __deepcopy__(self, memo: object) -> Reading:
         return self
@@ -57,7 +55,7 @@ class FlagError(ConfigError):
 
 
 def as_error_of(entry: Entry, error: ConfigError) -> ConfigError:
-    """The same error, about the user's own key."""
+    """The same error, reworded to name the key or the flag that the user wrote."""
     theirs = FlagError(error.problem) if entry.flag else ConfigError(error.problem)
     vars(theirs).update(vars(error), key=entry.key, flag=entry.flag)
     theirs.source = error.source or entry.place
@@ -76,7 +74,7 @@ def blame(config: Settings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def blame_origins(origins: Origins) -> Iterator[None]:
-    """`blame`, while there is no config object yet."""
+    """Like `blame`, for use during loading, before there is a config object."""
     try:
         yield
     except ConfigError as error:
@@ -85,7 +83,7 @@ def blame_origins(origins: Origins) -> Iterator[None]:
 
 
 def _locate(error: ConfigError, origins: Origins) -> None:
-    """Gives an error its source. Where its key was translated, raises it about the original."""
+    """Fills in an error's source. For a translated key, raises one that names the original key."""
     if error.source:
         return
     path = split_key(error.key)[:2]
@@ -98,31 +96,17 @@ def _locate(error: ConfigError, origins: Origins) -> None:
 
 
 def readings_of(config: Settings) -> list[Reading]:
-    """Those of the sources that a config, or a section of one, still has keys from."""
+    """The `Reading` of each source from which a config, or a section of one, still has keys."""
     return list(dict.fromkeys(at.reading for at in origins_of(config).values() if at.reading))
 
 
 def shares_of_default_horizon(section: Settings) -> dict[str, float]:
-    """The keys of a schedule that still rest on another framework's default horizon."""
+    """The scheduler's keys that still derive from a framework's default total training steps."""
     origins = origins_of(section)
     if not (reading := origins["num_training_steps",].reading):
         return {}
     shares = reading.shares.items()
     return {k: x for k, x in shares if getattr(section, k, None) and origins[k,].reading is reading}
-
-
-@contextlib.contextmanager
-def offering_former_reading(config: Settings) -> Iterator[None]:
-    """Tells a refused checkpoint how to restore a reading that has since been corrected."""
-    try:
-        yield
-    except CheckpointError as error:
-        for reading in (each for each in readings_of(config) if each.former):
-            error.args = (
-                f"{error}\nAn earlier release read {reading.place} differently. If that release "
-                f"wrote the checkpoint, load the config with overrides={list(reading.former)}",
-            )
-        raise
 
 
 def place_of(key: str, origins: Origins) -> str:
@@ -133,7 +117,7 @@ def place_of(key: str, origins: Origins) -> str:
 
 
 def remember(config: Any, origins: Origins) -> None:
-    """Keeps the origins on a loaded config and its sections, with the values that they describe."""
+    """Stores the origins on a config and its sections, with the values, so later edits show."""
     if not isinstance(config, Settings):
         return
     values = {}
@@ -163,7 +147,7 @@ def origins_of(config: Any) -> Origins:
         elif values.get(name) == repr(value):
             origins[(name,)] = Origin(origins[()].place, is_default=True)
             origins |= {key: at for key, at in loaded.items() if key[:1] == (name,)}
-        else:  # A list may have been edited in place, and an old pickle records no more.
+        else:  # A list was edited in place, or the config is from a pickle without origins.
             is_untouched = repr(value) == repr(default_of(field))
             is_derived = name in getattr(config, "_derived", ())
             origins[(name,)] = in_code._replace(is_default=is_untouched or is_derived)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import uuid
 from pathlib import Path
@@ -12,32 +11,26 @@ from typing import Any
 import yaml
 
 from optim_factory.config.files import scalar
-from optim_factory.config.loading import load_config
+from optim_factory.config.hyperparams import TrainHyperParams
 from optim_factory.config.sources import plain
 from optim_factory.config.tree import Interpolation
 from optim_factory.errors import ConfigError
 
 
-def to_yaml(cfg: object) -> str:
-    """Anything that `load_config` takes as our own YAML, with every key written out."""
-    data = plain(load_config(cfg))
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def to_yaml(config: TrainHyperParams) -> str:
+    """A loaded config as YAML, with every key written out."""
+    return yaml.dump(plain(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def to_json(cfg: object) -> str:
-    """As `to_yaml`, in JSON."""
-    return json.dumps(plain(load_config(cfg)), indent=2, default=_text_of) + "\n"
+def to_json(config: TrainHyperParams) -> str:
+    """A loaded config as JSON, with every key written out."""
+    return json.dumps(plain(config), indent=2, default=_text_of) + "\n"
 
 
-def save_config(cfg: object, path: str | os.PathLike[str]) -> None:
-    """Writes a config with every key spelled out. A failure leaves an old file whole.
-
-    Args:
-        cfg: Anything that `load_config` takes.
-        path: The file: JSON if its name ends in `.json`, and YAML otherwise.
-    """
-    target = Path(path).expanduser().resolve()
-    text = to_json(cfg) if target.suffix.lower() == ".json" else to_yaml(cfg)
+def write(config: TrainHyperParams, path: Path) -> None:
+    """Writes a temporary file and renames it, so that a failure leaves the old file whole."""
+    target = path.expanduser().resolve()
+    text = to_json(config) if target.suffix.lower() == ".json" else to_yaml(config)
     if target.exists() and not target.is_file():
         target.write_text(text, encoding="utf-8")  # A pipe or a device cannot be replaced.
         return

@@ -1,4 +1,4 @@
-"""Turns each kind of source into a `Document`."""
+"""Turns a config file or object into a `Document`."""
 
 from __future__ import annotations
 
@@ -29,33 +29,53 @@ from optim_factory.config.tree import (
     KeyPath,
     Origin,
     SizeGuard,
+    children,
     from_node,
     literal,
 )
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.scripts.command_line import read_argv
-from optim_factory.frameworks.scripts.reading import read_script
 
 
 def read_source(source: object) -> Document:
-    """A path, mapping, OmegaConf node, dataclass, namespace or argv list as plain data."""
-    is_path = isinstance(source, str | os.PathLike)
-    name = str(source) if is_path else type(source).__name__
-    with blame_origins({(): Origin(name)}):
-        if is_path:
-            return _read_path(Path(name))
-        if isinstance(source, Mapping):
-            return _read_data(source, name)
-        if isinstance(source, list | tuple | ListConfig):
-            return _read_data(read_argv(list(source)), "command line", from_command_line=True)
-        if isinstance(source, argparse.Namespace | types.SimpleNamespace):
-            return _read_data(source, name, from_command_line=True)
-        if _is_model(source) or (dataclasses.is_dataclass(source) and not isinstance(source, type)):
-            return _read_data(source, name)
+    """A YAML or JSON file, a mapping, an OmegaConf node, a dataclass or a namespace."""
+    if isinstance(source, str | os.PathLike):
+        return read_file(Path(source))
+    name = type(source).__name__
+    is_namespace = isinstance(source, argparse.Namespace | types.SimpleNamespace)
+    if not (
+        is_namespace or isinstance(source, Mapping) or _is_model(source) or _is_dataclass(source)
+    ):
         fix = (
             "Pass a path, a dict, a DictConfig, a dataclass instance, a namespace or an argv list."
         )
-        raise ConfigError("not a config", fix=fix, value=source)
+        raise ConfigError("not a config", fix=fix, value=source, source=name)
+    document = read_object(source, name, from_command_line=is_namespace)
+    if isinstance(source, DictConfig):
+        document.whole = children(from_node(_compat.root_of(source)))
+    return document
+
+
+def read_file(path: Path, text: str | None = None) -> Document:
+    """A YAML or JSON file, with the files that its Hydra `defaults:` list names.
+
+    `text` is the file's content, where the caller already has it.
+    """
+    document, _ = _read_own_keys(path, text)
+    if not document.data:
+        fix = "Write settings in it, or leave it out."
+        raise ConfigError("the file is empty", fix=fix, source=str(path))
+    with blame_origins({(): Origin(str(path))}):
+        return composing.Composer(path, _read_own_keys).composed(document)
+
+
+def read_object(source: Any, name: str, *, from_command_line: bool = False) -> Document:
+    """A copy of an object as plain data, whose keys have the origin `name`."""
+    copier = _Copier(name)
+    with blame_origins({(): Origin(name)}):
+        data = copier.copy(source, (), interpolate=not from_command_line)
+        if not isinstance(data, dict):
+            raise ConfigError("expected keys and values", fix="Pass a section.", value=data)
+    return Document(data, copier.origins, copier.classes, from_command_line)
 
 
 def plain(value: Any) -> Any:
@@ -63,49 +83,25 @@ def plain(value: Any) -> Any:
     return _Copier("").copy(value, (), interpolate=True)
 
 
-def _read_path(path: Path) -> Document:
-    text = files.read_text(path)
-    if files.is_script(path, text):
-        return read_script(path.expanduser(), _read_config)
-    return _read_config(path, text)
-
-
-def _read_config(path: Path, text: str | None = None) -> Document:
-    document, _ = _read_file(path, text)
-    if not document.data:
-        fix = "Write settings in it, or leave it out."
-        raise ConfigError("the file is empty", fix=fix, source=str(path))
-    return composing.Composer(path, _read_file).composed(document)
-
-
-def _read_file(path: Path, text: str | None = None) -> tuple[Document, str | None]:
-    """One file's own keys, and the Hydra package that it declares."""
+def _read_own_keys(path: Path, text: str | None = None) -> tuple[Document, str | None]:
+    """One file's own keys with their lines, and the Hydra package that it declares."""
     with blame_origins({(): Origin(str(path))}):
         text = files.read_text(path) if text is None else text
-        return _located(path, *files.read_data(path, text)), composing.declared_package(text)
-
-
-def _located(path: Path, data: Any, layout: files.Layout) -> Document:
-    data = {} if data is None else data
-    if not isinstance(data, dict):
-        raise ConfigError("expected keys and values", fix="Write `key: value` lines.", value=data)
-    document = _read_data(data, str(path))
+        data, layout = files.parse_file(path, text)
+        if not isinstance(data, dict | None):
+            fix = "Write `key: value` lines."
+            raise ConfigError("expected keys and values", fix=fix, value=data)
+    document = read_object(data or {}, str(path))
     for key in document.origins:
         line = layout.lines.get(key)  # A key that came through an alias takes the alias's line.
         place = f"{path}, line {line}" if line else document.origins[key[:-1]].place
         document.origins[key] = Origin(place, anchors=tuple(layout.anchors.get(key, ())))
-    return document
-
-
-def _read_data(source: Any, name: str, *, from_command_line: bool = False) -> Document:
-    copier = _Copier(name)
-    data = copier.copy(source, (), interpolate=not from_command_line)
-    if not isinstance(data, dict):
-        raise ConfigError("expected keys and values", fix="Pass a section.", value=data)
-    return Document(data, copier.origins, copier.classes, from_command_line)
+    return document, composing.declared_package(text)
 
 
 class _Copier:
+    """Copies an object into dicts, lists and leaves, and records where each key came from."""
+
     def __init__(self, name: str) -> None:
         self.origins: dict[KeyPath, Origin] = {}
         self.classes: dict[KeyPath, type] = {}
@@ -137,7 +133,7 @@ class _Copier:
                 self.copy(item, (*path, str(index)), interpolate=interpolate)
                 for index, item in enumerate(value)
             ]
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if _is_dataclass(value):
             packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
             with self._marking(is_declared=True, is_wall_x="wall_x" in packages):
                 return self._copy_dataclass(value, path)
@@ -158,8 +154,7 @@ class _Copier:
     def _copy_dataclass(self, config: Any, path: KeyPath) -> Any:
         keys = (field.name for field in dataclasses.fields(config) if field.init)
         fields = {key: getattr(config, key, None) for key in keys}
-        is_group = isinstance(config, LRGroupConfig) and "settings" not in config._their_keys()
-        if is_group and isinstance(config.settings, Mapping):
+        if isinstance(config, LRGroupConfig) and isinstance(config.settings, Mapping):
             del fields["settings"]
             fields |= config.settings
         data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
@@ -168,13 +163,18 @@ class _Copier:
             known = {path + key: origin for key, origin in origins_of(config).items()}
             for key in [key for key in self.origins if key[: len(path)] == path]:
                 origin = known.get(key) or self.origins[key[:-1]]
-                if key[:-1] in self.classes and key[:-1] != path:  # It knows its own defaults.
+                if key[:-1] in self.classes and key[:-1] != path:
+                    # A nested config object knows best which of its own keys are defaults.
                     origin = origin._replace(is_default=self.origins[key].is_default)
                 self.origins[key] = origin
         for kind, section in SECTIONS.items():
             if isinstance(config, section.base):
                 data[f"{kind}_type"] = section.type_of(config)
         return data
+
+
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def _is_model(value: object) -> bool:
@@ -184,9 +184,9 @@ def _is_model(value: object) -> bool:
 
 
 def _stray_attributes(config: object) -> dict[str, Any]:
-    """Slips such as `cfg.optimizer.lr = 0.1`, to be refused as unknown keys.
+    """Attributes that are no fields, as after `cfg.optimizer.lr = 0.1`, to refuse as unknown keys.
 
-    Under a user's own `__post_init__` they cannot be told from the attributes that it derives.
+    A class with the user's own `__post_init__` is exempt, since that may set such attributes.
     """
     if not isinstance(config, Settings):
         return {}

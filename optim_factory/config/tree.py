@@ -20,7 +20,7 @@ KeyPath = tuple[str, ...]
 
 
 class Interpolation:
-    """Text with `${...}`, hidden from OmegaConf until its cost is known: a merge evaluates it."""
+    """Text with `${...}`, wrapped so that OmegaConf's merge does not evaluate it too early."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -30,7 +30,7 @@ class Interpolation:
 
 
 class Deferred:
-    """A value that is worked out, and may raise, only if we read it."""
+    """A value that is computed, and may raise, only if the config needs it."""
 
     def __init__(self, get: Callable[[], Any]) -> None:
         self.get = get
@@ -40,25 +40,26 @@ class Deferred:
 
 
 class Origin(NamedTuple):
-    """Where a key was set."""
+    """Where a key was set. Config objects are pickled with these, so keep the fields' order."""
 
     place: str
     is_default: bool = False
-    """The value is a dataclass's default, and gives way to that of another type."""
+    """The value is a dataclass's default, so a change of type replaces it by that type's."""
     reading: Any = None
-    """How a source in another framework's format was read."""
+    """The `provenance.Reading` of a source that has keys of another framework or program."""
     anchors: tuple[KeyPath, ...] = ()
     """The keys that a YAML alias or `<<` takes this one's value from."""
     layer: int = 0
     """Higher for a source that was merged later."""
     is_written_out: bool = False
-    """Its section lists every key, as `save_config` writes it, so nobody may have chosen it."""
+    """Its section lists every key, as `save_config` does, so the user may not have chosen it."""
     is_composed: bool = False
-    """It came in an OmegaConf node, whose own sources we cannot tell apart."""
+    """It came in an OmegaConf node, which was merged from files that we cannot tell apart."""
     is_override: bool = False
     is_declared: bool = False
-    """A program's own class or parser has the key, so its name is no slip."""
+    """A program's own class or parser has the key, so its name is not a typo."""
     is_wall_x: bool = False
+    """It is from a wall-x source, and has not been translated yet."""
 
 
 Origins = dict[KeyPath, Origin]
@@ -79,6 +80,13 @@ class Document:
     from_command_line: bool = False
     program: tuple[str, ...] = ()
     """The words of a command before its flags, such as `("swift", "sft")`, where they are known."""
+    whole: dict[str, Any] = field(default_factory=dict)
+    """For an OmegaConf node, the data of the whole config that the node belongs to."""
+
+    @property
+    def place(self) -> str:
+        """The source's name, as errors spell it."""
+        return self.origins[()].place
 
     def nested(self, *path: str) -> Document:
         """The same document, moved down under `path`."""
@@ -101,7 +109,7 @@ class Document:
                     "a list in one source is a section in another",
                     fix="Give the key one form throughout.",
                     key=getattr(error, "full_key", None) or "",
-                    source=top.origins[()].place,
+                    source=top.place,
                 ) from None
         above = next_layer(self.origins)
         set_by_top = {

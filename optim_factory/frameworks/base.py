@@ -196,8 +196,6 @@ class Dialect(Table):
     """Whether its flags are written with dashes rather than underscores."""
     variant_of: ClassVar[tuple[str, ...]] = ()
     """The dialects whose name also selects this one, for a source that it claims."""
-    formerly: ClassVar[str] = ""
-    """The dialect that the first release took such a source for."""
 
     @classmethod
     def claims(cls, source: Source) -> bool:
@@ -208,6 +206,11 @@ class Dialect(Table):
     def is_idle(cls, name: str, value: Any) -> bool:
         """Whether a key that sounds like the optimizer's changes nothing by itself."""
         return False
+
+    @classmethod
+    def keys(cls) -> set[str]:
+        """Every key that the dialect knows."""
+        return {*field_types(cls), *cls.lacking, *cls.companions}
 
     @classmethod
     def plain_keys(cls) -> list[str]:

@@ -1,7 +1,8 @@
-"""The keys that nobody has read: a list of them all, and a verdict on those that may matter."""
+"""Finds the keys of a source that were not read, and refuses or warns of those that matter."""
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 import re
@@ -10,26 +11,37 @@ from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.ignoring import is_ignored, refuse
-from optim_factory.config.provenance import as_error_of
-from optim_factory.config.tree import Deferred, Interpolation, KeyPath, children, lookup, split_key
+from optim_factory.config.merging import ROOT
+from optim_factory.config.provenance import Reading, as_error_of
+from optim_factory.config.tree import (
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    children,
+    lookup,
+    split_key,
+)
 from optim_factory.config.values import field_types
-from optim_factory.errors import ConfigError, did_you_mean, folded
+from optim_factory.errors import ConfigError, did_you_mean, folded, warn
 from optim_factory.frameworks.base import Dialect
 from optim_factory.frameworks.source import Source, ignore_name, name_of
 from optim_factory.frameworks.vocabulary import is_noise_schedule, speaks_of_optimizer
 
-# Spellings that are too far from a dialect's own to be typos, but are surely meant to be read.
-_RATE_KEYS = frozenset(
+# Other frameworks' names for settings: no typos of a dialect's keys, but surely meant to be read.
+_COMMON_SETTINGS = frozenset(
     {"lr", "learning_rate", "min_lr", "lr_min", "betas", "adam_eps", "adam_epsilon", "optimizer"}
     | {"clip_grad", "max_grad_norm", "lr_scheduler", "lr_scheduler_type", "warmup_ratio"}
     | {"warmup_steps", "num_warmup_steps", "lr_warmup_steps", "num_training_steps"}
 )
-_ANYONES_WORDS = frozenset({"args", "d", "splits", "width"})
-# They pick a kernel, or are a scheduler's own count.
+_GENERIC_WORDS = frozenset({"args", "d", "splits", "width"})
+# These arguments only pick a kernel, or hold a scheduler's own step count.
 _HARMLESS_ARGUMENTS = frozenset(
     {"fused", "foreach", "legacy_fusion", "set_grad_none", "fp32_optimizer_states"}
     | {"last_batch_iteration"}
 )
+# Hydra's own keys, and the copy of the file that wall-x keeps in a saved config.
+_NOT_SETTINGS = ("defaults", "hydra", "_raw_yaml")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select\s*:\s*['\"]?)?([^${}:,'\"\s]+)")
 
 
@@ -49,7 +61,7 @@ def passed_over(source: Source) -> list[KeyPath]:
 def judge(
     source: Source, paths: list[KeyPath], verdict: str, dialect: type[Dialect] | None = None
 ) -> None:
-    """Refuses each key at or under these paths that is meant to be read, or warns if it may be."""
+    """Refuses each key under `paths` that is surely meant to be read, and warns if it may be."""
     heading = dialect.heading(source) if dialect else ()
 
     def visit(path: KeyPath, value: Any, is_in_suspect: bool = False) -> None:
@@ -66,7 +78,7 @@ def judge(
         elif not (advice or is_in_suspect or speaks_of_optimizer(path)):
             for key, item in children(value).items():
                 visit((*path, key), item)
-        elif not is_off(value):
+        elif not _is_off(value):
             source.warn(path, f"{verdict}. {advice}".rstrip())
 
     for path in paths:
@@ -74,13 +86,38 @@ def judge(
         visit(path, lookup(source.data, path), any(map(speaks_of_optimizer, around)))
 
 
-def is_opaque(section: Any) -> bool:
-    """Whether a program's own resolver gives one of its values, from keys that we cannot see."""
-    return any(isinstance(leaf, Deferred) for leaf in _leaves(section))
+def judge_beside_root(document: Document) -> Document:
+    """Judges the keys that stand beside `hyperparams`, and records them as passed over."""
+    if ROOT not in document.data or len(document.data) == 1:
+        return document
+    source = Source(document)
+    source.read[ROOT,] = source.entry((ROOT,))
+    paths, verdict = passed_over(source), f"is outside {ROOT}, so it is not read"
+    # A program's own resolver may read any of the other keys without our seeing it.
+    if not any(isinstance(leaf, Deferred) for leaf in _leaves(document.data[ROOT])):
+        for kind in SECTIONS:
+            if (kind,) in paths and _is_misplaced_section(source, kind):
+                fix, place = f"Move it to {ROOT}.{kind}.", source.entry((kind,)).place
+                refuse(kind, ConfigError(verdict, fix=fix, key=kind, source=place))
+        judge(source, [path for path in paths if path[0] not in _NOT_SETTINGS], verdict)
+    for message in source.warnings:
+        warn(message)
+    reading = Reading(source.place, tuple(source.entry(path).label for path in paths))
+    origin = document.origins[()]._replace(reading=reading)
+    return dataclasses.replace(document, origins=document.origins | {(): origin, (ROOT,): origin})
+
+
+def _is_misplaced_section(source: Source, kind: str) -> bool:
+    """A `scheduler` counts only with keys of ours: it may be a diffusion model's or a cluster's."""
+    section = source.data[kind]
+    if _is_off(section) or repr(section) == repr(lookup(source.data, (ROOT, kind))):
+        return False
+    has_our_keys = children(section).keys() & SECTIONS[kind].known_keys()
+    return kind == "optimizer" or (bool(has_our_keys) and not is_noise_schedule(section))
 
 
 def _advice(dialect: type[Dialect], heading: KeyPath, path: KeyPath, value: Any) -> str:
-    """On a key that stands among the dialect's own, or beside their section."""
+    """The fix for an unread key among the dialect's keys or beside their section, or ""."""
     name = name_of(path[-1])
     if value is None or name in dialect.companions:
         return ""
@@ -93,19 +130,19 @@ def _advice(dialect: type[Dialect], heading: KeyPath, path: KeyPath, value: Any)
 
 
 def _beside_read_keys(source: Source, path: KeyPath, value: Any) -> str:
-    """On a key in a section that is all the optimizer's, such as DeepSpeed's `optimizer.params`."""
+    """The fix for an unread key in an optimizer's section, such as `optimizer.params`, or ""."""
     section = path[:-1]
     is_read = any(each[:-1] == section for each in source.read)
-    if not (is_read and section and speaks_of_optimizer(section[:1])) or is_off(value):
+    if not (is_read and section and speaks_of_optimizer(section[:1])) or _is_off(value):
         return ""
     if name_of(path[-1]) in _HARMLESS_ARGUMENTS:
         return ""
     return f"Remove it. {did_you_mean(path[-1], source.sought[section])}".rstrip()
 
 
-def is_off(value: Any) -> bool:
+def _is_off(value: Any) -> bool:
     if isinstance(value, dict):
-        return not value or any(is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
+        return not value or any(_is_off(value[key]) for key in value.keys() & {"enable", "enabled"})
     if isinstance(value, str | list):
         return not value or folded(value) in ("false", "no", "off", "none", "null")
     return value is None or value is False or (isinstance(value, float) and value == math.inf)
@@ -140,8 +177,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _only_ours(key: str, value: Any) -> str:
-    """Where one of our keys belongs. A schedule's plain words, such as `mode`, may be anyone's."""
-    if key in _ANYONES_WORDS or (key == "precision" and re.search(r"\d", str(value))):
+    """The fix for a key of our own format, or "". A word such as `mode` may be any program's."""
+    if key in _GENERIC_WORDS or (key == "precision" and re.search(r"\d", str(value))):
         return ""
     paths = [key] if key in field_types(TrainHyperParams) and key not in SECTIONS else []
     for kind, section in SECTIONS.items():
@@ -152,14 +189,14 @@ def _only_ours(key: str, value: Any) -> str:
 
 def _near_miss(key: str, dialect: type[Dialect]) -> str:
     spelled = folded(key).replace("-", "_")
-    cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # One slip, even in a short key.
+    cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # Allows one typo, even in a short key.
     names = [*dialect.plain_keys(), *dialect.lacking]
-    # With a word more, as in `eval_global_batch_size`, it is another setting and no slip.
+    # With a word more, as in `eval_global_batch_size`, it is another setting and not a typo.
     words = f"_{spelled.replace('.', '_')}_"
     names = [name for name in names if spelled == name or f"_{name}_" not in words]
     if near := difflib.get_close_matches(spelled[:100], names, n=1, cutoff=cutoff):
         return f"Did you mean {near[0]!r}?"
-    if spelled not in _RATE_KEYS:
+    if spelled not in _COMMON_SETTINGS:
         return ""
     near = difflib.get_close_matches(spelled, dialect.plain_keys(), n=4, cutoff=0)
     return f"Its nearest keys are {', '.join(near)}. Another trainer may have other defaults too."

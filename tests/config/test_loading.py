@@ -16,14 +16,8 @@ from optim_factory import (
     StepSchedulerConfig,
     load_config,
 )
-from optim_factory.config import (
-    TrainHyperParams,
-    blame,
-    load_for_optimizer,
-    load_for_scheduler,
-    save_config,
-    to_yaml,
-)
+from optim_factory.config import TrainHyperParams, blame, to_yaml
+from optim_factory.loading import load_for_optimizer, load_for_scheduler, save_config
 from tests.config.helpers import ignored, refusal, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -296,7 +290,7 @@ def test_a_saved_config_loads_back_equal(tmp_path, name):
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):
-    path = write(tmp_path, to_yaml({"seed": 1}))
+    path = write(tmp_path, to_yaml(load_config({"seed": 1})))
     with pytest.raises(ConfigError):
         save_config({"seed": -1}, path)
     assert load_config(path).seed == 1

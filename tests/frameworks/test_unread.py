@@ -1,13 +1,11 @@
 """What is not read is told, and what does not matter raises no alarm."""
 
-import ast
 import pickle
-import re
 import warnings
 
 import pytest
 
-from optim_factory import CheckpointError, build_optimizer, build_scheduler, load_config
+from optim_factory import build_optimizer, build_scheduler, load_config
 from optim_factory.config.provenance import stated_keys
 from tests.config.helpers import ignored, rates_of, refusal, write
 from tests.optimizer.support import net
@@ -172,31 +170,3 @@ def test_a_horizon_from_an_override_is_no_default():
 def parts(config):
     optimizer = build_optimizer(net(), config)
     return optimizer, build_scheduler(optimizer, config, num_training_steps=9)
-
-
-V1 = {"model": "m", "optim_config": {"name": "muon"}, "learning_rate": 0.5}
-LLM = {"lr": 0.5, "max_steps": 9, "min_lr": 0.1}
-
-
-@pytest.mark.filterwarnings("ignore:.*is not read", "error:.*differ")
-@pytest.mark.parametrize(
-    ("source", "as_released"),
-    [
-        (V1, {"learning_rate": 0.5, "lr_scheduler_type": "linear", "use_muon": False}),
-        ({"training": LLM}, {"training": {"lr": 0.5, "train_iters": 10_000}}),
-        (["--model", "m", "--tuner_type", "full"], {"use_muon": False}),
-    ],
-)
-def test_a_refused_checkpoint_is_told_how_to_restore_the_old_reading(source, as_released):
-    saved = [part.state_dict() for part in parts(as_released)]
-
-    def resume(config):
-        for part, state in zip(parts(config), saved, strict=True):
-            part.load_state_dict(state)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with pytest.raises(CheckpointError) as caught:
-            resume(load_config(source, {"optimizer": {"resume_settings": "checkpoint"}}))
-    overrides = ast.literal_eval(re.search("overrides=(.*)", str(caught.value))[1])
-    resume(load_config(source, overrides=overrides))

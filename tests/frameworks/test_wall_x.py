@@ -18,7 +18,7 @@ from optim_factory import (
     load_config,
     save_config,
 )
-from optim_factory.config.loading import load_on_top
+from optim_factory.loading import load_on_top
 from tests.config.helpers import ignored, rates_of, refusal, write
 from tests.optimizer.support import net
 

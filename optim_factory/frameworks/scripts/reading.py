@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from optim_factory.config import files
 from optim_factory.config.ignoring import Remark
-from optim_factory.config.tree import (
-    Deferred,
-    Document,
-    Interpolation,
-    KeyPath,
-    Origin,
-    literal,
-    split_key,
-)
+from optim_factory.config.sources import read_file
+from optim_factory.config.tree import Document, Interpolation, KeyPath, Origin, literal
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.scripts import command_line, shell, side_files
-from optim_factory.frameworks.scripts.command_line import ABOUT_UPDATES, flag_name
+from optim_factory.frameworks import command_line
+from optim_factory.frameworks.command_line import ABOUT_UPDATES, flag_name
+from optim_factory.frameworks.scripts import shell, side_files
 from optim_factory.frameworks.scripts.launches import TRAINING_FLAG, Launch, launches
 from optim_factory.frameworks.scripts.shell import MARK, Question, Unknown
 
@@ -32,56 +25,6 @@ _HOLDS_SETTING = re.compile(
 )
 _FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
 _HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
-SAME_AS = {
-    "optimizer.learning_rate": ("lr", "learning_rate"),
-    "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
-    "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
-    "optimizer.eps": ("adam_eps", "adam_epsilon"),
-    "optimizer.betas.0": ("adam_beta1",),
-    "optimizer.betas.1": ("adam_beta2",),
-    "scheduler.scheduler_type": ("lr_decay_style", "lr_scheduler_type"),
-    "scheduler.min_lr": ("min_lr",),
-    "scheduler.num_training_steps": ("train_iters", "max_steps", "max_train_steps"),
-    "scheduler.decay_end_step": ("lr_decay_iters",),
-    "scheduler.num_warmup_steps": ("lr_warmup_iters", "lr_warmup_steps", "warmup_steps"),
-    "scheduler.warmup_ratio": ("lr_warmup_fraction", "warmup_ratio"),
-    "batch_size_per_gpu": ("micro_batch_size", "per_device_train_batch_size"),
-    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
-    "num_epoch": ("num_train_epochs",),
-    "seed": ("seed",),
-}
-_OUR_KEY = {flag: key for key, flags in SAME_AS.items() for flag in flags}
-
-
-class Unsettled(Deferred):
-    """A flag's value that only running the script would tell."""
-
-    def __init__(self, flag: str, unknown: Unknown) -> None:
-        super().__init__(self._fail)
-        self._flag, self._unknown = flag, unknown
-        self.our_key = _OUR_KEY.get(flag.replace("-", "_").rpartition(".")[2], "")
-        """The key of ours that can stand in for it, if there is one."""
-
-    def _fail(self) -> NoReturn:
-        variable = self._unknown.variable
-        ways = [f"set {variable} in the environment"] if variable.isidentifier() else []
-        ways += [f"pass the override {self.our_key}=VALUE"] if self.our_key else []
-        ways += [f"pass ['--{self._flag}', 'VALUE'] as a later source"]
-        raise ConfigError(
-            f"depends on {self._unknown.cause}",
-            fix=f"The script is not run: write the value in it, or {', or '.join(ways)}.",
-            source=self._unknown.place,
-        )
-
-
-def settle(data: dict[str, Any], given: Callable[[KeyPath], Any]) -> None:
-    """Replaces each unsettled value whose key of ours is `given` a plain value later."""
-    for flag, value in data.items():
-        if isinstance(value, dict):
-            settle(value, given)
-        elif isinstance(value, Unsettled) and value.our_key:
-            later = given(split_key(value.our_key))
-            data[flag] = later if isinstance(later, str | int | float) else value
 
 
 class _Reading(NamedTuple):
@@ -95,7 +38,7 @@ class _Reading(NamedTuple):
     way: shell.Pass
 
 
-def read_script(path: Path, read_config: side_files.Reader) -> Document:
+def read_script(path: Path) -> Document:
     """The flags of the training command, over the config file that it is given."""
     readings: list[_Reading] = []
     remarks: list[Remark] = []
@@ -122,8 +65,8 @@ def read_script(path: Path, read_config: side_files.Reader) -> Document:
             raise ConfigError(problem, fix=fix, source=unknown.place)
     flags = _document(path, first, others)
     if first.config:
-        flags = _over_config(flags, read_config(*first.config), remarks)
-    remarks += side_files.Survey(first.launch, first.way, flags.data, read_config).remarks()
+        flags = _over_config(flags, read_file(*first.config), remarks)
+    remarks += side_files.Survey(first.launch, first.way, flags.data).remarks()
     for remark in dict.fromkeys(remarks):
         remark.report()
     return flags
@@ -283,7 +226,7 @@ def _document(path: Path, first: _Reading, others: list[_Reading]) -> Document:
         origin = Origin(_place(launch.call, flag, value))
         document.origins |= {key[:length]: origin for length in range(1, len(key) + 1)}
         if isinstance(value, Unknown):
-            value = Unsettled(flag, value)
+            value = command_line.UnknownValue(flag, value.place, value.cause, value.variable)
         elif isinstance(value, str) and "${" in value:
             value = Interpolation(literal(value))
         elif isinstance(value, str) and first.config:

@@ -1,20 +1,18 @@
-"""Tells of settings in the files that a training command names, but that we do not read."""
+"""Reports settings that we do not read, in other files that a training command names."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from optim_factory.config.ignoring import Remark
-from optim_factory.config.tree import Document, lookup
+from optim_factory.config.sources import read_file
+from optim_factory.config.tree import lookup
 from optim_factory.errors import ConfigError
 from optim_factory.frameworks.scripts import shell
 from optim_factory.frameworks.scripts.launches import CONFIG_FLAG, Launch
-
-Reader = Callable[[Path, str | None], Document]
-"""Reads a config file, from its text where that is given."""
 
 _FIX = "Pass its settings as another source."
 _DEEPSPEED = "deepspeed_config"
@@ -22,12 +20,10 @@ _ADAPTIVE_CLIP = ("patch", "adaptive_clip_grad_norm")
 
 
 class Survey:
-    """`read` has the settings that were read, to tell whether such a file differs."""
+    """Compares the files that a training command names with `flags`, the settings that we read."""
 
-    def __init__(
-        self, launch: Launch, way: shell.Pass, read: dict[str, Any], reader: Reader
-    ) -> None:
-        self._launch, self._way, self._read, self._reader = launch, way, read, reader
+    def __init__(self, launch: Launch, trace: shell.Pass, flags: dict[str, Any]) -> None:
+        self._launch, self._trace, self._flags = launch, trace, flags
 
     def remarks(self) -> Iterator[Remark]:
         for flag, name in _pairs(self._launch.words):
@@ -59,7 +55,7 @@ class Survey:
 
     def _deepspeed(self, name: str, data: Any) -> Iterator[Remark]:
         keys = [key for key in ("optimizer", "scheduler") if isinstance(lookup(data, (key,)), dict)]
-        ours = self._read.get("max_grad_norm", self._read.get("clip_grad", 1))
+        ours = self._flags.get("max_grad_norm", self._flags.get("clip_grad", 1))
         with contextlib.suppress(TypeError, ValueError):  # It is absent, or "auto".
             if float(lookup(data, ("gradient_clipping",))) != float(ours):
                 keys.append("gradient_clipping")
@@ -70,16 +66,16 @@ class Survey:
 
     def _data(self, name: str) -> dict[str, Any] | None:
         call = self._launch.call
-        write, path = self._way.written(call, name), call.site.find(name)
+        write, path = self._trace.written(call, name), call.site.find(name)
         with contextlib.suppress(ConfigError):
             if write and write.text is not None:
-                return self._reader(Path(name), shell.MARK.sub("0", write.text)).data
+                return read_file(Path(name), shell.MARK.sub("0", write.text)).data
             if path and not write:
-                return self._reader(path, None).data
+                return read_file(path).data
         return None
 
     def _remark(self, subject: str, verdict: str, fix: str, name: str = "") -> Remark:
-        problem = f"{self._way.unknowns.shown(subject):.200} {verdict}"
+        problem = f"{self._trace.unknowns.shown(subject):.200} {verdict}"
         return Remark(self._launch.call.place, problem, fix, name)
 
 

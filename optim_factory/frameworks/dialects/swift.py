@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from optim_factory.errors import folded
 from optim_factory.frameworks.base import Keys, key, muon_with_jordan_coefficients
-from optim_factory.frameworks.deepspeed import TrainerWithDeepSpeed
-from optim_factory.frameworks.hf import lora_plus
-from optim_factory.frameworks.mindspeed import MindSpeed
+from optim_factory.frameworks.dialects.deepspeed import TrainerWithDeepSpeed
+from optim_factory.frameworks.dialects.hf import lora_plus
+from optim_factory.frameworks.dialects.mindspeed import MindSpeed
 from optim_factory.frameworks.source import Source
 
 _ACTIONS = "sft", "pt", "rlhf"
@@ -37,7 +37,6 @@ class Swift(TrainerWithDeepSpeed):
         **TrainerWithDeepSpeed.lacking,
     }
     stock_files: ClassVar[str] = r"zero\d(_offload)?"
-    formerly: ClassVar[str] = "hf"
 
     tuner_type: str | None = key(None)
     train_type: str | None = key(None)
@@ -86,7 +85,6 @@ class Swift(TrainerWithDeepSpeed):
 class SwiftMegatron(MindSpeed):
     dashes: ClassVar[bool] = False
     variant_of: ClassVar[tuple[str, ...]] = ("swift", "mindspeed")
-    formerly: ClassVar[str] = "mindspeed"
 
     tuner_type: str | None = key(None)
     train_type: str | None = key(None)

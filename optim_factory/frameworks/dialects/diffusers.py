@@ -17,7 +17,6 @@ _LATER_DREAMBOOTH = re.compile(r"train_dreambooth_(lora_)?(?!lora$|flax$)\w+")
 @dataclass
 class Diffusers(Dialect):
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"scale_lr": (False,)}
-    formerly: ClassVar[str] = "hf"
 
     optimizer: str = key("adamw")
     use_8bit_adam: bool = key(False)

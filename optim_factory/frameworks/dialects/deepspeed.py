@@ -16,8 +16,8 @@ from optim_factory.config.tree import Origin
 from optim_factory.config.values import is_none
 from optim_factory.errors import ConfigError, listed
 from optim_factory.frameworks.base import Keys, Table, key
+from optim_factory.frameworks.dialects.trainer import Trainer
 from optim_factory.frameworks.source import Source
-from optim_factory.frameworks.trainer import Trainer
 
 _RULES = "Adam", "AdamW", "Lion", "Adagrad", "SGD"
 _DECAYS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -120,7 +120,6 @@ class DeepSpeed(Trainer):
 
     blank: ClassVar[str] = "auto"
     variant_of: ClassVar[tuple[str, ...]] = ("hf",)
-    formerly: ClassVar[str] = "hf"
 
     train_micro_batch_size_per_gpu: int | None = key(None, "batch_size_per_gpu", gt=0)
 

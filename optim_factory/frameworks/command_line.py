@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
+from optim_factory.config import files
 from optim_factory.config.ignoring import Remark
+from optim_factory.config.merging import ROOT, split_override
+from optim_factory.config.sources import read_object
+from optim_factory.config.tree import Deferred, Document, KeyPath, lookup, split_key
 from optim_factory.errors import ConfigError
 
 ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.\[\]-]*)=(.*)", re.DOTALL)
@@ -17,6 +21,63 @@ ABOUT_UPDATES = re.compile(
     r"--[\w.-]{0,60}?(lr|rate|decay|warmup|clip|norm|optim|adam|muon|momentum|sched|b?fp?16|seed"
     r"|batch|accumulation|train.(iters|samples|epochs)|max.steps|deepspeed)"
 )
+# For a key of ours, the flags that mean the same in any framework.
+_FLAGS_OF = {
+    "optimizer.learning_rate": ("lr", "learning_rate"),
+    "optimizer.weight_decay": ("weight_decay", "adam_weight_decay"),
+    "optimizer.max_grad_norm": ("clip_grad", "max_grad_norm"),
+    "optimizer.eps": ("adam_eps", "adam_epsilon"),
+    "optimizer.betas.0": ("adam_beta1",),
+    "optimizer.betas.1": ("adam_beta2",),
+    "scheduler.scheduler_type": ("lr_decay_style", "lr_scheduler_type"),
+    "scheduler.min_lr": ("min_lr",),
+    "scheduler.num_training_steps": ("train_iters", "max_steps", "max_train_steps"),
+    "scheduler.decay_end_step": ("lr_decay_iters",),
+    "scheduler.num_warmup_steps": ("lr_warmup_iters", "lr_warmup_steps", "warmup_steps"),
+    "scheduler.warmup_ratio": ("lr_warmup_fraction", "warmup_ratio"),
+    "batch_size_per_gpu": ("micro_batch_size", "per_device_train_batch_size"),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "num_epoch": ("num_train_epochs",),
+    "seed": ("seed",),
+}
+OUR_KEY = {flag: key for key, flags in _FLAGS_OF.items() for flag in flags}
+
+
+class UnknownValue(Deferred):
+    """A flag's value that only running its script would tell. Reading it raises."""
+
+    def __init__(self, flag: str, place: str, cause: str, variable: str) -> None:
+        self.our_key = OUR_KEY.get(flag.replace("-", "_").rpartition(".")[2], "")
+        ways = [f"set {variable} in the environment"] if variable.isidentifier() else []
+        ways += [f"pass the override {self.our_key}=VALUE"] if self.our_key else []
+        ways += [f"pass ['--{flag}', 'VALUE'] as a later source"]
+
+        def fail() -> NoReturn:
+            fix = f"The script is not run: write the value in it, or {', or '.join(ways)}."
+            raise ConfigError(f"depends on {cause}", fix=fix, source=place)
+
+        super().__init__(fail)
+
+
+def fill_unknown_values(
+    data: dict[str, Any], later: list[Document], overrides: Sequence[str]
+) -> None:
+    """Replaces each `UnknownValue` by what a later source or an override gives for our key."""
+    for flag, value in data.items():
+        if isinstance(value, dict):
+            fill_unknown_values(value, later, overrides)
+        elif isinstance(value, UnknownValue) and value.our_key:
+            given = _last_value(split_key(value.our_key), later, overrides)
+            data[flag] = given if isinstance(given, str | int | float) else value
+
+
+def _last_value(path: KeyPath, documents: list[Document], overrides: Sequence[str]) -> Any:
+    values = [lookup(each.data.get(ROOT, each.data), path) for each in documents]
+    for key, text in map(split_override, overrides):
+        if path[: len(start := split_key(key))] == start:
+            value = files.parse(text, f"override {key!r:.100}", numbered=False)[0]
+            values.append(lookup(value, path[len(start) :]))
+    return next((value for value in reversed(values) if value is not None), None)
 
 
 class Flags(NamedTuple):
@@ -28,12 +89,13 @@ class Flags(NamedTuple):
 
 
 def split_flags(words: Iterable[str], is_stray: Callable[[str, str, bool], bool]) -> Flags:
-    """`is_stray` is asked of each word, with the flag before it and whether that has a value."""
+    """Groups words by flag. `is_stray(word, flag, flag_has_value)` keeps a word from its flag."""
     flags, name = Flags({}, [], []), ""
     comment: list[str] = []
     for word in words:
         if comment and (comment == ["#"] or not word.startswith("--")):
-            comment.append(word)  # Its line's end is lost: it takes one flag, and what follows.
+            # The line breaks are lost, so a comment is taken to hold one flag and its values.
+            comment.append(word)
             flags.comments[-1] = " ".join(comment[:9])
             continue
         comment = []
@@ -62,7 +124,7 @@ def holds_flags(variable: str, flag: str = "") -> bool:
 
 
 def comment_remark(place: str, comment: str) -> Remark:
-    """An error where the comment holds a setting: a shell would pass that on."""
+    """An error if the comment holds a setting, which a shell would pass to the program."""
     setting = next(filter(ABOUT_UPDATES.match, comment.lstrip("#").split()), "")
     problem = f"{comment!r:.200} is taken for a comment that ends before the next flag"
     fix = "Remove it: among flags, # is a word like any other."
@@ -74,7 +136,7 @@ def flag_name(word: str) -> str:
     return word.partition("=")[0].lstrip("-+").replace("-", "_")[:60]
 
 
-def read_argv(argv: list[Any]) -> dict[str, Any]:
+def read_argv(argv: list[Any]) -> Document:
     """The flags in a list, whose items may be words or whole lines."""
     lines = (line for token in argv for line in str(token).splitlines())
     words = [word for line in lines for word in _without_comment(line).split()]
@@ -94,11 +156,12 @@ def read_argv(argv: list[Any]) -> dict[str, Any]:
             problem = f"{word:.200} is not expanded, so flags in it are not read"
             fix = "Pass the script's path, or the flags themselves."
             Remark("command line", problem, fix, variable).report()
-    return {flag.replace("-", "_"): value for flag, value in flags.values.items()}
+    values = {flag.replace("-", "_"): value for flag, value in flags.values.items()}
+    return read_object(values, "command line", from_command_line=True)
 
 
 def _without_comment(line: str) -> str:
-    """A line of several words shows where its comment ends."""
+    """Cuts the comment off an argv item that is a whole line, and not a single word."""
     return re.sub(r"(?<!\S)#.*", "", line) if len(line.split()) > 1 else line
 
 

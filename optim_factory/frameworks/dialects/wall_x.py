@@ -1,7 +1,7 @@
 """wall-x. Its keys are ours, but its trainer leaves some of them without effect.
 
-So a source is only marked as wall-x's, and merges like one of ours. `adapt` then rewrites the keys
-that still come from it, once references and later sources have had their say.
+So a source is only marked as wall-x's, and merges like one of ours. `Adapter` then rewrites the
+keys that still come from it, after merging and after references are resolved.
 """
 
 from __future__ import annotations
@@ -10,13 +10,10 @@ import dataclasses
 import re
 from typing import Any
 
-from omegaconf import DictConfig
-
-from optim_factory._compat import root_of
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import Entry, Reading
-from optim_factory.config.tree import Document, KeyPath, Origins, children, from_node, lookup
+from optim_factory.config.tree import Document, KeyPath, children, lookup
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError, folded, logger
 
@@ -45,11 +42,10 @@ _TYPES = {
 }
 
 
-def marked(document: Document, source: object, dialect: str) -> Document:
-    """The document, with its keys marked if it is wall-x's. Its config objects come marked."""
+def marked(document: Document, dialect: str) -> Document:
+    """Marks the keys of a wall-x file. Those of its config objects are marked when copied."""
     is_named = dialect == "wall_x" and not document.classes
-    whole = from_node(root_of(source)) if isinstance(source, DictConfig) else document.data
-    if dialect != "native" and not (is_named or _has_its_sections(children(whole))):
+    if dialect != "native" and not (is_named or _has_its_sections(document.whole or document.data)):
         return document
     origins = {k: at._replace(is_wall_x=dialect != "native") for k, at in document.origins.items()}
     return dataclasses.replace(document, origins=origins)
@@ -63,17 +59,13 @@ def _has_its_sections(data: dict[str, Any]) -> bool:
     return "hyperparams" in data and bool(is_marked)
 
 
-def adapt(data: dict[str, Any], origins: Origins) -> None:
-    """Changes a merged and resolved config so that it trains as it does in wall-x."""
-    if any(at.is_wall_x for at in origins.values()):
-        _Adapter(data, origins).run()
+class Adapter:
+    """Changes a merged and resolved config in place, so that it trains as it does in wall-x."""
 
-
-class _Adapter:
-    def __init__(self, data: dict[str, Any], origins: Origins) -> None:
-        self._data, self._origins = data, origins
-        self._origin = next(at for at in origins.values() if at.is_wall_x)
-        self._optimizer = children(data.get("optimizer"))
+    def __init__(self, config: Document) -> None:
+        self._data, self._origins = config.data, config.origins
+        self._origin = next(at for at in self._origins.values() if at.is_wall_x)
+        self._optimizer = children(self._data.get("optimizer"))
         self._dropped: list[str] = []
         self._defaulted: list[KeyPath] = []
 
@@ -82,7 +74,7 @@ class _Adapter:
             if name := self._type(kind):
                 for key in sorted(set().union(*types.values()) - types[name]):
                     self._drop(kind, key)
-        has_groups = self.lr_groups or []
+        has_groups = self._groups()
         if self._type("optimizer") == "dmuon":
             self._dmuon(has_groups)
         self._record()

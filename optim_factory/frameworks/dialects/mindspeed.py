@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from optim_factory.config.values import is_none
 from optim_factory.frameworks.base import Dialect, Keys, key
-from optim_factory.frameworks.batch_growth import BatchGrowth, Growth
+from optim_factory.frameworks.dialects.batch_growth import BatchGrowth, Growth
 from optim_factory.frameworks.source import Source
 
 _ADAM_TYPES = {"fused_adamw": "adamw", "fused_torch_adamw": "adamw", "fused_ema_adamw": "ema_adamw"}

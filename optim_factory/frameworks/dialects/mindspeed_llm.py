@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from optim_factory.config.tree import children
 from optim_factory.frameworks.base import Dialect, Keys, key, muon_with_jordan_coefficients
-from optim_factory.frameworks.mindspeed_mm import MindSpeedMM
+from optim_factory.frameworks.dialects.mindspeed_mm import MindSpeedMM
 from optim_factory.frameworks.source import Source
 
 
@@ -15,7 +15,6 @@ from optim_factory.frameworks.source import Source
 class MindSpeedLLM(Dialect):
     sections: ClassVar[tuple[str, ...]] = ("training",)
     variant_of: ClassVar[tuple[str, ...]] = ("mindspeed",)
-    formerly: ClassVar[str] = "mindspeed_mm"
 
     optimizer: str = key("adamw")
     lr: float = key(1e-5, ge=0)

@@ -1,0 +1,162 @@
+"""Reads sources, merges them left to right, applies overrides, and validates the result.
+
+`frameworks` is imported inside the functions, so that a config in our own format never loads it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from omegaconf import ListConfig
+
+from optim_factory.config import building, files, merging, saving
+from optim_factory.config.hyperparams import TrainHyperParams
+from optim_factory.config.ignoring import ignoring
+from optim_factory.config.provenance import blame_origins
+from optim_factory.config.sources import read_file, read_source
+from optim_factory.config.tree import Document, Origin
+from optim_factory.config.values import choose, under
+from optim_factory.errors import ConfigError
+
+_OWN_DIALECTS = ("auto", "native")
+
+
+def load_config(
+    *sources: object,
+    overrides: Iterable[str] | None = (),
+    dialect: str = "auto",
+    ignore: Iterable[str] | None = (),
+) -> TrainHyperParams:
+    """Merges the sources left to right, applies the overrides and validates the result.
+
+    Args:
+        sources: Paths of YAML, JSON or launch scripts, dicts, `DictConfig`s, dataclasses, pydantic
+            models, namespaces or argv lists. Where one has a `hyperparams:` section, only that is
+            read.
+        overrides: `key.path=value` strings that address the result, such as
+            `optimizer.learning_rate=3e-4`.
+        dialect: `native`, or a framework's name from docs/frameworks.md, such as `hf`. `auto`
+            reads our own format unless a source has keys that only another framework uses.
+        ignore: Settings to go on without, such as `use_mup`, where they would be an error because
+            they cannot be followed or read. Each such error gives the name.
+
+    Raises:
+        ConfigError: With the source, the key, the value and the fix.
+    """
+    if dialect not in _OWN_DIALECTS:
+        from optim_factory import frameworks
+
+        with under("dialect"):
+            dialect = choose(dialect, frameworks.NAMES)
+    with ignoring(ignore):
+        return _build(_merged([_read(source, dialect) for source in sources], overrides, dialect))
+
+
+def load_on_top(
+    base: TrainHyperParams,
+    *sources: object,
+    overrides: Iterable[str] = (),
+    ignore: Iterable[str] | None = (),
+) -> TrainHyperParams:
+    """Lays the stated keys of sources in our own format over `base`.
+
+    A key also replaces its other spelling in `base`, as `warmup_ratio` replaces `num_warmup_steps`.
+    """
+    with ignoring(ignore):
+        documents = [merging.without_defaults(_read(source)) for source in (base, *sources)]
+        merged = _merged(documents, overrides, "native")
+        merging.drop_replaced_spellings(merged, base=documents[0])
+        return _build(merged)
+
+
+def load_for_optimizer(cfg: object) -> TrainHyperParams:
+    """Loads anything that `load_config` takes, or the optimizer section alone."""
+    return _load_for("optimizer", cfg)
+
+
+def load_for_scheduler(cfg: object) -> TrainHyperParams:
+    """Loads anything that `load_config` takes, or the scheduler section alone."""
+    return _load_for("scheduler", cfg)
+
+
+def save_config(cfg: object, path: str | os.PathLike[str]) -> None:
+    """Writes a config with every key spelled out. A failure leaves an old file whole.
+
+    Args:
+        cfg: Anything that `load_config` takes.
+        path: The file: JSON if its name ends in `.json`, and YAML otherwise.
+    """
+    saving.write(load_config(cfg), Path(path))
+
+
+def _load_for(kind: str, cfg: object) -> TrainHyperParams:
+    document = _read(cfg)
+    if merging.lone_section(document) not in (None, kind):
+        fix = f"Pass the whole config, or its {kind} section."
+        raise ConfigError(f"has no {kind} settings", fix=fix, source=document.place)
+    if not merging.is_plain(document):
+        from optim_factory.frameworks import detection
+
+        if detection.is_our_section(document, kind):
+            document = document.nested(kind)
+    return _build(merging.merge(Document({merging.ROOT: {}}), _layers([document], (), "auto")[0]))
+
+
+def _read(source: object, dialect: str = "auto") -> Document:
+    document = _document(source)
+    if dialect in _OWN_DIALECTS and merging.is_plain(document):
+        return document
+    from optim_factory import frameworks
+
+    return frameworks.identified(document, dialect)
+
+
+def _document(source: object) -> Document:
+    if isinstance(source, list | tuple | ListConfig):
+        from optim_factory.frameworks.command_line import read_argv
+
+        with blame_origins({(): Origin(type(source).__name__)}):
+            return read_argv(list(source))
+    if not isinstance(source, str | os.PathLike):
+        return read_source(source)
+    path = Path(source)
+    with blame_origins({(): Origin(str(source))}):
+        text = files.read_text(path)
+        if not files.is_script(path, text):
+            return read_file(path, text)
+        from optim_factory.frameworks.scripts.reading import read_script
+
+        return read_script(path.expanduser())
+
+
+def _layers(documents: list[Document], overrides: Sequence[str], dialect: str) -> list[Document]:
+    if dialect in _OWN_DIALECTS and all(map(merging.is_plain, documents)):
+        return [merging.as_layer(document) for document in documents]
+    from optim_factory import frameworks
+
+    return frameworks.as_layers(documents, overrides, dialect)
+
+
+def _merged(documents: list[Document], overrides: Iterable[str] | None, dialect: str) -> Document:
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    empty = Document({merging.ROOT: {}}, {(): Origin("load_config")})
+    merged = functools.reduce(merging.merge, _layers(documents, overrides, dialect), empty)
+    return functools.reduce(merging.apply_override, overrides, merged)
+
+
+def _build(merged: Document) -> TrainHyperParams:
+    config = building.resolved(merged)
+    with blame_origins(config.origins):
+        if any(origin.is_wall_x for origin in config.origins.values()):
+            from optim_factory.frameworks.dialects import wall_x
+
+            wall_x.Adapter(config).run()
+        if error := building.unknown_top_level_key(config):
+            from optim_factory.frameworks import detection
+
+            error.fix += detection.dialect_hint(config.data.keys())
+            raise error
+        return building.build_config(config)
