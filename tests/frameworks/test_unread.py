@@ -5,10 +5,9 @@ import warnings
 
 import pytest
 
-from optim_factory import build_optimizer, build_scheduler, load_config
+from optim_factory import load_config
 from optim_factory.config.provenance import stated_keys
 from tests.config.helpers import ignored, rates_of, refusal, write
-from tests.optimizer.support import net
 
 
 def warnings_of(*sources, **options):
@@ -165,8 +164,3 @@ def test_a_default_horizon_gives_way_to_the_callers(default, given):
 def test_a_horizon_from_an_override_is_no_default():
     config = load_config(ARCHAI, overrides=["scheduler.num_training_steps=40000"])
     assert rates_of(config, 9, num_training_steps=9) == rates_of(config, 9)
-
-
-def parts(config):
-    optimizer = build_optimizer(net(), config)
-    return optimizer, build_scheduler(optimizer, config, num_training_steps=9)
