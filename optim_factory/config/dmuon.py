@@ -71,7 +71,7 @@ class DMuonConfig(MatrixKeys):
     def _check_group(self, group: LRGroupConfig) -> None:
         if group.lr_scale is not None:
             raise ConfigError(
-                "under dmuon a group has one rate, so there are not two to scale",
+                "under dmuon a group has one learning rate, so there are not two to scale",
                 fix="Give the group an `lr`, or use lr_scaling_plan or optimizer_type: muon.",
                 key="lr_scale",
                 value=group.lr_scale,

@@ -16,21 +16,29 @@ from optim_factory.errors import ConfigError
 
 @dataclass
 class LRGroupConfig(Settings):
-    """Parameters with their own rate, settings and schedule. Each selector given must hold."""
+    """Parameters with their own settings and schedule. Each selector that is given must hold."""
 
     name: str = setting(MISSING, "The group's name: unique, and not `base`.")
-    lr: float | None = setting(None, "The group's absolute rate. Omitted: inherited.", ge=0)
+    lr: float | None = setting(
+        None, "The group's absolute learning rate. Omitted: inherited.", ge=0
+    )
     include: list[str] = setting([], "Case-sensitive substrings of the parameters' names.")
     fail_on_empty: bool = setting(True, "Whether a group that gets no parameter is an error.")
-    weight_decay: float | None = setting(None, "The group's decay. Omitted: inherited.", ge=0)
+    weight_decay: float | None = setting(
+        None, "The group's weight decay. Omitted: inherited.", ge=0
+    )
     include_1d: bool = setting(False, "Also take the vectors that no other group selects.")
     _: KW_ONLY
     match: list[str] = setting([], "A regex or a list, matched from the name's start.", regex=True)
     roles: list[str] = setting(
         [], "What the parameters are for.", choices=("embedding", "head", "matrix", "vector")
     )
-    lr_scale: float | None = setting(None, "Multiplies the rates that the group inherits.", ge=0)
-    adamw_lr: float | None = setting(None, "Under Muon, the absolute rate of its AdamW half.", ge=0)
+    lr_scale: float | None = setting(
+        None, "Multiplies the learning rates that the group inherits.", ge=0
+    )
+    adamw_lr: float | None = setting(
+        None, "Under Muon, the absolute learning rate of the group's AdamW parameters.", ge=0
+    )
     start_step: int = setting(0, "The first 0-based update that the group takes part in.", ge=0)
     stop_step: int | None = setting(None, "The first update that it no longer takes part in.", gt=0)
     scheduler: SchedulerConfig | None = setting(

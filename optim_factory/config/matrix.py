@@ -49,7 +49,7 @@ class MatrixKeys(OptimizerConfig):
     )
 
     momentum: float = setting(0.95, "The decay rate of the momentum buffer.", ge=0, lt=1)
-    nesterov: bool = setting(True, "Orthogonalize the look-ahead rather than the buffer.")
+    nesterov: bool = setting(True, "Use Nesterov momentum.")
     ns_steps: int = setting(5, "Newton-Schulz iterations.", ge=1, le=100)
     ns_backend: str = setting(
         "gram",

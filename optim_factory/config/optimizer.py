@@ -28,10 +28,10 @@ _SPELLING_IN_A_GROUP = {
 
 @dataclass
 class LRScaleConfig(Settings):
-    """A factor on the rate of the parameters that a regex matches."""
+    """A factor on the learning rate of the parameters that a regex matches."""
 
     match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
-    scale: float = setting(1.0, "Multiplies the rate that the parameter would have had.", ge=0)
+    scale: float = setting(1.0, "Multiplies the parameter's learning rate.", ge=0)
     fail_on_empty: bool = setting(True, "Whether a regex that matches nothing is an error.")
 
 
@@ -53,7 +53,7 @@ class SkipSpikesConfig(Settings):
 
 @dataclass
 class WidthConfig(Settings):
-    """Carries a rate and a decay that were tuned on a narrow model over to a wide one."""
+    """Carries the learning rate and weight decay tuned on a narrow model over to a wide one."""
 
     base: int = setting(MISSING, "The width at which the settings were tuned.", gt=0)
     model: int = setting(MISSING, "The width of the model that trains now.", gt=0)
@@ -61,7 +61,7 @@ class WidthConfig(Settings):
 
 @dataclass
 class OptimizerConfig(Settings):
-    """What every optimizer takes: the rate, clipping, groups and precision."""
+    """What every optimizer takes: the learning rate, clipping, groups and precision."""
 
     _type_keys: ClassVar[tuple[str, ...]] = ("optimizer_type",)
     build_only_keys: ClassVar[tuple[str, ...]] = ()
@@ -73,7 +73,9 @@ class OptimizerConfig(Settings):
     """Whether plain tensors are taken for replicas over all ranks, where no wrapper says so."""
 
     optimizer_type: str = setting("adamw", "The registered update rule.")
-    learning_rate: float = setting(1e-4, "The rate before groups, scales and schedule.", ge=0)
+    learning_rate: float = setting(
+        1e-4, "The learning rate before groups, scales and the schedule apply.", ge=0
+    )
     max_grad_norm: float = setting(1.0, "The limit on the global L2 norm; 0 is off.", ge=0)
     enable_grad_clip: bool = setting(True, "Whether `max_grad_norm` applies.")
     skip_nonfinite: bool = setting(True, "Skip and count a step with a NaN or inf gradient.")
@@ -81,16 +83,20 @@ class OptimizerConfig(Settings):
         None, "Named groups with their own settings. The other parameters form `base`."
     )
     lr_scaling_plan: list[LRScaleConfig] | None = setting(
-        None, "Factors on the rate, by regex. The first match wins."
+        None, "Factors on the learning rate, by regex. The first match wins."
     )
     layer_decay: float | None = setting(
-        None, "Multiplies the rate once for each block below the top.", gt=0, le=1
+        None, "Multiplies the learning rate once for each block below the top.", gt=0, le=1
     )
-    no_decay_params: list[str] = setting([], "No decay where the lower-cased name holds one.")
-    no_decay_modules: list[str] = setting([], "No decay inside modules of these class names.")
-    no_decay_1d: bool = setting(False, "No decay on vectors and scalars.")
+    no_decay_params: list[str] = setting(
+        [], "No weight decay where the name contains one of these, in any case."
+    )
+    no_decay_modules: list[str] = setting(
+        [], "No weight decay inside modules of these class names."
+    )
+    no_decay_1d: bool = setting(False, "No weight decay on vectors and scalars.")
     no_decay_norms_and_biases: bool = setting(
-        False, "No decay on norm layers and biases, as the transformers Trainer finds them."
+        False, "No weight decay on norm layers and biases, as the transformers Trainer finds them."
     )
     no_decay_fail_on_empty: bool = setting(
         True, "Whether an unused `no_decay_params` or `no_decay_modules` entry is an error."
@@ -116,7 +122,7 @@ class OptimizerConfig(Settings):
     )
     _: KW_ONLY
     cautious_weight_decay: bool = setting(
-        False, "Decay an element only where the update also moves it towards zero."
+        False, "Apply weight decay only where the update also moves the weight towards zero."
     )
     local_params: list[str] = setting(
         [], "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
@@ -128,26 +134,30 @@ class OptimizerConfig(Settings):
     )
     clip_scope: str = setting(
         "global",
-        "Clip all gradients together, or a matrix rule's matrices apart from the rest.",
+        "Clip all gradients together, or a matrix rule's matrices and its other parameters apart.",
         choices=("global", "algorithm"),
     )
-    skip_spikes: SkipSpikesConfig | None = setting(None, "Skip and count a step that is a spike.")
+    skip_spikes: SkipSpikesConfig | None = setting(
+        None, "Skip and count a step whose gradient norm is a spike."
+    )
     max_consecutive_skips: int | None = setting(
-        50, "So many steps in a row with NaN or inf gradients raise an error; null is off.", gt=0
+        50, "This many steps in a row with NaN or inf gradients raise an error; null is off.", gt=0
     )
     weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
     stack_order: list[str] = setting(
         [], "For `layer_decay`: regexes of the stacks of blocks, from input to output.", regex=True
     )
-    width: WidthConfig | None = setting(None, "Scale hidden matrices' rate and decay with width.")
+    width: WidthConfig | None = setting(
+        None, "Scale the hidden matrices' learning rate and weight decay with the model's width."
+    )
     track_stats: bool | int = setting(
-        False, "Measure `optimizer.stats()` at every update, or at every so many.", ge=0
+        False, "Measure `optimizer.stats()` at every update, or every n updates.", ge=0
     )
     unique_group_names: bool = setting(
-        False, "Give each piece of a split group its own name, such as `base/no_decay`."
+        False, "Give each parameter group its own name, such as `base/no_decay`."
     )
     resume_partial: bool = setting(
-        False, "Load a checkpoint of other parameters: keep the moments it has, and start the rest."
+        False, "Load a checkpoint of other parameters. Those that it lacks start with fresh state."
     )
 
     def __post_init__(self) -> None:
@@ -175,9 +185,11 @@ class OptimizerConfig(Settings):
                 groups[index] = with_settings(group, self._checked_settings(group))
 
     def _check_group(self, group: LRGroupConfig) -> None:
-        """Refuses those of the group's own keys that mean nothing under this type."""
+        """Refuses a key of `LRGroupConfig` that means nothing under this optimizer type."""
         if group.adamw_lr is not None:
-            problem = f"{self.optimizer_type} has one rate, where Muon has a second for AdamW"
+            problem = (
+                f"{self.optimizer_type} has one learning rate, where Muon has a second for AdamW"
+            )
             raise ConfigError(problem, fix="Use `lr`.", key="adamw_lr", value=group.adamw_lr)
 
     def _checked_settings(self, group: LRGroupConfig) -> dict[str, Any]:

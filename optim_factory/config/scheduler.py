@@ -29,21 +29,25 @@ SPELLINGS = (
 """Pairs of keys that say one thing in two ways."""
 
 Point = tuple[int | float | str, float]
-"""Where a ramp has which value: at an update, or at a share of the horizon such as "50%"."""
+"""A ramp's value at an update, or at a share of the total training steps such as "50%"."""
 
 
 @dataclass
 class SchedulerConfig(Settings):
-    """What every schedule takes: the horizon, the warm-up and the ramps."""
+    """What every schedule takes: the total training steps, the warm-up and the ramps."""
 
     _type_keys: ClassVar[tuple[str, ...]] = ("scheduler_type",)
 
     scheduler_type: str = setting("cosine", "The registered schedule.")
     num_warmup_steps: int = setting(0, "Updates of warm-up.", ge=0)
     num_training_steps: int | None = setting(
-        None, "The horizon, in updates. Omitted or 0: given to `build_scheduler`, or none.", ge=0
+        None,
+        "The total number of updates. Omitted or 0: given to `build_scheduler`, or none.",
+        ge=0,
     )
-    warmup_ratio: float | None = setting(None, "Warm-up as a share of the horizon.", ge=0, le=1)
+    warmup_ratio: float | None = setting(
+        None, "Warm-up as a share of `num_training_steps`.", ge=0, le=1
+    )
     warmup_rounding: str = setting(
         "up", "How `warmup_ratio` becomes a number of updates.", choices=tuple(_ROUNDINGS)
     )
@@ -51,7 +55,7 @@ class SchedulerConfig(Settings):
         "linear", "The shape of the warm-up.", choices=("linear", "cosine", "1-sqrt")
     )
     lr_start: float | None = setting(
-        None, "The first update's rate. Omitted: one warm-up step above zero.", ge=0
+        None, "The first update's learning rate. Omitted: one warm-up step above zero.", ge=0
     )
     peak_scale: float = setting(1.0, "Multiplies the whole curve, warm-up included.", gt=0)
     _: KW_ONLY
@@ -91,12 +95,16 @@ class SchedulerConfig(Settings):
 
 @dataclass
 class FloorKeys(SchedulerConfig):
-    """A schedule with a lowest rate."""
+    """A schedule with a lowest learning rate."""
 
     default_floor: ClassVar[float] = 0.0
 
-    min_lr: float | None = setting(None, "The lowest rate, on the scale of `learning_rate`.", ge=0)
-    min_lr_ratio: float | None = setting(None, "The lowest rate as a multiplier.", ge=0, le=1)
+    min_lr: float | None = setting(
+        None, "The lowest learning rate, on the scale of `learning_rate`.", ge=0
+    )
+    min_lr_ratio: float | None = setting(
+        None, "The lowest learning rate as a multiplier.", ge=0, le=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,16 +117,16 @@ class FloorKeys(SchedulerConfig):
 
 @dataclass
 class DecayKeys(FloorKeys):
-    """A schedule that reaches its lowest rate at a known update."""
+    """A schedule that reaches its lowest learning rate at a known update."""
 
     decay_end_step: int | float | None = setting(
-        None, "The update at which the decay ends. Omitted: the horizon.", ge=0
+        None, "The update at which the decay ends. Omitted: `num_training_steps`.", ge=0
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if 0 < (end := self.decay_end_step or 0) < 1:
-            problem, fix = "is an update, not a share of the horizon", "Write one such as 1000."
+            problem, fix = "is an update, not a share of the run", "Write one such as 1000."
             raise ConfigError(problem, fix=fix, key="decay_end_step", value=end)
 
     def decay_end(self) -> float:
@@ -142,7 +150,7 @@ def _checked_ramp(key: str, given: object) -> list[Point]:
         raise ConfigError("not a key of an optimizer", fix=fix, key=str(key))
     if key in ("lr", "learning_rate", "initial_lr"):
         fix = "Shape it with scheduler_type and that type's keys."
-        raise ConfigError("the rate follows the schedule's curve", fix=fix, key=key)
+        raise ConfigError("the learning rate follows the schedule's curve", fix=fix, key=key)
     if isinstance(given, Mapping):  # What an override makes of the name `betas.0`.
         fix = f"In an override, write ramps={{{key}.0: [[0, 0.8], [100, 0.9]]}}."
         raise ConfigError("expected a list of points", fix=fix, key=key, value=given)
@@ -153,7 +161,7 @@ def _checked_ramp(key: str, given: object) -> list[Point]:
         raise ConfigError("needs points with finite values", fix=fix, key=key, value=points)
     with under(key):
         points = [(_checked_place(place), value) for place, value in points]
-    # How updates and shares interleave is known only with the horizon.
+    # Updates cannot be compared with percentages until num_training_steps is known.
     check_order(key, points, [place for place, _ in points if not isinstance(place, str)])
     check_order(key, points, [p for place, _ in points if (p := percentage(place)) is not None])
     return points
@@ -166,6 +174,6 @@ def _checked_place(place: int | float | str) -> int | str:
     except ConfigError:
         number = -1
     if not 0 <= number <= (100 if is_share else 2**63):
-        fix = 'Write an update such as 300, or a share of the horizon from "0%" to "100%".'
+        fix = 'Write an update such as 300, or a share of the run from "0%" to "100%".'
         raise ConfigError("not a place in the run", fix=fix, value=place)
     return str(place).strip() if is_share else int(number)

@@ -51,7 +51,7 @@ class Section(NamedTuple):
             return type_name(config, self.registry)
 
     def first_keys(self) -> set[str]:
-        """The shared keys of the first release, which every saved config has."""
+        """The keys that `save_config` has written in every release. Later ones are keyword-only."""
         return {field.name for field in dataclasses.fields(self.base) if not field.kw_only}
 
     def build(

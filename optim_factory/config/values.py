@@ -1,7 +1,7 @@
 """Reads one value as the type that its field declares, however a person spelled it.
 
-dacite alone takes `true` for a rate, splits a string into a list of letters and refuses `1e4` for a
-count, so every value comes through here first.
+dacite alone takes `true` for a number, splits a string into a list of letters and refuses `1e4` for
+a count, so every value comes through here first.
 """
 
 from __future__ import annotations

@@ -26,11 +26,11 @@ def group_alike(
     name_algorithms: bool,
     ramped: Collection[str] = (),
 ) -> list[dict[str, Any]]:
-    """One group for each combination of settings.
+    """One parameter group for each combination of settings.
 
-    Trainers log the first group's rate, so `base` comes first: decayed before undecayed, matrices
-    before the rest, and the top layer before those beneath it. Where `ramped` names
-    `weight_decay`, parameters whose decay is equal now stay apart if a ramp will part them.
+    Trainers log the first group's learning rate, so `base` comes first. Then the order is: with
+    weight decay before without, matrices before other parameters, and higher layers before lower.
+    If `ramped` has `weight_decay`, parameters that the ramp will treat differently are kept apart.
     """
     alike: dict[object, list[ParamPlan]] = {}
     for p in params:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from optim_factory._compat import is_fsdp1_parameter, own_modules
+from optim_factory._compat import is_fsdp1_parameter
 from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.structure.blocks import lacks_blocks as lacks_blocks
 from optim_factory.plan.structure.tree import Param, Tree
 
 
@@ -59,15 +59,3 @@ def check_can_freeze(params: list[Param]) -> None:
                 key="optimizer.train_action_expert_only",
                 value=True,
             )
-
-
-def lacks_blocks(model: nn.Module) -> bool:
-    """Whether numbered blocks were taken out, as is done to make a pipeline stage."""
-    for module in model.modules():
-        children = own_modules(module)
-        if isinstance(module, nn.ModuleList) and None in children.values():
-            return True
-        is_numbered = children and all(map(str.isdecimal, children))
-        if is_numbered and not isinstance(module, nn.Sequential) and "0" not in children:
-            return True
-    return False

@@ -1,4 +1,4 @@
-"""Finds the parameters that a rule names, and explains a rule that names none."""
+"""Finds the parameters that a regex or a substring names, and explains one that names none."""
 
 from __future__ import annotations
 
@@ -25,24 +25,32 @@ def by_substring(params: Iterable[Param], part: str, *, any_case: bool = False) 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The parameters that rules choose from."""
+    """The parameters that a config's selectors choose from, and how to report an unused one."""
 
     trainable: list[Param]
     frozen: list[Param]
     strict: bool
-    """Whether a rule without effect is reported."""
+    """Whether a key without effect is reported."""
     chosen: Container[str] = ()
-    """The keys that the user chose, as against those that `save_config` wrote out."""
-    is_stage: bool = False
+    """The keys that the user chose, unlike those that `save_config` wrote out."""
+    is_pipeline_stage: bool = False
     """Whether other ranks hold other parts of the model."""
 
     def refuse_unused(self, error: ConfigError) -> None:
-        """For a part of a key that has no effect on these parameters."""
+        """Reports a part of a key that has no effect. It is an error if the user chose the key."""
         is_chosen = re.split(r"\W", error.key)[1] in self.chosen
-        report(error, fatal=is_chosen, is_stage=self.is_stage)
+        report(error, fatal=is_chosen, is_stage=self.is_pipeline_stage)
 
-    def dead_regex(self, key: str, pattern: str, *, can_be_empty: bool = False) -> ConfigError:
-        """The error for a regex that matches no trainable parameter."""
+    def dead_regex(
+        self, key: str, pattern: str, taken: str = "", fix: str = "", *, can_be_empty: bool = False
+    ) -> ConfigError:
+        """The error for a regex without effect.
+
+        Where it does match trainable parameters, `taken` says what they are and `fix` what to do.
+        """
+        if matches := by_regex(self.trainable, pattern):
+            problem = f"matches only {taken} ({listed(param.name for param in matches)})"
+            return ConfigError(problem, fix=fix, key=key, value=pattern)
         frozen = by_regex(self.frozen, pattern)
         search = re.compile(pattern).search
         inside = next((name for name in self._names() if search(name)), None)
@@ -62,7 +70,7 @@ class Candidates:
         *,
         can_be_empty: bool = False,
     ) -> ConfigError:
-        """The error for a rule that looks for `text` and finds at most the `frozen` parameters."""
+        """The error for a selector of `text` that finds only the `frozen` parameters, or none."""
         remove = "set fail_on_empty: false." if can_be_empty else "remove it."
         if frozen:
             problem = f"matches only frozen parameters ({listed(p.name for p in frozen)})"
@@ -76,7 +84,7 @@ class Candidates:
         return [name for param in self.trainable + self.frozen for name in param.names]
 
     def _near(self, text: str) -> list[str]:
-        """Names with a run of parts like `text`, one for each repeated layer."""
+        """The names with consecutive parts most like `text`. Repeated layers count once."""
         folded: dict[str, str] = {}
         for name in self._names():
             folded.setdefault(re.sub(r"\d+", "", name), name)
@@ -98,7 +106,7 @@ def _anywhere(pattern: str) -> str:
 
 
 def report(error: ConfigError, *, fatal: bool, is_stage: bool = False) -> None:
-    """Of a setting without effect. A pipeline stage cannot know whether it acts on another."""
+    """Raises or logs for a setting without effect. A pipeline stage warns: another may use it."""
     if not fatal:
         unused = ConfigError(error.problem, key=error.key, value=error.value)
         logger.warning("%s. It is passed over.", unused)
@@ -106,15 +114,3 @@ def report(error: ConfigError, *, fatal: bool, is_stage: bool = False) -> None:
         warn(f"Unless another pipeline stage uses it, {error}")
     else:
         raise error
-
-
-def shadowed(key: str, pattern: str, matches: Sequence[Param], by: str, fix: str) -> ConfigError:
-    """The error for a rule whose every match is out of its reach."""
-    problem = f"matches only {by} ({listed(param.name for param in matches)})"
-    return ConfigError(problem, fix=fix, key=key, value=pattern)
-
-
-def dead_or_shadowed(
-    key: str, pattern: str, matches: list[Param], by: str, fix: str, pool: Candidates
-) -> ConfigError:
-    return shadowed(key, pattern, matches, by, fix) if matches else pool.dead_regex(key, pattern)

@@ -1,4 +1,4 @@
-"""What can be told of a model from a list of its parameters, with or without their names."""
+"""Guesses the layers from a list of parameters, for a `Muon` that is not given the model."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ class _Norm(nn.Module):
 def matrix_views(
     params: Collection[Tensor], names: Mapping[int, str]
 ) -> dict[int, MatrixView | None]:
-    """By id: how Muon reads each parameter, or None where AdamW takes it. `names` are by id too."""
+    """How Muon reads each parameter, or None where AdamW takes it. Both mappings are by `id`."""
     vocabularies = _vocabularies([param.shape for param in params])
     views = {
         id(param): MatrixView() if param.ndim > 1 and vocabularies.isdisjoint(param.shape) else None
         for param in params
     }
-    # A wide layer's outputs are another's inputs. Those of an embedding or a head are not.
+    # A side that some layer reads as its inputs is a hidden width, however large it is.
     vocabularies -= {param.shape[1] for param in params if param.ndim > 1}
     named = {canonical_name(names[id(param)]): param for param in params if id(param) in names}
     tree = Tree(_module(_as_layers(named), "", vocabularies, _first_matrix(named)))
@@ -45,7 +45,7 @@ def matrix_views(
 
 
 def _vocabularies(shapes: Collection[torch.Size]) -> set[int]:
-    """Only an embedding and a head have that side. Without vectors, the list was already sorted."""
+    """The sides that are vocabularies. A list without vectors holds hidden matrices only."""
     if all(len(shape) > 1 for shape in shapes):
         return set()
     counts = Counter(side for shape in shapes if len(shape) > 1 for side in set(shape))
@@ -57,7 +57,7 @@ def _first_matrix(named: Mapping[str, Tensor]) -> Tensor | None:
 
 
 def _as_layers(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Weights under their plain names, and the frozen layers that adapters take roles from."""
+    """The weights under their plain names, with a stand-in for each adapter's frozen layer."""
     complete: dict[str, Tensor] = {}
     for name, param in named.items():
         found, other = _LORA_INPUT.fullmatch(name), named.get(re.sub(r"_A\.", "_B.", name))

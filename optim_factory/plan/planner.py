@@ -1,4 +1,4 @@
-"""Applies a config's rules to a model's parameters."""
+"""Works out each parameter's group, algorithm, learning rate and weight decay."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from optim_factory.config import LRGroupConfig, MatrixKeys, OptimizerConfig
 from optim_factory.config.normalize import NormalizedConfig, normalize, refuse_idle_keys
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.errors import ConfigError
-from optim_factory.plan import rates
-from optim_factory.plan.checks import check_can_freeze, check_model, lacks_blocks
+from optim_factory.plan.checks import check_can_freeze, check_model
 from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.no_decay import decayed_norms, find_no_decay
+from optim_factory.plan.rates import assign_scales, width_factors
 from optim_factory.plan.records import BASE_GROUP, ParamPlan, ParamPlans
 from optim_factory.plan.routing import Route, route
 from optim_factory.plan.selection import assign_groups, check_algorithms
 from optim_factory.plan.splits import Splitter
-from optim_factory.plan.structure.copies import find_copies
-from optim_factory.plan.structure.depth import Depths
+from optim_factory.plan.structure.blocks import lacks_blocks
+from optim_factory.plan.structure.depth import Depths, find_copies
 from optim_factory.plan.structure.roles import Structure
 from optim_factory.plan.structure.tree import Param, Tree
 from optim_factory.plan.table import Plan, examples
@@ -33,17 +33,28 @@ def make_plan(
     config: OptimizerConfig,
     *,
     strict: bool = True,
+    include_frozen: bool = False,
+    is_pipeline_stage: bool = False,
     thawed: bool = False,
     is_stage: bool = False,
 ) -> Plan:
     """What each parameter gets. Changes nothing, and reads no tensor's values.
 
-    Without `strict`, rules and settings that have no effect pass in silence. With `thawed`,
-    parameters that are frozen now, or that `train_action_expert_only` would freeze, are planned
-    as if they trained. `is_stage` says that other ranks hold other parts of the model.
+    Args:
+        model: The model, wrapped or not.
+        config: The optimizer's section.
+        strict: Whether to report the keys that have no effect on this model.
+        include_frozen: Plan the parameters that are frozen now, or that `train_action_expert_only`
+            would freeze, as if they trained.
+        is_pipeline_stage: Whether other ranks hold other parts of the model.
     """
+    include_frozen, is_pipeline_stage = include_frozen or thawed, is_pipeline_stage or is_stage
     normalized = normalize(config)
-    planner = _Planner(model, normalized, strict=strict, thawed=thawed, is_stage=is_stage)
+    tree = Tree(model)
+    check_model(tree, config)
+    is_pipeline_stage = is_pipeline_stage or (strict and lacks_blocks(model))
+    pool = Candidates(tree.params, [], strict, chosen_keys(config), is_pipeline_stage)
+    planner = _Planner(model, tree, normalized, pool, include_frozen)
     params = ParamPlans(map(planner.plan, planner.pool.trainable))
     if strict:
         refuse_idle_keys(normalized)
@@ -54,29 +65,24 @@ def make_plan(
 
 
 class _Planner:
-    """What each rule of a config finds in a model, and from that the plan of each parameter."""
+    """Finds the parameters that each key of a config applies to, and then plans each of them."""
 
     def __init__(
         self,
         model: nn.Module,
+        tree: Tree,
         normalized: NormalizedConfig,
-        *,
-        strict: bool,
-        thawed: bool,
-        is_stage: bool,
+        pool: Candidates,
+        include_frozen: bool,
     ) -> None:
         config = normalized.written
-        self._model, self._config, self._normalized = model, config, normalized
-        tree = self._tree = Tree(model)
-        check_model(tree, config)
-        is_stage = is_stage or (strict and lacks_blocks(model))
-        pool = Candidates(tree.params, [], strict, chosen_keys(config), is_stage)
-        pool = _narrowed(tree, pool, lambda param: thawed or param.tensor.requires_grad)
+        self._model, self._tree, self._config, self._normalized = model, tree, config, normalized
+        pool = _narrowed(tree, pool, lambda param: include_frozen or param.tensor.requires_grad)
         self._grouped = assign_groups(normalized.groups, pool, lambda p: self._structure.role(p))
-        if config.train_action_expert_only and not thawed:
+        if config.train_action_expert_only and not include_frozen:
             pool = _only_grouped(tree, pool, self._grouped)
         self.pool = pool
-        self._scales = rates.assign_scales(config, pool)
+        self._scales = assign_scales(config, pool)
         self._no_decay = find_no_decay(config, tree, pool)
         self._local = _local_params(config, pool)
         self._decayed_norms = decayed_norms(config, tree, self._no_decay)
@@ -86,7 +92,7 @@ class _Planner:
             self._routes = route(config, self._structure, pool)
             self._notes += Splitter(self._routes, self._structure, pool).apply(config)
         self._depths = self._count_depths() if config.layer_decay else {}
-        if config.width and strict and not any(map(self._is_hidden, pool.trainable)):
+        if config.width and pool.strict and not any(map(self._is_hidden, pool.trainable)):
             problem, fix = "no hidden matrix trains, so nothing is scaled", "Remove it."
             raise ConfigError(problem, fix=fix, key="optimizer.width")
 
@@ -96,7 +102,7 @@ class _Planner:
         return Structure(self._tree)
 
     def _count_depths(self) -> dict[Param, tuple[int, str]]:
-        """Each parameter's depth in the model without its frozen copies, and any guess."""
+        """Each parameter's depth in the model without its frozen copies, and what was guessed."""
         config, order = self._config, self._config.stack_order
 
         def is_frozen(param: Param) -> bool:
@@ -148,7 +154,7 @@ class _Planner:
             algorithm, matrix = algorithms[taken.matrix is None], taken.matrix
             reasons.append(taken.reason)
             guesses.append(taken.guess)
-        lr, decay = algorithm.lr, algorithm.weight_decay
+        lr, weight_decay = algorithm.lr, algorithm.weight_decay
         settings = group.settings if group else {}
         if group and group.state_dtype:
             settings = {**settings, "state_dtype": group.state_dtype}
@@ -168,15 +174,15 @@ class _Planner:
         decay_scale = 1.0
         if config.width and self._is_hidden(param):
             widening = config.width.model / config.width.base
-            factor, decay_scale = rates.width_factors(
+            factor, decay_scale = width_factors(
                 config, settings, widening, is_orthogonalized=bool(matrix)
             )
-            lr, decay = lr * factor, decay and decay * decay_scale
+            lr, weight_decay = lr * factor, weight_decay and weight_decay * decay_scale
             reasons.append(f"width x{factor:.3g}")
         if param in self._no_decay:
-            decay, decay_scale = 0.0, 1.0
+            weight_decay, decay_scale = 0.0, 1.0
             reasons.append(self._no_decay[param])
-        elif param in self._decayed_norms and decay != 0:
+        elif param in self._decayed_norms and weight_decay != 0:
             reasons.append("a norm that no_decay_norms_and_biases leaves decayed")
         if param in self._local:
             reasons.append("local_params")
@@ -187,7 +193,7 @@ class _Planner:
             group=group.name if group else BASE_GROUP,
             algorithm=algorithm.name,
             lr=lr,
-            weight_decay=decay,
+            weight_decay=weight_decay,
             reason="; ".join(reasons) or "no rule applies",
             matrix=matrix,
             aliases=tuple(param.names[1:]),

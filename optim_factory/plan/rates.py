@@ -1,4 +1,4 @@
-"""The keys that scale a parameter's learning rate: `lr_scaling_plan` and `width`."""
+"""What `lr_scaling_plan` and `width` multiply a parameter's learning rate by."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from optim_factory.config import LRGroupConfig, OptimizerConfig
 from optim_factory.config.normalize import normalize
-from optim_factory.plan.matching import Candidates, by_regex, report, shadowed
+from optim_factory.plan.matching import Candidates, by_regex, report
 from optim_factory.plan.structure.tree import Param
 
 
@@ -15,16 +15,12 @@ def assign_scales(config: OptimizerConfig, pool: Candidates) -> dict[Param, floa
     """The factor from `lr_scaling_plan` of each parameter that has one."""
     scales: dict[Param, float] = {}
     for index, rule in enumerate(config.lr_scaling_plan or ()):
-        matches = by_regex(pool.trainable, rule.match)
-        fresh = [param for param in matches if param not in scales]
+        fresh = [param for param in by_regex(pool.trainable, rule.match) if param not in scales]
         scales.update(dict.fromkeys(fresh, rule.scale))
         if pool.strict and not fresh:
             key = f"optimizer.lr_scaling_plan[{index}].match"
-            if matches:
-                by, fix = "parameters that earlier rules took", "The first match wins: move it up."
-                error = shadowed(key, rule.match, matches, by, fix)
-            else:
-                error = pool.dead_regex(key, rule.match, can_be_empty=rule.fail_on_empty)
+            by, fix = "parameters that earlier rules took", "The first match wins: move it up."
+            error = pool.dead_regex(key, rule.match, by, fix, can_be_empty=rule.fail_on_empty)
             report(error, fatal=rule.fail_on_empty)
     return scales
 

@@ -47,9 +47,9 @@ class ParamPlan:
     settings: tuple[tuple[str, Any], ...] = ()
     """The keys of the rule that its group sets, by their names in `param_groups`."""
     own_decay: bool = False
-    """Whether it is exempt from decay, or its group sets `weight_decay`. A ramp leaves it alone."""
+    """Whether a no-decay rule or its group sets its `weight_decay`, which no ramp then changes."""
     decay_scale: float = 1.0
-    """The factor from `width` that `weight_decay` holds, and that a ramp of the decay takes too."""
+    """The factor from `width` that is part of `weight_decay`. It multiplies a ramp's values too."""
     start_step: int = 0
     """The first update that it takes part in."""
     stop_step: int | None = None

@@ -73,7 +73,7 @@ def assign_groups(
 
 
 def _check_names(selector: _Selector, is_used: bool, pool: Candidates) -> None:
-    """Refuses an empty group, and an entry that not even a frozen parameter matches."""
+    """Refuses an empty group, and a substring or regex that matches no parameter at all."""
     group, key = selector.group, selector.key_of("include")
     dead = [part for part in group.include if not by_substring(pool.trainable, part)]
     has_others, can_be_empty = group.match or group.roles, group.name != ACTION_GROUP

@@ -8,8 +8,8 @@ from itertools import groupby
 
 from optim_factory.config import MatrixKeys, SplitConfig
 from optim_factory.config.provenance import origins_of
-from optim_factory.errors import ConfigError, logger
-from optim_factory.plan.matching import Candidates, by_regex, dead_or_shadowed
+from optim_factory.errors import ConfigError, listed, logger
+from optim_factory.plan.matching import Candidates, by_regex
 from optim_factory.plan.records import MatrixView
 from optim_factory.plan.routing import Route
 from optim_factory.plan.structure.fused import find_fused, has_outputs, head_size
@@ -19,7 +19,7 @@ from optim_factory.plan.table import examples
 
 
 class Splitter:
-    """Applies the entries in turn to `routes`. The first that cuts a weight wins."""
+    """Applies the entries of `splits` in turn to `routes`. The first that cuts a weight wins."""
 
     def __init__(self, routes: dict[Param, Route], structure: Structure, pool: Candidates) -> None:
         self._routes, self._structure, self._pool = routes, structure, pool
@@ -31,7 +31,7 @@ class Splitter:
         entries = [config.splits] if isinstance(config.splits, str) else config.splits
         for index, entry in enumerate(entries):
             if isinstance(entry, str):
-                # Another framework splits where it can, so finding nothing is no slip there.
+                # Other frameworks split where they can, so in their files no cut is no mistake.
                 self._cut_fused(may_be_none=bool(origins_of(config)["splits",].reading))
             else:
                 self._cut_matches(f"optimizer.splits[{index}]", entry)
@@ -57,7 +57,7 @@ class Splitter:
         self._routes[param] = Route(view, reason, route.guess or guess)
 
     def _cut_fused(self, *, may_be_none: bool) -> None:
-        """A model without fused weights needs no cut. One whose weights all resist is refused."""
+        """Applies `auto`. It is an error if weights look fused and none of them can be cut."""
         whole = self._whole(self._pool.trainable)
         found = {p: fused for p in whole if (fused := find_fused(p, self._structure))}
         for param, fused in found.items():
@@ -77,16 +77,16 @@ class Splitter:
         )
 
     def _cut_matches(self, key: str, split: SplitConfig) -> None:
-        matches = by_regex(self._pool.trainable, split.match)
-        whole = self._whole(matches)
+        whole = self._whole(by_regex(self._pool.trainable, split.match))
         if self._pool.strict and not whole:
             by = "parameters that AdamW or an earlier split took"
             fix = "Name a Muon matrix, or send this one to Muon with muon_include."
-            raise dead_or_shadowed(f"{key}.match", split.match, matches, by, fix, self._pool)
+            raise self._pool.dead_regex(f"{key}.match", split.match, by, fix)
         views = {p: view for p, view in whole.items() if has_outputs(p, p.shape[view.out_dim])}
         if self._pool.strict and not views:
-            by, fix = "the input halves of adapters", "Match the adapted layer."
-            error = dead_or_shadowed(f"{key}.match", split.match, list(whole), by, fix, self._pool)
+            problem = f"matches only the input halves of adapters ({listed(p.name for p in whole)})"
+            fix = "Match the adapted layer."
+            error = ConfigError(problem, fix=fix, key=f"{key}.match", value=split.match)
             self._pool.refuse_unused(error)
         is_sized = bool(split.sizes or split.parts)
         if is_sized:
@@ -120,7 +120,7 @@ class Splitter:
     def _by_head(
         self, key: str, views: dict[Param, MatrixView], *, is_sized: bool
     ) -> dict[Param, MatrixView]:
-        """The views of those whose outputs are attention heads, cut at each head."""
+        """The views of the weights whose outputs are attention heads, cut at each head."""
         cut = {}
         for param, view in views.items():
             size = head_size(param, self._structure, by_name=not is_sized)

@@ -23,7 +23,7 @@ class Plan:
 
     Attributes:
         params: Every trainable parameter by canonical name, in the model's order.
-        frozen: Those that do not train: frozen already, or by `train_action_expert_only`.
+        frozen: The names of the others: frozen already, or by `train_action_expert_only`.
         ranks: Each rank's share of the matrix work. Empty on one process, or without any.
         recipe: Lines on what changes during the run: schedules, ramps and waiting groups.
         notes: What is worth a look: guesses about the whole model, and weights that a rule missed.
@@ -48,7 +48,7 @@ class Plan:
 def _parameters(params: list[ParamPlan]) -> list[str]:
     alike: dict[object, list[ParamPlan]] = defaultdict(list)
     for p in params:
-        # Rates that differ by layer_decay alone share a row, which shows their range.
+        # Learning rates that differ by layer_decay alone share a row, which shows their range.
         lr = p.lr if p.depth is None else None
         settings = (p.shape, p.group, p.algorithm, lr, p.weight_decay, p.reason)
         alike[_NUMBER.sub("#", p.name), settings].append(p)

@@ -35,7 +35,7 @@ class AdafactorConfig(OptimizerConfig):
     d: float = setting(1.0, "The limit on the RMS of a tensor's update.", ge=1)
     weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
     scale_parameter: bool = setting(True, "Multiply a tensor's update by the RMS of its weight.")
-    relative_step: bool = setting(True, "Hold the rate of update t to at most 1/√t.")
+    relative_step: bool = setting(True, "Hold the learning rate of update t to at most 1/√t.")
 
 
 @register_rule("adafactor")

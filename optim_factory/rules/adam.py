@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, arXiv 1412.6980), whose decay is an L2 term in the gradient."""
+"""Adam (Kingma and Ba, arXiv 1412.6980), whose weight decay is an L2 term in the gradient."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from optim_kernels.ops import updates
 @register_optimizer_config("adam")
 @dataclass
 class AdamConfig(AdamWConfig):
-    """Adam with coupled L2 decay; equal to `torch.optim.Adam`."""
+    """Adam with weight decay as an L2 term; equal to `torch.optim.Adam`."""
 
     optimizer_type: str = setting("adam", "The registered update rule.")
     betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the moments.", ge=0, lt=1)

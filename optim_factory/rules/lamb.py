@@ -59,7 +59,7 @@ class Lamb(Rule):
         return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec()}
 
     def passes(self) -> list[Callable[[ParamView], None]]:
-        return [self.advance, self.measure]  # Apart, to measure the moments as they are stored.
+        return [self.advance, self.measure]  # Two passes, so that the norm is of stored values.
 
     def advance(self, p: ParamView) -> None:
         beta1, beta2 = self.config.betas

@@ -21,7 +21,7 @@ from optim_kernels.ops import updates
 @register_optimizer_config("lion")
 @dataclass
 class LionConfig(OptimizerConfig):
-    """Steps along the sign of the momentum. It wants 3 to 10 times less rate than AdamW."""
+    """Steps along the sign of the momentum. Use a tenth to a third of AdamW's learning rate."""
 
     optimizer_type: str = setting("lion", "The registered update rule.")
     betas: tuple[float, float] = setting(

@@ -22,7 +22,7 @@ from optim_kernels.ops import updates
 @register_optimizer_config("muon")
 @dataclass
 class MuonConfig(MatrixKeys):
-    """Muon for hidden matrices and AdamW for the rest, with one rate and one decay for both."""
+    """Muon for hidden matrices and AdamW for the other parameters, with shared settings."""
 
     _build_keys = (*MatrixKeys._build_keys, "adamw_lr", "adamw_weight_decay")
 
@@ -30,9 +30,9 @@ class MuonConfig(MatrixKeys):
     weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
     betas: tuple[float, float] = setting((0.9, 0.95), "AdamW's moment decay rates.", ge=0, lt=1)
     eps: float = setting(1e-8, "Added to the root of AdamW's second moment.", ge=0)
-    adamw_lr: float | None = setting(None, "AdamW's rate. Omitted: `learning_rate`.", ge=0)
+    adamw_lr: float | None = setting(None, "AdamW's learning rate. Omitted: `learning_rate`.", ge=0)
     adamw_weight_decay: float | None = setting(
-        None, "AdamW's decay. Omitted: `weight_decay`.", ge=0
+        None, "AdamW's weight decay. Omitted: `weight_decay`.", ge=0
     )
 
 

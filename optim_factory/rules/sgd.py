@@ -27,7 +27,7 @@ class SgdConfig(OptimizerConfig):
 
     optimizer_type: str = setting("sgd", "The registered update rule.")
     momentum: float = setting(0.0, "The decay rate of the momentum buffer.", ge=0, lt=1)
-    nesterov: bool = setting(False, "Step along the look-ahead rather than the buffer.")
+    nesterov: bool = setting(False, "Use Nesterov momentum.")
     weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
 
     def __post_init__(self) -> None:

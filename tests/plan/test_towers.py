@@ -151,14 +151,14 @@ def test_a_stack_order_without_effect_is_refused(keys, message):
         ("reference", lambda model: model),
     ],
 )
-@pytest.mark.parametrize("thawed", [False, True])
-def test_a_frozen_copy_changes_no_rate(name, make, thawed):
+@pytest.mark.parametrize("include_frozen", [False, True])
+def test_a_frozen_copy_changes_no_rate(name, make, include_frozen):
     model = Tiny(depth=3)
     model.blocks[0].requires_grad_(False)
     config = AdamWConfig(layer_decay=0.5)
-    alone = rates(make_plan(model, config, thawed=thawed))
+    alone = rates(make_plan(model, config, include_frozen=include_frozen))
     setattr(model, name, frozen(make(model)))
-    plan = make_plan(model, config, thawed=thawed)
+    plan = make_plan(model, config, include_frozen=include_frozen)
     assert {key: lr for key, lr in rates(plan).items() if not key.startswith(name)} == alone
     assert plan.notes[0].startswith(f"guess: {name}")
 
@@ -193,15 +193,18 @@ def test_stack_order_says_that_a_frozen_stack_is_no_copy():
     assert depths(model, "a.1", stack_order=["a", "b"]) == [3]
 
 
-def test_a_thawed_plan_has_what_train_action_expert_only_leaves_out():
+def test_a_plan_with_the_frozen_has_what_train_action_expert_only_leaves_out():
     model = Tiny()
     model.teacher = copy.deepcopy(model.blocks)
     groups = [LRGroupConfig("top", 2.0, match=r"blocks\.1")]
     config = AdamWConfig(layer_decay=0.5, lr_groups=groups, train_action_expert_only=True)
-    first, thawed = make_plan(model, config), make_plan(model, config, strict=False, thawed=True)
+    first, whole = (
+        make_plan(model, config),
+        make_plan(model, config, strict=False, include_frozen=True),
+    )
     assert set(rates(first).values()) == {1.0}
-    assert rates(first).items() < rates(thawed).items()
-    assert (thawed.params["embed.weight"].group, thawed.frozen) == ("base", ())
+    assert rates(first).items() < rates(whole).items()
+    assert (whole.params["embed.weight"].group, whole.frozen) == ("base", ())
 
 
 class ColumnParallel(nn.Module):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from optim_factory._compat import own_modules
 from optim_factory.plan.structure.layers import is_composite, is_container
 from optim_factory.plan.structure.tree import Node, words
 
@@ -41,9 +42,10 @@ def find_loose_blocks(root: Node) -> list[Node]:
 
 
 def find_companions(root: Node) -> dict[Node, Node]:
-    """Where a model keeps each part of its blocks in a list of its own: each part's first part.
+    """Maps each part of a block to the block's first part, where the parts lie in separate lists.
 
-    A list of norms gives that away, as norms never run one straight after the other.
+    XLM has one list of attentions, one of MLPs and two of norms. A list of norms shows such a
+    layout, as norms never run one straight after the other.
     """
     companions: dict[Node, Node] = {}
     for node in root.subtree():
@@ -83,7 +85,7 @@ def _repeated(nodes: list[Node]) -> list[Node]:
 def _open_stages(blocks: list[Node], parallel: Collection[Node]) -> list[Node]:
     """Replaces the stages of a ResNet or a Swin by their blocks.
 
-    Stages differ from each other, or are plain lists of like parts. Blocks are neither.
+    A stage differs from the others in its shapes, or is a plain list of equal modules.
     """
     is_list = is_container(blocks[0]) and _are_alike(list(blocks[0].children.values()))
     if _are_alike(blocks) and not is_list:
@@ -109,3 +111,15 @@ def _are_alike(nodes: list[Node]) -> bool:
 
 def _shapes(node: Node) -> list[tuple[int, ...]]:
     return [param.shape for below in node.subtree() for param in below.params.values()]
+
+
+def lacks_blocks(model: nn.Module) -> bool:
+    """Whether numbered blocks were taken out, as is done to make a pipeline stage."""
+    for module in model.modules():
+        children = own_modules(module)
+        if isinstance(module, nn.ModuleList) and None in children.values():
+            return True
+        is_numbered = children and all(map(str.isdecimal, children))
+        if is_numbered and not isinstance(module, nn.Sequential) and "0" not in children:
+            return True
+    return False

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from optim_factory.errors import ConfigError, listed
@@ -25,9 +25,14 @@ from optim_factory.plan.structure.towers import (
 )
 from optim_factory.plan.structure.tree import Node, Param, is_named, words
 
-# Models do not always register these in the order in which they run them.
+# Names that place a module, since models do not always register modules in running order.
 _INPUT_WORDS = frozenset({"emb", "embed", "embedding", "embeddings", "embedder", "stem", "token"})
 _FEEDS_BLOCKS = re.compile(r"\b(adaln|altup|caption|in|input|per layer|timestep)\b")
+_NEVER_A_PART = frozenset({"teacher", "ema"})
+_COPY_WORDS = frozenset(
+    {"average", "averaged", "avg", "copy", "momentum", "ref", "reference", "shadow", "target"}
+)
+_LATER_PART = frozenset({"decoder", "top", "up", "upper"})
 
 
 class Depths:
@@ -56,7 +61,7 @@ class Depths:
         self._around_heads = {above for head in structure.heads for above in head.lineage()}
 
     def _count(self, stated: list[list[Node]]) -> None:
-        """Gives each block its depth. What the config states comes before what is guessed."""
+        """Gives each block its depth: from `stack_order` if that names it, or else by a guess."""
         named = {node for level in stated for node in level}
 
         def unnamed(stacks: list[Stack]) -> list[Stack]:
@@ -105,7 +110,7 @@ class Depths:
         return self._between_blocks(param, node, attribute)
 
     def _between_blocks(self, param: Param, node: Node, attribute: str) -> tuple[int, str]:
-        """One below the block that follows, or one above the last."""
+        """A parameter outside the blocks is one below the next block, or one above the last."""
         lineage = list(node.lineage())
         level = next(level for level, above in enumerate(lineage) if above in self._nearest)
         blocks, first, last = self._nearest[lineage[level]]
@@ -143,7 +148,7 @@ class Depths:
         )
 
     def _loose_stack(self, *, is_ordered: bool) -> list[Stack]:
-        """Without a container of blocks: repeated attributes, or else each hidden layer."""
+        """The blocks of a model with no list of them: repeated attributes, or each hidden layer."""
         structure = self._structure
         blocks = find_loose_blocks(structure.root) or [
             node
@@ -157,9 +162,9 @@ class Depths:
         return [Stack(structure.root, blocks)] if blocks else []
 
     def _nearest_blocks(self) -> dict[Node, tuple[list[Node], Node, Node]]:
-        """For each module above blocks, those that its other parameters are placed among.
+        """For each module that holds blocks, the blocks that its other parameters lie between.
 
-        They come in order of registration, followed by the first and the last to run.
+        Each value is the blocks in order of registration, the first to run and the last to run.
         """
         beneath: dict[Node, list[Node]] = defaultdict(list)
         for block in self._of_block:
@@ -213,3 +218,57 @@ def _going_up(blocks: list[Node], middle: Node) -> Node | None:
 
 def _names(run: Iterable[Stack]) -> str:
     return " -> ".join(stack.node.name or stack.blocks[0].name for stack in run)
+
+
+def find_copies(structure: Structure, is_frozen: Callable[[Param], bool]) -> list[Node]:
+    """The outermost frozen copies of other modules, such as a teacher or a weight average.
+
+    Shapes alone cannot tell a copy from frozen lower blocks. So a module whose name does not
+    say that it is a copy must be registered after a twin that trains.
+    """
+    blocks = {block for stack in structure.stacks for block in stack.blocks}
+    holders = {above: None for stack in structure.stacks for above in stack.node.lineage()}
+
+    def is_copy(node: Node) -> bool:
+        name = {word for above in node.lineage() for word in words(above.key)}
+        if not _NEVER_A_PART.isdisjoint(words(node.key)):
+            return True
+        if not _COPY_WORDS.isdisjoint(name):
+            return any(_twins(node, structure.root.subtree()))
+        if node not in holders or not _LATER_PART.isdisjoint(name):
+            return False
+        return any(
+            twin.index < node.index
+            and words(twin.name) != words(node.name)  # As `stage1` and `stage2` have.
+            and not all(map(is_frozen, _params(twin)))
+            for twin in _twins(node, holders)
+        )
+
+    copies: list[Node] = []
+    pending = [structure.root]
+    while pending:
+        for child in pending.pop(0).children.values():
+            if child.children and child not in blocks:
+                is_found = _is_all_frozen(child, is_frozen) and is_copy(child)
+                (copies if is_found else pending).append(child)
+    return copies
+
+
+def _is_all_frozen(node: Node, is_frozen: Callable[[Param], bool]) -> bool:
+    """Whether a module's weights are frozen, but for those that it shares with other modules."""
+    own = [p for p in _params(node) if all(node in site.lineage() for site, _ in p.sites)]
+    return bool(own) and all(map(is_frozen, own))
+
+
+def _twins(node: Node, candidates: Iterable[Node]) -> Iterator[Node]:
+    """The candidates with the class and shapes of `node`, leaving `node` out of its ancestors."""
+    shapes = [param.shape for param in _params(node)]
+    for other in candidates:
+        if other.class_name == node.class_name and node not in other.lineage():
+            outside = (below for below in other.subtree() if node not in below.lineage())
+            if shapes == [param.shape for below in outside for param in below.params.values()]:
+                yield other
+
+
+def _params(node: Node) -> Iterator[Param]:
+    return (param for below in node.subtree() for param in below.params.values())

@@ -15,7 +15,7 @@ class Mixtures:
     """The parts of a model's mixtures of experts."""
 
     routers: dict[Node, str] = field(default_factory=dict)
-    """Each router, with the clue that a guess rests on, or "" where it is none."""
+    """Each router, with the clue that the guess rests on, or "" where it is certain."""
     lists: set[Node] = field(default_factory=set)
     """Containers whose modules work side by side, and so are no stack of blocks."""
     stacks: dict[Param, int | None] = field(default_factory=dict)
@@ -70,7 +70,7 @@ def _find_router(parent: Node, found: Mixtures) -> None:
             continue
         is_sure = named or is_gate
         found.routers[child] = "" if is_sure else "it has one output for each expert"
-        # Shape alone does not do here: a classifier may have as many classes as there are blocks.
+        # Shapes do not prove it: a classifier may have as many classes as there are blocks.
         if is_sure and (scored := fits.get(size)):
             found.lists.add(scored)
         if own := [stack for stack in stacks if stack.shape[0] == size[0]]:

@@ -30,7 +30,7 @@ _HEADS = (
 )
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads", "n_kv_heads", "n_kv_head")
 _HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "dim_head", "d_head", "d_kv")
-# No config says that a head's q, k and v lie together. Megatron's names and these classes do.
+# Weights of these names (Megatron's) or classes keep each head's q, k and v together.
 _BY_HEAD = ("query_key_value", "linear_qkv")
 _BY_HEAD_CLASSES = ("CodeGen", "GPTBigCode", "InternLM2", "MiniMaxLightning")
 
@@ -58,7 +58,7 @@ class _Place(NamedTuple):
 
 
 def has_outputs(param: Param, outputs: int) -> bool:
-    """False for the half of an adapter whose outputs are its rank."""
+    """Whether a weight has its layer's outputs. Those of `lora_A` are the adapter's rank."""
     if _ADAPTER_INPUT.search(param.name):
         return False
     wrapper = next(filter(adapted, param.sites[0][0].lineage()), None)
@@ -94,7 +94,7 @@ def _kind(key: str) -> str:
 
 
 def _confirmed(place: _Place, kind: str) -> int:
-    """The size of head that, times the module's number of heads, gives the outputs. Or 0."""
+    """The head size that, times the module's number of heads, gives the outputs. Else 0."""
     module, outputs = place.module, place.outputs
     if not (heads := _number(module, _HEADS)):
         return 0

@@ -43,7 +43,7 @@ def find_heads(root: Node, layers: Mapping[Node, Layer], blocks: set[Node]) -> d
         if node not in ruled_out and _is_named_head(node)
         for layer in _last_layers(node)
     }
-    # Where clues agree, the later one is the better.
+    # Where several clues find one head, the plan shows the later one, which is the stronger.
     heads = dict.fromkeys(_vocabulary_wide(outside, layers), "it mirrors an embedding")
     heads.update(dict.fromkeys(_dead_ends(layers, inside), "no later layer reads its outputs"))
     if outside and _ends_model(outside[-1], layers):
@@ -145,7 +145,7 @@ def _dead_ends(layers: Mapping[Node, Layer], inside: set[Node]) -> Iterator[Node
     first = min((node.index for node in inside), default=None)
     hidden = [layers[node] for node in inside if node in layers]
     in_use = {layer.inputs for layer in hidden} | {layer.outputs for layer in hidden}
-    unfinished = set()  # Attention reads queries and keys, but a hidden layer follows those.
+    unfinished = set()  # Modules that end in a hidden layer, as attention does after q and k.
     for node in reversed(list(layers)):
         if first is None or node.index < first:
             return

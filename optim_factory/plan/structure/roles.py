@@ -26,7 +26,7 @@ _PRECEDENCE: tuple[Kind, ...] = ("embedding", "head", "other", "matrix")
 
 
 class Role(NamedTuple):
-    """Muon takes the kind "matrix", which alone has a view; AdamW takes the rest."""
+    """What a parameter is for. Only the kind "matrix" has a `matrix` view, and goes to Muon."""
 
     kind: Kind
     what: str
@@ -131,7 +131,7 @@ class Structure:
         return roles
 
     def _by_name(self, shape: tuple[int, ...], node: Node, attribute: str) -> Role | None:
-        """The role of a tensor that no known layer holds, unless it passes for a matrix."""
+        """The role that its name suggests for a tensor in no known layer. None: it is a matrix."""
         name = words(attribute)
         if name == ("weight",):
             name = words(node.key) + words(node.class_name)[-1:]

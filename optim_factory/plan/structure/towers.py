@@ -82,7 +82,7 @@ def find_multimodal(stacks: list[Stack], structure: Structure) -> Multimodal | N
 
 
 def _middle_before_up(stacks: list[Stack]) -> list[Stack]:
-    """A U-Net may register its middle last."""
+    """The stacks in running order, where a U-Net registers its middle after its way up."""
 
     def place(stack: Stack) -> tuple[int, int]:
         for node in stack.node.lineage():
