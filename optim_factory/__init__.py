@@ -7,12 +7,11 @@ from optim_factory.config import (
     SchedulerConfig,
     SplitConfig,
     TrainHyperParams,
-    load_config,
-    save_config,
     setting,
 )
 from optim_factory.errors import CheckpointError, ConfigError, OptimFactoryWarning
 from optim_factory.factory import build_optimizer, explain, freeze
+from optim_factory.loading import load_config, save_config
 from optim_factory.optimizer.building import register_rule
 from optim_factory.optimizer.foreign.classes import register_optimizer_class
 from optim_factory.plan import Plan
@@ -24,7 +23,18 @@ from optim_factory.registry import (
     registered_optimizers,
     registered_schedulers,
 )
+from optim_factory.rules.adafactor import AdafactorConfig
+from optim_factory.rules.adagrad import AdagradConfig
+from optim_factory.rules.adam import AdamConfig
+from optim_factory.rules.adamw import AdamWConfig
 from optim_factory.rules.base import MatrixRule, ParamView, Rule, StateSpec
+from optim_factory.rules.dmuon import DMuonConfig
+from optim_factory.rules.ema_adamw import EmaAdamWConfig
+from optim_factory.rules.lamb import JitLambConfig, LambConfig
+from optim_factory.rules.lion import LionConfig
+from optim_factory.rules.muon import MuonConfig
+from optim_factory.rules.normuon import NorMuonConfig
+from optim_factory.rules.sgd import SgdConfig
 from optim_factory.schedules import build_scheduler
 from optim_factory.schedules.constant import ConstantSchedulerConfig
 from optim_factory.schedules.cosine import CosineSchedulerConfig
@@ -38,23 +48,10 @@ from optim_factory.schedules.step import StepSchedulerConfig
 from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedulerConfig
 
 # isort: split
-# The rules are written against the names above, as a plug-in's are.
-from optim_factory.rules.muon import MuonConfig
-
-# isort: split
 from optim_factory.drop_in import AdamW, Muon
-from optim_factory.rules.adafactor import AdafactorConfig
-from optim_factory.rules.adagrad import AdagradConfig
-from optim_factory.rules.adam import AdamConfig
-from optim_factory.rules.adamw import AdamWConfig
-from optim_factory.rules.dmuon import DMuonConfig
-from optim_factory.rules.ema_adamw import EmaAdamWConfig
-from optim_factory.rules.lamb import JitLambConfig, LambConfig
-from optim_factory.rules.lion import LionConfig
-from optim_factory.rules.normuon import NorMuonConfig
-from optim_factory.rules.sgd import SgdConfig
 
 # isort: split
+# Last, since it adds names to the modules above.
 from optim_factory import old_pickles as old_pickles
 
 __all__ = [

@@ -60,10 +60,6 @@ class LRGroupConfig(Settings):
                 fields["settings"] = coerce(fields.get("settings", {}), dict) | flat
         return fields | _long_forms(fields)
 
-    @classmethod
-    def _their_keys(cls) -> set[str]:
-        return set()
-
     def __post_init__(self) -> None:
         for key, value in _long_forms(vars(self)).items():
             self._respell(key, value)

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from optim_factory import (
-    ParamView,
-    register_optimizer_config,
-    register_rule,
-    setting,
-)
+from optim_factory.config.settings import setting
+from optim_factory.optimizer.building import register_rule
+from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.adamw import AdamW, AdamWConfig
+from optim_factory.rules.base import ParamView
 from optim_kernels.ops import updates
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from optim_factory import (
-    register_optimizer_config,
-    register_rule,
-    setting,
-)
+from optim_factory.config.settings import setting
+from optim_factory.optimizer.building import register_rule
+from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.adamw import AdamW, AdamWConfig
 from optim_kernels.ops import updates
 

@@ -7,15 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optim_factory import (
-    MatrixRule,
-    ParamView,
-    StateSpec,
-    register_optimizer_config,
-    register_rule,
-    setting,
-)
-from optim_factory.config import MatrixKeys
+from optim_factory.config.matrix import MatrixKeys
+from optim_factory.config.settings import setting
+from optim_factory.optimizer.building import register_rule
+from optim_factory.registry import register_optimizer_config
+from optim_factory.rules.base import MatrixRule, ParamView, StateSpec
 from optim_kernels.ops import updates
 
 
