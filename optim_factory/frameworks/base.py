@@ -26,9 +26,9 @@ def key(default: Any, gives: str = "", *, at: str = "", **limits: Any) -> Any:
     """One of a framework's settings.
 
     Args:
-        default: That framework's.
-        gives: The key of ours that comes from it, so that an error there can name this one. One
-            of our top-level keys takes the value as it is.
+        default: The framework's own default.
+        gives: The key of ours that it is translated to, so that an error in that key can name this
+            setting. A top-level key, such as `seed`, takes the value unchanged.
         at: Its path in the source, where that is not its name.
         limits: As for `setting`.
     """
@@ -45,16 +45,16 @@ class Table(Settings):
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Settings that we cannot follow, each with the values besides null that are harmless."""
     incidental: ClassVar[frozenset[str]] = frozenset()
-    """Settings that seldom matter, so that a script may leave them to a command's output."""
+    """Settings that seldom matter, so an unknown value is an error only where it is `needed`."""
     blank: ClassVar[str] = ""
-    """A word that leaves a setting to someone else."""
+    """A value that leaves a setting to another program, such as DeepSpeed's "auto"."""
 
     source: Source = field(default_factory=Source, init=False, repr=False, compare=False)
     paths: dict[str, KeyPath] = field(default_factory=dict, init=False)
     """Where the source has each setting that it gives a value."""
     blanks: dict[str, KeyPath] = field(default_factory=dict, init=False)
     unknown: dict[str, ConfigError] = field(default_factory=dict, init=False)
-    """Why an incidental setting has no value."""
+    """For each setting whose value could not be read, the error that says why."""
 
     @classmethod
     def heading(cls, source: Source) -> KeyPath:
@@ -80,7 +80,7 @@ class Table(Settings):
 
     def _take(self, name: str) -> Keys:
         source, path = self.source, self.source.find(self.path_of(name))
-        gives = self._about(name).get("gives")
+        gives = self._metadata(name).get("gives")
         if path is None:
             if name not in self.lacking and getattr(self, name) is not None:
                 path = self.path_of(name)
@@ -92,7 +92,7 @@ class Table(Settings):
         try:
             value = source.value(path)
         except ConfigError as error:
-            if name not in self.incidental and not self._is_for_the_loop(name):
+            if name not in self.incidental and not self._gives_top_level_key(name):
                 raise
             self.unknown[name], source.read[path] = error, source.entry(path)
             return {}
@@ -113,16 +113,16 @@ class Table(Settings):
         self._drop(name, ConfigError(problem, fix=fix, key=name, value=value))
 
     @classmethod
-    def _about(cls, name: str) -> Mapping[str, Any]:
+    def _metadata(cls, name: str) -> Mapping[str, Any]:
         return next((each.metadata for each in dataclasses.fields(cls) if each.name == name), {})
 
     @classmethod
-    def _is_for_the_loop(cls, name: str) -> bool:
-        return len(split_key(cls._about(name).get("gives", ""))) == 1
+    def _gives_top_level_key(cls, name: str) -> bool:
+        return len(split_key(cls._metadata(name).get("gives", ""))) == 1
 
     def path_of(self, name: str) -> KeyPath:
         """Where the source has a setting, or would have it."""
-        inside = split_key(self._about(name).get("at") or name)
+        inside = split_key(self._metadata(name).get("at") or name)
         return self.paths.get(name) or (*self.heading(self.source), *inside)
 
     @contextlib.contextmanager
@@ -142,13 +142,13 @@ class Table(Settings):
             raise as_error_of(entry._replace(key=key, flag=flag, place=place), error) from None
 
     def needed(self, name: str) -> Any:
-        """The value of an incidental setting, where it does matter."""
+        """The value of an incidental setting that matters here. Raises if it is unknown."""
         if name in self.unknown:
             raise self.unknown[name]
         return getattr(self, name)
 
     def set_default(self, name: str, value: Any) -> None:
-        """For an omitted setting whose default depends on others."""
+        """Gives an omitted setting a default that depends on other settings."""
         setattr(self, name, value)
         self.source.defaulted[self.path_of(name)] = self.source.entry(self.path_of(name), value)
 
@@ -157,7 +157,7 @@ class Table(Settings):
         return ConfigError(problem, fix=fix, key=name, value=value)
 
     def decline(self, name: str, problem: str, fix: str) -> None:
-        """Refuses a setting that would not take effect. Where it is ignored, it has its default."""
+        """Refuses a setting that would not take effect. If the user ignores it, it is reset."""
         self._drop(name, self.refusal(name, problem, fix))
 
     def _drop(self, name: str, error: ConfigError) -> None:
@@ -169,7 +169,7 @@ class Table(Settings):
     def one_of(self, name: str, options: Collection[str], kind: str) -> str:
         """The optimizer or schedule that the key `name` picks; an error where we lack it.
 
-        Where that key is ignored it is the default, or "" if there is none.
+        If the user ignores that error, the result is the key's default, or "" if there is none.
         """
         try:
             with under(name):
@@ -191,7 +191,7 @@ class Dialect(Table):
     """A table that translates into a whole config."""
 
     companions: ClassVar[frozenset[str]] = frozenset()
-    """Keys about other things that show whose file this is."""
+    """Keys that are not about the optimizer, but help to recognize the framework."""
     dashes: ClassVar[bool] = False
     """Whether its flags are written with dashes rather than underscores."""
     variant_of: ClassVar[tuple[str, ...]] = ()
@@ -199,12 +199,12 @@ class Dialect(Table):
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        """Whether a source bears marks that no other framework's does."""
+        """Whether a source has keys or a program name that only this framework uses."""
         return False
 
     @classmethod
     def is_idle(cls, name: str, value: Any) -> bool:
-        """Whether a key that sounds like the optimizer's changes nothing by itself."""
+        """Whether an unread key only sounds like an optimizer setting, and needs no warning."""
         return False
 
     @classmethod
@@ -215,22 +215,21 @@ class Dialect(Table):
     @classmethod
     def plain_keys(cls) -> list[str]:
         """The settings that a source writes under their own names."""
-        return [name for name in field_types(cls) if not cls._about(name)["at"]]
+        return [name for name in field_types(cls) if not cls._metadata(name)["at"]]
 
     @classmethod
     def settings(cls) -> set[str]:
         """The keys that are about the optimizer or the schedule."""
         names = {*field_types(cls), *cls.lacking} - cls.incidental - cls.companions
-        return {name for name in names if not cls._is_for_the_loop(name)}
+        return {name for name in names if not cls._gives_top_level_key(name)}
 
     def translate(self) -> Keys:
         """The same settings in our own format."""
-        names = [name for name in field_types(type(self)) if self._is_for_the_loop(name)]
+        names = [name for name in field_types(type(self)) if self._gives_top_level_key(name)]
         for name in (name for name in names if name in self.unknown):
-            why = self.unknown[name].problem.removeprefix("it ")
-            self.source.warn(self.path_of(name), f"is not read: it {why}.")
+            self.source.warn(self.path_of(name), f"is not read: it {self.unknown[name].problem}.")
         given = (name for name in names if getattr(self, name) is not None)
-        loop = {self._about(name)["gives"]: getattr(self, name) for name in given}
+        loop = {self._metadata(name)["gives"]: getattr(self, name) for name in given}
         if "num_epoch" in loop:
             loop["num_epoch"] = max(1, math.ceil(loop["num_epoch"]))
         return loop | {"optimizer": self.optimizer_keys(), "scheduler": self.scheduler_keys()}
@@ -242,7 +241,7 @@ class Dialect(Table):
         raise NotImplementedError
 
     def shares_of_default_horizon(self) -> dict[str, float]:
-        """Where the horizon is the framework's default: the schedule's keys that rest on it."""
+        """Where the total steps are the default: each scheduler key's fraction of that total."""
         return {}
 
 

@@ -17,10 +17,10 @@ class Source:
 
     Attributes:
         read: The keys that a table has taken, by their paths.
-        ignored: Those of them that were refused, and that the user has let go.
-        defaulted: The keys that a table has looked for in vain, with their defaults.
+        ignored: The keys that would be errors, but that the user passed in `ignore`.
+        defaulted: The keys that the source omits, with their defaults.
         sought: For each section, the keys that a table has looked for in it.
-        theirs: For a key of ours, the one here that gives it.
+        theirs: For each key of ours, the key of this source that it is translated from.
         warnings: What the user has to be told.
         linked: The files that this one points to.
     """
@@ -44,7 +44,7 @@ class Source:
     def _nest(self, flag: str) -> None:
         """Moves `--training.lr` into the section `training`."""
         *outer, last = path = tuple(flag.split("."))
-        if path[0] in SECTIONS:  # That is an override in the wrong place.
+        if path[0] in SECTIONS:  # `--optimizer.lr` is a misplaced override, which stays unread.
             return
         section = self.data
         for key in outer:

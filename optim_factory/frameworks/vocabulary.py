@@ -25,13 +25,13 @@ _LIKELY = _any_word(
 )
 _CLIP = _any_word("clip|clipping")
 
-# What is done with a value, or how fast, rather than what the value is.
+# Keys that log, save or check a setting, and do not change it.
 _HANDLING = _any_word(
     "log|logging|print|monitor|tensorboard|wandb|check",
     "load|save|ckpt|checkpoint|override|async|foreach",
 )
 _OTHER_SUBJECTS = _any_word(
-    # Where the state lies, and how it travels.
+    # Sharding, offloading and communication.
     r"offload\w*|distrib\w*|dist|swap|virtual|overlap|cpu|shard\w*|zero|ddp|fsdp2?|parallel",
     "collective|comm|nccl|graphs?|copy|dummy|fusion|pipeline|schedules method",
     # Other things that warm up, decay or have a schedule.
@@ -40,7 +40,7 @@ _OTHER_SUBJECTS = _any_word(
     "rl|grpo|ppo|reward|kl|entropy|adv|advantages?|loss|turn|chord|rlsd|fipo|teacher|student",
     "adalora|galore",
 )
-# CLIP is also a model, a piece of film, and what PPO does to a ratio.
+# "Clip" also means the CLIP model, a video clip, and PPO's clipping of a ratio.
 _OTHER_CLIPS = _any_word(
     r"model|encoder|vision|text|image|path|skip|score|video|audio|frames?|len(gth)?|duration",
     "ratio|range|sample|actions?|qkv|logits?|low|high",
@@ -49,7 +49,7 @@ _NOISE_KEYS = {"beta_start", "beta_end", "beta_schedule", "num_train_timesteps",
 
 
 def speaks_of_optimizer(path: KeyPath) -> bool:
-    """Whether the last key names a rate, decay, warm-up, schedule, clip, momentum or average."""
+    """Whether the last key sounds like a setting of the optimizer, the schedule or clipping."""
     name, whole = _words(path[-1]), " , ".join(map(_words, path))
     if _HANDLING.search(name):
         return False

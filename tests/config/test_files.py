@@ -41,6 +41,17 @@ def test_a_windows_1252_comment(tmp_path):
     assert load_config(write(tmp_path, "seed: 3  # “café”\n".encode("cp1252"))).seed == 3
 
 
+def test_a_value_in_another_encoding_is_refused_only_if_it_is_read(tmp_path):
+    text = "title: 视觉\nhyperparams:\n  optimizer:\n    no_decay_params: [NAME]\n"
+    assert load_config(write(tmp_path, text.encode("gbk"))).optimizer.no_decay_params == ["NAME"]
+    error = refusal(path := write(tmp_path, text.replace("NAME", "视觉").encode("gbk")))
+    assert (error.source, error.problem) == (f"{path}, line 4", "a value is not UTF-8 text")
+
+
+def test_a_truncated_utf_16_file_is_named(tmp_path):
+    assert "truncated" in refusal(write(tmp_path, CLEAN.encode("utf-16")[:-1])).problem
+
+
 @pytest.mark.parametrize(
     ("clean", "typed"),
     [

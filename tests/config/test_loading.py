@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -294,3 +296,16 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(ConfigError):
         save_config({"seed": -1}, path)
     assert load_config(path).seed == 1
+
+
+def test_our_own_format_loads_without_the_frameworks(tmp_path):
+    script = """
+import sys
+from optim_factory import AdamWConfig, load_config
+for source in (sys.argv[1], {"hyperparams": {}}, {"optimizer_type": "muon"}, AdamWConfig()):
+    load_config(load_config(source, overrides=["seed=1"]))
+assert "optim_factory.frameworks" not in sys.modules
+load_config(["--lr", "0.1", "--train-iters", "9"], {"hyperparams": {}, "model": "m"})
+assert "optim_factory.frameworks.scripts" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, write(tmp_path, BASE)], check=True, timeout=120)

@@ -33,7 +33,7 @@ def by_bash(path):
 
 
 def by_us(path):
-    first, _ = next(shell.passes(path, lambda _: True))
+    first, _ = next(shell.traces(path, lambda _: True))
     assert first.error is None
     calls = (call.words for call in first.calls if call.words[0] == "train")
     return [[first.unknowns.presumed(word) for word in words] for words in calls]

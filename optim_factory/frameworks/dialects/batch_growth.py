@@ -38,7 +38,7 @@ class BatchGrowth(Table):
             if is_none(self.rampup_batch_size):
                 return None
             stages = self._ramp()
-        # A last part of a batch is dropped, unless the run ends within the ramp.
+        # A last, partial batch is dropped, unless the run ends within the ramp.
         if total < stages[-1][0]:
             return _growth(stages, total + 1, 0)
         return _growth(stages, total, stages[-1][1] - 1)

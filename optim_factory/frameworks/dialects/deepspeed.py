@@ -30,7 +30,7 @@ def _param(section: str, name: str, default: Any, gives: str = "", **limits: Any
 
 @dataclass
 class Blocks(Table):
-    """The optimizer, the scheduler and the clip. Where one says "auto", the Trainer's holds."""
+    """DeepSpeed's optimizer, scheduler and clipping. "auto" takes the Trainer's value."""
 
     blank: ClassVar[str] = "auto"
 
@@ -62,8 +62,8 @@ class Blocks(Table):
             if name := self._type("optimizer", _RULES):
                 optimizer = self._optimizer(name.lower(), trainer)
             if name := self._type("scheduler", _DECAYS):
-                rate, scheduler = self._scheduler(name, trainer, optimizer["learning_rate"])
-                optimizer = optimizer | {"learning_rate": rate}
+                lr, scheduler = self._scheduler(name, trainer, optimizer["learning_rate"])
+                optimizer = optimizer | {"learning_rate": lr}
         optimizer = optimizer | {"max_grad_norm": limit}
         return translation | {"optimizer": optimizer, "scheduler": scheduler}
 
@@ -76,13 +76,13 @@ class Blocks(Table):
         return default if getattr(self, name) is None else getattr(self, name)
 
     def _optimizer(self, name: str, trainer: Trainer) -> Keys:
-        """It gets the parameters as one list, so norms and biases are decayed too."""
+        """DeepSpeed gets the parameters as one list, so norms and biases take weight decay too."""
         if self.bias_correction is False:
             self.decline("bias_correction", "our Adam always corrects", "Remove it.")
         if name == "adam" and self.adam_w_mode is not False:
             name = "adamw"
         decay = 0.01 if name == "adamw" and self.torch_adam else 0.0
-        rate, is_adagrad = trainer.learning_rate, name == "adagrad"
+        lr, is_adagrad = trainer.learning_rate, name == "adagrad"
         betas = list(self._value("betas", trainer.adam_keys()["betas"], (0.9, 0.999)))
         eps = self._value("eps", trainer.adam_epsilon, 1e-10 if is_adagrad else 1e-8)
         own: dict[str, Keys] = {
@@ -92,24 +92,24 @@ class Blocks(Table):
         }
         return own.get(name, {"betas": betas, "eps": eps}) | {
             "optimizer_type": name,
-            "learning_rate": self._value("lr", rate, 1e-2 if is_adagrad else 1e-3),
+            "learning_rate": self._value("lr", lr, 1e-2 if is_adagrad else 1e-3),
             "weight_decay": self._value("weight_decay", trainer.weight_decay, decay),
         }
 
-    def _scheduler(self, name: str, trainer: Trainer, rate: float) -> tuple[float, Keys]:
-        """The peak, which `warmup_max_lr` sets over the optimizer's head, and the schedule."""
+    def _scheduler(self, name: str, trainer: Trainer, lr: float) -> tuple[float, Keys]:
+        """The peak learning rate, which `warmup_max_lr` overrides, and the scheduler's keys."""
         decay = _DECAYS[name]
         steps = {"num_warmup_steps": self._value("warmup_steps", None, 1000)}
         keys = (trainer.warmup() if "warmup_steps" in self.blanks else steps) | {
             "scheduler_type": "deepspeed_warmup",
             "decay_shape": decay,
             "warmup_shape": self.warmup_type or "log",
-            "num_training_steps": self.total_steps or trainer.horizon(),
+            "num_training_steps": self.total_steps or trainer.total_steps(),
         }
         if decay == "cosine":
             floor = self._value("end_ratio", 1e-4, 1e-4)
-            return rate, keys | {"lr_start": (self.min_ratio or 0.0) * rate, "min_lr_ratio": floor}
-        peak = self._value("max_lr", trainer.learning_rate, 1e-3 if decay == "linear" else rate)
+            return lr, keys | {"lr_start": (self.min_ratio or 0.0) * lr, "min_lr_ratio": floor}
+        peak = self._value("max_lr", trainer.learning_rate, 1e-3 if decay == "linear" else lr)
         floors = {"min_lr": self.min_lr or 0.0} if decay == "linear" else {}
         return peak, keys | floors | {"lr_start": self.min_lr or 0.0}
 
@@ -190,7 +190,7 @@ class TrainerWithDeepSpeed(Trainer):
             return Source(document)
         if not isinstance(value, str) or not value or is_none(value):
             return None
-        # The path is from where the run starts: most often a folder above the file that has it.
+        # The path is relative to where the run starts, most often a folder above the config.
         folders = [Path(), *Path(place.partition(", line ")[0]).absolute().parents]
         if file := next((f / value for f in folders if os.path.isfile(f / value)), None):
             return Source(read_source(file))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from optim_factory.frameworks.base import Dialect, Keys, key
 from optim_factory.frameworks.source import Source
 
-# The DreamBooth scripts from SDXL on have a smaller default decay.
+# The DreamBooth scripts from SDXL on have a smaller default weight decay.
 _LATER_DREAMBOOTH = re.compile(r"train_dreambooth_(lora_)?(?!lora$|flax$)\w+")
 
 
@@ -68,7 +68,7 @@ class Diffusers(Dialect):
 
 
 def schedule(
-    table: Dialect, warmup: int, horizon: int | None, cycles: int = 1, power: float = 1.0
+    table: Dialect, warmup: int, total_steps: int | None, cycles: int = 1, power: float = 1.0
 ) -> Keys:
     """What diffusers' `get_scheduler` makes of the table's `lr_scheduler`."""
     own: dict[str, Keys] = {
@@ -84,5 +84,5 @@ def schedule(
         "scheduler_type": name,
         "lr_start": 0.0,
         "num_warmup_steps": warmup,
-        "num_training_steps": horizon,
+        "num_training_steps": total_steps,
     } | own[name]

@@ -53,11 +53,11 @@ class HuggingFace(TrainerWithDeepSpeed):
         return super().stable_part(given)
 
 
-def lora_plus(rate: float, embedding_rate: float, embedding: str) -> list[Keys]:
-    """The groups of LoRA+. `embedding` is a part of the names that take the second rate."""
+def lora_plus(lr: float, embedding_lr: float, embedding: str) -> list[Keys]:
+    """The groups of LoRA+. Parameters with `embedding` in their name take `embedding_lr`."""
     groups: list[Keys] = [
-        {"name": "lora_b", "lr": rate, "include": ["lora_B"], "include_1d": True},
-        {"name": "lora_embedding", "lr": embedding_rate, "include": [embedding]},
+        {"name": "lora_b", "lr": lr, "include": ["lora_B"], "include_1d": True},
+        {"name": "lora_embedding", "lr": embedding_lr, "include": [embedding]},
     ]
     return [group | {"fail_on_empty": False} for group in groups]
 

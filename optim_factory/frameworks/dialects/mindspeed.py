@@ -23,7 +23,7 @@ _SCHEDULE_TYPES = {
     "WSD": "warmup_stable_decay",
 }
 _COEFFICIENTS = {"simple": "jordan", "polar_express": "polar_express"}
-# From modded-nanogpt's medium track. Megatron goes round them for more than five steps.
+# From modded-nanogpt's medium track. Megatron repeats them for more than five steps.
 _QUINTIC = (
     [4.0848, -6.8946, 2.9270],
     [3.9505, -6.3029, 2.6377],
@@ -35,7 +35,7 @@ _NEEDS_FIXED_BATCH = (
     "is read only with a fixed batch size",
     "Choose another, or fix the batch size.",
 )
-_RAMP_PIECES = 256  # Straight pieces that stand for a cosine, to 1e-5 of its height.
+_RAMP_PIECES = 256  # This many line segments follow a cosine to 1e-5 of its height.
 # Options of a feature that has its own switch, and choices of a kernel or a layout.
 _IDLE = (
     r"(qk_clip|mup|lu_lora|lion|soap|adaptive_muon)_.+|use_precision_aware_optimizer"
@@ -127,7 +127,7 @@ class MindSpeed(Dialect):
         has_masters = any(
             (self.reuse_fp32_param, self.bf16, self.fp16, self.yaml_bf16, self.yaml_fp16)
         )
-        keys = self._rule() | self.undecayed()
+        keys = self._rule() | self.no_decay_keys()
         keys["weight_decay"] = self.weight_decay
         keys["max_grad_norm"] = self.clip_grad
         if has_masters:
@@ -158,7 +158,7 @@ class MindSpeed(Dialect):
         scale: Keys = {"matched_adamw_rms": self.muon_extra_scale_factor}
         if self.one_of("muon_scale_mode", ("spectral", "shape_scaling"), "optimizer") != "spectral":
             if self.muon_extra_scale_factor != 1:
-                problem, fix = "is read only beside spectral", "Fold it into the rate."
+                problem, fix = "is read only beside spectral", "Fold it into the learning rate."
                 raise self.refusal("muon_extra_scale_factor", problem, fix)
             scale = {"update_scale": "original"}
         return scale | {
@@ -170,14 +170,14 @@ class MindSpeed(Dialect):
             "splits": "auto" if self.muon_split_qkv and not self.muon_no_split_qkv else [],
         }
 
-    def undecayed(self) -> Keys:
+    def no_decay_keys(self) -> Keys:
         if not (self.apply_wd_to_qk_layernorm or self.no_weight_decay_cond_type):
             return {"no_decay_1d": True}
         others = {"roles": ["vector"], "match": [r"(?!.*\b[qk]_(layer)?norm\.)"]}
         return {"lr_groups": [{"name": "no_decay", "weight_decay": 0.0, **others}]}
 
     def _decoupled(self, rate: float) -> Keys:
-        """The word embedding and the output layer, between their own peak and floor."""
+        """The group of the word embedding and the output layer, with a schedule of its own."""
         floor = "min_lr" if self.decoupled_min_lr is None else "decoupled_min_lr"
         for name in (floor, "lr_warmup_init"):
             self.not_above(name, "decoupled_lr")
@@ -191,8 +191,8 @@ class MindSpeed(Dialect):
 
     def scheduler_keys(self) -> Keys:
         length = self._updates("train_iters", "train_samples")
-        keys = self.curve(self.lr, self.min_lr) | self._decay_ramp(length)
-        return keys | {"num_training_steps": self._horizon()}
+        keys = self.curve(self.lr, self.min_lr) | self._weight_decay_ramp(length)
+        return keys | {"num_training_steps": self._total_steps()}
 
     @functools.cached_property
     def _growth(self) -> Growth | None:
@@ -206,7 +206,7 @@ class MindSpeed(Dialect):
             self.decline("step_batch_size_schedule", problem, "Use --train-samples.")
         return None
 
-    def _horizon(self) -> int | None:
+    def _total_steps(self) -> int | None:
         length = self._updates("train_iters", "train_samples")
         return self._growth.updates if self._growth else None if length is None else int(length)
 
@@ -225,7 +225,7 @@ class MindSpeed(Dialect):
         name = _SCHEDULE_TYPES[self.one_of("lr_decay_style", _SCHEDULE_TYPES, "scheduler")]
         length = self._updates("train_iters", "train_samples")
         end = self._updates("lr_decay_iters", "lr_decay_samples")
-        if end is None and length != self._horizon():
+        if end is None and length != self._total_steps():
             end = length
         keys: Keys = {"scheduler_type": name, "lr_start": self.lr_warmup_init}
         if name != "constant":
@@ -244,10 +244,10 @@ class MindSpeed(Dialect):
                 raise self.refusal("lr_wsd_decay_iters", "is required by WSD", "Add it.")
             shape = self.lr_wsd_decay_style.replace("minus_sqrt", "1-sqrt")
             keys |= {"num_decay_steps": tail, "decay_shape": shape}
-        return keys | self._warmup(self._horizon() or 0, end, peak)
+        return keys | self._warmup(self._total_steps() or 0, end, peak)
 
-    def _warmup(self, horizon: int, end: float | None, peak: float | None) -> Keys:
-        """The fraction is a share of the decay, and is not rounded to whole updates."""
+    def _warmup(self, total: int, end: float | None, peak: float | None) -> Keys:
+        """`lr_warmup_fraction` is a share of the decay's length, not rounded to whole updates."""
         name, steps = "lr_warmup_samples", self._updates("lr_warmup_iters", "lr_warmup_samples")
         if (ratio := self.lr_warmup_fraction) is not None:
             name = "lr_warmup_fraction"
@@ -258,16 +258,16 @@ class MindSpeed(Dialect):
             steps = ratio * end
         if not steps or not steps % 1:
             return {"num_warmup_steps": int(steps or 0)}
-        if not horizon:
+        if not total:
             raise self.refusal(name, "needs the horizon", "Add --train-iters.")
-        if steps <= horizon:
-            return {"warmup_ratio": steps / horizon, "warmup_rounding": "exact"}
-        # The run ends within the warm-up: the same line, drawn on to the next whole update.
+        if steps <= total:
+            return {"warmup_ratio": steps / total, "warmup_rounding": "exact"}
+        # The run ends within the warm-up, so extend the same line to the next whole update.
         whole, start = math.ceil(steps), self.lr_warmup_init
         scale = (start + (peak - start) * whole / steps) / peak if peak else 1.0
         return {"num_warmup_steps": whole, "peak_scale": scale, "lr_start": start / scale}
 
-    def _decay_ramp(self, length: float | None) -> Keys:
+    def _weight_decay_ramp(self, length: float | None) -> Keys:
         start, end = self.start_weight_decay, self.end_weight_decay
         if self.weight_decay_incr_style == "constant":
             for name in ("start_weight_decay", "end_weight_decay"):
@@ -280,7 +280,7 @@ class MindSpeed(Dialect):
         if start is None or end is None:
             fix = "Add --start-weight-decay and --end-weight-decay."
             raise self.refusal("weight_decay_incr_style", "needs both ends", fix)
-        reached = int(length) / length if length else 1.0  # A last part of a batch never runs.
+        reached = int(length) / length if length else 1.0  # A last, partial batch never runs.
         if self.weight_decay_incr_style == "linear":
             heights = {0.0: 0.0, 1.0: reached}
         else:

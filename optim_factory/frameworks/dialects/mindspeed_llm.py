@@ -34,8 +34,8 @@ class MindSpeedLLM(Dialect):
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        """MindSpeed-MM has the same heading, so it goes by which of the two knows more keys."""
-        if not cls.heading(source):  # The section's own object has every key.
+        """MindSpeed-MM also has `training:`. The dialect that knows more of its keys wins."""
+        if not cls.heading(source):  # The trainer's own arguments object has every key.
             return source.keys() >= {*cls.plain_keys()} and "learning_rate" not in source.data
         keys = source.keys("training")
         if "learning_rate" in keys:

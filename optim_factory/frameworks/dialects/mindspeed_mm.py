@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 
 from optim_factory.config.optimizer import LRScaleConfig
 from optim_factory.config.settings import Settings
-from optim_factory.frameworks.base import Dialect, Keys, key, muon_with_jordan_coefficients
+from optim_factory.frameworks.base import Dialect, Keys, Table, key, muon_with_jordan_coefficients
 from optim_factory.frameworks.dialects.diffusers import schedule
 from optim_factory.frameworks.dialects.mindspeed import MindSpeed
 from optim_factory.frameworks.source import Source
 
 _LINEAR_FLOOR = 1e-7  # Its linear schedule stops here, whatever `lr_min` says.
-_ANYONES = {"optimizer", "scheduler", "weight_decay", "gradient_accumulation_steps", "seed"}
+_GENERIC_KEYS = {"optimizer", "scheduler", "weight_decay", "gradient_accumulation_steps", "seed"}
 _MEGATRON_MARKS = {
     "gpt_args",
     "mm_model",
@@ -28,7 +28,7 @@ _MEGATRON_MARKS = {
 }
 _FINETUNERS = ("finetune_ocr", "finetune_ocr2", "finetune_vl")
 _ONLY_MEGATRON = {"lr_decay_style", "min_lr", "num_layers", "mm_model"}
-_GRPO_HORIZON = 1_000_000
+_GRPO_TOTAL_STEPS = 1_000_000
 
 
 @dataclass
@@ -37,7 +37,23 @@ class _WarmupLR(Settings):
 
 
 @dataclass
-class MindSpeedMM(Dialect):
+class _Muon(Table):
+    """The Muon that both trainers have."""
+
+    matched_adamw_rms: float = key(0.2, gt=0)
+    muon_momentum: float = key(0.95, ge=0, lt=1)
+    ns_steps: int = key(5, ge=1, le=100)
+
+    def muon(self) -> Keys:
+        return muon_with_jordan_coefficients(
+            momentum=self.muon_momentum,
+            ns_steps=self.ns_steps,
+            matched_adamw_rms=self.matched_adamw_rms,
+        )
+
+
+@dataclass
+class MindSpeedMM(_Muon, Dialect):
     """The FSDP trainer: the `training:` section of its YAML files."""
 
     sections: ClassVar[tuple[str, ...]] = ("training",)
@@ -53,9 +69,6 @@ class MindSpeedMM(Dialect):
     adam_beta2: float = key(0.999, ge=0, lt=1)
     adam_eps: float = key(1e-8, ge=0)
     adam_fused: bool = key(True)
-    matched_adamw_rms: float = key(0.2, gt=0)
-    muon_momentum: float = key(0.95, ge=0, lt=1)
-    ns_steps: int = key(5, ge=1, le=100)
     clip_grad: float = key(1.0, ge=0)
     no_decay_modules: list[str] | None = key(None)
     no_decay_params: list[str] | None = key(None)
@@ -78,7 +91,7 @@ class MindSpeedMM(Dialect):
         if not cls.heading(source):
             return {"adam_fused", "lr_warmup_ratio"} <= source.keys()
         known = {*cls.plain_keys(), *cls.lacking, *cls.companions}
-        return bool(source.keys("training") & (known - _ANYONES))
+        return bool(source.keys("training") & (known - _GENERIC_KEYS))
 
     def optimizer_keys(self) -> Keys:
         return self._rule() | self._common()
@@ -97,11 +110,7 @@ class MindSpeedMM(Dialect):
     def _rule(self) -> Keys:
         if self.one_of("optimizer", ("adamw", "muon"), "optimizer") == "adamw":
             return {"optimizer_type": "adamw", "fused": self.adam_fused}
-        return muon_with_jordan_coefficients(
-            momentum=self.muon_momentum,
-            ns_steps=self.ns_steps,
-            matched_adamw_rms=self.matched_adamw_rms,
-        )
+        return self.muon()
 
     def _common(self) -> Keys:
         scales = [asdict(rule) | {"fail_on_empty": False} for rule in self.lr_scaling_plan or ()]
@@ -142,7 +151,7 @@ class MindSpeedMM(Dialect):
 
 
 @dataclass
-class MindSpeedMMMegatron(MindSpeed):
+class MindSpeedMMMegatron(_Muon, MindSpeed):
     """The Megatron trainer: flags beside `--mm-model`, or a `gpt_args:` section."""
 
     sections: ClassVar[tuple[str, ...]] = ("gpt_args",)
@@ -151,9 +160,6 @@ class MindSpeedMMMegatron(MindSpeed):
     weight_decay_exclude_modules: str | list[str] | None = key(None)
     lr_scale_modules: str | list[str] | None = key(None)
     lr_mult: float = key(1.0, ge=0)
-    muon_momentum: float = key(0.95, ge=0, lt=1)
-    matched_adamw_rms: float = key(0.2, gt=0)
-    ns_steps: int = key(5, ge=1, le=100)
 
     @classmethod
     def claims(cls, source: Source) -> bool:
@@ -167,17 +173,10 @@ class MindSpeedMMMegatron(MindSpeed):
             keys["lr_scaling_plan"] = [rule]
         return keys
 
-    def undecayed(self) -> Keys:
-        """Its own rule takes the place of Megatron's, so vectors are decayed too."""
+    def no_decay_keys(self) -> Keys:
+        """Only the listed modules skip weight decay. Unlike in Megatron, vectors do not."""
         parts = [part.lower() for part in _words(self.weight_decay_exclude_modules)]
         return {"no_decay_params": parts, "no_decay_fail_on_empty": False} if parts else {}
-
-    def muon(self) -> Keys:
-        return muon_with_jordan_coefficients(
-            momentum=self.muon_momentum,
-            ns_steps=self.ns_steps,
-            matched_adamw_rms=self.matched_adamw_rms,
-        )
 
 
 def _words(value: str | list[str] | None) -> list[str]:
@@ -248,7 +247,7 @@ class TextToImage(Dialect):
 
 @dataclass
 class DanceGRPO(Dialect):
-    """`--train-iters` counts rounds of sampling, of several updates each, so it is no horizon."""
+    """DanceGRPO. Its `--train-iters` counts rounds of sampling, not updates, and is not read."""
 
     variant_of: ClassVar[tuple[str, ...]] = Finetune.variant_of
     companions: ClassVar[frozenset[str]] = frozenset({"train_sp_batch_size"})
@@ -273,15 +272,15 @@ class DanceGRPO(Dialect):
 
     def scheduler_keys(self) -> Keys:
         shape = self.lr_num_cycles, self.lr_power
-        return schedule(self, self.lr_warmup_steps, _GRPO_HORIZON, *shape)
+        return schedule(self, self.lr_warmup_steps, _GRPO_TOTAL_STEPS, *shape)
 
 
-def _adamw(rate: float, decay: float, clip: float) -> Keys:
+def _adamw(lr: float, weight_decay: float, max_grad_norm: float) -> Keys:
     return {
         "optimizer_type": "adamw",
-        "learning_rate": rate,
-        "weight_decay": decay,
+        "learning_rate": lr,
+        "weight_decay": weight_decay,
         "betas": [0.9, 0.999],
         "eps": 1e-8,
-        "max_grad_norm": clip,
+        "max_grad_norm": max_grad_norm,
     }

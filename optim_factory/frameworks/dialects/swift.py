@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from optim_factory.errors import folded
-from optim_factory.frameworks.base import Keys, key, muon_with_jordan_coefficients
+from optim_factory.frameworks.base import Keys, Table, key, muon_with_jordan_coefficients
 from optim_factory.frameworks.dialects.deepspeed import TrainerWithDeepSpeed
 from optim_factory.frameworks.dialects.hf import lora_plus
 from optim_factory.frameworks.dialects.mindspeed import MindSpeed
@@ -15,7 +15,7 @@ from optim_factory.frameworks.source import Source
 
 _ACTIONS = "sft", "pt", "rlhf"
 _PLUGINS = "default", "lorap", "multimodal", "muon"
-_RATE_READERS = {"lorap_lr_ratio": "lorap", "vit_lr": "multimodal", "aligner_lr": "multimodal"}
+_PLUGIN_OF = {"lorap_lr_ratio": "lorap", "vit_lr": "multimodal", "aligner_lr": "multimodal"}
 _MARKS = {"tuner_type", "train_type", "sft_type", "rlhf_type", "split_dataset_ratio"}
 _WEAK_MARKS = {"torch_dtype", "attn_impl", "lora_rank", "dataset_num_proc", "vit_lr", "freeze_vit"}
 
@@ -31,26 +31,47 @@ _TOWERS = (
 
 
 @dataclass
-class Swift(TrainerWithDeepSpeed):
+class _Common(Table):
+    """The keys and the defaults that ms-swift has under both of its commands."""
+
+    tuner_type: str | None = key(None)
+    train_type: str | None = key(None)
+    weight_decay: float = key(0.1, ge=0)
+    adam_beta2: float = key(0.95, ge=0, lt=1)
+    vit_lr: float | None = key(None, ge=0)
+    aligner_lr: float | None = key(None, ge=0)
+    freeze_vit: bool = key(True)
+    freeze_aligner: bool = key(True)
+
+    def default_lr(self, tuner: str) -> float:
+        return 1e-5 if (self.tuner_type or self.train_type or tuner) == "full" else 1e-4
+
+    def tower_groups(self) -> list[Keys]:
+        """An empty group is an error unless its part is frozen: its `lr` would go unused."""
+        parts = [
+            ("vit", self.vit_lr, f"(?!{_ALIGNERS}){_TOWERS}", self.freeze_vit),
+            ("aligner", self.aligner_lr, _ALIGNERS, self.freeze_aligner),
+        ]
+        return [
+            {"name": name, "lr": rate, "match": [match], "fail_on_empty": not is_frozen}
+            for name, rate, match, is_frozen in parts
+            if rate is not None
+        ]
+
+
+@dataclass
+class Swift(_Common, TrainerWithDeepSpeed):
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "use_galore": (False,),
         **TrainerWithDeepSpeed.lacking,
     }
     stock_files: ClassVar[str] = r"zero\d(_offload)?"
 
-    tuner_type: str | None = key(None)
-    train_type: str | None = key(None)
     sft_type: str | None = key(None)
     learning_rate: float = key(1e-4, ge=0)
-    weight_decay: float = key(0.1, ge=0)
-    adam_beta2: float = key(0.95, ge=0, lt=1)
     lr_scheduler_type: str = key("cosine")
     optimizer: str | None = key(None)
     lorap_lr_ratio: float | None = key(None, ge=0)
-    vit_lr: float | None = key(None, ge=0)
-    aligner_lr: float | None = key(None, ge=0)
-    freeze_vit: bool = key(True)
-    freeze_aligner: bool = key(True)
     per_device_train_batch_size: int = key(1, "batch_size_per_gpu", gt=0)
 
     @classmethod
@@ -63,40 +84,32 @@ class Swift(TrainerWithDeepSpeed):
         return super().rule()
 
     def optimizer_keys(self) -> Keys:
-        """One plug-in builds the optimizer there, so LoRA+ and the towers' rates do not combine."""
+        """ms-swift uses one optimizer plug-in, so LoRA+ excludes `vit_lr` and `aligner_lr`."""
         plugin = self.optimizer and self.one_of("optimizer", _PLUGINS, "optimizer")
         plugin = plugin or ("lorap" if self.lorap_lr_ratio else "multimodal")
-        for name, reader in _RATE_READERS.items():
+        for name, reader in _PLUGIN_OF.items():
             if getattr(self, name) is not None and plugin != reader:
                 problem = f"has no effect in ms-swift, since the optimizer is {plugin!r}"
                 self.decline(name, problem, "Remove it, or use a group in optimizer.lr_groups.")
-        keys, groups = super().optimizer_keys(), _tower_groups(self)
+        keys, groups = super().optimizer_keys(), self.tower_groups()
         if self.lorap_lr_ratio:
             groups = lora_plus(self.learning_rate * self.lorap_lr_ratio, 1e-6, "lora_embedding_")
         return keys | {"lr_groups": groups} if groups else keys
 
     def translate(self) -> Keys:
         if "learning_rate" not in self.paths:
-            self.set_default("learning_rate", _default_rate(self, self.sft_type or "lora"))
+            self.set_default("learning_rate", self.default_lr(self.sft_type or "lora"))
         return super().translate()
 
 
 @dataclass
-class SwiftMegatron(MindSpeed):
+class SwiftMegatron(_Common, MindSpeed):
     dashes: ClassVar[bool] = False
     variant_of: ClassVar[tuple[str, ...]] = ("swift", "mindspeed")
 
-    tuner_type: str | None = key(None)
-    train_type: str | None = key(None)
     ray_tuner_type: str | None = key(None, at="train.tuner_type")
-    weight_decay: float = key(0.1, ge=0)
-    adam_beta2: float = key(0.95, ge=0, lt=1)
     lr_decay_style: str = key("cosine")
     bf16: bool | None = key(True)
-    vit_lr: float | None = key(None, ge=0)
-    aligner_lr: float | None = key(None, ge=0)
-    freeze_vit: bool = key(True)
-    freeze_aligner: bool = key(True)
     muon_lr: float | None = key(None, ge=0)
     muon_min_lr: float | None = key(None, ge=0)
     global_batch_size: int | None = key(16, gt=0)
@@ -113,7 +126,7 @@ class SwiftMegatron(MindSpeed):
 
     def optimizer_keys(self) -> Keys:
         keys = super().optimizer_keys()
-        groups = [*keys.get("lr_groups", ()), *_tower_groups(self)]
+        groups = [*keys.get("lr_groups", ()), *self.tower_groups()]
         if self.muon_lr is not None or self.muon_min_lr is not None:
             rate = self.lr if self.muon_lr is None else self.muon_lr
             own = self.curve(rate, self.min_lr if self.muon_min_lr is None else self.muon_min_lr)
@@ -122,7 +135,7 @@ class SwiftMegatron(MindSpeed):
 
     def translate(self) -> Keys:
         if self.lr is None:
-            self.set_default("lr", _default_rate(self, self.ray_tuner_type or "full"))
+            self.set_default("lr", self.default_lr(self.ray_tuner_type or "full"))
         return super().translate()
 
 
@@ -137,20 +150,3 @@ def _is_marked(source: Source) -> bool:
     is_bare_argv = source.is_command and not source.program
     has_pair = {"model", "dataset"} <= keys and (is_bare_argv or keys & _WEAK_MARKS)
     return bool(keys & _MARKS or has_pair)
-
-
-def _default_rate(table: Swift | SwiftMegatron, tuner: str) -> float:
-    return 1e-5 if (table.tuner_type or table.train_type or tuner) == "full" else 1e-4
-
-
-def _tower_groups(table: Swift | SwiftMegatron) -> list[Keys]:
-    """A part that is said to train has to be found, or its rate would be lost in silence."""
-    parts = [
-        ("vit", table.vit_lr, f"(?!{_ALIGNERS}){_TOWERS}", table.freeze_vit),
-        ("aligner", table.aligner_lr, _ALIGNERS, table.freeze_aligner),
-    ]
-    return [
-        {"name": name, "lr": rate, "match": [match], "fail_on_empty": not is_frozen}
-        for name, rate, match, is_frozen in parts
-        if rate is not None
-    ]

@@ -29,7 +29,7 @@ _RULES = {
 _COSINE_KWARGS = {"num_cycles": "num_cycles", "min_lr": "min_lr", "min_lr_rate": "min_lr_ratio"}
 _PLATEAU_KWARGS = "mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps"
 
-# Their name: our keys with their defaults, and our key for each of their `lr_scheduler_kwargs`.
+# For each `lr_scheduler_type`: our keys with its defaults, and our names for its kwargs.
 _SCHEDULES: dict[str, tuple[Keys, dict[str, str]]] = {
     "constant": ({"scheduler_type": "constant"}, {}),
     "constant_with_warmup": ({"scheduler_type": "constant"}, {}),
@@ -109,9 +109,9 @@ class Trainer(Dialect):
             "adafactor": {"scale_parameter": False, "relative_step": False, "eps": [1e-30, 1e-3]},
         }
         name = _RULES[theirs]
-        small = {"state_dtype": "int8"} if theirs.endswith("8bit") and name in own else {}
+        state = {"state_dtype": "int8"} if theirs.endswith("8bit") and name in own else {}
         common = {"optimizer_type": name, "no_decay_norms_and_biases": True}
-        return common | own.get(name, {}) | small
+        return common | own.get(name, {}) | state
 
     def scheduler_keys(self) -> Keys:
         name = self.one_of("lr_scheduler_type", _SCHEDULES, "scheduler")
@@ -121,18 +121,18 @@ class Trainer(Dialect):
                 raise ConfigError(f"{name} needs min_lr or min_lr_rate here", fix="Give one.")
             if name == "warmup_stable_decay":
                 keys |= self.stable_part(keys)
-        keys["num_training_steps"] = self.horizon()
+        keys["num_training_steps"] = self.total_steps()
         if name in ("constant", "reduce_lr_on_plateau"):
             return keys
         if name == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):
             keys.setdefault("timescale", 10_000)
         if name != "cosine_warmup_with_min_lr":
             keys["lr_start"] = keys.get("min_lr_ratio", 0.0) * (name == "warmup_stable_decay")
-        if "lr_start" in keys:  # So far it is a share of the rate.
+        if "lr_start" in keys:  # So far it is a fraction of the learning rate.
             keys["lr_start"] *= self.learning_rate
         return keys | self.warmup()
 
-    def horizon(self) -> int | None:
+    def total_steps(self) -> int | None:
         return self.max_steps if self.max_steps > 0 else None
 
     def warmup(self) -> Keys:
@@ -142,7 +142,7 @@ class Trainer(Dialect):
         return {"warmup_ratio": warmup}
 
     def stable_part(self, given: Keys) -> Keys:
-        """transformers needs the decay's length. LLaMA-Factory holds the rate for a third."""
+        """Without `num_decay_steps`, a third of the updates are stable, as in LLaMA-Factory."""
         if "num_decay_steps" in given:
             return {}
         if "num_stable_steps" in given:

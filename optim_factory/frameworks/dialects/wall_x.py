@@ -17,7 +17,7 @@ from optim_factory.config.tree import Document, KeyPath, children, lookup
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError, folded, logger
 
-_EXPERT_RATE = "action_expert_learning_rate"
+_EXPERT_LR = "action_expert_learning_rate"
 _OTHER_SECTIONS = {"task", "model", "data", "distributed", "logging", "checkpoint", "debug"}
 # For each shared key of ours, wall-x's keys in its place under dmuon, with their defaults.
 _DMUON: dict[str, dict[str, Any]] = {
@@ -37,7 +37,7 @@ _TYPES = {
     "scheduler": {
         "cosine": {"num_warmup_steps", "min_lr"},
         "constant": set(),
-        "step": {"step_size", "gamma", "num_warmup_steps", "min_lr"},  # It never runs there.
+        "step": {"step_size", "gamma", "num_warmup_steps", "min_lr"},  # wall-x rejects it.
     },
 }
 
@@ -74,7 +74,7 @@ class Adapter:
             if name := self._type(kind):
                 for key in sorted(set().union(*types.values()) - types[name]):
                     self._drop(kind, key)
-        has_groups = self._groups()
+        has_groups = self._adapt_groups()
         if self._type("optimizer") == "dmuon":
             self._dmuon(has_groups)
         self._record()
@@ -83,7 +83,7 @@ class Adapter:
         return path in self._origins and self._origins[path].is_wall_x
 
     def _type(self, kind: str) -> str:
-        """One of wall-x's types, or "" where the type is not, or another source has chosen it."""
+        """The section's type, or "" if wall-x lacks that type or another source chose it."""
         keys, key = children(self._data.get(kind)), f"{kind}_type"
         if key not in keys:
             return next(iter(_TYPES[kind]))
@@ -97,16 +97,16 @@ class Adapter:
             self._dropped.append(f"{kind}.{key}")
             logger.info("%s: %s.%s has no effect in wall-x, and so none here.", place, kind, key)
 
-    def _state(self, key: str, value: Any) -> None:
+    def _set_default(self, key: str, value: Any) -> None:
         if key not in self._optimizer:
             self._optimizer[key] = value
-            # As late as any key that it takes the place of.
+            # The default must not lose to any wall-x key that it replaces.
             layer = max(at.layer for at in self._origins.values() if at.is_wall_x)
             self._origins["optimizer", key] = self._origin._replace(layer=layer)
             self._defaulted.append(("optimizer", key))
 
-    def _groups(self) -> bool:
-        """Returns whether the optimizer has any."""
+    def _adapt_groups(self) -> bool:
+        """Adapts the parameter groups, and returns whether there are any."""
         groups = children(self._optimizer.get("lr_groups"))
         for index, group in groups.items():
             path = ("optimizer", "lr_groups", index)
@@ -116,7 +116,7 @@ class Adapter:
                 self._origins[(*path, "match")] = self._origins[(*path, "include")]
         if groups:
             return True
-        if not is_none(self._optimizer.get(_EXPERT_RATE)):
+        if not is_none(self._optimizer.get(_EXPERT_LR)):
             self._expert_group()
             return True
         key = "train_action_expert_only"
@@ -133,7 +133,7 @@ class Adapter:
         return False
 
     def _any_keyword(self, *path: str) -> list[str]:
-        """wall-x refuses an empty group, but not an unused keyword. One regex does the same."""
+        """Joins keywords into one regex, since wall-x allows a keyword that matches nothing."""
         words = lookup(self._data, path)
         if not isinstance(words, list) or len(words) < 2:
             return []
@@ -144,10 +144,10 @@ class Adapter:
     def _expert_group(self) -> None:
         if match := self._any_keyword("optimizer", "action_lr_keywords"):
             del self._optimizer["action_lr_keywords"]
-            rate, path = self._optimizer.pop(_EXPERT_RATE), ("optimizer", "lr_groups")
+            rate, path = self._optimizer.pop(_EXPERT_LR), ("optimizer", "lr_groups")
             self._optimizer["lr_groups"] = [{"name": "action_lr_group", "lr": rate, "match": match}]
             self._origins[path] = self._origins.pop(("optimizer", "action_lr_keywords"))
-            self._origins[(*path, "0", "lr")] = self._origins.pop(("optimizer", _EXPERT_RATE))
+            self._origins[(*path, "0", "lr")] = self._origins.pop(("optimizer", _EXPERT_LR))
 
     def _dmuon(self, has_groups: bool) -> None:
         for shared, keys in _DMUON.items():
@@ -156,8 +156,8 @@ class Adapter:
                 if has_groups and shared == "learning_rate":
                     self._drop("optimizer", key)
                 elif not is_ours or self._origins["optimizer", shared].is_default:
-                    self._state(key, default)
-        self._state("clip_scope", "algorithm")
+                    self._set_default(key, default)
+        self._set_default("clip_scope", "algorithm")
         coefficients = self._optimizer.get("ns_coefficients")
         if is_none(coefficients):
             self._drop("optimizer", "ns_coefficients")

@@ -67,7 +67,7 @@ def _program(words: list[str]) -> tuple[tuple[str, ...], int]:
 
 
 def _without_config(words: list[str]) -> tuple[list[str], str]:
-    """Beside flags that set the training, a JSON file or an unknown word is about other things."""
+    """Splits off the config file's name. Beside training flags, only a YAML file counts as one."""
     has_flags = any(TRAINING_FLAG.match(word) and "." not in word.split("=")[0] for word in words)
 
     def is_config(name: str) -> bool:

@@ -27,36 +27,37 @@ _FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
 _HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
 
 
-class _Reading(NamedTuple):
+class _Command(NamedTuple):
     """What one training command gets, on one way through the script."""
 
     launch: Launch
     flags: dict[str, Any]
     config: tuple[Path, str | None] | None
     """The config file, and its text where the script writes it."""
-    turn: Question | None
-    way: shell.Pass
+    flipped: Question | None
+    """The last unknown test that was answered the other way to get here."""
+    trace: shell.Trace
 
 
 def read_script(path: Path) -> Document:
     """The flags of the training command, over the config file that it is given."""
-    readings: list[_Reading] = []
+    commands: list[_Command] = []
     remarks: list[Remark] = []
-    failed: list[shell.Pass] = []
-    for each, turn in shell.passes(path, lambda each: bool(launches(each.calls))):
-        if not (found := launches(each.calls)):
-            failed = failed or [each]
+    failed: list[shell.Trace] = []
+    for trace, flipped in shell.traces(path, lambda trace: bool(launches(trace.calls))):
+        if not (found := launches(trace.calls)):
+            failed = failed or [trace]
             continue
-        readings += (_reading(launch, each, turn) for launch in found)
-        remarks += each.remarks + _cut_off(each) + _doubts(each)
-        if error := each.error:
+        commands += (_command(launch, trace, flipped) for launch in found)
+        remarks += trace.remarks + _broken_continuations(trace) + _unread_code(trace)
+        if error := trace.error:
             remarks.append(
                 Remark(error.source, error.problem, f"{error.fix} The rest is not read.")
             )
-    if not readings:
+    if not commands:
         raise _no_training(failed[0])
-    best = max(reading.launch.likelihood for reading in readings)
-    first, *others = (reading for reading in readings if reading.launch.likelihood == best)
+    best = max(command.launch.likelihood for command in commands)
+    first, *others = (command for command in commands if command.launch.likelihood == best)
     for other in others:
         if other.config != first.config:
             unknown = _difference(first, other)
@@ -66,27 +67,32 @@ def read_script(path: Path) -> Document:
     flags = _document(path, first, others)
     if first.config:
         flags = _over_config(flags, read_file(*first.config), remarks)
-    remarks += side_files.Survey(first.launch, first.way, flags.data).remarks()
+    remarks += side_files.Survey(first.launch, first.trace, flags.data).remarks()
     for remark in dict.fromkeys(remarks):
         remark.report()
     return flags
 
 
-def _no_training(each: shell.Pass) -> ConfigError:
-    if each.error:
-        return ConfigError(each.error.problem, fix=each.error.fix, source=each.error.source)
+def _no_training(trace: shell.Trace) -> ConfigError:
+    if trace.error:
+        return ConfigError(trace.error.problem, fix=trace.error.fix, source=trace.error.source)
     fix = "Load the script or the config file that holds the learning rate."
-    for call in each.calls:
+    for call in trace.calls:
         if any(map(_HYDRA_RATE.match, call.words)):
             problem = "passes overrides to a config that the program composes, which is not read"
             fix = "Load that config, as a file or as Hydra's node."
             return ConfigError(problem, fix=fix, source=call.place)
     problem = "starts no command with optimizer settings or a config file"
-    remarks = [*each.missing, *each.unsourced.values(), *each.remarks, *_cut_off(each)]
+    remarks = [
+        *trace.missing,
+        *trace.unsourced.values(),
+        *trace.remarks,
+        *_broken_continuations(trace),
+    ]
     return ConfigError(problem, fix=" ".join([*map(str, remarks[:3]), fix]))
 
 
-def _cut_off(each: shell.Pass) -> list[Remark]:
+def _broken_continuations(trace: shell.Trace) -> list[Remark]:
     return [
         Remark(
             place,
@@ -95,29 +101,29 @@ def _cut_off(each: shell.Pass) -> list[Remark]:
             "End the line above with a backslash, and no space or comment after it.",
             flag_name(words[0]),
         )
-        for place, words, *_ in each.orphans
+        for place, words, *_ in trace.orphans
         if any(map(ABOUT_UPDATES.match, words))
     ]
 
 
-def _doubts(each: shell.Pass) -> list[Remark]:
-    """A missing file is an error where a setting's variable is used after it, else a warning."""
-    remarks = {code: remark._replace(name="") for code, remark in each.unsourced.items()}
+def _unread_code(trace: shell.Trace) -> list[Remark]:
+    """Reports unread code. A missing file is an error if a variable like `$LR` is used after it."""
+    remarks = {code: remark._replace(name="") for code, remark in trace.unsourced.items()}
     doubts = []
-    for name, code in each.doubted.items():
+    for name, code in trace.maybe_set.items():
         if not _HOLDS_SETTING.search(name):
             continue
         if code in remarks:
-            remarks[code] = each.unsourced[code]
+            remarks[code] = trace.unsourced[code]
         else:
-            problem = f"${each.unknowns.shown(name):.60} may be set by {code.cause}"
+            problem = f"${trace.unknowns.shown(name):.60} may be set by {code.cause}"
             fix = "It is read without that: set it in the script, below this line."
             doubts.append(Remark(code.place, problem, fix))
     return [*remarks.values(), *doubts]
 
 
-def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Reading:
-    call, unknowns = launch.call, each.unknowns
+def _command(launch: Launch, trace: shell.Trace, flipped: Question | None) -> _Command:
+    call, unknowns = launch.call, trace.unknowns
 
     def is_stray(word: str, flag: str, has_value: bool) -> bool:
         if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
@@ -135,76 +141,76 @@ def _reading(launch: Launch, each: shell.Pass, turn: Question | None) -> _Readin
     words = (w.split() if _FLAG_AND_VALUE.match(w) else [w] for w in launch.words if w.strip())
     flags = command_line.split_flags((word for some in words for word in some), is_stray)
     comments = map(unknowns.shown, flags.comments)
-    each.remarks += (command_line.comment_remark(call.place, text) for text in comments)
+    trace.remarks += (command_line.comment_remark(call.place, text) for text in comments)
     for word in flags.strays:
         if setting := command_line.ASSIGNMENT.fullmatch(word):
             flags.values[setting[1]] = setting[2]
         elif (unknown := unknowns.first(word)) and MARK.fullmatch(word) and _may_matter(unknown):
             problem = f"the training command may get more flags from {unknown.cause}"
-            each.remarks.append(_unexpanded(unknown, problem))
+            trace.remarks.append(_unexpanded(unknown, problem))
     if call.missing and len(launch.program) == 1:
         script = f"{unknowns.shown(call.missing):.200}"
         problem = f"{script} is not found, so only the flags that it is given can be read"
         fix = "Load the script from the folder that it is started in."
-        each.remarks.append(Remark(call.place, problem, fix, Path(script).name))
+        trace.remarks.append(Remark(call.place, problem, fix, Path(script).name))
     values: dict[str, Any] = {}
     for flag, value in flags.values.items():
         if unknown := unknowns.first(flag):
-            each.remarks.append(_unexpanded(unknown, f"a flag's name depends on {unknown.cause}"))
+            trace.remarks.append(_unexpanded(unknown, f"a flag's name depends on {unknown.cause}"))
         else:
             values[flag] = unknowns.first(str(value)) or value
     if isinstance(values.get("deepspeed"), str):
-        values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, each)
-    return _Reading(launch, values, _config_file(launch, each), turn, each)
+        values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, trace)
+    return _Command(launch, values, _config_file(launch, trace), flipped, trace)
 
 
 def _unexpanded(unknown: Unknown, problem: str) -> Remark:
-    """`ignore` takes the name of the variable or of the command."""
+    """The error for flags that we cannot see. `ignore` takes the variable's or command's name."""
     command = re.search("`(.+)`", unknown.cause)
     name = unknown.variable or (command[1] if command else unknown.cause.partition(", which")[0])
     way = f", or set {name} in the environment" if unknown.variable.isidentifier() else ""
     return Remark(unknown.place, problem, f"Write the flags in the script{way}.", name)
 
 
-def _deepspeed_file(name: str, call: shell.Call, each: shell.Pass) -> str | Unknown:
-    """The file as the command would find it. The flag also takes a file's text."""
-    if not (write := each.written(call, name)):
+def _deepspeed_file(name: str, call: shell.Call, trace: shell.Trace) -> str | Unknown:
+    """The path as the command would find it, or the file's text if the script writes it."""
+    if not (write := trace.written(call, name)):
         return str(call.site.find(name) or name)
     if write.text is None:
         return Unknown(write.place, "what the script writes to that file")
-    return each.unknowns.first(write.text) or write.text
+    return trace.unknowns.first(write.text) or write.text
 
 
 def _may_matter(unknown: Unknown) -> bool:
-    """Scripts often pass on their arguments, or a variable for extras, with nothing in them."""
+    """Whether an unknown word may hold settings. `$@` and `$EXTRA` are usually empty."""
     if unknown.cause.startswith("<"):  # A placeholder, such as <your data>.
         return command_line.holds_flags(unknown.cause)
     return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
 
 
-def _config_file(launch: Launch, each: shell.Pass) -> tuple[Path, str | None] | None:
+def _config_file(launch: Launch, trace: shell.Trace) -> tuple[Path, str | None] | None:
     if not (name := launch.config):
         return None
     fix = "Load the config file itself, and then any flags."
-    if write := each.written(launch.call, name):
+    if write := trace.written(launch.call, name):
         if write.text is not None and not MARK.search(write.text):
-            return Path(each.unknowns.shown(name)), write.text
-        problem = f"writes {each.unknowns.shown(name):.200}, which the training command reads"
+            return Path(trace.unknowns.shown(name)), write.text
+        problem = f"writes {trace.unknowns.shown(name):.200}, which the training command reads"
         raise ConfigError(problem, fix=fix, source=write.place)
     if path := launch.call.site.find(name):
         return path, None
-    if unknown := each.unknowns.first(name):
+    if unknown := trace.unknowns.first(name):
         problem = f"the config file depends on {unknown.cause}"
         raise ConfigError(problem, fix=fix, source=unknown.place)
     fix = f"Load the script from the folder that it is started in. Or {fix[0].lower()}{fix[1:]}"
-    problem = f"passes {each.unknowns.shown(name):.200}, which is not found"
+    problem = f"passes {trace.unknowns.shown(name):.200}, which is not found"
     raise ConfigError(problem, fix=fix, source=launch.call.place)
 
 
-def _difference(first: _Reading, other: _Reading) -> Unknown:
+def _difference(first: _Command, other: _Command) -> Unknown:
     """Why two training commands differ."""
-    if other.turn:
-        unknown = other.turn.unknown
+    if other.flipped:
+        unknown = other.flipped.unknown
         return unknown._replace(cause=f"a branch that tests {unknown.cause}")
     here, there = other.launch.call.place, first.launch.call.place
     if here == there:
@@ -212,13 +218,13 @@ def _difference(first: _Reading, other: _Reading) -> Unknown:
     return Unknown(here, f"which training command is meant, this or the one at {there}")
 
 
-def _document(path: Path, first: _Reading, others: list[_Reading]) -> Document:
-    """The flags on which all readings agree. The others raise if they are read."""
+def _document(path: Path, first: _Command, others: list[_Command]) -> Document:
+    """The flags on which all the training commands agree. Any other flag raises if it is read."""
     flags, launch = dict(first.flags), first.launch
     for other in others:
         for flag in first.flags | other.flags:
-            is_settled = not isinstance(flags.get(flag), Unknown)
-            if is_settled and first.flags.get(flag) != other.flags.get(flag):
+            is_known = not isinstance(flags.get(flag), Unknown)
+            if is_known and first.flags.get(flag) != other.flags.get(flag):
                 flags[flag] = _difference(first, other)
     document = Document({}, {(): Origin(str(path))}, {}, True, launch.program)
     for flag, value in flags.items():

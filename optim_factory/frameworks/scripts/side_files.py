@@ -22,7 +22,7 @@ _ADAPTIVE_CLIP = ("patch", "adaptive_clip_grad_norm")
 class Survey:
     """Compares the files that a training command names with `flags`, the settings that we read."""
 
-    def __init__(self, launch: Launch, trace: shell.Pass, flags: dict[str, Any]) -> None:
+    def __init__(self, launch: Launch, trace: shell.Trace, flags: dict[str, Any]) -> None:
         self._launch, self._trace, self._flags = launch, trace, flags
 
     def remarks(self) -> Iterator[Remark]:
@@ -42,7 +42,7 @@ class Survey:
         yield from self._accelerate()
 
     def _accelerate(self) -> Iterator[Remark]:
-        """`accelerate launch` can bring in DeepSpeed, which then clips in the program's place."""
+        """`accelerate launch` can bring in DeepSpeed, whose clipping replaces the program's."""
         words = self._launch.call.words
         options = dict(_pairs(words[: len(words) - len(self._launch.words)]))
         name = options.get("--config_file", "")

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from optim_factory.config.tree import MAX_VALUES
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.scripts.shell.commands import Call, Library, Pass
+from optim_factory.frameworks.scripts.shell.interpreter import Interpreter, Library
+from optim_factory.frameworks.scripts.shell.trace import Call, Trace
 from optim_factory.frameworks.scripts.shell.unknowns import MARK, Answers, Question, Unknown
 
-__all__ = ["MARK", "Call", "Pass", "Question", "Unknown", "passes"]
+__all__ = ["MARK", "Call", "Question", "Trace", "Unknown", "traces"]
 
 MAX_WORK = 3 * MAX_VALUES
 _COMBINATIONS = 64
@@ -24,15 +25,15 @@ _COMBINATIONS = 64
 
 class _Way(NamedTuple):
     given: dict[str, bool]
-    turns: tuple[Question, ...]
-    """The questions at which it leaves the first way."""
+    flips: tuple[Question, ...]
+    """The tests that it answers differently from the first way."""
 
 
-def passes(path: Path, arrives: Callable[[Pass], bool]) -> Iterator[tuple[Pass, Question | None]]:
-    """A pass for each way through the tests that the script does not settle, and its last turn.
+def traces(path: Path, trains: Callable[[Trace], bool]) -> Iterator[tuple[Trace, Question | None]]:
+    """A trace for each way through the script's unknown tests, and the last test that it flips.
 
-    Every such test is taken both ways, and in combination while that is cheap. Whether a variable
-    was given is presumed, unless the script then stops before it `arrives`.
+    Each such test is taken both ways, and in combination with others while that is cheap. An unset
+    variable or argument is presumed empty, unless the script then stops before it `trains`.
     """
     library, work = Library(), 0
     needed, optional = collections.deque([_Way({}, ())]), collections.deque[_Way]()
@@ -44,22 +45,22 @@ def passes(path: Path, arrives: Callable[[Pass], bool]) -> Iterator[tuple[Pass, 
             continue
         seen.add(given)
         answers = Answers(way.given)
-        (each := Pass(path, library, answers)).follow()
-        turned = {question.key for question in way.turns}
-        asked = {q.key: q for q in answers.asked if q.key not in turned}
-        work += each.guard.values + len(asked) ** 2 // 20
+        trace = Interpreter(path, library, answers).follow()
+        flipped = {question.key for question in way.flips}
+        asked = {q.key: q for q in answers.asked if q.key not in flipped}
+        work += trace.guard.values + len(asked) ** 2 // 20
         if work > MAX_WORK:
-            fix = "Pass the training command's flags as a list."
+            fix = "Trace the training command's flags as a list."
             raise ConfigError("has too many branches that depend on how it is run", fix=fix)
-        yield each, way.turns[-1] if way.turns else None
-        has_arrived = arrives(each)
+        yield trace, way.flips[-1] if way.flips else None
+        has_training = trains(trace)
         for key, question in asked.items():
             answer = not answers.given[key]
-            other = _Way(answers.given | {key: answer}, (*way.turns, question))
-            if not has_arrived and question.key == answers.asked[-1].key:
+            other = _Way(answers.given | {key: answer}, (*way.flips, question))
+            if not has_training and question.key == answers.asked[-1].key:
                 needed.appendleft(other)
             elif question.presumed is None:
-                is_new = has_arrived and (key, answer) not in tried
+                is_new = has_training and (key, answer) not in tried
                 (needed if is_new else optional).append(other)
-                if has_arrived:
+                if has_training:
                     tried |= {(key, True), (key, False)}

@@ -15,7 +15,7 @@ _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 _BINARY = {"=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC}
-# What Python would read another way, or could take very long over.
+# Regexes that Python reads differently from bash, or that could take very long to match.
 _HARD_REGEX = re.compile(r"\\\w|\{|[(*+?][*+?]|\)[*+]|\[[^]]*([\[\\]|--|&&|\|\||~~)")
 _MAX_REGEX_STEPS = 10**6
 
@@ -23,18 +23,18 @@ _MAX_REGEX_STEPS = 10**6
 class Operand(NamedTuple):
     text: str
     pattern: str
-    """The same as a glob, for the right of `==`, or as a regex, for that of `=~`."""
+    """The text as a glob, on the right of `==`, or as a regex, on the right of `=~`."""
 
 
 class Condition:
-    """Evaluates one test. Files are not looked at: the training machine has others."""
+    """Evaluates one test. A test of a file is unknown, since training runs on another machine."""
 
     def __init__(self, shell: Expander, answers: Answers, place: str) -> None:
         self._shell, self._answers, self._place = shell, answers, place
         self._rest: list[Operand] = []
 
-    def holds_plainly(self, words: list[str]) -> bool:
-        """`[ words ]`, which has no patterns, and fails where a number is none."""
+    def holds_in_single_brackets(self, words: list[str]) -> bool:
+        """`[ words ]`, which has no patterns, and is false if a numeric operand is no number."""
         for left, sign, right in zip(words, words[1:], words[2:], strict=False):
             is_faulty = sign in _NUMERIC and not (_is_number(left) and _is_number(right))
             if is_faulty and not {"-a", "-o"} & set(words):
@@ -76,7 +76,7 @@ class Condition:
         return result
 
     def _one(self, is_needed: bool) -> bool:
-        """A side that is not needed is passed over, so that it raises no question."""
+        """One operand. After a short circuit it is only parsed, so that it opens no branch."""
         words = [operand.text for operand in self._rest[:-4:-1]]
         if len(words) == 3 and words[1] in _BINARY:
             left, sign, right = (self._rest.pop() for _ in words)
@@ -107,13 +107,15 @@ class Condition:
             sides = [self._number(side) for side in (left, right.text)]
             return self._ask(lambda a, b: _NUMERIC[sign](int(a), int(b)), sides[0], sign, sides[1])
         if sign == "=~":
-            self._shell.set("BASH_REMATCH", self._shell.unknown(self._place, "a match of =~"))
+            self._shell.set_variable(
+                "BASH_REMATCH", self._shell.unknown(self._place, "a match of =~")
+            )
             if (is_found := self._search(without_classes(right.pattern), left)) is not None:
                 return is_found
         return self._answers.decide(self._open(f"text with {sign}", f"{left}{sign}{right.text}"))
 
     def _search(self, regex: str, text: str) -> bool | None:
-        """None where the outcome is left open."""
+        """Whether the regex matches, or None where that is unknown."""
         if len(regex) > 100 or MARK.search(regex + text) or _HARD_REGEX.search(regex):
             return None
         repeats, choices = (len(re.findall(signs, regex)) for signs in ("[*+]", "[?|]"))

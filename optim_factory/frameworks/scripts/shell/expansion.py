@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import abc
-import builtins
 import contextlib
 import fnmatch
 import glob
@@ -22,10 +20,10 @@ Items = dict[str, str]
 """A variable by subscript. A plain one has only "0". It is replaced, never changed in place."""
 
 _Piece = tuple[str, bool] | None
-"""Text and whether it is quoted, or the gap between two words."""
+"""Text and whether it is quoted, or None for the gap between two words."""
 
-_GAPS = " \t\n"
-_CLASSES = {"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "space": _GAPS}
+_WHITESPACE = " \t\n"
+_CLASSES = {"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "space": _WHITESPACE}
 _CLASSES |= {"upper": "A-Z", "lower": "a-z", "blank": " \t", "xdigit": "0-9a-fA-F"}
 
 
@@ -36,46 +34,45 @@ def without_classes(pattern: str) -> str:
 
 @dataclass
 class Scope:
-    """What a subshell gets a copy of."""
+    """A shell's variables, functions and working directory. A subshell gets a copy."""
 
     script: str
     variables: dict[str, Items] = field(default_factory=dict)
     exported: frozenset[str] = frozenset()
     readonly: frozenset[str] = frozenset()
-    keyed: frozenset[str] = frozenset()
-    """The associative arrays."""
+    associative: frozenset[str] = frozenset()
     functions: dict[str, Node] = field(default_factory=dict)
     arguments: list[str] | None = None
-    """None for the script's own, which we are not given."""
+    """`$1`, `$2` and so on. None in the main script, whose arguments we do not know."""
     folder: str = "."
     previous: str = "."
     """The folder that `cd -` goes back to."""
     pushed: tuple[str, ...] = ()
     """The folders that `popd` goes back to."""
     exports_all: bool = False
-    """`set -a`."""
+    """Whether `set -a` is on, which exports every assigned variable."""
 
     def copy(self) -> Scope:
         return replace(self, variables=dict(self.variables), functions=dict(self.functions))
 
 
-class _Unsettled(Exception):
-    """Arithmetic met an unknown. The argument is the text that holds it."""
+class _UnknownOperand(Exception):
+    """Arithmetic needs an unknown value. The argument is the text that holds its mark."""
 
 
-class Expander(abc.ABC):
-    def __init__(self, script: str, unknowns: Unknowns) -> None:
-        self.scope, self.unknowns = Scope(script), unknowns
+class Expander:
+    """Holds a shell's variables and expands words. `output(body)` gives the text of `$(body)`."""
+
+    def __init__(self, script: str, unknowns: Unknowns, output: Callable[[Node], str]) -> None:
+        self.scope, self.unknowns, self._output = Scope(script), unknowns, output
+        self.hidden: list[dict[str, Items]] = []
+        """For each function call in progress, the outer variables that its locals hide."""
         self.guard = SizeGuard("Look for a loop or a variable that keeps growing.")
-        self.doubted: dict[str, Unknown] = {}
-        """The variables that were used after code which is not read, and may have set them."""
+        self.maybe_set: dict[str, Unknown] = {}
+        """Each variable that unread code may have set before its use, with that code."""
         self._unread: Unknown | None = None
-        self._set_since: builtins.set[str] = set()
+        self._set_since: set[str] = set()
         self._depth = 0
-
-    @abc.abstractmethod
-    def output(self, body: Node) -> str:
-        """What `$(body)` gives."""
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
@@ -89,22 +86,22 @@ class Expander(abc.ABC):
     def unknown(self, place: str, cause: str) -> str:
         return self.unknowns.mark(Unknown(place, cause))
 
-    def pass_over(self, code: Unknown) -> None:
-        """Notes code that is not read, and that may set any variable."""
+    def note_unread_code(self, code: Unknown) -> None:
+        """Records code that we cannot read, after which any variable may have changed."""
         self._unread, self._set_since = code, set()
 
     def items(self, name: str) -> Items:
         if name in self.scope.variables:
             return self.scope.variables[name]
         if name == "IFS":
-            return {"0": _GAPS}
+            return {"0": _WHITESPACE}
         if name == "PWD":
             return {"0": str(Path(self.scope.folder).absolute())}
         if name not in os.environ:
             return {}
         return {"0": self.unknowns.environment.setdefault(name, MARK.sub("?", os.environ[name]))}
 
-    def set(self, name: str, value: str, key: str = "0") -> None:
+    def set_variable(self, name: str, value: str, key: str = "0") -> None:
         self.guard.count(len(items := self.items(name)), 0)
         self._store(name, items | {key: self._counted(value)})
 
@@ -122,7 +119,7 @@ class Expander(abc.ABC):
         if not isinstance(value, list):
             key = "0" if subscript is None else self._key(name, subscript, place)
             text = self.text(value)
-            self.set(name, self.items(name).get(key, "") + text if appends else text, key)
+            self.set_variable(name, self.items(name).get(key, "") + text if appends else text, key)
             return
         items = dict(self.items(name)) if appends else {}
         self.guard.count(len(items), 0)
@@ -171,24 +168,24 @@ class Expander(abc.ABC):
                     (Parameter(place, name, "", (subscript,) if subscript else None),)
                 )
             if MARK.search(value):
-                raise _Unsettled(value)
+                raise _UnknownOperand(value)
             return value
 
         try:
             if MARK.search(text):
-                raise _Unsettled(text)
-            return str(arithmetic.Calculator(read, self.set, self.guard).evaluate(text))
-        except _Unsettled as error:
+                raise _UnknownOperand(text)
+            return str(arithmetic.Calculator(read, self.set_variable, self.guard).evaluate(text))
+        except _UnknownOperand as error:
             result = self._derived(error.args[0])
         except ArithmeticError:
             shown = self.unknowns.shown(text).strip()
             result = self.unknown(place, f"$(({shown:.60})), which is no whole number")
         for name in arithmetic.assigned_names(text):
-            self.set(name, result)
+            self.set_variable(name, result)
         return result
 
     def _derived(self, text: str) -> str:
-        """The unknown result of working on `text`, which has the same cause."""
+        """The mark for a result that is computed from the unknown in `text`."""
         unknown = self.unknowns.first(text)
         return self.unknowns.mark(unknown._replace(presumed=None)) if unknown else text
 
@@ -210,7 +207,7 @@ class Expander(abc.ABC):
         return pieces
 
     def _split(self, pieces: list[_Piece]) -> Iterator[_Piece]:
-        gaps = self.scope.variables.get("IFS", {}).get("0", _GAPS)
+        gaps = self.scope.variables.get("IFS", {}).get("0", _WHITESPACE)
         for piece in pieces:
             if piece is None or piece[1] or not gaps:
                 yield piece
@@ -223,7 +220,7 @@ class Expander(abc.ABC):
             case Parameter():
                 return self._parameter(part, quoted)
             case syntax.Substitution(body):
-                return [(self._counted(self.output(body)), quoted)]
+                return [(self._counted(self._output(body)), quoted)]
             case syntax.Arithmetic(place, expression):
                 return [(self.calculate(self.text(expression), place), quoted)]
         assert isinstance(part, syntax.Unread)
@@ -238,7 +235,7 @@ class Expander(abc.ABC):
             if action == "+" and not is_absent and MARK.fullmatch(joined):
                 values = [self._derived(joined)]
             elif action == "=" and is_absent:
-                self.set(part.name, value := self.text(part.operand))
+                self.set_variable(part.name, value := self.text(part.operand))
                 values = [value]
             elif is_absent == (action == "-") and action != "=":
                 return self._pieces(part.operand, quoted=quoted, splits=False) or [("", quoted)]
@@ -286,7 +283,7 @@ class Expander(abc.ABC):
         if name in ("?", "$", "!", "-", "RANDOM", "SECONDS"):
             return [self.unknown(part.place, f"${name}")]
         if self._unread and name not in self._set_since:
-            self.doubted.setdefault(name, self._unread)
+            self.maybe_set.setdefault(name, self._unread)
         items = self.items(name)
         if part.subscript in (("@",), ("*",)):
             return [items[key] for key in sorted(items, key=lambda key: (len(key), key))]
@@ -299,7 +296,7 @@ class Expander(abc.ABC):
         return [items[key]] if key in items else []
 
     def _key(self, name: str, subscript: Word, place: str) -> str:
-        if name in self.scope.keyed:
+        if name in self.scope.associative:
             return self.text(subscript)
         key = self.calculate(self.text(subscript), place)
         return str(len(self.items(name)) + int(key)) if key[0] == "-" else key

@@ -19,7 +19,7 @@ _COMMENT_OR_FLAG = re.compile(r"(?<!\S)#.*|(?<![\w-])--(\w[\w.-]*)(?=(.{0,80}))"
 
 
 def parse(text: str, name: str, guard: SizeGuard, *, numbered: bool = True) -> Block:
-    """The commands in `text`. A syntax error is the last of them."""
+    """The commands in `text`. A syntax error ends the list, as a `Broken` node."""
     parser = _Parser(text, name, guard, 0, numbered)
     nodes: list[Node] = []
     try:
@@ -34,7 +34,7 @@ def parse(text: str, name: str, guard: SizeGuard, *, numbered: bool = True) -> B
 
 class _Parser(Scanner):
     _heredocs: tuple[tuple[str, str, list[Word]], ...] = ()
-    """Those that start after this line: the operator, the closing word, and where the text goes."""
+    """The here-documents that start after this line: operator, closing word, list for the text."""
 
     def block(self) -> Node:
         with self.nested():
@@ -78,7 +78,7 @@ class _Parser(Scanner):
             return ("".join(lines),)
         try:
             return _Parser("".join(lines), place, self._guard, self._depth, False).document()
-        except BadSyntax:  # Scripts use them as comments, too.
+        except BadSyntax:  # Scripts also use here-documents as block comments.
             return (syntax.Unread(place, "a here-document"),)
 
     def _accept(self, keyword: str) -> bool:

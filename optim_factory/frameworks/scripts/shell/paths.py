@@ -13,7 +13,7 @@ _IN_PLACE = re.compile(r"-[a-zA-Z]*i|--in-?place")
 
 
 class Site(NamedTuple):
-    """Where a command stands."""
+    """The script that holds a command, and the working directory there."""
 
     script: str
     folder: str
@@ -21,8 +21,8 @@ class Site(NamedTuple):
     def find(self, name: str) -> Path | None:
         """The regular file that the command means by `name`.
 
-        Scripts are written to be started from their own folder or from the project's root. One
-        that changes to a folder of the training machine most often means that root too.
+        A script is started from its own folder or from one above it, so all of those are tried.
+        A `cd` to a folder that this machine lacks is passed over.
         """
         if len(name) >= 4096 or "\0" in name or MARK.search(name):
             return None

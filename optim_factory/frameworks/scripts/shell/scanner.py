@@ -26,7 +26,7 @@ class BadSyntax(ConfigError):
 
 
 class Scanner(abc.ABC):
-    """A position in a script. Text that a script builds has the one place that built it."""
+    """A position in a script. Text that is not `numbered`, as from `eval`, has no own lines."""
 
     def __init__(self, text: str, name: str, guard: SizeGuard, depth: int, numbered: bool) -> None:
         self.text, self.at = text, 0

@@ -1,4 +1,4 @@
-"""What only running a script would tell, and the choices that stand in for it."""
+"""Values and tests whose outcome only running the script would tell."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MARK = re.compile("[\U000f0000-\U0010ffff]")
 
 
 class Unknown(NamedTuple):
-    """A piece of text, or the outcome of a test, that the script does not settle."""
+    """A piece of text, or the outcome of a test, that the script's text does not determine."""
 
     place: str
     cause: str
@@ -26,7 +26,7 @@ class Unknown(NamedTuple):
 
 
 class Unknowns:
-    """Stands for each unknown by one private-use character, so that values stay plain strings."""
+    """Gives each unknown a mark, one private-use character, so that values stay plain strings."""
 
     def __init__(self) -> None:
         self._marks: dict[Unknown, str] = {}
@@ -85,7 +85,7 @@ Status = bool | Question
 
 
 class Answers:
-    """The way that one pass over a script takes at each question."""
+    """The answer that one trace takes for each question, and the questions that it met."""
 
     def __init__(self, given: dict[str, bool]) -> None:
         self.given = dict(given)
