@@ -123,10 +123,8 @@ def place_of(key: str, origins: Origins) -> str:
     return next((origins[outer].place for outer in around if outer in origins), "")
 
 
-def remember(config: Any, origins: Origins) -> None:
+def remember(config: Settings, origins: Origins) -> None:
     """Stores the origins on a config and its sections, with the values, so later edits show."""
-    if not isinstance(config, Settings):
-        return
     values = {}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name, None)
@@ -138,11 +136,10 @@ def remember(config: Any, origins: Origins) -> None:
     set_provenance(config, origins, values)
 
 
-def origins_of(config: Any) -> Origins:
+def origins_of(config: Settings) -> Origins:
     """Where each key of a config object was set. A key edited since loading was set in code."""
-    in_code = Origin(type(config).__name__)
     loaded, values = provenance_of(config)
-    in_code = in_code._replace(layer=next_layer(loaded))
+    in_code = Origin(type(config).__name__, layer=next_layer(loaded))
     origins: Origins = {(): loaded.get((), in_code)} | {(name,): in_code for name in vars(config)}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)

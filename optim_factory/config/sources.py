@@ -19,7 +19,9 @@ from optim_factory import _compat
 from optim_factory.config import composing, files, interpolation
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.provenance import blame_origins, origins_of
+from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.settings import Settings
 from optim_factory.config.tree import (
     CHARACTERS_PER_VALUE,
@@ -158,7 +160,7 @@ class _Copier:
             del fields["settings"]
             fields |= config.settings
         data = self.copy(fields | _stray_attributes(config), path, interpolate=False)
-        if isinstance(config, (TrainHyperParams, *(section.base for section in SECTIONS.values()))):
+        if isinstance(config, TrainHyperParams | OptimizerConfig | SchedulerConfig):
             self.classes[path] = type(config)
             known = {path + key: origin for key, origin in origins_of(config).items()}
             for key in [key for key in self.origins if key[: len(path)] == path]:

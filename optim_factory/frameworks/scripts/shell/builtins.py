@@ -63,7 +63,7 @@ def _declared(shell: Expander, word: Word | Assignment, place: str) -> Iterator[
 
 
 def change_scope(shell: Expander, name: str, arguments: list[str], place: str) -> bool:
-    """Follows `unset`, `shift`, `set`, `cd` and the like. True where the command surely succeeds."""
+    """Follows `unset`, `shift`, `set`, `cd` and the like. True if the command surely succeeds."""
     scope, names = shell.scope, [word for word in arguments if re.fullmatch(NAME, word)]
     if name == "unset" and "-f" in arguments:
         scope.functions = {key: f for key, f in scope.functions.items() if key not in names}
