@@ -76,7 +76,8 @@ def parse_file(path: Path, text: str) -> tuple[Any, Layout]:
         fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
         raise ConfigError(f"{unread[0]} files are not read", fix=fix)
     text = re.sub("[\udc80-\udcff]", _UNDECODED, text)
-    if path.suffix.lower() == ".json" and text.strip():
+    # An empty file and a Markdown code fence get better messages from the YAML parser.
+    if path.suffix.lower() == ".json" and text.strip()[:1] not in ("", "`"):
         text = _json_as_yaml(text, path)
     return parse(text, str(path))
 
