@@ -21,7 +21,7 @@ if platform.machine() == "x86_64":
 
 
 class BuildInTurn(build_ext):
-    """The libraries share their sources, and so the names of their object files."""
+    """Builds one library at a time, since all of them write object files of the same names."""
 
     def build_extensions(self):
         self.parallel = None

@@ -59,7 +59,7 @@ def steps_on(shapes: str, settings: BenchSettings) -> Case:
 
 
 def gradients(name: str, windows: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Those of a pretrained language model's hidden matrices, on about 3,000 tokens of the text."""
+    """The gradients of a pretrained language model's hidden matrices, on about 3,000 tokens."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(name).float().eval()
@@ -73,7 +73,7 @@ def gradients(name: str, windows: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def distances(x: Tensor) -> dict[str, float]:
-    """From the exact polar factor, relative to its Frobenius norm."""
+    """Each contender's relative distance from the exact polar factor, in the Frobenius norm."""
     u, _, vt = torch.linalg.svd(x.double(), full_matrices=False)
     polar, found = u @ vt, {}
     for name, keys in CONTENDERS.items():
@@ -90,8 +90,8 @@ def losses(runs: Runs, width: int, steps: int, batch: int, seeds: Sequence[int])
         for name, keys in CONTENDERS.items()
     }
 
-    def final(name: str, horizon: int) -> list[float]:
-        settings = contenders[name] | {HORIZON: horizon}
+    def final(name: str, total_steps: int) -> list[float]:
+        settings = contenders[name] | {HORIZON: total_steps}
         return [runs.loss(settings | {"seed": seed}, width) for seed in seeds]
 
     fewer = max(1, int(SHORTER * steps))
@@ -111,9 +111,10 @@ def losses(runs: Runs, width: int, steps: int, batch: int, seeds: Sequence[int])
 
 
 def share_of_steps(target: float, long: float, short: float, ratio: float) -> float:
-    """Of a run that ends at `long`, to end at `target`, if `ratio` of its steps end at `short`.
+    """The share of a run's steps that it needs to reach the loss `target`.
 
-    The loss is taken to be linear in the logarithm of the run's length.
+    The whole run ends at the loss `long`, and a run of `ratio` times the steps ends at `short`. The
+    loss is taken to be linear in the logarithm of the run's length.
     """
     return ratio ** ((target - long) / (short - long)) if short > long else math.nan
 

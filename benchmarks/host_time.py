@@ -49,7 +49,7 @@ def turn(step):
 
 
 def race(steps):
-    """Lines with each one's time, and that time over the first's."""
+    """One line for each step function: its time, and the ratio to the first function's time."""
     for step in steps.values():
         step()
     turns = [list(map(turn, steps.values())) for _ in range(ROUNDS)]

@@ -18,10 +18,13 @@ from triton.runtime import JITFunction
 
 from benchmarks import host_time, shapes
 from optim_factory import build_optimizer
-from optim_kernels.backends import selection, triton
+from optim_kernels import selection
 from optim_kernels.backends.portable import backend
+from optim_kernels.backends.triton import symmetric
+from optim_kernels.backends.triton.backend import TritonBackend
+from optim_kernels.self_check import comparison
 
-SHRINK = 16  # Of each side, and the batches' bytes with it, so that the batches stay the same.
+SHRINK = 16  # Divides each side. The batch limit shrinks too, so that the batches stay the same.
 launches = Counter()
 
 
@@ -46,12 +49,12 @@ def product(self, a, b, beta=0.0):
 def triton_on_the_cpu():
     replacements = [
         (JITFunction, "run", launch),
-        (triton, "load", triton.TritonBackend),
-        (triton.TritonBackend, "product", product),
-        (triton.TritonBackend, "advance", lambda *_: launches.update(["advance"])),
-        (triton.TritonBackend, "ns_dtype", lambda *_: torch.float16),
-        (triton.TritonBackend, "_sum_squares", sum_squares),
-        (triton.symmetric, "suits", lambda *_: True),
+        (comparison, "checked", lambda kind, device: kind(device)),
+        (TritonBackend, "product", product),
+        (TritonBackend, "advance", lambda *_: launches.update(["advance"])),
+        (TritonBackend, "ns_dtype", lambda *_: torch.float16),
+        (TritonBackend, "_sum_squares", sum_squares),
+        (symmetric, "suits", lambda *_: True),
         (selection, "_DEVICE_TYPES", {"triton": "cpu"}),
         (torch.cuda, "get_device_capability", lambda _: (9, 0)),
         (torch.cuda, "device", lambda _: contextlib.nullcontext()),
@@ -65,7 +68,7 @@ def triton_on_the_cpu():
 
 
 def sum_squares(self, table):
-    """One fill stands for the one launch. Garbage here would have the step skipped."""
+    """Counts as the kernel's one launch. Uninitialized sums could make the step be skipped."""
     return torch.ones(table.programs, dtype=torch.float64)
 
 

@@ -17,7 +17,7 @@ from optim_factory import build_optimizer
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
 from optim_factory.cli.bench.baselines import muon_baseline, plain_newton_schulz
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.selection import select
+from optim_kernels.selection import select
 
 Orthogonalize = Callable[[Tensor], Tensor]
 
@@ -28,7 +28,7 @@ PRODUCTS += [(2, 1024, 4096), (1, 4096, 4096), (1, 4096, 14336)]
 
 
 def cases(settings: BenchSettings, tiny: bool) -> Iterator[Callable[[], Case]]:
-    """Each is built when it is called, so that one case at a time holds memory."""
+    """Functions that each build a case, so that only one case at a time holds memory."""
     block = "small" if tiny else "llama_8b"
     for rule in ("muon", "adamw"):
         for dtype in (torch.float32,) if tiny else (torch.float32, torch.bfloat16):

@@ -1,7 +1,7 @@
-"""Prove the kernels on this machine's GPU or NPU: python -m scripts.gpu_check [key=value ...]
+"""Test the kernels on this machine's GPU or NPU: python -m scripts.gpu_check [key=value ...]
 
-Writes <out>/report.md after each part, so a crash loses only the rest. The keys are those of the
-benchmarks, and `tiny` and `minutes`. Exits with 1 if a check fails; a missed speed target does not.
+Writes <out>/report.md after each part, so a crash keeps the finished parts. Takes the benchmarks'
+keys, `tiny` and `minutes`. Exits with 1 if a check fails, but not for a missed speed target.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ import torch
 from optim_factory import ConfigError, setting
 from optim_factory.cli.bench import BenchSettings, Result, load_settings, measure
 from optim_factory.cli.bench.probes import describe_machine
-from optim_kernels.backends.selection import select
+from optim_kernels.selection import select
 from scripts import gpu_cases
-from tests.kernels.accelerators import checks
+from tests.kernels.devices import checks
 from tests.optimizer import support
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,7 +59,7 @@ def self_check(settings: CheckSettings, deadline: float) -> Section:
 def device_tests(settings: CheckSettings, deadline: float) -> Section:
     if settings.torch_device.type == "cpu":
         return Section(True, ["Not run: they need a GPU or an NPU."])
-    command = [sys.executable, "-m", "pytest", "tests/kernels/accelerators", "-m", "gpu", "-q"]
+    command = [sys.executable, "-m", "pytest", "tests/kernels", "-m", "gpu", "-q"]
     command += ["-rfEs", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
     timeout = max(60.0, (deadline - time.monotonic()) / 2)
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
@@ -110,7 +110,7 @@ def tilings(settings: CheckSettings, deadline: float) -> Section:
 
 
 def sweep(device: torch.device, deadline: float) -> Section:
-    """At least one shape is timed."""
+    """Times the tilings, shape by shape, until the deadline. At least one shape is timed."""
     from scripts import gpu_sweep  # It imports Triton.
 
     found, rows, notes = {}, [], []

@@ -93,6 +93,6 @@ def _time(product: Callable[..., Tensor], cases: Sequence[Product]) -> float:
 
 
 def entry(capability: tuple[int, int], found: Mapping[tuple[int, int], Timings]) -> list[str]:
-    """Python, ready to append to the module of `TUNED`."""
+    """The lines of Python that record these timings in `TUNED`."""
     rows = [f"    {shape}: {found[shape].best}," for shape in sorted(found)]
     return [f"TUNED[{capability[0]}, {capability[1]}] = {{", *rows, "}"]

@@ -1,6 +1,7 @@
 """Optimizer kernels: tensors in, tensors out. Only the names exported here are public."""
 
+from optim_kernels import old_names  # noqa: F401
 from optim_kernels.api import orthogonalize
-from optim_kernels.backends.selection import BackendUnavailable
+from optim_kernels.errors import BackendUnavailable
 
 __all__ = ["BackendUnavailable", "orthogonalize"]

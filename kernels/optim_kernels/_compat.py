@@ -23,7 +23,7 @@ TORCH_EXTENSION = torch._C.__file__
 
 
 def has_amx() -> bool:
-    """Whether the CPU has matrix units, and the system lets this process use them."""
+    """Whether the CPU has Intel's AMX matrix units, and the system lets this process use them."""
     return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
 
 

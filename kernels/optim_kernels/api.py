@@ -1,4 +1,4 @@
-"""Orthogonalization as one call."""
+"""`orthogonalize`: Newton-Schulz on any tensor, without an optimizer."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from optim_kernels.backends.portable.backend import direction_dtype
-from optim_kernels.backends.selection import select
 from optim_kernels.newton_schulz.coefficients import Coefficients
-from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype
+from optim_kernels.selection import select
 
 
 @torch.no_grad()
@@ -32,7 +31,7 @@ def orthogonalize(
         backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself. "fast" clips
             the largest singular values first, and needs fewer products from a side of 256.
             It takes no other `steps` or `coefficients`.
-        dtype: That of the products. None: the fastest that is accurate enough on this device.
+        dtype: The dtype of the matrix products. None picks the fastest one that is accurate enough.
         kernel: "auto", "portable", "cpu", "triton" or "npu".
     """
     if x.ndim < 2 or not x.is_floating_point() or x.layout != torch.strided:
@@ -40,7 +39,7 @@ def orthogonalize(
             "orthogonalize takes a dense real matrix or a batch of them, "
             f"not {x.layout} {x.dtype} of shape {tuple(x.shape)}"
         )
-    recipe = make_recipe(steps, coefficients, backend, dtype)
+    ns = NewtonSchulz.of(steps, coefficients, backend, dtype)
     if x.numel() == 0:
         return x.clone()
     kernels = select(x.device, kernel)
@@ -50,6 +49,6 @@ def orthogonalize(
     count = max(1, kernels.batch_bytes // (4 * rows * cols))
     with torch.autocast(x.device.type, enabled=False):
         for source, target in zip(matrices.split(count), out.split(count), strict=True):
-            batch = source.new_empty(source.shape, dtype=direction_dtype(recipe)).copy_(source)
-            target.copy_(kernels.orthogonalize(batch, recipe))
+            batch = source.new_empty(source.shape, dtype=direction_dtype(ns)).copy_(source)
+            target.copy_(kernels.orthogonalize(batch, ns))
     return out.view(x.shape)

@@ -1,1 +1,1 @@
-"""One back end for each kind of device."""
+"""One back end for each kind of device, and the code that they share."""

@@ -1,4 +1,4 @@
-"""Questions about devices that torch 2.6 answers in another way than later releases."""
+"""Device queries whose API differs between torch 2.6 and later releases."""
 
 from __future__ import annotations
 

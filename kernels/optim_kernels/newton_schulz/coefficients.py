@@ -24,7 +24,7 @@ POLAR_EXPRESS: tuple[Row, ...] = (
     (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
 )
 _SMALLEST = 1e-3  # The table is the fit for singular values in [1e-3, 1].
-_CUSHION = 0.02407327424182761  # Fitting below this share of the top sends middle values to 0.
+_CUSHION = 0.02407327424182761  # A fit below this share of the top maps middle values near 0.
 _SAFETY = 1.05  # Rounding may push a singular value this far past its bound.
 _CONVERGED: Row = (15 / 8, -10 / 8, 3 / 8)
 _GRID = 256
@@ -38,7 +38,7 @@ class Octic(NamedTuple):
     W = R² − wR,  T = R² − tR,  Y = WT + y_w·W,  F = Y + f_w·W + f_t·T,
     Z = aI + z_yf·YF + z_y·Y + z_w·W + z_t·T.
 
-    One number is free. It is chosen so that rounding errors grow least.
+    The polynomial leaves one of these numbers free, and it is chosen to minimize rounding errors.
     """
 
     a: float
@@ -77,7 +77,8 @@ _ORTHONORMAL: tuple[Row, ...] = (
     (1.8460338, -1.1862049, 0.340448),
 )
 BASIS = _ORTHONORMAL[:3], _ORTHONORMAL
-# `fit(2, 0.1)` likewise, over its slope at 0: small values stay, and large ones end near 1/12.
+# `fit(2, 0.1)` with that safety factor, divided by its slope at 0. It leaves small singular values
+# unchanged, and brings large ones near 1/12.
 CLIP: tuple[Row, ...] = (
     (5.4938181, -13.082911, 8.8158517),
     (0.18202277, -0.12412854, 0.031727015),
@@ -106,7 +107,7 @@ def resolve(coefficients: Coefficients, steps: int) -> tuple[Row, ...]:
 
 
 def top_singular_values(rows: Sequence[Row]) -> list[float]:
-    """The largest that any input of norm 1 has before each step, or inf once they diverge."""
+    """Before each step, the largest singular value for any input of norm 1; inf on divergence."""
     tops = [1.0]
     for row in rows[:-1]:
         grid = (tops[-1] * i / _GRID for i in range(_GRID + 1))
@@ -121,9 +122,9 @@ def _polar_express(steps: int) -> tuple[Row, ...]:
 
 
 def _reach(steps: int) -> float:
-    """The smallest singular value that `steps` steps bring as near to 1 as the table does.
+    """The smallest singular value that `steps` steps bring as near to 1 as POLAR_EXPRESS does.
 
-    A truncated table would overshoot to nearly 2. Steps beyond the table's tighten the result.
+    Its first rows alone would overshoot to nearly 2. More than five steps tighten the result.
     """
     if steps >= len(POLAR_EXPRESS):
         return _SMALLEST
@@ -137,7 +138,7 @@ def _reach(steps: int) -> float:
 
 
 def fit(steps: int, low: float) -> tuple[Row, ...]:
-    """Greedily, the quintics that bring singular values in [low, 1] nearest to 1."""
+    """The quintics, fitted one by one, that bring singular values in [low, 1] nearest to 1."""
     high, rows = 1.0, []
     for _ in range(steps):
         a, b, c = row = _minimax_quintic(max(low, _CUSHION * high), high)

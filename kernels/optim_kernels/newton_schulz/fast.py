@@ -1,26 +1,23 @@
 """`ns_backend: fast`: nearer to the polar factor than five quintic steps, in fewer products.
 
-Five steps span a factor of 1,000 below the Frobenius norm. A gradient spends a factor of 10 of it
-on a few spikes, which thin products can clip. Two steps of degree 17 span the rest.
+Five quintic steps converge for singular values down to 1/1,000 of the Frobenius norm. In a
+gradient, a few large singular values, the spikes, use up a factor of 10 of that range. Cheap
+products with thin matrices clip the spikes, and two steps of degree 17 cover the remaining range.
 
-Here X is wide, n × m. Every matrix that is multiplied is stored times `scale`, for float16's sake.
+X is wide, n × m. Matrices are stored multiplied by `scale`; see `products.storage_scale`.
 """
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from optim_kernels.newton_schulz.coefficients import BASIS, CLIP, OCTICS, OPENING, Octic, Row
-
-if TYPE_CHECKING:
-    from optim_kernels.newton_schulz.iteration import Products
+from optim_kernels.newton_schulz.products import Products, padded
 
 MIN_SIDE = 256
-"""On a shorter side, clipping would cost most of what it saves."""
-_ALIGNED = 16  # A BLAS rounds by alignment, which must not depend on the place in the batch.
+"""With a shorter side, clipping the spikes would cost most of the time that it saves."""
+_ALIGNED = 16  # A BLAS's rounding depends on alignment, so each matrix of a batch is aligned.
 
 
 def spike_count(n: int) -> int:
@@ -30,12 +27,8 @@ def spike_count(n: int) -> int:
 
 def iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
     """Orthogonalize wide matrices whose Frobenius norms are at most `scale`."""
-    count, n, m = x.shape
-    if n % _ALIGNED == m % _ALIGNED == 0:
-        return _iterate(x, scale, ops)
-    padded = x.new_zeros(count, n + -n % _ALIGNED, m + -m % _ALIGNED)
-    padded[:, :n, :m] = x
-    return _iterate(padded, scale, ops)[:, :n, :m]
+    _, n, m = x.shape
+    return _iterate(padded(x, _ALIGNED), scale, ops)[:, :n, :m]
 
 
 def _iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
@@ -49,16 +42,16 @@ def _iterate(x: Tensor, scale: float, ops: Products) -> Tensor:
         x = ops.product(ops.symmetric(r, r, alpha=next_c, beta=next_b), x, beta=next_a)
         return _direct(x, last, scale, ops)
     q = _plus_identity(_octic(r, square, first, scale, ops), first.a)
-    if x.dtype == torch.float16:  # Too narrow to go on without a restart.
+    if x.dtype == torch.float16:  # Too imprecise for a Gram step, so R is computed anew from X.
         return _direct(ops.product(q.mul_(gain), x), last, scale, ops)
     r = ops.symmetric(ops.symmetric(r, q), q)
     z = _octic(r, ops.symmetric(r, r), last, scale, ops)
-    # After rounding, the two steps commute too roughly for their product to be mirrored.
+    # After rounding, Z and Q commute only roughly, so their product is not taken as symmetric.
     return _times(ops.product(z, q, beta=last.a).mul_(gain), x, x, beta=0.0)
 
 
 def multiply_adds(n: int, m: int, dtype: torch.dtype) -> int:
-    """The work for one matrix, with each symmetric product at half price."""
+    """The work for one matrix, counting a symmetric product as half of a full one."""
     if dtype.itemsize == 2:
         long, cubic = (6, 6) if dtype == torch.float16 else (9, 5)
         return (long * n * n * m + cubic * n**3) // 2 + 6 * spike_count(n) * n * m
@@ -66,9 +59,10 @@ def multiply_adds(n: int, m: int, dtype: torch.dtype) -> int:
 
 
 def _clip_spikes(x: Tensor, scale: float) -> Tensor:
-    """Bring singular values above a twelfth of the norm down to about that.
+    """Clip the singular values at about a twelfth of the Frobenius norm.
 
-    Subspace iteration finds orthonormal rows V that span them. Then B = VX is small, and has them.
+    Subspace iteration finds orthonormal rows V that span the spikes. They are clipped in B = VX,
+    which is thin.
     """
     wide = torch.promote_types(x.dtype, torch.float32)
     v = _signs(spike_count(x.shape[1]), x.shape[1], x.device).to(wide).expand(len(x), -1, -1)
@@ -90,13 +84,13 @@ def _times(a: Tensor, b: Tensor, x: Tensor, beta: float) -> Tensor:
 
 
 def _signs(count: int, n: int, device: torch.device) -> Tensor:
-    """Rows of ±1 from a hash of each position. `fill_signs` in cpu/csrc/fast.c has the same."""
+    """Rows of ±1 from a hash of each position. They match `fill_signs` in csrc/fast.c."""
     mixed = (torch.arange(count * n, device=device) * 0x9E3779B1) & 0x7FFFFFFF
     return (((mixed * mixed) & (1 << 40)) != 0).float().view(n, count).mT * 2 - 1
 
 
 def _quintics(x: Tensor, rows: tuple[Row, ...]) -> Tensor:
-    """Direct steps on a thin matrix, where launches count for more than multiply-adds."""
+    """Direct steps on a thin matrix, where kernel launches cost more than arithmetic."""
     for a, b, c in rows:
         r = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(r, r, r, beta=b, alpha=c), x, beta=a)
@@ -106,7 +100,7 @@ def _quintics(x: Tensor, rows: tuple[Row, ...]) -> Tensor:
 def _bounded_gram(x: Tensor, scale: float, ops: Products) -> tuple[Tensor, Tensor, Tensor]:
     """R and R² of gX, and the gain g, which keeps every singular value of gX at or below 1.
 
-    Each eigenvalue has λ² − cλ ≤ ‖R² − cR‖, for any c. One near the top makes that tight.
+    Each eigenvalue has λ² − cλ ≤ ‖R² − cR‖, for any c. A c near the largest makes that tight.
     """
     floor = 0.25 / x.shape[1]  # Below the top eigenvalue of any input but zero.
     r = ops.symmetric(x, x.mT)
@@ -126,7 +120,7 @@ def _direct(x: Tensor, row: Octic, scale: float, ops: Products) -> Tensor:
 
 
 def _octic(r: Tensor, square: Tensor, row: Octic, scale: float, ops: Products) -> Tensor:
-    """Z − aI, not times `scale`. See `Octic`."""
+    """Z − aI of `Octic`. Unlike its inputs, the result is not multiplied by `scale`."""
     w, t = torch.add(square, r, alpha=-row.w), torch.add(square, r, alpha=-row.t)
     y = ops.symmetric(w, t, alpha=1 / scale, beta=row.y_w)
     f = torch.add(y, w, alpha=row.f_w).add_(t, alpha=row.f_t)
@@ -140,7 +134,7 @@ def _plus_identity(z: Tensor, a: float) -> Tensor:
 
 
 def _norm(x: Tensor) -> Tensor:
-    """Each matrix's Frobenius norm, in at least float32. Two short sums round less."""
+    """Each matrix's Frobenius norm, in at least float32. Two short sums beat one long one."""
     wide = torch.promote_types(x.dtype, torch.float32)
     by_row = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide)
     norm: Tensor = torch.linalg.vector_norm(by_row, dim=-2, keepdim=True)

@@ -1,1 +1,1 @@
-"""The updates that a back end performs, and the operands that it is given."""
+"""What every back end works on: updates, their operands, and the formats of stored tensors."""

@@ -1,9 +1,9 @@
-"""Work on long lists with no Python for each item."""
+"""List operations that run in C, since a step may handle thousands of tensors."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import compress, count, repeat
 from operator import is_
 from typing import TypeVar
@@ -15,7 +15,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def pick(items: Sequence[T], indices: Iterable[int]) -> list[T]:
-    """Not to be changed: it is the list itself where all of it is picked."""
+    """The items at `indices`. Do not change the result: it may be `items` itself."""
     if not (isinstance(items, list) and isinstance(indices, range)):
         return list(map(items.__getitem__, indices))
     if len(indices) == len(items):
@@ -25,7 +25,7 @@ def pick(items: Sequence[T], indices: Iterable[int]) -> list[T]:
 
 
 def as_range(indices: Sequence[int]) -> Sequence[int]:
-    """A range where they are consecutive, which `pick` takes faster."""
+    """Consecutive indices as a range, which `pick` handles faster. Others are returned as is."""
     span = range(indices[0], indices[-1] + 1) if indices else range(0)
     return span if list(span) == list(indices) else indices
 
@@ -42,10 +42,24 @@ def without(indices: Sequence[int], unwanted: Iterable[int]) -> Sequence[int]:
 
 
 def partition(keys: Sequence[K]) -> dict[K, Sequence[int]]:
-    """Each key, with the indices where it stands."""
+    """Maps each distinct key to the indices at which it occurs."""
     if len(set(keys)) == 1:
         return {keys[0]: range(len(keys))}
     indices = defaultdict(list)
     for index, key in enumerate(keys):
         indices[key].append(index)
     return dict(indices)
+
+
+def batched(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Lists of consecutive items whose sizes add up to at most `limit`. A larger one is alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch

@@ -1,4 +1,4 @@
-"""The noise of stochastic rounding: from a hash, so no generator is saved, shared or disturbed.
+"""The random bits of stochastic rounding. They come from a hash, so there is no RNG state.
 
 Stream 0 rounds the weight, and stream i the i-th moment. With
 
@@ -9,8 +9,8 @@ an element's 16 bits are
     mix(word + position) >> 16                      in the fused kernels,
     (word ^ mix(position mod PERIOD)) & 0xFFFF      on torch's operators.
 
-The first form would take torch ten passes over memory. The second is one short row, which is
-broadcast. In both, an element's bits are uniform, and independent between steps and streams.
+The first form would take torch's operators ten passes over memory. The second broadcasts one short
+row. In both, an element's bits are uniform, and independent between steps and streams.
 Fused kernels compute in uint32. Here the words are int32, which wraps in the same way.
 """
 
@@ -29,8 +29,8 @@ PERIOD = 4093
 """A prime, so that elements with the same noise line up in neither a row nor a column."""
 _FIRST, _SECOND = 0x7FEB352D, 0x846CA68B - 2**32
 _QUANTILES = 4096
-# The spacing doubles at a power of two, so rounding to nearest loses 1/32 of a squared spacing
-# in each octave. The mean gives that back.
+# bfloat16's spacing doubles at each power of two, which biases rounding to nearest downwards by
+# 1/32 of a squared spacing in each octave. The factors' mean lies above 1 to cancel that bias.
 _FACTOR = NormalDist(1 + 2**-14 / 32 / math.log(2), 2**-8)
 
 
@@ -44,13 +44,13 @@ def hashed_bits(noise: Noise, word: Tensor, count: int) -> Tensor:
 
 
 def periodic_bits(noise: Noise, word: Tensor, count: int, values: int = 1 << 16) -> Tensor:
-    """Integers below `values` for the first period of `count` elements."""
+    """One period of random integers below `values`, or `count` of them if that is fewer."""
     first = noise.offset % PERIOD
     return _row(word.device, values)[first : first + min(count, PERIOD)] ^ (word & values - 1)
 
 
 def periodic_factors(noise: Noise, word: Tensor, count: int) -> Tensor:
-    """Likewise, normal factors around 1 whose deviation is half of bfloat16's widest spacing.
+    """One period of normal factors around 1, whose deviation is half of bfloat16's epsilon.
 
     That is wide enough to smooth out rounding to nearest, wherever in an octave a value lies. The
     bias left is under 0.005 of a spacing, or 0.07 beside a power of two, and zero over an octave.
@@ -87,10 +87,10 @@ def _xorshift_(x: Tensor, bits: int) -> Tensor:
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
-    """To the right, with zeros coming in."""
+    """A logical right shift: zeros come in, whatever the sign."""
     if x.device.type == "npu":
-        # Ascend's AI CPU runs every shift, and a division by a number, which it takes for int64.
-        # With the low bits cleared, the quotient is exact even if it passes through float32.
+        # Ascend runs shifts, and divisions by a Python int, on its slow AI CPU. So divide by a
+        # tensor. With the low bits cleared, the quotient is exact even if computed in float32.
         shifted = (x & -(1 << bits)).floor_divide_(x.new_full((), 1 << bits))
     else:
         shifted = x >> bits

@@ -1,33 +1,32 @@
-"""What the update kernels take."""
+"""The tensors of one parameter as a kernel takes them, and questions about their memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from optim_kernels.ops.quantization import BLOCK
 
-T = TypeVar("T")
 Index = tuple[slice, ...]
-"""Ranges of a tensor's leading dimensions, each with both its ends."""
+"""Slices of a tensor's leading dimensions, each with an explicit start and stop."""
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
-"""Kernels that take addresses serve only these: a subclass may keep its data elsewhere."""
+"""The only types whose address a kernel may take: a subclass may keep its data elsewhere."""
 
 
 class Noise(NamedTuple):
-    """Where a tensor's stochastic rounding draws its bits; see `noise`."""
+    """The seed of a tensor's stochastic rounding; see `ops.noise`."""
 
     key: int
     offset: int = 0
-    """Added to each element's row-major index, so that a part draws what the whole would."""
+    """Added to each element's row-major index, so that a shard rounds as the whole tensor would."""
     as_fused: bool = False
-    """For checks: torch's operators round to the bits of the fused kernels, which is slow."""
+    """Makes the portable kernels draw the fused kernels' noise. It is slow, and only for checks."""
 
 
 class ParamShard(NamedTuple):
@@ -35,17 +34,17 @@ class ParamShard(NamedTuple):
 
     weight: Tensor
     grad: Tensor
-    """Only ever read."""
+    """No kernel writes to it."""
     step: Tensor
     """The number of updates, this one included: an int64 scalar on the weight's device."""
     moments: tuple[Tensor, ...]
-    """The rule's state, each in the weight's dtype, in float32 or in int8 codes."""
+    """The rule's state, each in the weight's dtype, in float32, or quantized to int8."""
     master: Tensor | None = None
     """The int16 remainder of a bfloat16 weight, or the float32 copy of a float16 one."""
     noise: Noise | None = None
     """Set where the bfloat16 weight and moments are rounded stochastically."""
     scales: tuple[Tensor | None, ...] = ()
-    """From the first moment to the last that is in codes, each one's scales; see `quantization`."""
+    """Each moment's block scales, or None if it is not quantized. Trailing Nones are left out."""
 
     def view(
         self,
@@ -53,7 +52,7 @@ class ParamShard(NamedTuple):
         offset: int = 0,
         view_scales: Callable[[Tensor], Tensor] | None = None,
     ) -> ParamShard:
-        """The same view of every tensor; it starts `offset` elements into this one."""
+        """Applies `view` to every tensor. The result starts `offset` elements into this shard."""
         return ParamShard(
             view(self.weight),
             view(self.grad),
@@ -66,36 +65,35 @@ class ParamShard(NamedTuple):
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        """All that an update may write."""
+        """Every tensor that an update may write to."""
         extras = (each for each in (self.master, *self.scales) if each is not None)
         return (self.weight, *self.moments, *extras)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether none of its tensors is sparse or of a subclass."""
+        return all(map(is_plain, (self.grad, *self.outputs)))
+
+    @property
+    def is_order_sensitive(self) -> bool:
+        """Whether permuting it would change the result: noise and blocks go by row-major index."""
+        return bool(self.noise or self.scales)
+
+    @property
     def row_start(self) -> int | None:
-        """The first dimension of a row of codes. None without codes."""
+        """The `quantization.row_start` of its quantized moments, or None if it has none."""
         return next((each.ndim - 1 for each in self.scales if each is not None), None)
 
     def take(self, index: Index) -> ParamShard:
-        """A box of it, which must not cut through a block."""
+        """The part at `index`, which must not cut through a quantization block."""
         shape, start = self.weight.shape, self.row_start
         offset = sum(part.start * math.prod(shape[dim + 1 :]) for dim, part in enumerate(index))
         blocks = None if start is None else itemgetter(scales_index(index, shape, start))
         return self.view(itemgetter(index), offset, blocks)
 
 
-def cut(shape: Sequence[int], limit: int, deepest: int, above: Index = ()) -> Iterator[Index]:
-    """Ranges in row-major order, down to the dimension `deepest`, where they keep blocks whole."""
-    dim = len(above)
-    inner = math.prod(shape[dim + 1 :])
-    unit = BLOCK // math.gcd(BLOCK, inner) if 0 < dim == deepest else 1
-    length = max(1, limit // inner // unit) * unit
-    for first in range(0, shape[dim], length):
-        index = (*above, slice(first, min(first + length, shape[dim])))
-        yield from cut(shape, limit, deepest, index) if inner > limit and dim < deepest else [index]
-
-
 def scales_index(index: Index, shape: Sequence[int], start: int) -> Index:
-    """Where the scales of a box of codes lie. Its rows begin at the dimension `start`."""
+    """The index of the scales for `quantized[index]`. Rows begin at the dimension `start`."""
     if len(index) <= start:
         return index
     part, inner = index[start], math.prod(shape[start + 1 :])
@@ -103,16 +101,20 @@ def scales_index(index: Index, shape: Sequence[int], start: int) -> Index:
 
 
 class StepDecision(NamedTuple):
-    """Whether to skip the step and how to clip it, as scalars on the device: nothing waits."""
+    """Whether to skip the step and how to clip it. Both stay on the device, to avoid a sync."""
 
     scale: Tensor | None = None
-    """float32 factor on every gradient: the clip, and the inverse of any loss scale."""
+    """A float32 factor on every gradient: the clip coefficient over any loss scale."""
     skip: Tensor | None = None
-    """bool; where true no bit changes. A caller that can read it for free passes None."""
+    """A bool. If it is true, the step changes nothing. None means that the step is taken."""
 
     def write(self, stored: Tensor, value: Tensor) -> None:
         """Copy `value` into `stored`, unless the step is skipped."""
         stored.copy_(value if self.skip is None else torch.where(self.skip, stored, value))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
 
 
 def outruns_storage(tensor: Tensor) -> bool:
@@ -135,19 +137,5 @@ def span(tensor: Tensor) -> int:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions, from the widest stride to the narrowest."""
+    """The tensor's dimensions, from the largest stride to the smallest."""
     return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-
-
-def chunks(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Consecutive items up to a total size of `limit`; a larger item comes alone."""
-    chunk: list[T] = []
-    total = 0
-    for item in items:
-        if chunk and total + size(item) > limit:
-            yield chunk
-            chunk, total = [], 0
-        chunk.append(item)
-        total += size(item)
-    if chunk:
-        yield chunk

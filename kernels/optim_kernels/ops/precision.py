@@ -1,4 +1,7 @@
-"""Full-precision arithmetic on tensors stored in 16 bits. Fused kernels match these bit rules."""
+"""Float32 arithmetic on tensors that are stored in 16 bits or fewer.
+
+The C and Triton kernels round exactly as the functions here do.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,15 @@ from optim_kernels.ops.quantization import decode, encode, threshold
 
 Rounding = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
+_ONE_THREAD = 1 << 15  # torch splits a longer sum between threads, so its rounding would vary.
+
 
 class Fp32View:
     """A shard in float32 (float64 stays), its gradient scaled. Change it in place, then `store`.
 
-    Where the shard needs neither widening nor a guard against a skip, these are its own tensors.
-    The first `self_skipping` of the weight and the moments need no guard: their kernel obeys it.
+    A float32 tensor is not copied, unless the step may be skipped and its old value is needed.
+    `self_skipping` counts the tensors, from the weight on through the moments, that go to an
+    operator which skips the step by itself. Those are not copied either.
     """
 
     def __init__(self, shard: ParamShard, decision: StepDecision, self_skipping: int = 0) -> None:
@@ -38,7 +44,7 @@ class Fp32View:
 
     @property
     def weight(self) -> Tensor:
-        """Read on first use, so that a pass over the moments alone leaves the weight be."""
+        """Converted on first use, so that a pass over the moments alone does not read it."""
         if self._weight is None:
             weight, master = self._shard.weight, self._shard.master
             self._weight = self._widen(weight) if master is None else join_master(weight, master)
@@ -66,13 +72,13 @@ class Fp32View:
             if scale is None:
                 self._grad = grad.to(self._dtype)
             elif grad.itemsize == 2 and (scale.dtype, scale.device) == (self._dtype, grad.device):
-                self._grad = grad * scale.view((1,) * grad.ndim)  # With dimensions, it widens too.
+                self._grad = grad * scale.view((1,) * grad.ndim)  # A 0-d scale would not upcast.
             else:
                 self._grad = grad.to(self._dtype) * scale
         return self._grad
 
     def shrink_weight(self, factor: float | Tensor) -> None:
-        """Multiply the weight, in the pass that widens it if that is yet to come."""
+        """Multiply the weight by `factor`, in the same pass as its upcast where possible."""
         stored = self._shard.weight
         is_narrow = self._weight is None and self._shard.master is None and stored.itemsize == 2
         if is_narrow and not isinstance(factor, Tensor):
@@ -81,15 +87,15 @@ class Fp32View:
             self.weight.mul_(factor)
 
     def store_moments(self, jitter: bool = False) -> None:
-        """With `jitter`, stochastic rounding is `round_with_jitter`."""
+        """Write the moments back. `jitter` picks `round_with_jitter` for stochastic rounding."""
         shard = self._shard
         moments = zip_longest(shard.moments, shard.scales, self.moments)
         for stream, (moment, scales, value) in enumerate(moments, 1):
             if scales is None:
                 self._write(moment, value, stream, jitter)
             else:
-                new_codes, new_scales = encode(value, scales, threshold(shard.step))
-                StepDecision(skip=self._skip).write(moment, new_codes)
+                quantized, new_scales = encode(value, scales, threshold(shard.step))
+                StepDecision(skip=self._skip).write(moment, quantized)
                 StepDecision(skip=self._skip).write(scales, new_scales)
 
     def store(self, jitter: bool = False) -> None:
@@ -116,7 +122,7 @@ class Fp32View:
             stored.copy_(value)
         else:
             value = value.to(stored.dtype)
-            if stored.dtype == torch.int16:  # Ascend would select among those on its AI CPU.
+            if stored.dtype == torch.int16:  # Ascend runs `where` on int16 on its slow AI CPU.
                 stored, value = (each.unsqueeze(-1).view(torch.int8) for each in (stored, value))
             torch.where(self._skip, stored, value, out=stored)
 
@@ -124,7 +130,7 @@ class Fp32View:
         self, stored: Tensor, value: Tensor, stream: int, jitter: bool
     ) -> None:
         rounding, row = self._rounding(stream, jitter)
-        # Where the kernel obeyed a skip, the value is the stored one, and rounds to itself.
+        # If the operator skipped the step itself, `value` is unchanged and rounds to `stored`.
         skip = self._skip if stream >= self._self_skipping else None
         dense = stored.contiguous()
         for target, part in zip(_rows(dense, len(row)), _rows(value, len(row)), strict=True):
@@ -137,7 +143,7 @@ class Fp32View:
             stored.copy_(dense)
 
     def _rounding(self, stream: int, jitter: bool) -> tuple[Rounding, Tensor]:
-        """How to round a stream, and the row of noise that repeats along its elements."""
+        """The rounding function for a tensor, and the row of noise that repeats along it."""
         shard, count = self._shard, max(self.shape.numel(), 1)
         assert shard.noise is not None
         if self._words is None:
@@ -154,7 +160,7 @@ class Fp32View:
 
 
 def join_master(weight: Tensor, master: Tensor) -> Tensor:
-    """The float32 weight. A weight that was loaded or edited since the last step wins."""
+    """The float32 weight. If `weight` was edited since the last step, it overrides `master`."""
     wide = weight.float()
     if weight.dtype == torch.float16:
         return torch.where(master.half() == weight, master, wide)
@@ -165,7 +171,7 @@ def join_master(weight: Tensor, master: Tensor) -> Tensor:
 
 
 def split_master(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The nearest 16-bit weight (bfloat16 ties round away from zero), and what restores `value`."""
+    """The nearest 16-bit weight (bfloat16 ties round away from zero), and its master."""
     if dtype == torch.float16:
         return value.half(), value
     bits = _bits(value)
@@ -174,19 +180,34 @@ def split_master(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def round_stochastically(value: Tensor, bits: Tensor, out: Tensor | None = None) -> Tensor:
-    """To bfloat16, away from zero with the probability that leaves no bias."""
+    """Round to bfloat16, up or down at random, so that the mean is `value`."""
     rounded = _high_halves(value.view(torch.int32) + bits)
-    # The carry takes a GPU's NaN, 0x7FFFFFFF, to −0. This term restores it, and moves no number.
+    # Adding the bits turns a GPU's NaN, 0x7FFFFFFF, into −0. This term restores the NaN, and is
+    # too small to change any other value.
     return torch.add(rounded, _high_halves(value), alpha=2**-20, out=out)
 
 
 def round_with_jitter(value: Tensor, factors: Tensor, out: Tensor | None = None) -> Tensor:
-    """To bfloat16 in a third of the bytes, but with noise even where a value has not changed.
+    """Round to the nearest bfloat16 after multiplying by `noise.periodic_factors`.
 
-    So it suits only a moving average, which forgets that noise. See `noise.periodic_factors`.
+    That moves a third of the bytes of `round_stochastically`, but adds noise even to a value that
+    has not changed. So it suits only a moving average, in which old noise decays.
     """
     out = value.new_empty(value.shape, dtype=torch.bfloat16) if out is None else out
     return torch.mul(value, factors, out=out)
+
+
+def wide_sum(terms: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """A sum that does not depend on the thread count, in float64 where the device has that.
+
+    The summed dimensions are kept with size 1, unless all dimensions are summed.
+    """
+    if terms.ndim - 1 in dims and terms.ndim > 1 and terms.shape[-1] <= _ONE_THREAD:
+        terms = terms.sum(-1, keepdim=True)
+    dtype = torch.float64 if terms.device.type in ("cpu", "cuda") else terms.dtype
+    if len(dims) == terms.ndim:
+        return terms.sum(dtype=dtype)
+    return terms.sum(dims, keepdim=True, dtype=dtype) if dims else terms.to(dtype, copy=True)
 
 
 def _high_halves(words: Tensor) -> Tensor:
@@ -194,7 +215,7 @@ def _high_halves(words: Tensor) -> Tensor:
 
 
 def _rows(tensor: Tensor, length: int) -> list[Tensor]:
-    """Its elements in row-major order: a matrix of whole rows, then a shorter row if any remain."""
+    """The elements as a matrix with rows of `length`, then one shorter row if any remain."""
     flat = tensor.contiguous().view(-1)
     whole = len(flat) - len(flat) % length
     parts = flat[:whole].view(-1, length), flat[whole:].unsqueeze(0)
@@ -202,5 +223,5 @@ def _rows(tensor: Tensor, length: int) -> list[Tensor]:
 
 
 def _bits(value: Tensor) -> Tensor:
-    """A copy in int32, where NaN is the one that stays NaN whatever is added to its low half."""
+    """The bits as int32, with each NaN replaced by one that survives a carry from the low half."""
     return value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)

@@ -1,12 +1,12 @@
-"""Moments in about one byte each: int8 codes, and a bfloat16 scale for each block of 32.
+"""8-bit state: a moment as int8 values, with a bfloat16 scale for each block of 32.
 
-Blocks restart at each row, so a shard of whole rows has the bits that the whole would. The sign of
-a block's scale a says how its codes q are read, so no rule has to say what its moments are:
+Blocks restart at each row, so a shard of whole rows is quantized as the whole tensor would be. The
+sign of a block's scale a says how to read its quantized values q, so a rule need not declare it:
 
     a ≥ 0    x = a·q/(254 − |q|), which is finest near zero (arXiv 2602.23349)
     a < 0    x = (a·(q + 128)/255)², for a block with no negative element, such as a second moment
 
-Fused kernels match these rules.
+The C and Triton kernels use the same formulas.
 """
 
 from __future__ import annotations
@@ -19,41 +19,46 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 BLOCK = 32
-PIECE_ELEMENTS = 1 << 19
-"""How much is decoded at once, which holds a step's temporaries under 64 MiB."""
+CHUNK_ELEMENTS = 1 << 19
+"""The most elements that are dequantized at once, which keeps temporaries under 64 MiB."""
 
-SMALLEST, LARGEST = 2.0**-100, 2.0**118  # So that no quotient or product overflows.
+SMALLEST, LARGEST = 2.0**-100, 2.0**118  # Bounds on a scale, so that no formula overflows.
 
 
 def row_start(shape: Sequence[int]) -> int:
-    """A row is the last dimension; where that is short, as in a kernel, all but the first."""
+    """The first dimension of a row.
+
+    A row is the last dimension. If that is shorter than a block, as in a convolution's weight, a
+    row is all dimensions but the first.
+    """
     return len(shape) - 1 if shape[-1] >= BLOCK else 1
 
 
-def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    start = row_start(shape)
+def scales_shape(shape: Sequence[int], start: int | None = None) -> tuple[int, ...]:
+    """For a shard, `start` is the `row_start` of the whole tensor."""
+    start = row_start(shape) if start is None else start
     return (*shape[:start], -(-math.prod(shape[start:]) // BLOCK))
 
 
 def threshold(step: float | Tensor) -> float | Tensor:
-    """What is added to a code before it is rounded down, in (0, 1).
+    """The dither of this step: a number in (0, 1) that is added before rounding down.
 
-    Rounding to nearest would stall a moment that changes by under half a code. These multiples of
-    the golden ratio fill the interval evenly over the steps, so on average it moves as it should,
-    with less noise than random bits give and no dependence on an element's position.
+    Rounded to nearest, a slowly changing moment would return to the same value at every step. These
+    multiples of the golden ratio cover the interval evenly over the steps, with less noise than
+    random numbers, and do not depend on an element's position.
     """
     return (step % 4096 * 2531 % 4096 + 0.5) / 4096
 
 
-def decode(codes: Tensor, scales: Tensor) -> Tensor:
-    q, a = _blocks(codes.float(), scales), scales.float().unsqueeze(-1)
+def decode(quantized: Tensor, scales: Tensor) -> Tensor:
+    q, a = _blocks(quantized.float(), scales), scales.float().unsqueeze(-1)
     roots = (q + 128).mul_(a / 255).square_()
     signed = (q / (254 - q.abs())).mul_(a)
-    return _unblocked(torch.where(a < 0, roots, signed, out=roots), codes.shape)
+    return _unblocked(torch.where(a < 0, roots, signed, out=roots), quantized.shape)
 
 
 def encode(values: Tensor, scales_like: Tensor, offset: float | Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and the scales. `offset` is a `threshold`, or 0.5 for the nearest code."""
+    """The int8 values and their scales. `offset` is a `threshold`, or 0.5 to round to nearest."""
     x = _blocks(values.float(), scales_like)
     is_signed = (x < 0).any(-1, keepdim=True)
     size = x.abs().nan_to_num_(LARGEST).clamp_max_(LARGEST)
@@ -68,7 +73,7 @@ def encode(values: Tensor, scales_like: Tensor, offset: float | Tensor) -> tuple
 
 
 def _rounded_up(peaks: Tensor) -> Tensor:
-    """To bfloat16. The few last bits do not count, or decoding would push a scale up a notch."""
+    """Up to bfloat16. The last 4 bits are ignored, or a round trip could enlarge a scale."""
     return ((peaks.view(torch.int32) + 0xFFF0) & -0x10000).view(torch.float32)
 
 

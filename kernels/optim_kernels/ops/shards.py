@@ -1,4 +1,4 @@
-"""Many shards or jobs at once: one list for each field, so that none needs its own object."""
+"""Lists of shards and of matrix jobs, stored as one list a field to save an object a tensor."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ K = TypeVar("K")
 Tensors = list[Tensor | None]
 
 _LACKING: Any = object()
-"""Fills the lists of moments for a shard that has fewer than others. A None there is a mistake."""
+"""Pads the moments of a shard that has fewer than others. A None there is a user's mistake."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shards(Sequence[ParamShard]):
-    """The fields of `ParamShard`. None stands for what a shard lacks, or for what all do."""
+    """A sequence of `ParamShard`, with one list for each field.
+
+    An entry is None where that shard lacks the field. A whole list is None where all shards do.
+    """
 
     weights: list[Tensor]
     grads: list[Tensor]
@@ -38,21 +41,19 @@ class Shards(Sequence[ParamShard]):
     def of(cls, shards: Sequence[ParamShard]) -> Shards:
         if isinstance(shards, Shards):
             return shards
-        fields = ([shard[place] for shard in shards] for place in range(len(ParamShard._fields)))
-        weights, grads, steps, moments, masters, noises, scales = fields
         return cls(
-            weights,  # type: ignore[arg-type]
-            grads,  # type: ignore[arg-type]
-            steps,  # type: ignore[arg-type]
-            moments_by_place(moments),  # type: ignore[arg-type]
-            _unless_empty(masters),
-            _unless_empty(noises),
-            transposed(scales),  # type: ignore[arg-type]
+            [shard.weight for shard in shards],
+            [shard.grad for shard in shards],
+            [shard.step for shard in shards],
+            moments_by_place(shard.moments for shard in shards),
+            _unless_empty([shard.master for shard in shards]),
+            _unless_empty([shard.noise for shard in shards]),
+            transposed(shard.scales for shard in shards),
         )
 
     @classmethod
     def joined(cls, parts: Sequence[Shards]) -> Shards:
-        """One after the other."""
+        """The concatenation of `parts`."""
         if len(parts) == 1:
             return parts[0]
 
@@ -90,7 +91,7 @@ class Shards(Sequence[ParamShard]):
         return ([shard.moments[-1] for shard in self],)
 
     def with_state(self, change: Callable[[list[Any]], list[Any]]) -> Shards:
-        """With each list of the state put through `change`."""
+        """A copy with `change` applied to each list of optimizer state."""
         moments, scales = tuple(map(change, self.moments)), tuple(map(change, self.scales))
         masters = self.masters and change(self.masters)
         return replace(
@@ -98,7 +99,7 @@ class Shards(Sequence[ParamShard]):
         )
 
     def views_of(self, batch: Tensor) -> Sequence[Tensor]:
-        """A batch's elements in row-major order, dealt out in the shapes of the weights."""
+        """Splits a batch, in row-major order, into one tensor shaped like each weight."""
         shapes = list(map(attrgetter("shape"), self.weights))
         if set(shapes) == {batch.shape[1:]}:
             return batch.contiguous().unbind()
@@ -131,7 +132,7 @@ class Shards(Sequence[ParamShard]):
 
 @dataclass(frozen=True, eq=False)
 class MatrixJobs(Sequence[MatrixJob]):
-    """The fields of `MatrixJob`."""
+    """A sequence of `MatrixJob`, with one list for each field."""
 
     shards: Shards
     updates: Sequence[Update]
@@ -156,7 +157,7 @@ class MatrixJobs(Sequence[MatrixJob]):
         return [(self.updates[each[0]], each) for each in indices]
 
     def keys(self, key: Callable[[Update], K]) -> list[K]:
-        """For each job, a function of its update. It is called once for each update."""
+        """`key(job.update)` for each job, with one call for each distinct update."""
         known = {id(update): key(update) for update, _ in self.by_update()}
         return list(map(known.__getitem__, map(id, self.updates)))
 
@@ -171,7 +172,7 @@ class MatrixJobs(Sequence[MatrixJob]):
 
 
 def transposed(rows: Iterable[Sequence[Tensor | None]]) -> tuple[Tensors, ...]:
-    """One list for each place, from one row for each shard. Short rows end in None."""
+    """Turns one row for each shard into one list for each position, padded with None."""
     return tuple(map(list, zip_longest(*rows)))
 
 

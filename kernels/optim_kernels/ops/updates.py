@@ -1,6 +1,6 @@
 """What a back end is asked to do: a rule's direction, and the step along it.
 
-A rate is a float, or a scalar tensor on the weights' device that no kernel reads on the host.
+A learning rate is a float, or a scalar tensor on the weights' device, which is never synced.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from optim_kernels.ops.precision import Fp32View
 Scalar = float | Tensor
 
 
-# The settings of the fused kernels. `l2` times the weight is added to the gradient. Each kernel
-# also keeps the average of the weights, which follows the moments that are listed here.
+# The settings of the fused kernels. `l2` times the weight is added to the gradient. If a weight
+# average is kept, it is one more moment, after those that each class lists.
 
 
 class Adam(NamedTuple):
-    """Moments: m and v. The kernels also cover both kinds of decoupled decay."""
+    """Moments: m and v. The kernels also apply decoupled weight decay, plain or cautious."""
 
     beta1: float
     beta2: float
@@ -33,7 +33,7 @@ class Adam(NamedTuple):
 
 
 class Sgd(NamedTuple):
-    """Moments: the buffer, or none."""
+    """Moments: the momentum buffer, or none."""
 
     momentum: float
     nesterov: bool
@@ -48,14 +48,14 @@ class Adagrad(NamedTuple):
 
 
 class Lion(NamedTuple):
-    """Moments: m. The kernels also cover both kinds of decoupled decay."""
+    """Moments: m. The kernels also apply decoupled weight decay, plain or cautious."""
 
     beta1: float
     beta2: float
 
 
 class Lamb(NamedTuple):
-    """Moments: m and v. It takes two passes; see `trust_ratio`."""
+    """Moments: m and v. One pass measures the weight w and Adam's update a, and a second steps."""
 
     beta1: float
     beta2: float
@@ -66,7 +66,7 @@ class Lamb(NamedTuple):
 
 
 class Muon(NamedTuple):
-    """Moments: the buffer."""
+    """Moments: the momentum buffer."""
 
     momentum: float
     nesterov: bool
@@ -79,15 +79,15 @@ class Update(NamedTuple):
     """One group's step: w ← w(1 − lr·weight_decay) − lr·u."""
 
     name: str
-    """What `Backend.ran` counts it as."""
+    """The operation's name in `Backend.ran`."""
     direction: Callable[[Fp32View], Tensor]
     """Advances the moments and returns u."""
     lr: Scalar
     weight_decay: float = 0.0
     cautious: bool = False
-    """An element decays only where u·w ≥ 0."""
+    """Whether weight decay applies only to the elements where u·w ≥ 0."""
     ema_decay: float | None = None
-    """If set, the last moment is an average of the weights, in float32 or in their float64."""
+    """If set, the last moment is the weight average: float32, or float64 for float64 weights."""
     fused: Fused | None = None
     """If set, a back end may run this kernel in place of `direction`."""
     ema_warmup: bool = True
@@ -99,7 +99,7 @@ class Update(NamedTuple):
 
     @property
     def jitters(self) -> bool:
-        """Whether the moments forget soon enough for `precision.round_with_jitter`."""
+        """Whether the moments decay fast enough for `precision.round_with_jitter`."""
         return isinstance(self.fused, Adam) and max(self.fused.beta1, self.fused.beta2) <= 0.999
 
     def split_moments(self, shard: ParamShard) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
@@ -112,24 +112,24 @@ class Update(NamedTuple):
             self.descend(p, self.direction(p))
 
     def descend(self, p: Fp32View, direction: Tensor, scale: float = 1.0) -> None:
-        shrink, rate = 1 - self.lr * self.weight_decay, self.lr * scale
+        shrink, lr = 1 - self.lr * self.weight_decay, self.lr * scale
         if self.weight_decay and not self.cautious:
             p.shrink_weight(shrink)
         w = p.weight
         if self.weight_decay and self.cautious:
             torch.where(direction * w >= 0, w * shrink, w, out=w)
-        if isinstance(rate, Tensor):
-            w.addcmul_(direction.to(w.dtype), rate, value=-1)
+        if isinstance(lr, Tensor):
+            w.addcmul_(direction.to(w.dtype), lr, value=-1)
         else:
-            w.sub_(direction, alpha=rate)
+            w.sub_(direction, alpha=lr)
 
     @contextmanager
     def averaging(self, views: Sequence[Fp32View]) -> Iterator[None]:
-        """Around update k: s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k))."""
+        """Wraps update k, then sets s ← d·s + (1−d)·w with d = min(ema_decay, (1+k)/(10+k))."""
         if self.ema_decay is None:
             yield
             return
-        for p in views:  # s starts from the weights as they are now, not as at the build.
+        for p in views:  # The average starts at the first update, so it sees loaded weights.
             if isinstance(p.step, Tensor) or p.step == 1:
                 p.moments[-1].add_(p.weight * (p.step == 1))
         yield
@@ -144,6 +144,13 @@ class MatrixJob(NamedTuple):
     shard: ParamShard
     update: Update
     scale: float
+
+
+def trust_ratios(lamb: Lamb, squares: Tensor) -> Tensor:
+    """From rows of ‖w‖² and ‖a‖²: min(‖w‖, cap)/(‖a‖ + eps), or 1 where either norm is 0."""
+    w_norm, a_norm = squares.sqrt().unbind(1)
+    trust = w_norm.clamp_max(lamb.max_weight_norm) / (a_norm + lamb.eps)
+    return torch.where((w_norm > 0) & (a_norm > 0), trust, 1.0)
 
 
 def debias(beta: float, step: Scalar) -> Scalar:

@@ -1,6 +1,6 @@
-"""The self-check's cases: every fused kernel, and each format and layout that one tells apart.
+"""The self-check's cases: every fused kernel, in each format and layout that it treats apart.
 
-To check a new elementwise kernel, list it in `_updates` and state it in `_expected_direction`.
+To check a new elementwise kernel, add it to `_updates`, and its formula to `expected_direction`.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.portable.trust_ratio import trust_ratios
 from optim_kernels.newton_schulz.coefficients import resolve
-from optim_kernels.newton_schulz.iteration import Recipe
+from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View, join_master, split_master
 from optim_kernels.ops.quantization import encode, scales_shape
@@ -32,6 +31,7 @@ from optim_kernels.ops.updates import (
     Sgd,
     Update,
     debias,
+    trust_ratios,
 )
 
 _CPU = torch.device("cpu")
@@ -47,16 +47,17 @@ _FORMATS = (
     (torch.bfloat16, torch.bfloat16, "stochastic"),
 )
 _NOISE = 0xC0FFEE42, 2**32 - 100
-_SIZES = (264, 259)  # With and without whole vectors.
-_LONG = 17000  # More than one program's share.
-_CODED_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
+_SIZES = (264, 259)  # One size takes the aligned variant of a kernel, and one does not.
+_LONG = 17000  # More elements than one Triton program covers.
+_ALSO_IN_INT8 = ("Adam with an average", "Lion", "Muon")
+_INT8_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
 _SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
 
 
 class Case(NamedTuple):
     name: str
     kernels: tuple[str, ...]
-    """The suspects, by their keys in `Backend.failed`, with the cheapest to lose first."""
+    """The keys in `Backend.failed` of the kernels that may be at fault, least important first."""
     run: Callable[[Backend], Results]
     tolerance: float | None = None
 
@@ -66,11 +67,9 @@ def cases() -> Iterator[Case]:
     for name, (update, moments) in _updates().items():
         is_muon = isinstance(update.fused, Muon)
         kernels = ("muon_direction", "muon_descend") if is_muon else (update.name,)
-        for coded in (
-            (False, True) if name in ("Adam with an average", "Lion", "Muon") else (False,)
-        ):
-            title = f"{name}, in int8," if coded else name
-            step = functools.partial(_step, update, moments, coded)
+        for int8 in (False, True) if name in _ALSO_IN_INT8 else (False,):
+            title = f"{name}, in int8," if int8 else name
+            step = functools.partial(_step, update, moments, int8)
             yield Case(title, kernels, functools.partial(step, False))
             yield Case(f"a skipped step of {title}", kernels, functools.partial(step, True), 0.0)
     yield Case("stochastic rounding on torch's operators", ("rounding",), _roundings)
@@ -82,10 +81,10 @@ def cases() -> Iterator[Case]:
 
 
 def _updates() -> dict[str, tuple[Update, int]]:
-    """Each with the rule's number of moments. Large settings make a fault show in 16 bits."""
+    """Each update, with its number of moments. Large settings make a fault visible in 16 bits."""
 
     def update(fused: Fused, **options: Any) -> Update:
-        direction = functools.partial(_expected_direction, fused)
+        direction = functools.partial(expected_direction, fused)
         return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
 
     fixed_average = {"ema_decay": 0.7, "ema_warmup": False}
@@ -111,8 +110,8 @@ def _updates() -> dict[str, tuple[Update, int]]:
     }
 
 
-def _expected_direction(fused: Fused, p: Fp32View) -> Tensor:
-    """The check's own statement of what each kernel computes: this package knows no rules."""
+def expected_direction(fused: Fused, p: Fp32View) -> Tensor:
+    """The formula of each fused kernel. The rules cannot supply it: they import this package."""
     assert not isinstance(fused, Lamb), "its passes state their own formula"
     if isinstance(fused, Lion):
         direction = p.moments[0].lerp(p.grad, 1 - fused.beta1).sign()
@@ -149,16 +148,16 @@ def _norms(backend: Backend) -> Results:
     return results
 
 
-def _step(update: Update, moments: int, coded: bool, skip: bool, backend: Backend) -> Results:
+def _step(update: Update, moments: int, int8: bool, skip: bool, backend: Backend) -> Results:
     device, sample = backend.device, _sampler()
-    *sizes, long = _CODED_SHAPES if coded else [(size,) for size in (*_SIZES, _LONG)]
+    *sizes, long = _INT8_SHAPES if int8 else [(size,) for size in (*_SIZES, _LONG)]
     kinds = [(size, *form) for form in _FORMATS for size in sizes] + [(long, *_FORMATS[0])]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
     shards = [
         _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
     ]
-    if coded:
-        shards = [_in_codes(shard, moments, sample) for shard in shards]
+    if int8:
+        shards = [_quantized(shard, moments, sample) for shard in shards]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
     decision = StepDecision(scale, scale.isnan())
     directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
@@ -214,17 +213,17 @@ def _shard(
     )
 
 
-def _in_codes(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> ParamShard:
-    """The first moment has both signs, and the second has one."""
+def _quantized(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> ParamShard:
+    """The shard with `count` quantized moments: the first signed, the second non-negative."""
     shape, device = shard.weight.shape, shard.weight.device
     like = torch.empty(scales_shape(shape), device=_CPU)
     pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
-    codes, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
-    return shard._replace(moments=(*codes, *shard.moments[count:]), scales=tuple(scales))
+    values, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
+    return shard._replace(moments=(*values, *shard.moments[count:]), scales=tuple(scales))
 
 
 def _roundings(backend: Backend) -> Results:
-    """With the noise that a real step takes there, where `_step` takes the fused kernels'."""
+    """Rounds with the portable kernels' own noise. `_step` uses the fused kernels' noise."""
     form = torch.bfloat16, torch.bfloat16, "stochastic"
     shard = _shard(_sampler(), backend.device, 1, False, 7, (_LONG,), *form)
     p = Fp32View(shard._replace(noise=Noise(*_NOISE)), StepDecision())
@@ -252,11 +251,11 @@ def _symmetric_products(backend: Backend) -> Results:
 
 def _newton_schulz(backend: Backend) -> Results:
     """In the dtype that the back end chooses, on matrices of very different scales."""
-    sample, recipe = _sampler(), Recipe(resolve("default", 5))
+    sample, ns = _sampler(), NewtonSchulz(resolve("default", 5))
     results = {}
     for rows, cols in ((32, 96), (75, 21), (35, 35)):
         batch = torch.stack([sample(rows, cols) * scale for scale in (1e-12, 0.0, 1e12)])
-        results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), recipe)
+        results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), ns)
     return results
 
 
@@ -264,5 +263,5 @@ def _faint_rows(backend: Backend) -> Results:
     """At norm 1 all rows but the first are subnormal in float16, as much of a large matrix is."""
     batch = _sampler()(1, 32, 1024)
     batch[:, 1:] *= 2e-3
-    recipe = Recipe(resolve("default", 5))
-    return {"a matrix with faint rows": backend.orthogonalize(batch.to(backend.device), recipe)}
+    ns = NewtonSchulz(resolve("default", 5))
+    return {"a matrix with faint rows": backend.orthogonalize(batch.to(backend.device), ns)}

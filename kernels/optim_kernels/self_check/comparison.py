@@ -1,7 +1,7 @@
-"""Before a back end serves an accelerator, it must agree there with the portable one on the CPU.
+"""Before a back end runs on an accelerator, it must agree with the portable one on the CPU.
 
-A kernel that does not is retired: the back end goes on without it. Where that is no cure, the
-portable back end takes over, unless it is wrong on the device too.
+A kernel that disagrees is retired: the back end uses the portable kernel in its place. If that does
+not help, the whole portable back end takes over, unless it too is wrong on the device.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.selection import BackendUnavailable
+from optim_kernels.errors import BackendUnavailable
 from optim_kernels.self_check.cases import Case, Results, cases
 
 _DISAGREES = "disagrees with the portable kernel on the CPU about"
 
 
 def checked(kind: type[Backend], device: torch.device) -> Backend:
-    """A new back end, less the kernels that fail on this device. The check runs once a process."""
+    """A new back end without the kernels that fail on `device`. The check runs once a process."""
     device = torch.empty(0, device=device).device  # With the index that its tensors have.
     failed = _failures(kind, device)  # type: ignore[arg-type]
     if isinstance(failed, str):
@@ -59,7 +59,7 @@ def _failures(kind: type[Backend], device: torch.device) -> dict[str, str] | str
 
 
 def _refuse_if_portable_is_wrong(device: torch.device, reference: Backend) -> None:
-    """A case that does not run proves nothing: a step that needs it raises by itself."""
+    """Raises if a result is wrong. A missing operator is no error until a step needs it."""
     for case in cases():
         fault = _fault(case, case.run(reference), Backend, device, {})
         if fault and fault.startswith(_DISAGREES):
@@ -99,7 +99,7 @@ def agree(actual: Tensor, expected: Tensor, tolerance: float | None) -> bool:
     if actual.shape != expected.shape:
         return False
     if tolerance is None and expected.itemsize <= 2:
-        # Other arithmetic tips few roundings; a wrong rounding rule or hash tips a third or more.
+        # Reordered arithmetic changes few elements. A wrong rounding changes a third or more.
         if (actual != expected).sum() > 0.05 * expected.numel():
             return False
         tolerance = 2 * torch.finfo(expected.dtype).eps if expected.itemsize == 2 else 3 / 127

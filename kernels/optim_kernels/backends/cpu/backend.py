@@ -1,4 +1,4 @@
-"""Sends float32 and 16-bit work to the native kernels, and the rest to the portable ones."""
+"""Sends float32 and 16-bit tensors to the C kernels, and all others to the portable kernels."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from optim_kernels.backends.addresses import check_storage, interleaved
 from optim_kernels.backends.cpu import tables
 from optim_kernels.backends.cpu.batches import Batch, BatchRunner
-from optim_kernels.backends.cpu.library import open_library
+from optim_kernels.backends.cpu.library import open_library, widest_instruction_set
 from optim_kernels.backends.cpu.tables import doubles
 from optim_kernels.backends.portable.backend import Backend, suits_amx
-from optim_kernels.newton_schulz.iteration import Recipe, is_fast
-from optim_kernels.ops.addresses import check_storage, interleaved
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast
 from optim_kernels.ops.columns import repeated
 from optim_kernels.ops.lists import pick, where_none, without
 from optim_kernels.ops.operands import ParamShard, StepDecision
@@ -27,25 +27,22 @@ from optim_kernels.ops.shards import MatrixJobs, Shards
 from optim_kernels.ops.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Sgd, Update
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
-"""Runs a kernel, given which shards the table's rows stand for."""
+"""Runs a kernel, given the indices of some shards and the table of their rows."""
 Written = Callable[[ParamShard], Sequence[Tensor]]
+"""The tensors of a shard that a kernel writes to."""
 
-_MUON_FIELDS, _MUON_SCALE = 9, 5
+_MUON_FIELDS, _MUON_SCALE = 9, 5  # The length of `Muon` in csrc/updates.h, and its scale's index.
 
 
 class CpuBackend(Backend):
-    """No result depends on the thread count, the rest of the batch or alignment."""
+    """No result depends on the thread count, on the other tensors in a batch, or on alignment."""
 
-    def __init__(self, device: torch.device, instruction_set: str) -> None:
+    def __init__(self, device: torch.device, instruction_set: str | None = None) -> None:
         super().__init__(device)
+        instruction_set = instruction_set or widest_instruction_set()
         self.name = f"cpu/{instruction_set}"
-        self._instruction_set = instruction_set
         self._native = open_library(instruction_set)
         self._runner = BatchRunner(self._native)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return type(self), (self.device, self._instruction_set), state
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         total, odd = self._sum_squares(tensors)
@@ -127,33 +124,30 @@ class CpuBackend(Backend):
         jobs: Sequence[MatrixJob],
         rows: int,
         cols: int,
-        recipe: Recipe,
+        ns: NewtonSchulz,
         decision: StepDecision,
     ) -> None:
         if decision.skip or not jobs:
             return
         jobs = MatrixJobs.of(jobs)
         shards, averages = jobs.shards, jobs.updates[0].averages
-        # Packing goes by tiles, which would cut through blocks of codes.
-        is_packed = _is_plain_muon(jobs) and not shards.scales
-        if not (is_packed and self._iterates(recipe, rows, cols)):
-            super().muon(jobs, rows, cols, recipe, decision)
-            return
-        table = tables.shard_table(shards, averages)
-        if any(size % (rows * cols) for size in set(table.sizes)):
-            super().muon(jobs, rows, cols, recipe, decision)
+        # The fused kernel reads tiles, which would cut through quantization blocks.
+        fuses = _is_plain_muon(jobs) and not shards.scales and self._iterates(ns, rows, cols)
+        table = tables.shard_table(shards, averages) if fuses else None
+        if table is None or any(size % (rows * cols) for size in set(table.sizes)):
+            super().muon(jobs, rows, cols, ns, decision)
             return
         if table.taken:
             fused = jobs.select(table.taken)
             places = _places(pick(table.sizes, table.taken), rows * cols)
             rules = _muon_rules(fused, decision)
             arrays = ctypes.addressof(table.rows), rules.buffer_info()[0], places.buffer_info()[0]
-            self._run_batch(Batch(len(places) // 2, rows, cols, None, *arrays), recipe)
+            self._run_batch(Batch(len(places) // 2, rows, cols, None, *arrays), ns)
             increment_version(fused.shards.weights)
             self._count("muon_direction", len(fused))
             self._count("muon_descend", len(fused))
         if table.left:
-            super().muon(jobs.select(table.left), rows, cols, recipe, decision)
+            super().muon(jobs.select(table.left), rows, cols, ns, decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
@@ -181,7 +175,7 @@ class CpuBackend(Backend):
         jobs = MatrixJobs.of(jobs)
         for update, chosen in jobs.by_update():
             some, moves = jobs.select(chosen), pick(updates, chosen)
-            # The descent reads neither gradient nor momentum, so theirs need not be usable.
+            # This pass reads neither gradient nor momentum, so the weights stand in for both.
             weights, average = some.shards.weights, some.shards.averages(update)
             moments: Any = weights, moves, *average
             shards = replace(some.shards, grads=weights, moments=moments, scales=())
@@ -189,19 +183,19 @@ class CpuBackend(Backend):
                 super().muon_descend(some.select(left), pick(moves, left), decision)
         increment_version(jobs.shards.weights)
 
-    def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
+    def orthogonalize(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
         count, rows, cols = batch.shape
-        if not (tables.is_float32(batch) and self._iterates(recipe, rows, cols)):
-            return super().orthogonalize(batch, recipe)
-        self._run_batch(Batch(count, rows, cols, batch.data_ptr()), recipe)
+        if not (tables.is_float32(batch) and self._iterates(ns, rows, cols)):
+            return super().orthogonalize(batch, ns)
+        self._run_batch(Batch(count, rows, cols, batch.data_ptr()), ns)
         increment_version(batch)
-        return batch.to(self.ns_dtype(recipe, rows, cols))
+        return batch.to(self.ns_dtype(ns, rows, cols))
 
-    def _iterates(self, recipe: Recipe, rows: int, cols: int) -> bool:
+    def _iterates(self, ns: NewtonSchulz, rows: int, cols: int) -> bool:
         """Whether the native Newton-Schulz takes such a matrix."""
-        dtype = self.ns_dtype(recipe, rows, cols)
+        dtype = self.ns_dtype(ns, rows, cols)
         if dtype == torch.bfloat16:
-            return not (is_fast(recipe, rows, cols) or suits_amx(rows, cols))
+            return not (is_fast(ns, rows, cols) or suits_amx(rows, cols))
         return dtype == torch.float32
 
     def _count(self, operation: str, count: int) -> None:
@@ -209,7 +203,7 @@ class CpuBackend(Backend):
             self.ran[operation, self.name] += count
 
     def _sum_squares(self, tensors: Sequence[Tensor]) -> tuple[float, list[Tensor]]:
-        """Over the tensors that native code takes as they are; the others are returned."""
+        """The sum of squares of the tensors that the C kernel can take, and the other tensors."""
         rows, taken, left, _ = tables.gradient_table(tensors)
         self._count("norm", len(taken))
         total = self._native.total_squares(torch.get_num_threads(), len(taken), rows)
@@ -245,7 +239,7 @@ class CpuBackend(Backend):
         decision: StepDecision,
         written: Written,
     ) -> Sequence[int]:
-        """Newton-Schulz's input or output travels in the place of a second moment."""
+        """`_sweep` for Muon. Newton-Schulz's input or output is passed as the second moment."""
         kernel = getattr(self._native, operation)
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
@@ -254,14 +248,14 @@ class CpuBackend(Backend):
 
         return self._sweep(operation, shards, written, launch)
 
-    def _run_batch(self, batch: Batch, recipe: Recipe) -> None:
-        dtype = self.ns_dtype(recipe, batch.rows, batch.cols)
-        self._runner.run(batch, recipe, dtype, 2 * self.batch_bytes)
+    def _run_batch(self, batch: Batch, ns: NewtonSchulz) -> None:
+        dtype = self.ns_dtype(ns, batch.rows, batch.cols)
+        self._runner.run(batch, ns, dtype, 2 * self.batch_bytes)
         self._count("orthogonalize", batch.count)
 
 
 def _describe(update: Update, moments: int) -> tuple[str, Sequence[float | Tensor]] | None:
-    """The kernel and the first fields of its struct in csrc/updates.c."""
+    """The C kernel's name and the first fields of its settings in csrc/updates.c, if it has one."""
     fused, lr, decay = update.fused, update.lr, (update.weight_decay, update.cautious)
     if isinstance(fused, Adam) and moments == 2:
         return "adam", (lr, *fused, *decay)
@@ -275,7 +269,7 @@ def _describe(update: Update, moments: int) -> tuple[str, Sequence[float | Tenso
 
 
 def _lamb_settings(update: Update) -> ctypes.Array[ctypes.c_double]:
-    """`Lamb` of csrc/lamb.c."""
+    """The struct `Lamb` of csrc/lamb.c."""
     assert isinstance(update.fused, Lamb)
     return doubles((update.lr, *update.fused, *_ema(update)))
 
@@ -293,13 +287,13 @@ def _as_index(indices: Sequence[int]) -> slice | Sequence[int]:
 
 
 def _is_plain_muon(jobs: MatrixJobs) -> bool:
-    """Whether every job has the one buffer of Muon itself, and all or none an average."""
+    """Whether every job is the built-in Muon, and either all or none keep a weight average."""
     moments = jobs.shards.moments
     return all(u.fused and len(moments) == 1 + u.averages for u, _ in jobs.by_update())
 
 
 def _places(sizes: Sequence[int], size: int) -> array[int]:
-    """For each matrix of `size` elements, its shard and its first element there."""
+    """For each matrix of `size` elements: the index of its shard, and its offset in that shard."""
     if set(sizes) == {size}:
         return interleaved([array("q", range(len(sizes))), repeated(0, len(sizes))])
     pairs = ((index, begin) for index, held in enumerate(sizes) for begin in range(0, held, size))
@@ -307,10 +301,10 @@ def _places(sizes: Sequence[int], size: int) -> array[int]:
 
 
 def _muon_rules(jobs: MatrixJobs, decision: StepDecision) -> array[float]:
-    """`Muon` of csrc/updates.h, for each job."""
+    """One struct `Muon` of csrc/updates.h for each job."""
 
     def packed(update: Update) -> bytes:
-        momentum = update.fused or Muon(0, False)  # Any rule may use the pass that descends.
+        momentum = update.fused or Muon(0, False)  # Custom rules use `muon_descend` too.
         fields = update.lr, *momentum, update.weight_decay, update.cautious, 0, _scale(decision)
         return bytes(doubles((*fields, *_ema(update))))
 

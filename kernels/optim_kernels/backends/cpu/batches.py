@@ -13,10 +13,10 @@ from torch import Tensor
 from optim_kernels.backends.cpu.tables import doubles
 from optim_kernels.newton_schulz.coefficients import BASIS, CLIP, OCTICS, Row
 from optim_kernels.newton_schulz.fast import spike_count
-from optim_kernels.newton_schulz.iteration import Recipe, is_fast, multiply_adds, runs
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast, multiply_adds, runs
 
-# Multiply-adds for each thread that shares a matrix: enough to outweigh waiting for the others
-# after each product, and enough for that wait to vanish.
+# Threads that share a matrix wait for each other after each product. These are the multiply-adds
+# for each thread from which sharing is a gain, and from which the waiting is negligible.
 _SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
 
 
@@ -60,25 +60,25 @@ class BatchRunner:
         self._native = native
         self._kept_scratch: Tensor | None = None
 
-    def run(self, batch: Batch, recipe: Recipe, dtype: torch.dtype, budget: int) -> None:
-        """`budget` is in bytes of scratch memory. One matrix alone may need more."""
-        steps = _steps(runs(recipe, batch.rows, batch.cols, dtype))
-        batch.step_count, batch.steps = len(recipe.coefficients), ctypes.addressof(steps)
+    def run(self, batch: Batch, ns: NewtonSchulz, dtype: torch.dtype, budget: int) -> None:
+        """Uses up to `budget` bytes of scratch memory, or more if a single matrix needs it."""
+        steps = _steps(runs(ns, batch.rows, batch.cols, dtype))
+        batch.step_count, batch.steps = len(ns.coefficients), ctypes.addressof(steps)
         threads = torch.get_num_threads()
         floats = self._native.scratch_floats(batch.rows, batch.cols)
         batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
-        if is_fast(recipe, batch.rows, batch.cols):
+        if is_fast(ns, batch.rows, batch.cols):
             side = min(batch.rows, batch.cols)
             batch.fast = ctypes.addressof(_fast(spike_count(side)))
             floats += self._native.scratch_floats(side, spike_count(side))
-        work = multiply_adds(recipe, batch.rows, batch.cols, dtype)
+        work = multiply_adds(ns, batch.rows, batch.cols, dtype)
         workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
         scratch = self._scratch(floats * workers, budget)
         batch.scratch, batch.worker_floats = scratch.data_ptr(), floats
         self._native.orthogonalize(threads, ctypes.addressof(batch), workers, alone)
 
     def _scratch(self, floats: int, budget: int) -> Tensor:
-        """Kept between steps, within the budget: fresh pages cost as much as a pass."""
+        """Reused between steps if within `budget`: page faults cost as much as a whole pass."""
         if self._kept_scratch is not None and len(self._kept_scratch) >= floats:
             return self._kept_scratch
         self._kept_scratch = None
@@ -90,7 +90,7 @@ class BatchRunner:
 
 
 def _steps(cut: Iterable[Sequence[Row]]) -> ctypes.Array[c_double]:
-    """`Step` of csrc/iteration.h, for each step of each run."""
+    """One `Step` of csrc/iteration.h for each step of each run."""
     return doubles(x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run)))
 
 
@@ -102,9 +102,10 @@ def _fast(spikes: int) -> Fast:
 
 
 def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:
-    """How many threads take whole matrices, and how many they take; all threads share the rest.
+    """How many threads each work on a matrix of their own, and on how many matrices in all.
 
-    Each matrix costs `work` multiply-adds, and the scratch budget has `room` for so many at once.
+    All threads then work together on each remaining matrix. A matrix costs `work` multiply-adds,
+    and the scratch memory holds `room` matrices at once.
     """
     speedup = min(threads, work // _SHARING_PAYS)
     workers = min(threads, count, room)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from ctypes import c_bool, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 from optim_kernels._compat import TORCH_EXTENSION
-from optim_kernels.backends.selection import BackendUnavailable
+from optim_kernels.errors import BackendUnavailable
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "plain")
-
 
 _TABLE = (c_int, c_int64, c_void_p)  # The threads, the number of rows, and the rows.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
@@ -38,7 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that were built and that this machine runs, widest first. Empty without a build."""
+    """The instruction sets that were built and that this CPU supports, widest first."""
     try:
         plain = open_library("plain")
     except BackendUnavailable:
@@ -47,9 +47,19 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(name for name in runs if _path(name).exists())
 
 
+def widest_instruction_set() -> str:
+    """The first of `instruction_sets` that is no wider than $OPTIM_KERNEL_ISA."""
+    cap = os.environ.get("OPTIM_KERNEL_ISA") or INSTRUCTION_SETS[0]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"OPTIM_KERNEL_ISA is {cap!r}. Use one of {', '.join(INSTRUCTION_SETS)}.")
+    open_library("plain")  # Raises with the cause where nothing was built.
+    allowed = INSTRUCTION_SETS[INSTRUCTION_SETS.index(cap) :]
+    return next(name for name in instruction_sets() if name in allowed)
+
+
 @functools.cache
 def open_library(instruction_set: str) -> ctypes.CDLL:
-    """ctypes releases the GIL for each call."""
+    """The library for one instruction set. Calls into it release the GIL."""
     path = _path(instruction_set)
     if not path.exists() and sys.platform == "win32":
         raise BackendUnavailable(
@@ -79,7 +89,7 @@ def _path(instruction_set: str) -> Path:
 
 
 def _torch_openmp() -> c_void_p:
-    """A look-up through torch's own extension finds the very runtime that torch is linked to."""
+    """The entry point of the OpenMP runtime that torch uses, so that both share one thread pool."""
     try:
         return ctypes.cast(ctypes.CDLL(TORCH_EXTENSION).GOMP_parallel, c_void_p)
     except (OSError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""The tables that native code reads, and copies that bring other layouts into its form."""
+"""Builds the tables of pointers that the C kernels read, and contiguous copies where needed."""
 
 from __future__ import annotations
 
@@ -11,24 +11,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim_kernels.ops.addresses import interleaved, locate, uncounted
-from optim_kernels.ops.columns import FLOAT32, FLOATS, FORMATS, Column, is_plain, read
+from optim_kernels.backends.addresses import interleaved, invalid_steps, locate
+from optim_kernels.backends.metadata import read
+from optim_kernels.ops.columns import FLOAT32, FLOATS, FORMATS, Column
 from optim_kernels.ops.lists import without
-from optim_kernels.ops.operands import ParamShard, memory_order
+from optim_kernels.ops.operands import ParamShard, is_plain, memory_order
 from optim_kernels.ops.shards import Shards
 
 _CPU = torch.device("cpu")
-_MOMENTS, _SCALES = 3, 2
+_SCALES = 2  # A row has room for the scales of two quantized moments.
 
 
 class Table(NamedTuple):
-    """Rows of int64 for the items that native code can take, and the indices of the others."""
+    """One row of int64 for each item in `taken`. The C kernels cannot take those in `left`."""
 
     rows: ctypes.Array[ctypes.c_int64]
     taken: Sequence[int]
     left: Sequence[int]
     sizes: array[int]
-    """Of all the items."""
+    """The number of elements of every item, taken or not."""
 
 
 def doubles(values: Iterable[float | Tensor]) -> ctypes.Array[ctypes.c_double]:
@@ -43,23 +44,21 @@ def is_float32(tensor: Tensor) -> bool:
 
 def step_table(steps: Sequence[Tensor]) -> Table:
     column = read(steps, _CPU)
-    return _table([column.addresses], uncounted(column), column.sizes)
+    return _table([column.addresses], invalid_steps(column), column.sizes)
 
 
 def gradient_table(tensors: Sequence[Tensor]) -> Table:
-    """`Gradient` of csrc/norm.c."""
+    """Each row is a `Gradient` of csrc/norm.c."""
     column = read(tensors, _CPU)
     return _table([column.sizes, *_array(column)], column.outside(FLOATS), column.sizes)
 
 
 def shard_table(shards: Shards, averages: bool = False) -> Table:
-    """`ParamShard` of csrc/shard.h. With `averages`, the last moment takes the last place."""
+    """Each row is a `ParamShard` of csrc/shard.h. `averages`: the last moment is the average."""
     at = locate(shards, _CPU)
-    own = len(at.moments) - averages
-    moments = *at.moments[:own], *[None] * (_MOMENTS - len(at.moments)), *at.moments[own:]
     fields = [at.weights.sizes, at.steps.addresses, *(at.noises or [None] * 3)]
     fields.append(at.masters.addresses if at.masters else None)
-    for column in (at.weights, at.grads, *moments):
+    for column in (at.weights, at.grads, *at.moment_slots(averages)):
         fields += _array(column)
     fields += at.widths, *(each.addresses for each in at.scales)
     return _table(fields + [None] * (_SCALES - len(at.scales)), at.left, at.weights.sizes)
@@ -67,15 +66,15 @@ def shard_table(shards: Shards, averages: bool = False) -> Table:
 
 @contextmanager
 def staged(shard: ParamShard, written: Sequence[Tensor]) -> Iterator[ParamShard]:
-    """The shard in row-major form, so that every layout gets the same kernel and the same bits.
+    """The shard with contiguous tensors, so that every memory layout gives the same result.
 
-    Tensors that share the weight's order of dimensions are viewed, and the others are copied.
+    Tensors that are laid out like the weight are viewed, and the others are copied. On exit, the
+    copies of the tensors in `written` are copied back.
     """
-    if not all(map(is_plain, (shard.grad, *shard.outputs))):
+    if not shard.is_plain:
         yield shard
         return
-    # Random bits and blocks of codes follow the row-major order, so there memory must too.
-    order = None if shard.noise or shard.scales else memory_order(shard.weight)
+    order = None if shard.is_order_sensitive else memory_order(shard.weight)
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def conform(tensor: Tensor) -> Tensor:
@@ -92,14 +91,14 @@ def staged(shard: ParamShard, written: Sequence[Tensor]) -> Iterator[ParamShard]
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """The same elements, in a tensor that is row-major; a view wherever they are dense."""
+    """The same elements in a contiguous tensor, in any order. It is a view if they are dense."""
     if not (is_plain(tensor) and tensor.ndim and tensor.dtype in FORMATS):
         return tensor
     return tensor.permute(memory_order(tensor)).resolve_neg().contiguous()
 
 
 def _array(column: Column | None) -> Sequence[array[int] | None]:
-    """`Array` of csrc/formats.h."""
+    """The two fields of an `Array` of csrc/formats.h."""
     return (column.addresses, column.formats) if column else (None, None)
 
 

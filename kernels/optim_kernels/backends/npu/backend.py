@@ -1,7 +1,7 @@
 """AdamW through torch-npu's fused operator, and products shaped for Ascend's matrix unit.
 
 There `_fused_adamw_` runs aclnnApplyAdamWV2 on each tensor. It accepts `grad_scale` and
-`found_inf` but ignores both, and it has no form that takes the rate as a tensor.
+`found_inf` but ignores both, and it has no form that takes the learning rate as a tensor.
 """
 
 from __future__ import annotations
@@ -14,17 +14,20 @@ from torch import Tensor
 from optim_kernels import _compat
 from optim_kernels.backends.portable import adam as torch_adam
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.portable.torch_ops import COPY_ELEMENTS
-from optim_kernels.newton_schulz.iteration import Recipe, is_fast, normalized
+from optim_kernels.backends.portable.torch_ops import COPY_ELEMENTS, l2_norm
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast
+from optim_kernels.newton_schulz.products import normalized, padded
+from optim_kernels.ops.chunks import split
 from optim_kernels.ops.operands import ParamShard, StepDecision
-from optim_kernels.ops.pieces import split
 from optim_kernels.ops.updates import Adam, Update
 
 _CUBE_SIDE = 16  # The matrix unit multiplies 16 × 16 blocks of float16.
 _MIN_PADDED_SIDE = 32  # Padding a thinner matrix would hide that it needs a restart at every step.
-_MIN_GRAM_SIDE = 128  # Each product rounds before its addend. Too few such errors do not cancel.
+# Each product is rounded before its addend is added. In a thinner matrix, too few of those errors
+# cancel for Gram steps.
+_MIN_GRAM_SIDE = 128
 _MAX_DIMS = 8
-# It takes float16 too, but there a scaled gradient could vanish.
+# The operator takes float16 too, but a scaled gradient could underflow in that dtype.
 _ADAMW = torch_adam.Operator(narrow=(torch.bfloat16,), strided=True)
 
 
@@ -43,8 +46,8 @@ class NpuBackend(Backend):
         # The foreach operator would first copy all 16-bit tensors to float32, at once.
         wide = [tensor for tensor in tensors if tensor.dtype == torch.float32]
         norms = [*_compat.foreach_norm(wide)] if wide else []
-        norms += [_norm(tensor) for tensor in tensors if tensor.dtype != torch.float32]
-        return _norm(torch.cat([norm.view(1) for norm in norms]))  # Its results may be vectors.
+        norms += [l2_norm(tensor) for tensor in tensors if tensor.dtype != torch.float32]
+        return l2_norm(torch.cat([norm.view(1) for norm in norms]))  # foreach may give vectors.
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
         adam, others = update.fused, shards
@@ -53,22 +56,20 @@ class NpuBackend(Backend):
             others = [shard for shard in shards if not _suits_adamw(shard)]
             if fused := list(filter(_suits_adamw, shards)):
                 self.ran[update.name, self.name] += len(fused)
-                torch_adam.fused(_ADAMW, update, fused, decision, self.piece_elements)
+                torch_adam.fused(_ADAMW, update, fused, decision, self.chunk_elements)
         super().update(update, others, decision)
 
-    def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
-        """Pad once to whole blocks, so that no product has to. Zero rows and columns stay zero."""
+    def orthogonalize(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
+        """Pads to the matrix unit's blocks once, so that no product has to pad its operands."""
         count, rows, cols = batch.shape
-        if recipe.method == "fast" and not is_fast(recipe, rows, cols):
-            recipe = recipe._replace(method="gram")  # Now, as padding may pass the smallest side.
+        if ns.method == "fast" and not is_fast(ns, rows, cols):
+            ns = ns._replace(method="gram")  # Padding must not change the method.
         is_whole = rows % _CUBE_SIDE == cols % _CUBE_SIDE == 0
         if is_whole or min(rows, cols) < _MIN_PADDED_SIDE or "orthogonalize" in self.failed:
-            return super().orthogonalize(batch, recipe)
+            return super().orthogonalize(batch, ns)
         self.ran["orthogonalize", self.name] += count
-        unit = normalized(batch, self.ns_dtype(recipe, rows, cols))
-        padded = unit.new_zeros(count, rows + -rows % _CUBE_SIDE, cols + -cols % _CUBE_SIDE)
-        padded[:, :rows, :cols] = unit
-        return self._iterate(padded, recipe)[:, :rows, :cols].contiguous()
+        unit = normalized(batch, self.ns_dtype(ns, rows, cols))
+        return self._iterate(padded(unit, _CUBE_SIDE), ns)[:, :rows, :cols].contiguous()
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         """One whole product for the batch: Ascend's operators would copy each strided strip."""
@@ -87,25 +88,20 @@ class NpuBackend(Backend):
             return _multiply(b.mT, a, 1.0, beta, b.mT).mT
         return _multiply(a, b, 1.0, beta, b)
 
-    def _iterate(self, unit: Tensor, recipe: Recipe) -> Tensor:
+    def _iterate(self, unit: Tensor, ns: NewtonSchulz) -> Tensor:
         is_small = unit.dtype == torch.float16 and min(unit.shape[1:]) < _MIN_GRAM_SIDE
-        if is_small and recipe.method == "gram":
-            recipe = recipe._replace(method="direct")
-        return super()._iterate(unit, recipe)
+        if is_small and ns.method == "gram":
+            ns = ns._replace(method="direct")
+        return super()._iterate(unit, ns)
 
     def _narrows_float32(self) -> bool:
         return bool(torch.get_device_module(self.device).matmul.allow_hf32)
 
 
 def _multiply(a: Tensor, b: Tensor, alpha: float, beta: float, addend: Tensor) -> Tensor:
-    """CANN's `baddbmm` makes as many passes, but rounds beta·addend, which Gram steps amplify."""
+    """Avoids CANN's `baddbmm`, which rounds beta·addend: Gram steps would amplify that error."""
     full = torch.bmm(a, b) if alpha == 1 else torch.bmm(a, b).mul_(alpha)
     return full.add_(addend, alpha=beta) if beta else full
-
-
-def _norm(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=torch.float32)
-    return norm
 
 
 def _suits_adamw(shard: ParamShard) -> bool:

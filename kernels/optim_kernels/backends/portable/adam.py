@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from optim_kernels import _compat
+from optim_kernels.ops.chunks import batches
 from optim_kernels.ops.operands import ParamShard, StepDecision
-from optim_kernels.ops.pieces import batches
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.updates import Adam, Update, debias
 
 WAIT_ELEMENTS = 1 << 24
-"""From here, being able to undo a step moves 1 GB, which takes longer than waiting for `skip`."""
+"""From this size, a sync to read `skip` is faster than the 1 GB of copies that undo a step."""
 
 
 class Operator(NamedTuple):
-    """What a device's `_fused_adamw_` does, beyond dense float32 tensors."""
+    """What a device's `torch._fused_adamw_` supports, beyond contiguous float32 tensors."""
 
     skips: bool = False
-    """It obeys `found_inf` and `grad_scale`. That of MPS and Ascend takes both and ignores them."""
+    """Whether it obeys `found_inf` and `grad_scale`. On MPS and Ascend it ignores both."""
     narrow: tuple[torch.dtype, ...] = ()
     """The 16-bit dtypes that it updates in float32 arithmetic."""
     strided: bool = False
@@ -36,7 +36,7 @@ class Operator(NamedTuple):
         )
 
     def dtype_in_place(self, shard: ParamShard) -> torch.dtype | None:
-        """The one dtype of a shard that needs no float32 copy."""
+        """The shard's dtype if the operator can update it in place, or None if it needs a copy."""
         dtype = shard.weight.dtype
         plain = shard.master is None and shard.noise is None
         alike = all(tensor.dtype == dtype for tensor in (shard.grad, *shard.moments))
@@ -63,7 +63,7 @@ def fused(
     for shard in shards:
         by_dtype[None if update.averages else operator.dtype_in_place(shard)].append(shard)
     for dtype, alike in by_dtype.items():
-        # Where the gradient is all that is copied, the same scratch memory holds more.
+        # If only the gradient is copied, a larger batch fits in the same scratch memory.
         for batch in batches(alike, 8 * limit if dtype and not undoes else limit):
             (_in_place if dtype else _on_copies)(operator, update, batch, decision)
     # The kernel does not tell autograd that graphs which saved these weights are stale.
@@ -76,7 +76,8 @@ def _in_place(
     scale, skip = decision
     grads, options = [shard.grad for shard in shards], _skipping(operator, skip)
     if scale is not None and operator.skips and grads[0].itemsize == 2:
-        # It scales in float32, where a product would round to 16 bits. But it writes that back.
+        # `grad * scale` would round to 16 bits. The operator scales in float32, but it writes the
+        # scaled gradient back, so it gets a copy.
         grads = [grad.clone() for grad in grads]
         options["grad_scale"] = scale.reciprocal()
     elif scale is not None:
@@ -94,7 +95,7 @@ def _in_place(
 def _on_copies(
     operator: Operator, update: Update, shards: Sequence[ParamShard], decision: StepDecision
 ) -> None:
-    # The weight and both moments are the operator's to leave alone; an average is not.
+    # An operator that skips protects three tensors: the weight and both moments, not the average.
     views = [Fp32View(shard, decision, self_skipping=3 * operator.skips) for shard in shards]
     changed = [(p.weight, *p.moments[:2]) for p in views]
     with update.averaging(views):
@@ -140,7 +141,7 @@ def _launch(
 def foreach(
     update: Update, shards: Sequence[ParamShard], decision: StepDecision, limit: int
 ) -> None:
-    """Adam from torch's operators on lists of tensors."""
+    """Adam on torch's `_foreach` operators."""
     for batch in batches(shards, limit):
         views = [Fp32View(shard, decision) for shard in batch]
         with update.averaging(views):
@@ -166,6 +167,6 @@ def _foreach(update: Update, views: Sequence[Fp32View]) -> None:
     _compat.foreach_sqrt_(root)
     _compat.foreach_add_(root, adam.eps)
     moves = _compat.foreach_div(m, root)
-    rates: list = [update.lr / debias(adam.beta1, p.step) for p in views]  # type: ignore[type-arg]
-    _compat.foreach_mul_(moves, rates)
+    lrs: list = [update.lr / debias(adam.beta1, p.step) for p in views]  # type: ignore[type-arg]
+    _compat.foreach_mul_(moves, lrs)
     _compat.foreach_sub_(w, moves)

@@ -1,6 +1,6 @@
 """The operations that a back end provides, and their portable form in plain torch.
 
-A faster back end subclasses `Backend`, overrides what it can, and hands the rest to `super()`.
+A faster back end subclasses `Backend`, and calls `super()` for what its kernels cannot take.
 """
 
 from __future__ import annotations
@@ -15,10 +15,11 @@ from torch import Tensor
 from optim_kernels import _compat
 from optim_kernels.backends.devices import cuda_allows_tf32
 from optim_kernels.backends.portable import adam as torch_adam
-from optim_kernels.backends.portable import torch_ops, trust_ratio
-from optim_kernels.newton_schulz.iteration import Recipe, newton_schulz, normalized
+from optim_kernels.backends.portable import lamb, torch_ops
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype, newton_schulz
+from optim_kernels.newton_schulz.products import normalized
+from optim_kernels.ops.chunks import chunks_of
 from optim_kernels.ops.operands import ParamShard, StepDecision
-from optim_kernels.ops.pieces import pieces
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.shards import MatrixJobs
 from optim_kernels.ops.updates import Adam, MatrixJob, Muon, Update
@@ -42,41 +43,41 @@ class Backend:
         """Which of torch's operators run Adam here: "fused", "foreach" or "loop"."""
         self.adam_operator = torch_adam.OPERATORS.get(device.type, torch_adam.Operator())
         self.batch_bytes = CPU_BATCH_BYTES if device.type == "cpu" else DEVICE_BATCH_BYTES
-        """The most float32 input in one batch. Scratch memory is a small multiple of it."""
+        """The most float32 matrices in one batch, in bytes. Scratch memory is a few times that."""
         self.muon_batch_bytes = self.batch_bytes
-        """The same for `muon`."""
-        self.piece_elements = self.batch_bytes // (32 if device.type == "cpu" else 64)
-        """How much of a large tensor a formula sees at once, which bounds its temporaries."""
+        """`batch_bytes` for the batches that go to `muon`."""
+        self.chunk_elements = self.batch_bytes // (32 if device.type == "cpu" else 64)
+        """The most elements of a tensor that a rule gets at once, which bounds its temporaries."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""
         self.failed: Mapping[str, str] = {}
-        """Kernel → how it failed the self-check. A subclass hands those to `super()`."""
+        """Kernel → how it failed the self-check. A subclass calls `super()` in their place."""
 
     def retire(self, failed: Mapping[str, str]) -> None:
-        """Do without these kernels. That changes the bits, and so the name."""
+        """Stop using these kernels. Results then round differently, so `name` changes too."""
         self.failed = failed
         if failed:
             self.name = f"{type(self).name} without {', '.join(sorted(failed))}"
 
     def variants(self, kernel: str) -> Sequence[Backend]:
-        """For the self-check: a back end for each build of a kernel that its cases might miss."""
+        """Back ends that together run every compiled variant of `kernel`, for the self-check."""
         return [self]
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The L2 norm over non-empty tensors: a float64 scalar, float32 where there is none."""
+        """The L2 norm over non-empty tensors: in float64, or float32 if the device lacks that."""
         self.ran["norm", "portable"] += len(tensors)
         return torch_ops.norm(tensors)
 
     def advance(self, steps: Sequence[Tensor], decision: StepDecision) -> None:
         """Count one more update, unless it is skipped."""
         count = steps[0].new_ones(()) if decision.skip is None else (~decision.skip).long()
-        # `alpha` picks the form that adds one tensor. On Ascend the others take no int64.
+        # `alpha` picks the overload that adds one tensor. On Ascend no other takes int64.
         _compat.foreach_add_(list(steps), count, alpha=1)
 
     def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
         """Apply an elementwise update to non-empty shards whose steps have been advanced."""
         is_adam = isinstance(update.fused, Adam) and not update.cautious
-        style, limit = self.adam_style if is_adam else "loop", self.piece_elements
+        style, limit = self.adam_style if is_adam else "loop", self.chunk_elements
         listed = []
         for shard in shards:
             suits = style == "foreach" or (style == "fused" and self.adam_operator.takes(shard))
@@ -84,8 +85,8 @@ class Backend:
                 listed.append(shard)
                 continue
             self.ran[update.name, "portable"] += 1
-            for _, piece in pieces(shard, limit):
-                update.apply(p := Fp32View(piece, decision))
+            for _, chunk in chunks_of(shard, limit):
+                update.apply(p := Fp32View(chunk, decision))
                 p.store(update.jitters)
         if listed:
             self.ran[update.name, f"portable/{style}"] += len(listed)
@@ -99,28 +100,28 @@ class Backend:
     ) -> Tensor:
         """Advance LAMB's moments. Returns a row of ‖w‖² and ‖a‖² for each non-empty shard."""
         self.ran["lamb_measure", "portable"] += len(shards)
-        limit = self.piece_elements
-        return torch.stack([trust_ratio.measure(update, s, decision, limit) for s in shards])
+        limit = self.chunk_elements
+        return torch.stack([lamb.measure(update, s, decision, limit) for s in shards])
 
     def lamb_descend(
         self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
     ) -> None:
-        """Step each shard along a, times its trust ratio."""
+        """Step each shard along Adam's update a, times the shard's trust ratio."""
         self.ran["lamb_descend", "portable"] += len(shards)
         for shard, trust in zip(shards, trusts.unbind(), strict=True):
-            trust_ratio.descend(update, shard, trust, decision, self.piece_elements)
+            lamb.descend(update, shard, trust, decision, self.chunk_elements)
 
     def muon(
         self,
         jobs: Sequence[MatrixJob],
         rows: int,
         cols: int,
-        recipe: Recipe,
+        ns: NewtonSchulz,
         decision: StepDecision,
     ) -> None:
         """A whole Muon update. In row-major order, each shard is some rows × cols matrices."""
-        transform = functools.partial(self.orthogonalize, recipe=recipe)
-        self.matrix_update(jobs, rows, cols, direction_dtype(recipe), transform, decision)
+        transform = functools.partial(self.orthogonalize, ns=ns)
+        self.matrix_update(jobs, rows, cols, direction_dtype(ns), transform, decision)
 
     def matrix_update(
         self,
@@ -131,7 +132,7 @@ class Backend:
         transform: Callable[[Tensor], Tensor],
         decision: StepDecision,
     ) -> None:
-        """`muon`, with any function of a batch of `dtype` in place of Newton-Schulz."""
+        """Like `muon`, but `transform` replaces Newton-Schulz. It gets a batch of `dtype`."""
         jobs = MatrixJobs.of(jobs)
         updates = transform(self._directions(jobs, rows, cols, dtype, decision))
         self.muon_descend(jobs, jobs.shards.views_of(updates), decision)
@@ -151,11 +152,14 @@ class Backend:
         self.ran["muon_direction", "portable"] += len(jobs)
         for job, out in zip(jobs, outs, strict=True):
             shard = job.shard._replace(moments=job.update.split_moments(job.shard)[0])
-            is_cut = job.update.fused or shard.scales  # A rule's own formula may span the shard.
-            for index, piece in pieces(shard, self.piece_elements) if is_cut else [(None, shard)]:
-                p = Fp32View(piece, decision)
-                _direct(job.update, piece, p, out if out is None or index is None else out[index])
-                for stored, moment in zip(piece.moments, p.moments, strict=True):
+            is_cut = job.update.fused or shard.scales  # A custom rule may need the whole shard.
+            chunks = chunks_of(shard, self.chunk_elements) if is_cut else [(None, shard)]
+            for index, chunk in chunks:
+                p = Fp32View(chunk, decision)
+                _write_direction(
+                    job.update, chunk, p, out if out is None or index is None else out[index]
+                )
+                for stored, moment in zip(chunk.moments, p.moments, strict=True):
                     if stored.dtype == torch.float16:  # One inf would turn a whole matrix into NaN.
                         moment.copy_(moment.clamp(-_FLOAT16_MAX, _FLOAT16_MAX))
                 p.store_moments()
@@ -163,47 +167,47 @@ class Backend:
     def muon_descend(
         self, jobs: Sequence[MatrixJob], updates: Sequence[Tensor], decision: StepDecision
     ) -> None:
-        """Decay the weights, subtract updates of any float dtype, and move the average."""
+        """Apply weight decay, subtract `updates` of any float dtype, and update the average."""
         self.ran["muon_descend", "portable"] += len(jobs)
         for job, update in zip(jobs, updates, strict=True):
             _, average = job.update.split_moments(job.shard)
             shard = job.shard._replace(moments=average, scales=())
-            for index, piece in pieces(shard, self.piece_elements):
-                with job.update.averaging([p := Fp32View(piece, decision)]):
+            for index, chunk in chunks_of(shard, self.chunk_elements):
+                with job.update.averaging([p := Fp32View(chunk, decision)]):
                     job.update.descend(p, update if index is None else update[index], job.scale)
                 p.store()
 
-    def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
+    def orthogonalize(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
         """Orthogonalize a contiguous 3-D batch; overwrites it. The result is in `ns_dtype`."""
         kernel = "portable" if "orthogonalize" in self.failed else self.name
         self.ran["orthogonalize", kernel] += len(batch)
-        dtype = self.ns_dtype(recipe, *batch.shape[1:])
-        return self._iterate(normalized(batch, dtype), recipe)
+        dtype = self.ns_dtype(ns, *batch.shape[1:])
+        return self._iterate(normalized(batch, dtype), ns)
 
-    def _iterate(self, unit: Tensor, recipe: Recipe) -> Tensor:
+    def _iterate(self, unit: Tensor, ns: NewtonSchulz) -> Tensor:
         if unit.dtype == torch.float32 and self._narrows_float32():
-            recipe = recipe._replace(method="direct")  # Gram steps would amplify that rounding.
-        return newton_schulz(unit, recipe, self)
+            ns = ns._replace(method="direct")  # Gram steps would amplify that rounding.
+        return newton_schulz(unit, ns, self)
 
     def _narrows_float32(self) -> bool:
         """Whether the user lets float32 products round their inputs to about 10 bits."""
         return self.device.type == "cuda" and cuda_allows_tf32()
 
-    def ns_dtype(self, recipe: Recipe, rows: int, cols: int) -> torch.dtype:
-        """The recipe's dtype, or else the fastest one that is accurate enough."""
-        if recipe.dtype is not None:
-            return recipe.dtype
+    def ns_dtype(self, ns: NewtonSchulz, rows: int, cols: int) -> torch.dtype:
+        """The dtype of the products: `ns.dtype`, or the fastest one that is accurate enough."""
+        if ns.dtype is not None:
+            return ns.dtype
         if self.device.type != "cpu":
             return torch.float32 if "float16" in self.failed else torch.float16
         return torch.bfloat16 if suits_amx(rows, cols) else torch.float32
 
     def product(self, a: Tensor, b: Tensor, beta: float = 0.0) -> Tensor:
-        """See `newton_schulz.Products`."""
+        """See `Products`."""
         self.ran["product", "portable"] += len(a)
         return torch_ops.product(a, b, beta)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
-        """See `newton_schulz.Products`."""
+        """See `Products`."""
         self.ran["symmetric", "portable"] += len(a)
         return torch_ops.symmetric(a, b, alpha, beta)
 
@@ -223,11 +227,11 @@ class Backend:
         return read
 
 
-def _direct(update: Update, shard: ParamShard, p: Fp32View, out: Tensor | None) -> None:
+def _write_direction(update: Update, shard: ParamShard, p: Fp32View, out: Tensor | None) -> None:
     """Advance the momentum in `p`, and write the direction to `out`."""
     muon = update.fused
     if isinstance(muon, Muon) and shard.moments[0].dtype == torch.bfloat16:
-        # The rule's own formula would take a pass to widen the momentum, and one to reach `out`.
+        # This saves two passes of the rule's own formula: an upcast, and the copy to `out`.
         direction = p.grad.add(shard.moments[0], alpha=muon.momentum)
         p.moments = (direction,)
         if muon.nesterov and out is not None:
@@ -242,12 +246,7 @@ def _direct(update: Update, shard: ParamShard, p: Fp32View, out: Tensor | None) 
 def suits_amx(rows: int, cols: int) -> bool:
     """Whether to use the CPU's matrix units, which only torch's bfloat16 products reach.
 
-    Without them bfloat16 is at most twice as fast as float32, and on a long matrix its restarts
-    cost more than that.
+    Without AMX, bfloat16 is at most twice as fast as float32. On an oblong matrix, the restarts
+    that bfloat16 needs cost more than that gains.
     """
     return min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()
-
-
-def direction_dtype(recipe: Recipe) -> torch.dtype:
-    """The dtype of Newton-Schulz's input: never 16 bits, as it is not yet normalized."""
-    return torch.float64 if recipe.dtype == torch.float64 else torch.float32

@@ -1,4 +1,4 @@
-"""The portable back end's heavier pieces, built from torch's own operators."""
+"""The portable back end's matrix products and gradient norm."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from optim_kernels import _compat
-from optim_kernels.ops.operands import chunks
-from optim_kernels.ops.pieces import split
+from optim_kernels.ops.chunks import split
+from optim_kernels.ops.lists import batched
 
-_BLOCK_ROWS = 128  # Thinner strips waste less of the triangle but run below the GEMM rate.
+_BLOCK_ROWS = 128  # Thinner strips compute less of the upper triangle, but less efficiently.
 _NORM_SLICE = 1 << 18  # A longer float32 sum loses digits on CPU.
 COPY_ELEMENTS = 1 << 24
-"""The most of a gradient that a norm sees at once: it may first copy that to a wider dtype."""
+"""The most elements that one call of a norm gets, since it may copy them to a wider dtype."""
 
 
 def symmetric(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
     """alpha·ab + beta·a: strips of the lower triangle, then its mirror image."""
     count, n, _ = a.shape
     out = a.new_empty(count, n, n)
-    # On an accelerator each strip is a launch, which only large matrices pay for.
+    # On an accelerator each strip costs a launch, which pays off only for large matrices.
     rows = _BLOCK_ROWS if a.device.type == "cpu" else max(1024, -(-n // 4))
     lower = torch.ones(min(rows, n), min(rows, n), dtype=torch.bool, device=a.device).tril_()
     for top in range(0, n, rows):
@@ -44,22 +44,22 @@ def product(a: Tensor, b: Tensor, beta: float) -> Tensor:
 
 
 def norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The L2 norm of all elements, finite wherever they are."""
+    """The L2 norm over all tensors. It does not overflow, so it is finite if every element is."""
     device, tensors = tensors[0].device.type, list(split(tensors, COPY_ELEMENTS))
     if device == "cpu":
-        quick = _norm_of_norms([_norm(part, torch.float32) for part in _slices(tensors)])
+        quick = _norm_of_norms([l2_norm(part) for part in _slices(tensors)])
         if 1e-10 < float(quick) < math.inf:
             return quick
-        return _norm_of_norms([_norm(part, torch.float64) for part in _slices(tensors)])
+        return _norm_of_norms([l2_norm(part, torch.float64) for part in _slices(tensors)])
     if device == "cuda":
         return _norm_of_norms(_compat.foreach_norm(tensors, 2, dtype=torch.float64))
     # Without float64, divide by the largest element so that the squares cannot overflow.
     peaks = _compat.foreach_norm(tensors, math.inf, dtype=torch.float32)
     peak = torch.stack(peaks).amax().clamp_min(1.0)
     norms: list[Tensor] = []
-    for chunk in chunks(tensors, Tensor.numel, COPY_ELEMENTS):
-        norms += _compat.foreach_norm(_compat.foreach_div([t.float() for t in chunk], peak))
-    return peak * _norm(torch.stack(norms), torch.float32)
+    for batch in batched(tensors, Tensor.numel, COPY_ELEMENTS):
+        norms += _compat.foreach_norm(_compat.foreach_div([t.float() for t in batch], peak))
+    return peak * l2_norm(torch.stack(norms))
 
 
 def _slices(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -67,10 +67,10 @@ def _slices(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
         yield from tensor.flatten().split(_NORM_SLICE) if tensor.numel() > _NORM_SLICE else [tensor]
 
 
-def _norm(tensor: Tensor, at_least: torch.dtype) -> Tensor:
+def l2_norm(tensor: Tensor, at_least: torch.dtype = torch.float32) -> Tensor:
     dtype = torch.promote_types(tensor.dtype, at_least)
     return torch.linalg.vector_norm(tensor, dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _norm_of_norms(norms: Sequence[Tensor]) -> Tensor:
-    return _norm(torch.stack(list(norms)), torch.float64)
+    return l2_norm(torch.stack(list(norms)), torch.float64)

@@ -1,8 +1,9 @@
-"""The Triton back end: Muon's passes and products, on top of the elementwise rules."""
+"""Launches the Triton kernels. Tensors that they cannot take go to the portable kernels."""
 
 from __future__ import annotations
 
 import copy
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,28 +13,42 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from optim_kernels.backends.portable.backend import Backend, direction_dtype
+from optim_kernels.backends.addresses import Addresses
+from optim_kernels.backends.metadata import read
+from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.backends.triton import elementwise, symmetric, tilings
-from optim_kernels.backends.triton.launching import (
-    ElementwiseBackend,
-    ema_settings,
-    floats,
-    operands_of,
-)
-from optim_kernels.backends.triton.rows import Located, tables
-from optim_kernels.newton_schulz.iteration import Recipe, normalized
-from optim_kernels.ops.columns import ABSENT, FLOAT32, FLOATS, Column, is_plain, read, repeated
+from optim_kernels.backends.triton.rows import Located, Table, tables
+from optim_kernels.backends.triton.table import WARPS
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype
+from optim_kernels.newton_schulz.products import normalized
+from optim_kernels.ops.columns import ABSENT, FLOAT32, FLOATS, Column, repeated
 from optim_kernels.ops.lists import partition, pick, without
-from optim_kernels.ops.operands import StepDecision
+from optim_kernels.ops.operands import ParamShard, StepDecision, is_plain, memory_order
 from optim_kernels.ops.shards import MatrixJobs, Shards
-from optim_kernels.ops.updates import MatrixJob, Muon
+from optim_kernels.ops.updates import (
+    Adagrad,
+    Adam,
+    Lamb,
+    Lion,
+    MatrixJob,
+    Muon,
+    Scalar,
+    Sgd,
+    Update,
+)
+
+# Without automatic FMA contraction, a kernel's aligned and unaligned variants round alike.
+_OPTIONS = {"enable_fp_fusion": False, "num_warps": WARPS}
 
 
-class TritonBackend(ElementwiseBackend):
+class TritonBackend(Backend):
     name = "triton"
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        # These replace scalars that are None, so that a kernel needs no variant without them.
+        self._one = torch.ones((), dtype=torch.float32, device=device)
+        self._never = torch.zeros((), dtype=torch.bool, device=device)
         self.muon_batch_bytes *= 2  # `muon` frees the float32 batch before it multiplies.
         # The product's tiles are sized for the tensor cores and shared memory of Ampere and later.
         capability = torch.cuda.get_device_capability(device)
@@ -48,20 +63,101 @@ class TritonBackend(ElementwiseBackend):
             backend.tilings = {(1, 1): tiling}
         return list(each.values())
 
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        if "norm" in self.failed:
+            return super().norm(tensors)
+        if odd := (column := read(tensors, self.device)).outside(FLOATS):
+            tensors = list(tensors)
+            for index in filter(lambda i: is_plain(tensors[i]), odd):  # Dense in another order?
+                tensors[index] = tensors[index].permute(memory_order(tensors[index]))
+            odd = (column := read(tensors, self.device)).outside(FLOATS)
+        squares = [super().norm(pick(tensors, odd)).square().view(1)] if odd else []
+        if taken := without(range(len(tensors)), odd):
+            self.ran["norm", self.name] += len(taken)
+            squares += map(self._sum_squares, tables([column], taken, self.device))
+        return torch.cat(squares).sum().sqrt()
+
+    def update(self, update: Update, shards: Sequence[ParamShard], decision: StepDecision) -> None:
+        fused, shards = update.fused, Shards.of(shards)
+        is_covered = isinstance(fused, Adam | Lion | Sgd | Adagrad)
+        if not (is_covered and shards) or update.name in self.failed:
+            super().update(update, shards, decision)
+            return
+        kernel, settings, int8_moments = _kernel_for(update)
+        located = Located.of(shards, self.device)
+        kinds, left = located.by_quantization(int8_moments)
+        arguments = (
+            *self._decision(decision),
+            *self._learning_rate(update.lr),
+            *_floats(*settings, *_ema_settings(update)),
+        )
+        for is_int8, indices in kinds.items():
+            self.ran[update.name, self.name] += len(indices)
+            operands = _operands_of(located.at, update)
+            for table in tables(operands, indices, self.device, located.at, is_int8):
+                self._launch(kernel, table, *arguments, *[is_int8] * bool(int8_moments))
+        increment_version(shards.weights)  # For autograd, which may have saved them.
+        super().update(update, shards.select(left), decision)
+
+    def lamb_measure(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> Tensor:
+        rule, shards = update.fused, Shards.of(shards)
+        assert isinstance(rule, Lamb)
+        own, left = self._lamb_tables("lamb_measure", update, shards)
+        squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
+        settings = _floats(*_lamb(rule), 1 - rule.beta1, rule.beta2, 1 - rule.beta2)
+        for table in own:
+            sums = squares.new_zeros(table.programs, 2)
+            self._launch(
+                elementwise.lamb_measure, table, *self._decision(decision), sums, *settings
+            )
+            with torch.cuda.device(self.device):
+                elementwise.lamb_totals[(table.rows,)](table.cells, sums, squares, **_OPTIONS)
+        for index in left:
+            squares[index] = super().lamb_measure(update, [shards[index]], decision)[0]
+        return squares
+
+    def lamb_descend(
+        self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
+    ) -> None:
+        rule, shards = update.fused, Shards.of(shards)
+        assert isinstance(rule, Lamb)
+        own, left = self._lamb_tables("lamb_descend", update, shards)
+        skip, _ = self._decision(decision)
+        settings = _floats(*_lamb(rule), *_ema_settings(update))
+        for table in own:
+            factors = *self._learning_rate(update.lr), trusts.float().contiguous()
+            self._launch(elementwise.lamb_descend, table, skip, *factors, *settings)
+        increment_version(shards.weights)
+        for index in left:
+            super().lamb_descend(update, [shards[index]], trusts[index : index + 1], decision)
+
+    def _lamb_tables(
+        self, operation: str, update: Update, shards: Shards
+    ) -> tuple[Iterable[Table], Sequence[int]]:
+        if "lamb" in self.failed:
+            return (), range(len(shards))
+        located = Located.of(shards, self.device)
+        kinds, left = located.by_quantization(None)
+        if taken := kinds.get(False, ()):
+            self.ran[operation, self.name] += len(taken)
+        return tables(_operands_of(located.at, update), taken, self.device, located.at), left
+
     def muon(
         self,
         jobs: Sequence[MatrixJob],
         rows: int,
         cols: int,
-        recipe: Recipe,
+        ns: NewtonSchulz,
         decision: StepDecision,
     ) -> None:
-        if "orthogonalize" in self.failed or direction_dtype(recipe) != torch.float32:
-            super().muon(jobs, rows, cols, recipe, decision)
+        if "orthogonalize" in self.failed or direction_dtype(ns) != torch.float32:
+            super().muon(jobs, rows, cols, ns, decision)
             return
         jobs = MatrixJobs.of(jobs)
-        unit = self._normalized(self._directions(jobs, rows, cols, torch.float32, decision), recipe)
-        self.muon_descend(jobs, jobs.shards.views_of(self._iterate(unit, recipe)), decision)
+        unit = self._normalized(self._directions(jobs, rows, cols, torch.float32, decision), ns)
+        self.muon_descend(jobs, jobs.shards.views_of(self._iterate(unit, ns)), decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
@@ -78,15 +174,18 @@ class TritonBackend(ElementwiseBackend):
     def _direct(
         self, shards: Shards, outs: Sequence[Tensor | None], muon: Muon, decision: StepDecision
     ) -> Sequence[int]:
-        """The shard alone picks the kernel: replicas agree on it, but not on who has an `out`."""
+        """Launches `muon_direction`, and returns the indices of the shards that it cannot take.
+
+        `outs` must not affect that choice: replicas have to round alike, and their `outs` differ.
+        """
         located = Located.of(replace(shards, moments=shards.moments[:1]), self.device)
-        (kinds, left), at = located.by_coding(1), located.at
+        (kinds, left), at = located.by_quantization(1), located.at
         outs, column, staged = self._lined_up(located, outs, left, {ABSENT, FLOAT32})
         operands = at.grads, *at.moments, column
-        for is_coded, indices in kinds.items():
+        for is_int8, indices in kinds.items():
             self.ran["muon_direction", self.name] += len(indices)
-            arguments = *self._decision(decision), *floats(*muon), is_coded
-            for table in tables(operands, indices, self.device, at, is_coded):
+            arguments = *self._decision(decision), *_floats(*muon), is_int8
+            for table in tables(operands, indices, self.device, at, is_int8):
                 self._launch(elementwise.muon_direction, table, *arguments)
         for index, stand_in in staged.items():
             outs[index].copy_(stand_in)
@@ -108,7 +207,7 @@ class TritonBackend(ElementwiseBackend):
     def _descend(
         self, jobs: MatrixJobs, updates: Sequence[Tensor], decision: StepDecision
     ) -> Sequence[int]:
-        """These jobs have the same settings. The descent reads neither gradient nor momentum."""
+        """Launches `muon_descend` for jobs of equal settings. Returns the indices left over."""
         rule, shards = jobs.updates[0], jobs.shards
         bare = replace(shards, grads=shards.weights, moments=shards.averages(rule), scales=())
         at = (located := Located.of(bare, self.device)).at
@@ -117,9 +216,9 @@ class TritonBackend(ElementwiseBackend):
             stand_in.copy_(given[index])
         if taken := without(range(len(jobs)), at.left):
             self.ran["muon_descend", self.name] += len(taken)
-        settings = floats(rule.weight_decay, rule.cautious, jobs.scales[0], *ema_settings(rule))
-        arguments = self._decision(decision)[0], *self._rate(rule.lr), *settings
-        for table in tables(operands_of(at._replace(grads=column), rule), taken, self.device, at):
+        settings = _floats(rule.weight_decay, rule.cautious, jobs.scales[0], *_ema_settings(rule))
+        arguments = self._decision(decision)[0], *self._learning_rate(rule.lr), *settings
+        for table in tables(_operands_of(at._replace(grads=column), rule), taken, self.device, at):
             self._launch(elementwise.muon_descend, table, *arguments)
         increment_version(shards.weights)
         return at.left
@@ -131,7 +230,11 @@ class TritonBackend(ElementwiseBackend):
         left: Sequence[int],
         formats: Iterable[int],
     ) -> tuple[list[Any], Column, dict[int, Tensor]]:
-        """The tensors in the shards' order, their column, and stand-ins for those unfit for it."""
+        """Prepares one extra operand for each shard.
+
+        Returns the tensors permuted like their shards, their `Column`, and by index a float32
+        stand-in for each tensor that a kernel cannot take. The column has the stand-ins' addresses.
+        """
         views = located.alike(tensors)
         column = read(views, self.device)
         staged = {
@@ -142,16 +245,14 @@ class TritonBackend(ElementwiseBackend):
             column = read([staged.get(i, view) for i, view in enumerate(views)], self.device)
         return views, column, staged
 
-    def orthogonalize(self, batch: Tensor, recipe: Recipe) -> Tensor:
+    def orthogonalize(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
         if "orthogonalize" in self.failed or read([batch], self.device).found != {FLOAT32}:
-            return super().orthogonalize(batch, recipe)
-        return self._iterate(self._normalized(batch, recipe), recipe)
+            return super().orthogonalize(batch, ns)
+        return self._iterate(self._normalized(batch, ns), ns)
 
-    def _normalized(self, batch: Tensor, recipe: Recipe) -> Tensor:
+    def _normalized(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
         self.ran["orthogonalize", self.name] += len(batch)
-        return normalized(
-            batch, self.ns_dtype(recipe, *batch.shape[1:]), self._inverse_norms(batch)
-        )
+        return normalized(batch, self.ns_dtype(ns, *batch.shape[1:]), self._inverse_norms(batch))
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
         suits = self._has_tensor_cores and is_plain(a) and symmetric.suits(a, b, beta)
@@ -166,8 +267,64 @@ class TritonBackend(ElementwiseBackend):
         # Matrices of one size in a fresh batch are all aligned or none is: one table, in order.
         count, size, start = len(batch), batch[0].numel(), batch.data_ptr()
         addresses = array("q", range(start, start + batch.nbytes, size * batch.itemsize))
-        facts = (repeated(value, count) for value in (size, FLOAT32, 0))
-        matrices = Column(addresses, *facts, frozenset({FLOAT32}))  # type: ignore[call-arg, arg-type]
+        sizes, formats, shapes = (repeated(value, count) for value in (size, FLOAT32, 0))
+        matrices = Column(addresses, sizes, formats, shapes, frozenset({FLOAT32}))
         (table,) = tables([matrices], range(count), self.device)
         squares = self._sum_squares(table).view(len(batch), 1, -1).sum(-1, keepdim=True)
         return squares.rsqrt_().clamp_max_(torch.finfo(torch.float32).max).float()
+
+    def _decision(self, decision: StepDecision) -> tuple[Tensor, Tensor]:
+        skip = self._never if decision.skip is None else decision.skip.to(self._never)
+        return skip, self._one if decision.scale is None else decision.scale.to(self._one)
+
+    def _learning_rate(self, lr: Scalar) -> tuple[float, Tensor]:
+        if isinstance(lr, Tensor) and lr.device == self.device:
+            return 1.0, lr.float()
+        return float(lr), self._one
+
+    def _sum_squares(self, table: Table) -> Tensor:
+        sums = torch.empty(table.programs, dtype=torch.float64, device=self.device)
+        self._launch(elementwise.sum_squares, table, sums)
+        return sums
+
+    def _launch(self, kernel: Any, table: Table, *arguments: object) -> None:
+        with torch.cuda.device(self.device):
+            kernel[(table.programs,)](
+                table.cells, table.rows, *arguments, table.aligned, **_OPTIONS
+            )
+
+
+def _kernel_for(update: Update) -> tuple[Any, Sequence[float], int | None]:
+    """The kernel, its settings, and how many quantized moments it takes, if it takes any."""
+    fused, decay = update.fused, (update.weight_decay, update.cautious)
+    if isinstance(fused, Adam):
+        logs, moments = map(_log, fused[:2]), (1 - fused.beta1, fused.beta2, 1 - fused.beta2)
+        return elementwise.adam, (*logs, *moments, fused.eps, fused.l2, *decay), 2
+    if isinstance(fused, Lion):
+        return elementwise.lion, (1 - fused.beta1, 1 - fused.beta2, *decay), 1
+    assert fused is not None
+    return elementwise.sgd if isinstance(fused, Sgd) else elementwise.adagrad, fused, None
+
+
+def _lamb(rule: Lamb) -> Sequence[float]:
+    """The settings that both passes take. With a β of 0 the bias correction divides by 1."""
+    logs = (_log(beta * rule.bias_correction) for beta in (rule.beta1, rule.beta2))
+    return *logs, rule.eps, rule.weight_decay
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf
+
+
+def _ema_settings(update: Update) -> tuple[float, bool]:
+    return 1 - (update.ema_decay or 0), update.ema_warmup
+
+
+def _floats(*settings: float) -> list[float]:
+    """Triton would compile another variant of the kernel for an int or a bool."""
+    return list(map(float, settings))
+
+
+def _operands_of(at: Addresses, update: Update) -> list[Column | None]:
+    """An update's operands, in the order that `elementwise` documents."""
+    return [at.weights, at.masters, at.grads, *at.moment_slots(update.averages)]

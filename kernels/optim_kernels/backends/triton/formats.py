@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""Loads to float32 and stores from it, by the bit rules of `optim_kernels.ops.precision`.
+"""Loads to float32 and stores from it, rounding like `ops.precision` and `ops.quantization`.
 
 bfloat16 is handled as integers. Two of its three roundings need that, and it lets Triton's
 interpreter, whose bfloat16 casts are wrong, run the code that a GPU runs.
@@ -9,7 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-ABSENT, _FLOAT32, _FLOAT16, _BFLOAT16, _BFLOAT16_STOCHASTIC, _REMAINDER, _CODES = map(
+from optim_kernels.ops import quantization
+
+ABSENT, _FLOAT32, _FLOAT16, _BFLOAT16, _BFLOAT16_STOCHASTIC, _REMAINDER, _INT8 = map(
     tl.constexpr, range(7)
 )
 NEAREST = {
@@ -17,16 +19,18 @@ NEAREST = {
     torch.float16: _FLOAT16.value,
     torch.bfloat16: _BFLOAT16.value,
     torch.int16: _REMAINDER.value,
-    torch.int8: _CODES.value,
+    torch.int8: _INT8.value,
 }
 STOCHASTIC = NEAREST | {torch.bfloat16: _BFLOAT16_STOCHASTIC.value}
+_SMALLEST, _LARGEST = tl.constexpr(quantization.SMALLEST), tl.constexpr(quantization.LARGEST)
 
 
 @triton.jit
 def load(operand, tile):
     """Elements past the end read as zero.
 
-    The width that does not apply is masked off. A branch would make each load wait for the last.
+    Both a 32-bit and a 16-bit load are issued, and one is masked off. A branch between them would
+    make each load wait for the previous one.
     """
     index, inside = tile[0], tile[1]
     kind = operand[1]
@@ -54,7 +58,7 @@ def store(operand, tile, value, seed):
 
 @triton.jit
 def saturated(operand, value):
-    """Within float16's range, if that is the operand's format. NaN stays NaN."""
+    """Clamped to float16's range if that is the operand's format. NaN stays NaN."""
     held = tl.where(value > 65504, 65504.0, tl.where(value < -65504, -65504.0, value))
     return tl.where(operand[1] == _FLOAT16, held, value)
 
@@ -87,8 +91,46 @@ def store_weight(weight, master, tile, value, seed):
 
 
 @triton.jit
+def load_moment(moment, scaling, tile, QUANTIZED: tl.constexpr):
+    if QUANTIZED:
+        bits = tl.load(scaling[0] + tile[2], mask=tile[3], other=0).to(tl.int32) << 16
+        a = bits.to(tl.float32, bitcast=True)[:, None]
+        q = read(moment, tile, tl.int8).to(tl.float32)
+        root = tl.where(tile[1], q + 128, 0.0) * tl.div_rn(a, 255.0)
+        value = tl.where(a < 0, root * root, tl.div_rn(q, 254 - tl.abs(q)) * a)
+    else:
+        value = load(moment, tile)
+    return value
+
+
+@triton.jit
+def store_moment(moment, scaling, tile, value, seed, QUANTIZED: tl.constexpr):
+    if QUANTIZED:
+        _encode(moment, scaling, tile, tl.where(tile[1], value, 0.0))
+    else:
+        store(moment, tile, value, seed)
+
+
+@triton.jit
+def _encode(moment, scaling, tile, x):
+    scales, threshold = scaling
+    is_signed = tl.max((x < 0).to(tl.int32), 1) > 0
+    size = tl.where(tl.abs(x) < _LARGEST, tl.abs(x), _LARGEST)
+    size = tl.where(is_signed[:, None], size, tl.sqrt_rn(size))
+    peak = tl.maximum(tl.max(size, 1), _SMALLEST)
+    high = (peak.to(tl.int32, bitcast=True) + 0xFFF0) >> 16
+    a = (high << 16).to(tl.float32, bitcast=True)[:, None]
+    signed = tl.minimum((tl.div_rn(254 * size, a + size) + threshold).to(tl.int32), 127)
+    root = (size * (tl.div_rn(1.0, a) * 255) + threshold).to(tl.int32)
+    root = tl.minimum(tl.maximum(root, (size > 0).to(tl.int32)), 255) - 128
+    q = tl.where(is_signed[:, None], tl.where(x < 0, -signed, signed), root)
+    write(moment, tile, q.to(tl.int8))
+    tl.store(scales + tile[2], tl.where(is_signed, high, high - 0x8000).to(tl.int16), mask=tile[3])
+
+
+@triton.jit
 def mix(x):
-    """`noise.mix` on uint32."""
+    """The hash of `ops.noise`, on uint32."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)

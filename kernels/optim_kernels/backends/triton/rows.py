@@ -1,4 +1,4 @@
-"""The host's side of `table`: which shards a kernel can take, and the rows that describe them."""
+"""Builds, on the host, the tables that `table` reads on the GPU."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optim_kernels.backends.addresses import Addresses, interleaved, locate
 from optim_kernels.backends.triton import formats
 from optim_kernels.backends.triton.table import MAX_OPERANDS, SPAN
 from optim_kernels.ops import columns
-from optim_kernels.ops.addresses import Addresses, interleaved, locate
-from optim_kernels.ops.columns import Column, is_plain, repeated
+from optim_kernels.ops.columns import Column, repeated
 from optim_kernels.ops.lists import pick, without
 from optim_kernels.ops.operands import ParamShard, memory_order
 from optim_kernels.ops.quantization import BLOCK
@@ -29,12 +29,12 @@ class Table(NamedTuple):
 
 
 class Located(NamedTuple):
-    """Shards as row-major arrays. One that is dense in another order is viewed in that order."""
+    """Shards with their addresses. A dense shard that is not contiguous is permuted to be so."""
 
     shards: Shards
     at: Addresses
     orders: dict[int, list[int]]
-    """The dimensions of those that are viewed."""
+    """The index of each permuted shard → the order of its dimensions."""
 
     @classmethod
     def of(cls, shards: Shards, device: torch.device) -> Located:
@@ -48,33 +48,30 @@ class Located(NamedTuple):
         return cls(viewed := Shards.of(views), locate(viewed, device), orders)
 
     def alike(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """One tensor for each shard, viewed as that shard is."""
+        """Given one tensor for each shard, permutes each as its shard was."""
         views = list(tensors)
         for index, order in self.orders.items():
             if (tensor := views[index]) is not None:
                 views[index] = tensor.permute(order)
         return views
 
-    def by_coding(self, coded_moments: int | None) -> tuple[dict[bool, Sequence[int]], list[int]]:
-        """The shards in floats and those with so many moments in codes; then the rest."""
+    def by_quantization(self, moments: int | None) -> tuple[dict[bool, Sequence[int]], list[int]]:
+        """Groups the shards' indices by whether they are quantized, and lists those left over.
+
+        The kernel takes a quantized shard only if it has exactly `moments` quantized moments.
+        """
         at = self.at
         taken = without(range(len(self.shards)), at.left)
         if not at.scales:
             return ({False: taken} if taken else {}), at.left
         counts = {i: sum(each.sizes[i] > 0 for each in at.scales) for i in taken}
-        kinds = {n != 0: [i for i in taken if counts[i] == n] for n in (0, coded_moments)}
-        rest = [i for i in taken if counts[i] not in (0, coded_moments)]
+        kinds = {n != 0: [i for i in taken if counts[i] == n] for n in (0, moments)}
+        rest = [i for i in taken if counts[i] not in (0, moments)]
         return {kind: some for kind, some in kinds.items() if some}, sorted(at.left + rest)
 
 
 def _may_permute(shard: ParamShard) -> bool:
-    """Random bits and blocks follow the row-major order, so there memory must too."""
-    is_indexed = shard.noise or shard.scales
-    return (
-        not is_indexed
-        and shard.weight.ndim > 1
-        and all(map(is_plain, (shard.grad, *shard.outputs)))
-    )
+    return shard.weight.ndim > 1 and shard.is_plain and not shard.is_order_sensitive
 
 
 def tables(
@@ -82,24 +79,24 @@ def tables(
     indices: Sequence[int],
     device: torch.device,
     at: Addresses | None = None,
-    is_coded: bool = False,
+    is_int8: bool = False,
 ) -> Iterator[Table]:
-    """Of these rows, those that are aligned, then the others.
+    """Up to two tables for the rows at `indices`: one for aligned rows, and one for the others.
 
-    Any operand but the first may be None. `at` has their steps, noise and scales.
+    Any operand but the first may be None. `at` supplies the step counts, noise and scales.
     """
     assert operands[0] is not None
     sizes = lengths = operands[0].sizes
     counting: list[array[int] | None] = [None] * 3
-    coding: list[array[int] | None] = [None] * 3
+    scaling: list[array[int] | None] = [None] * 3
     rounds = None
     if at:
         rounds, *noise = at.noises or (None, None, None)
         counting = [at.steps.addresses, *noise]
-    if at and is_coded:  # The row then counts each block as a full one.
+    if at and is_int8:  # The size then counts a partial block as a full one.
         sizes, lengths = array("q", (BLOCK * size for size in at.scales[0].sizes)), at.widths
-        coding[: 1 + len(at.scales)] = lengths, *(each.addresses for each in at.scales)
-    fields = [array("q", range(len(sizes))), sizes, *counting, *coding]
+        scaling[: 1 + len(at.scales)] = lengths, *(each.addresses for each in at.scales)
+    fields = [array("q", range(len(sizes))), sizes, *counting, *scaling]
     for column in (*operands, *[None] * (MAX_OPERANDS - len(operands))):
         fields += (column.addresses, _formats(column, rounds)) if column else (None, None)
 
@@ -114,21 +111,21 @@ def tables(
 
 
 def _formats(column: Column, rounds: array[int] | None) -> array[int]:
-    """The codes of `formats`, which tell the roundings of bfloat16 apart."""
-    codes = [
-        {columns.FORMATS[dtype]: code for dtype, code in each.items()}
+    """The column's formats as `formats` numbers them, which tells bfloat16's roundings apart."""
+    numbers = [
+        {columns.FORMATS[dtype]: number for dtype, number in each.items()}
         for each in (formats.NEAREST, formats.STOCHASTIC)
     ]
     if rounds is None and len(column.found) == 1:
-        return repeated(codes[0].get(column.formats[0], 0), len(column.formats))
+        return repeated(numbers[0].get(column.formats[0], 0), len(column.formats))
     pairs = zip(column.formats, rounds or repeated(0, len(column.formats)), strict=True)
-    return array("q", [codes[is_stochastic].get(code, 0) for code, is_stochastic in pairs])
+    return array("q", [numbers[is_stochastic].get(number, 0) for number, is_stochastic in pairs])
 
 
 def _by_alignment(
     operands: Sequence[Column | None], lengths: array[int], indices: Sequence[int]
 ) -> dict[bool, Sequence[int]]:
-    """Aligned means addresses that 16 divides, and a length that 4 does."""
+    """A row is aligned if its addresses are multiples of 16 and its length is a multiple of 4."""
     faults = _low_bits(lengths, 3)
     for column in filter(None, operands):
         faults |= _low_bits(column.addresses, 15)
@@ -142,7 +139,7 @@ def _by_alignment(
 
 
 def _low_bits(values: array[int], mask: int) -> int:
-    """One integer with a byte for each value, so that thousands are combined in one operation."""
+    """`value & mask` as one byte for each value, in one integer: a single `|` combines two."""
     low_bytes = values.tobytes()[:: values.itemsize]
     return int.from_bytes(low_bytes, "little") & int.from_bytes(
         bytes([mask]) * len(values), "little"

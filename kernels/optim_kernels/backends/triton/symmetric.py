@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""A batched product that is known to be symmetric, at half the price."""
+"""A batched matrix product whose result is symmetric, so only one triangle is computed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_SIDE = 2**31 // 256  # Offsets within the largest tile fit in 32 bits.
 
 
 def suits(a: Tensor, b: Tensor, beta: float) -> bool:
-    """Whether the kernel takes this product. The batch size has no say, nor then in the result."""
+    """Whether the kernel takes this product. The batch size is ignored: it must not change bits."""
     _, n, k = a.shape
     if not (a.dtype == b.dtype == torch.float16 and n >= _MIN_SIDE and max(n, k) < _MAX_SIDE):
         return False
@@ -80,7 +80,7 @@ def _lower_triangle(
     across = _block(out, left, top, cols, rows, n, n, False)
     inside_across = _inside(cols, rows, n - left, n - top)
     is_lower = top + rows[:, None] >= left + cols[None, :]
-    if ROWS == COLS:  # A tile on the diagonal is its own mirror image, so its upper half gives way.
+    if ROWS == COLS:  # A tile on the diagonal takes its upper half from its own mirror image.
         tl.store(here, tl.where(is_lower, result, mirror), mask=inside)
         tl.store(across, mirror, mask=inside_across & (left != top))
     elif left + COLS <= top:

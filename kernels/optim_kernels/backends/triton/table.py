@@ -1,9 +1,9 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""One launch over many tensors: the table that `rows` writes and each program reads.
+"""One launch covers many tensors: each program finds its own in a table that `rows` builds.
 
 A row describes tensors that line up element for element. Their formats are data in the row, not
-compile-time constants, so a kernel has few builds and the self-check can run them all: one for
-rows that allow 16-byte accesses and one for the rest, and the same again where it takes int8 codes.
+compile-time constants, so a kernel has few compiled variants and the self-check can run them all:
+with and without 16-byte alignment, and with and without quantized moments.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def row_at(table, place):
 
 @triton.jit
 def index_of(row):
-    """Its place among the shards that the host was given."""
+    """The index of this row's shard in the list that the back end was given."""
     return tl.load(row + _INDEX)
 
 
@@ -70,9 +70,9 @@ def tile(start, stop):
 
 
 @triton.jit
-def tile_of(row, start, stop, ALIGNED: tl.constexpr, CODED: tl.constexpr):
-    """`tile`; or for codes one line for each block, then the blocks' numbers and which exist."""
-    if CODED:
+def tile_of(row, start, stop, ALIGNED: tl.constexpr, QUANTIZED: tl.constexpr):
+    """`tile`, or if QUANTIZED a 2-D tile with one block a line, plus the blocks' index and mask."""
+    if QUANTIZED:
         length = tl.load(row + _ROW_LENGTH)
         per_row = tl.cdiv(length, BLOCK)
         block = start // BLOCK + tl.arange(0, TILE // BLOCK).to(tl.int64)
@@ -89,7 +89,7 @@ def tile_of(row, start, stop, ALIGNED: tl.constexpr, CODED: tl.constexpr):
 
 @triton.jit
 def scales_of(row, PLACE: tl.constexpr):
-    """What `codes.load_moment` and `codes.store_moment` take: the scales and the threshold."""
+    """A quantized moment's scales and `quantization.threshold`, for `formats.load_moment`."""
     turn = (step_of(row) % 4096 * 2531 % 4096).to(tl.float32)
     return tl.load(row + _SCALES + PLACE).to(tl.pointer_type(tl.int16)), (turn + 0.5) * (1 / 4096)
 
@@ -101,7 +101,7 @@ def step_of(row):
 
 @triton.jit
 def operand(row, PLACE: tl.constexpr, ALIGNED: tl.constexpr):
-    """What `formats.load` and `formats.store` take: a tensor's first byte and its format."""
+    """A tensor's address and format, for `formats.load` and `formats.store`."""
     base = tl.load(row + _OPERANDS + 2 * PLACE).to(tl.pointer_type(tl.int8))
     if ALIGNED:
         base = tl.multiple_of(base, 16)
@@ -110,7 +110,7 @@ def operand(row, PLACE: tl.constexpr, ALIGNED: tl.constexpr):
 
 @triton.jit
 def seed(row, STREAM: tl.constexpr):
-    """Where one tensor's random bits start; see `noise`."""
+    """The seed of one tensor's stochastic rounding; see `ops.noise`."""
     key = tl.load(row + _NOISE_KEY).to(tl.uint32)
     offset = tl.load(row + _NOISE_OFFSET).to(tl.uint32)
     return formats.mix(formats.mix((4 * step_of(row) + STREAM).to(tl.uint32)) + key) + offset

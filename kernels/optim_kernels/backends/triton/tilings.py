@@ -1,4 +1,4 @@
-"""How the symmetric product is cut into programs. The shape alone decides, never the batch."""
+"""The tile sizes of the symmetric product. They depend on the shape, never on the batch size."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ def for_gpu(capability: tuple[int, int]) -> Tilings:
 
 
 def nearest(tilings: Tilings, n: int, k: int) -> Tiling | None:
-    """That of the most similar shape, by the ratios of the sides."""
+    """The tiling of the listed shape that is nearest to (n, k) on a log scale."""
     shape = min(tilings, key=lambda each: math.hypot(math.log(each[0] / n), math.log(each[1] / k)))
     return tilings[shape]

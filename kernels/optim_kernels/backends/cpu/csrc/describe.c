@@ -7,7 +7,7 @@ typedef int32_t GetSmall(Handle, int32_t *);
 typedef int32_t GetNumber(Handle, int64_t *);
 typedef int32_t GetArray(Handle, const int64_t **);
 
-// `_interface` in columns.py fills it. The getters return 0 on success.
+// `_interface` in backends/metadata.py fills it. The getters return 0 on success.
 typedef struct {
     GetSmall *dtype, *device_type, *device_index;
     GetNumber *dim, *storage_offset, *storage_size, *data_ptr;
@@ -88,8 +88,8 @@ INLINE void look_ahead(const Interface *torch, const int64_t *objects) {
     }
 }
 
-// Fills a `Column` of columns.py, for the device of the tensor `like`. Returns a bit for each format
-// that it found. Needs the GIL.
+// Fills a `Column` of ops/columns.py, for the device of the tensor `like`. Returns a bit for each
+// format that it found. Needs the GIL.
 EXPORT int64_t describe(const Interface *torch, void *list, int64_t count, const char *like,
                         int64_t *addresses, int64_t *sizes, int64_t *formats, int64_t *shapes) {
     int64_t device = device_of(torch, like + torch->tensor_offset), found = 0;

@@ -1,4 +1,4 @@
-// Arrays of 32- and 16-bit floats, read and written as float32. The bit rules are precision.py's.
+// Arrays of 32- and 16-bit floats, read and written as float32. They round like ops/precision.py.
 #pragma once
 
 #include "simd.h"

@@ -1,4 +1,4 @@
-// The iterations of newton_schulz.py and fast.py, on panels. X is kept tall, so X·Q stands for Q·X.
+// The iterations of the package newton_schulz, on panels. X is kept tall, so X·Q stands for Q·X.
 #pragma once
 
 #include "panels.h"

@@ -1,4 +1,4 @@
-// LAMB's two passes of trust_ratio.py. Each works out a = m/(√v + eps) + wd·w for itself, which
+// LAMB's two passes of portable/lamb.py. Each computes a = m/(√v + eps) + wd·w for itself, which
 // costs less than storing it would.
 #include "chunks.h"
 #include "formulas.h"
@@ -81,7 +81,7 @@ static Sums measure_chunk(const void *context, Chunk chunk) {
     Sums squares = {0};
     pass.advances = true, pass.squares = &squares;
     step_range(shard, measure_range, &pass, chunk.begin, chunk.end);
-    if (shard->width) {  // Codes have only now been rounded.
+    if (shard->width) {  // Quantized moments have only now been rounded.
         pass.advances = false, squares = (Sums){0};
         read_range(shard, measure_range, &pass, chunk.begin, chunk.end);
     }

@@ -64,7 +64,7 @@ INLINE void decode_block(float *to, const int8_t *codes, uint16_t scale) {
     }
 }
 
-// A block's scale. It leaves in `x` what the codes measure: the values within range, or their roots.
+// A block's scale. It leaves in `x` what is to be quantized: the clamped values, or their roots.
 INLINE uint16_t measure_block(float *x) {
     const Ints limit = each((Float){0x1p118f}.bits);
     Floats values[VECTORS];
@@ -122,7 +122,7 @@ static void decode(float *x, const int8_t *codes, const uint16_t *scales, int64_
 }
 
 // Two loops, so that no block waits for its own scale. Memory is idle meanwhile, so it fetches the
-// next run of the codes, and of one more array.
+// next run of quantized values, and of one more array.
 static void encode(int8_t *codes, uint16_t *scales, float *x, int64_t size, float threshold,
                    Array next) {
     int64_t whole = size / BLOCK, rest = size % BLOCK;

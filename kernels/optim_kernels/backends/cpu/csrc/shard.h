@@ -13,7 +13,7 @@ typedef struct {
     void *master;  // NULL, a bfloat16 weight's int16 remainder, or a float16 weight's float32 copy.
     Array weight, grad;
     Array moments[3];  // Those that the rule lacks are NULL.
-    int64_t width;  // Of a row, where moments are in codes; else 0. Only quantized.c reads those.
+    int64_t width;  // The row length of quantized moments, or 0. Only quantized.c reads those.
     uint16_t *scales[2];
 } ParamShard;
 

@@ -26,7 +26,7 @@ INLINE Floats decayed_grad(const Cursor *c, Floats w, float l2) {
     return l2 ? scaled_sum(l2, w, read_grad(c)) : read_grad(c);
 }
 
-// Decoupled decay. Cautious decay leaves the weights that the update moves away from zero.
+// Decoupled weight decay. If cautious, it spares the weights that the update moves away from zero.
 INLINE Floats shrunk(Floats w, Floats update, float shrink, bool cautious) {
     if (!cautious) return shrink * w;
     return (Floats)choose(update * w >= 0, (Words)(shrink * w), (Words)w);
