@@ -20,7 +20,7 @@ from optim_factory.distributed.layouts import Layouts
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.plan import MatrixView
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.newton_schulz.iteration import NewtonSchulz
 
 DEVICE = torch.device("cuda")
 
@@ -73,7 +73,7 @@ MODELS = {
 
 def plan(model, size, shards):
     """All that one rank does at its first step: layouts, owners, and its own routes."""
-    layouts, recipe = Layouts(size), make_recipe(5, "default", "gram", None)
+    layouts, recipe = Layouts(size), NewtonSchulz.of(5, "default", "gram", None)
     mesh = tuple(range(size)), (size // shards, shards), (None, (0, 1))
     params = {
         f"{layer}.{index}": Matrices(

@@ -17,8 +17,8 @@ from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_c
 from optim_factory.cli.bench.baselines import Baseline, deepspeed_baselines, plain_newton_schulz
 from optim_factory.cli.bench.steps import floor, plain_seconds
 from optim_kernels import orthogonalize
-from optim_kernels.backends.selection import select
-from optim_kernels.newton_schulz.iteration import make_recipe
+from optim_kernels.newton_schulz.iteration import NewtonSchulz
+from optim_kernels.selection import select
 
 _SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "offload", "int8", "scaling")
 _UNGUARDED = {"max_grad_norm": 0, "skip_nonfinite": False}
@@ -107,7 +107,7 @@ def newton_schulz_case(
     contenders += [
         Contender(name, calling(baseline)) for name, baseline in (extra_baselines or {}).items()
     ]
-    contenders.append(floor(shapes, make_recipe(5, "default", "gram", None), device))
+    contenders.append(floor(shapes, NewtonSchulz.of(5, "default", "gram", None), device))
     return Case("newton_schulz", f"{count} of {rows}×{cols}", contenders)
 
 

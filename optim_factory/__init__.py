@@ -13,6 +13,7 @@ from optim_factory.errors import CheckpointError, ConfigError, OptimFactoryWarni
 from optim_factory.factory import build_optimizer, explain, freeze
 from optim_factory.loading import load_config, save_config
 from optim_factory.optimizer.building import register_rule
+from optim_factory.optimizer.classes import unpickle_optimizer
 from optim_factory.optimizer.foreign.classes import register_optimizer_class
 from optim_factory.plan import Plan
 from optim_factory.registry import (
@@ -108,4 +109,5 @@ __all__ = [
     "registered_schedulers",
     "save_config",
     "setting",
+    "unpickle_optimizer",
 ]

@@ -7,13 +7,11 @@ import nothing from here, so their operators are listed in `optim_kernels._compa
 from __future__ import annotations
 
 import itertools
-import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice, repeat
 from operator import attrgetter
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -132,7 +130,9 @@ class StoragelessTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor, device: torch.device, *_: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        return Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
 
 
 TO_COPY = torch.ops.aten._to_copy.default
@@ -175,7 +175,7 @@ class _AskedEachTime:
     """Unlike a property, it lets a program overrule it by assignment."""
 
     def __get__(self, optimizer: UnscalesInStep | None, owner: type) -> bool:
-        return optimizer is None or optimizer._unscales()
+        return optimizer is None or optimizer.unscales_in_step()
 
 
 class UnscalesInStep:
@@ -183,7 +183,7 @@ class UnscalesInStep:
 
     _step_supports_amp_scaling = _AskedEachTime()
 
-    def _unscales(self) -> bool:
+    def unscales_in_step(self) -> bool:
         return True
 
 
@@ -191,63 +191,39 @@ is_zero_tensor = Tensor._is_zerotensor
 """Whether it is the tensor without storage that autograd may give for a gradient of zeros."""
 
 
-def load_hooks(optimizer: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
-    """The hooks that `load_state_dict` runs before it loads, and those that it runs after."""
-    before = optimizer._optimizer_load_state_dict_pre_hooks
-    return before.values(), optimizer._optimizer_load_state_dict_post_hooks.values()
+def save_with_hooks(optimizer: Optimizer, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Runs the hooks of `state_dict` around `save`, for a method that does not call torch's."""
+    for before in optimizer._optimizer_state_dict_pre_hooks.values():
+        before(optimizer)
+    packed = save()
+    for hook in optimizer._optimizer_state_dict_post_hooks.values():
+        packed = hook(optimizer, packed) or packed
+    return packed
 
 
-def hook_attributes(**hooks: Callable[..., Any]) -> dict[str, Any]:
-    """The attributes of an optimizer that has these hooks alone, such as `step_pre`."""
-    return {
-        f"_optimizer_{kind}_hooks": OrderedDict(optim_factory=hook) for kind, hook in hooks.items()
-    }
+def load_with_hooks(
+    optimizer: Optimizer, packed: dict[str, Any], load: Callable[[dict[str, Any]], None]
+) -> None:
+    """Likewise the hooks of `load_state_dict`."""
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        packed = dict(packed)  # A hook may edit it in place.
+        packed = hook(optimizer, packed) or packed
+    load(packed)
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)
+
+
+def hook_attribute(kind: str) -> str:
+    """The attribute in which an optimizer keeps its hooks of a kind, such as `step_pre`."""
+    return f"_optimizer_{kind}_hooks"
 
 
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 
 
-def step_depth(optimizer: Optimizer) -> int:
-    """How many calls of this optimizer's `step` are under way: 2 inside `super().step()`."""
-    hooked = (frame for frame in _frames() if frame.f_code is _HOOKED_STEP)
-    return sum(frame.f_locals.get("self") is optimizer for frame in hooked)
-
-
-def is_dcps_first_step() -> bool:
-    """Whether DCP is having an optimizer make its state, by a step at the rate 0."""
-    return any(frame.f_code.co_name == "_init_optim_state" for frame in _frames())
-
-
-def calling_scaler() -> Any:
-    """The GradScaler whose `step` has called ours, or None. It tells only what it found itself."""
-    return _caller(torch.amp.GradScaler, "step")
-
-
-def calling_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is building its local optimizer, if one is."""
-    module = sys.modules.get("torch.distributed.optim")
-    return module and _caller(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
-
-
-def monitors_group_names() -> bool:
-    """Whether a Lightning Trainer is at work whose LearningRateMonitor would refuse equal names."""
-    for package in filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))):
-        if trainer := _caller(package.Trainer, "_run"):
-            monitor = package.callbacks.LearningRateMonitor
-            return any(isinstance(callback, monitor) for callback in trainer.callbacks)
-    return False
-
-
-def _caller(cls: type, method: str) -> Any:
-    owners = (f.f_locals.get("self") for f in _frames() if f.f_code.co_name == method)
-    return next((owner for owner in owners if isinstance(owner, cls)), None)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def unhooked(step: Any) -> Any:
+    """A `step` method without the wrapper in which torch runs the step hooks."""
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKED_STEP else step
 
 
 def without_hooks(step: Callable[..., Any]) -> Any:

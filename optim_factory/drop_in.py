@@ -8,23 +8,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from optim_factory._compat import calling_zero
+from optim_factory.call_stack import calling_zero
+from optim_factory.config import OptimizerConfig
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.optimizer.building import OPTIMIZER_CLASSES
+from optim_factory.optimizer.classes import serves_its_rule
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import OptionKeys, Options
-from optim_factory.optimizer.params.groups import listed_group, with_views
+from optim_factory.optimizer.params.groups import GroupRules, listed_group, with_views
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.params.torch_keys import translate_muon
+from optim_factory.optimizer.run import RuleRun, Run
 from optim_factory.plan import make_plan, named_parameters
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules import adamw, muon
+from optim_factory.rules.base import Rule
 from optim_kernels.newton_schulz.coefficients import Coefficients
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@serves_its_rule
 class AdamW(RuleOptimizer):
     """`torch.optim.AdamW`, with its defaults, on the fused step.
 
@@ -48,7 +52,7 @@ class AdamW(RuleOptimizer):
             `resume_partial`, which mean what the config keys mean.
     """
 
-    _rule = adamw.AdamW
+    rule_class = adamw.AdamW
 
     def __init__(
         self,
@@ -70,7 +74,7 @@ class AdamW(RuleOptimizer):
         for name, is_on in (("capturable", capturable), ("differentiable", differentiable)):
             if is_on:
                 raise ValueError(f"This AdamW cannot be {name}. Use torch.optim.AdamW for that.")
-        config = OPTIMIZERS.classes[self._rule.name](  # `adam`'s class derives from this one.
+        config = OPTIMIZERS.classes[self.rule_class.name](  # `adam`'s class derives from this one.
             learning_rate=_rate(lr),
             betas=_floats(betas),
             eps=eps,
@@ -79,10 +83,10 @@ class AdamW(RuleOptimizer):
             foreach=None if foreach is None else bool(foreach),
         )
         switches = {key: True for key, on in (("amsgrad", amsgrad), ("maximize", maximize)) if on}
-        super().__init__(params, self._rule, config, Options(**options), lr, switches)
-        self._wrapping = _sharing_the_norm(norm_group, self._options)
+        super().__init__(params, _run(self.rule_class, config, options, norm_group), lr, switches)
 
 
+@serves_its_rule
 class Muon(RuleOptimizer):
     """Muon for matrices and AdamW for the rest, as groups of one optimizer.
 
@@ -112,7 +116,7 @@ class Muon(RuleOptimizer):
         options: Those of `AdamW`.
     """
 
-    _rule = muon.Muon
+    rule_class = muon.Muon
 
     def __init__(
         self,
@@ -152,8 +156,8 @@ class Muon(RuleOptimizer):
             ns_kernel=ns_kernel,
             **translate_muon(keys),
         )
-        super().__init__(_routed(params, config), muon.Muon, config, Options(**options), lr)
-        self._wrapping = _sharing_the_norm(norm_group, self._options)
+        run = _run(self.rule_class, config, options, norm_group)
+        super().__init__(_routed(params, config), run, lr)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters. Those of the model are planned like the rest.
@@ -162,7 +166,8 @@ class Muon(RuleOptimizer):
             param_group: `params`, and any settings, in our spelling or in `torch.optim.Muon`'s.
         """
         group = translate_muon(listed_group(param_group))
-        if self._planner is None and not group.keys() & {"algorithm", "matrices"}:
+        is_planned = self.optim_factory_run.planner.config is not None
+        if not is_planned and not group.keys() & {"algorithm", "matrices"}:
             (group,) = with_views([group], beside=self.param_groups)
         super().add_param_group(group)
 
@@ -171,7 +176,7 @@ def _routed(params: nn.Module | ParamsT, config: muon.MuonConfig) -> ParamsT:
     """The groups, with how Muon reads each parameter. One group alone may not tell."""
     if isinstance(params, nn.Module):
         reshard(params)
-        plans = make_plan(params, config, strict=False, thawed=True).params
+        plans = make_plan(params, config, strict=False, include_frozen=True).params
         named = named_parameters(params)
         return [{"params": list(named.items()), "matrices": [plans[n].matrix for n in named]}]
     if isinstance(params, Tensor) or not (items := list[Any](params)):
@@ -206,11 +211,12 @@ def _floats(betas: Any) -> Any:
     return tuple(beta.item() if isinstance(beta, Tensor) else beta for beta in betas)
 
 
-def _sharing_the_norm(group: dist.ProcessGroup | None, options: Options) -> Wrapping:
+def _run(
+    rule: type[Rule], config: OptimizerConfig, keys: OptionKeys, group: dist.ProcessGroup | None
+) -> RuleRun:
     check_group("norm_group", group)
     if group is None and (zero := calling_zero()):
         group = zero.process_group
-    return Wrapping(norm_group=group, clips=options.max_grad_norm > 0)
-
-
-OPTIMIZER_CLASSES.update({adamw.AdamW: AdamW, muon.Muon: Muon})
+    options = Options(**keys)
+    wrapping = Wrapping(norm_group=group, clips=options.max_grad_norm > 0)
+    return Run(GroupRules(rule, config), options, wrapping)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import difflib
 import logging
-import sys
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from optim_kernels.backends.selection import OptimFactoryWarning as OptimFactoryWarning
+from optim_factory.call_stack import users_stack_level
+from optim_kernels.errors import OptimFactoryWarning as OptimFactoryWarning
 
 logger = logging.getLogger("optim_factory")
 
@@ -43,10 +43,7 @@ class CheckpointError(ValueError):
 
 def warn(message: str) -> None:
     """Warns at the user's call. It is for a run that may be wrong; one that is wrong raises."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("optim_factory."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, OptimFactoryWarning, stacklevel=level)
+    warnings.warn(message, OptimFactoryWarning, stacklevel=users_stack_level())
 
 
 def folded(word: object) -> str:

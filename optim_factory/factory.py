@@ -13,8 +13,6 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory._compat import device_types, local
-from optim_factory.checkpoint.run_start import RunStart
-from optim_factory.checkpoint.settings import record_groups
 from optim_factory.config import (
     MatrixKeys,
     OptimizerConfig,
@@ -22,20 +20,21 @@ from optim_factory.config import (
     blame,
     load_for_optimizer,
 )
+from optim_factory.config.normalize import normalize
 from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
 from optim_factory.errors import ConfigError, warn
+from optim_factory.optimizer.classes import extend
 from optim_factory.optimizer.foreign.checks import refuse_engine_options, refuse_unread_keys
-from optim_factory.optimizer.foreign.optimizer import StepHooks
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.params.model_watch import ModelWatch
-from optim_factory.optimizer.params.replanning import Replanner
-from optim_factory.optimizer.params.split_groups import name_pieces
-from optim_factory.optimizer.state.tensors import NARROW
+from optim_factory.optimizer.params.param import NARROW
+from optim_factory.optimizer.params.planner import Planner
+from optim_factory.optimizer.progress import Progress
+from optim_factory.optimizer.run import AnyRun, Run
+from optim_factory.optimizer.run_start import RunStart
 from optim_factory.optimizer.step.matrix import recipe_of
-from optim_factory.optimizer.timeline import Timeline
 from optim_factory.plan import Plan
 from optim_factory.plan.checks import lacks_blocks
 from optim_factory.plan.planner import find_local
@@ -87,32 +86,27 @@ def build_optimizer(
     with blame(hyperparams):
         config = copy.deepcopy(hyperparams.optimizer)
         builder = OPTIMIZERS.builder(config.optimizer_type)
-        options = Options.of(config, hyperparams.seed)
         if isinstance(model, nn.Module):
             reshard(model)
         check_group("norm_group", norm_group)
         is_stage = norm_group is not None and norm_group.size() > 1
-        plan = planning.make_plan(model, config, is_stage=is_stage)
-        timeline = timeline_of(plan, hyperparams)
-        optimizer = builder(planning.param_groups(plan, model, timeline.ramped), config)
+        plan = planning.make_plan(model, config, is_pipeline_stage=is_stage)
+        run = start_run(model, plan, hyperparams)
+        optimizer = builder(planning.param_groups(plan, model, run.planner.ramped_keys), config)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
         optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
 
-        record_start(timeline, hyperparams, optimizer)
         wrapping = _wrapping(model, config, process_group, norm_group)
-        wrapping = dataclasses.replace(wrapping, clips=options.max_grad_norm > 0)
-        watch = ModelWatch(model, plan.params)
+        run.wrapping = dataclasses.replace(wrapping, clips=run.options.max_grad_norm > 0)
         _refuse_partial_depths(model, config, norm_group)
-        planner = Replanner(model, config, timeline)
         if isinstance(optimizer, RuleOptimizer):
-            optimizer._attach(options, wrapping, watch, planner, timeline)
+            optimizer.attach(run)
         else:
-            refuse_engine_options(config, options)
+            refuse_engine_options(config, run.options)
             refuse_unread_keys(config, optimizer)
             _warn_of_rounding(config, optimizer)
-            StepHooks(options, wrapping, watch, planner, timeline).install(optimizer)
-        name_pieces(optimizer.param_groups, options, timeline)
+            extend(optimizer, run)
     planning.freeze(plan, model)
     return optimizer
 
@@ -129,17 +123,18 @@ def freeze(model: nn.Module, cfg: Any) -> None:
         planning.freeze(planning.make_plan(model, hyperparams.optimizer), model)
 
 
-def timeline_of(plan: Plan, hyperparams: TrainHyperParams) -> Timeline:
-    groups = copy.deepcopy(hyperparams.optimizer.lr_groups or [])
-    return Timeline(plan.params, groups, ramped_keys(hyperparams))
-
-
-def record_start(timeline: Timeline, hyperparams: TrainHyperParams, optimizer: Optimizer) -> None:
-    """Notes the config and the new groups' settings, for a later resume to compare with."""
-    section, groups = hyperparams.optimizer, optimizer.param_groups
+def start_run(model: nn.Module, plan: Plan, hyperparams: TrainHyperParams) -> AnyRun:
+    """A run at update 0, with the config noted for a later resume to compare with."""
+    section = hyperparams.optimizer
+    stages = {group.name: (group.start_step, group.stop_step) for group in section.lr_groups or ()}
     seed = {"seed": hyperparams.seed} if "seed" in stated_keys(hyperparams) else {}
-    timeline.start = RunStart.of(section, section.resume_settings, **seed)
-    record_groups(timeline, groups, len(groups))
+    return Run(
+        None,
+        Options.of(section, hyperparams.seed),
+        planner=Planner(copy.deepcopy(section), model, plan.params, ramped_keys(hyperparams)),
+        progress=Progress(stages),
+        start=RunStart.of(section, section.resume_settings, **seed),
+    )
 
 
 def _wrapping(
@@ -148,7 +143,7 @@ def _wrapping(
     group: dist.ProcessGroup | None,
     norm_group: dist.ProcessGroup | None = None,
 ) -> Wrapping:
-    wrapping = Wrapping.of(model, group, config._assumes_replicas and norm_group is None)
+    wrapping = Wrapping.of(model, group, normalize(config).assumes_replicas and norm_group is None)
     return dataclasses.replace(
         wrapping, local_names=find_local(model, config), norm_group=norm_group
     )
@@ -187,7 +182,7 @@ def _with_rank_loads(plan: Plan, model: nn.Module, config: MatrixKeys, wrapping:
     group, layouts = wrapping.locate({name: tensors[name] for name in plan.params})
     if group is None:
         return plan
-    how, is_muon = recipe_of(config), config._algorithms()[0] == "muon"
+    how, is_muon = recipe_of(config), normalize(config).algorithms[0].name == "muon"
     matrices = {
         name: Matrices(plan.params[name].shape, view, how, layouts.get(name), is_muon)
         for each in planning.param_groups(plan, model)  # The order breaks ties between owners.

@@ -9,7 +9,9 @@ settings.load_profile("seeded")
 
 def cpu_kernels():
     try:
-        instruction_sets = importlib.import_module("optim_kernels.backends.cpu").instruction_sets()
+        instruction_sets = importlib.import_module(
+            "optim_kernels.backends.cpu.library"
+        ).instruction_sets()
     except ImportError:
         instruction_sets = []
     return ["portable", *(f"cpu/{name}" for name in instruction_sets)]

@@ -1,6 +1,5 @@
 """Optimizer kernels: tensors in, tensors out. Only the names exported here are public."""
 
-from optim_kernels import old_names  # noqa: F401
 from optim_kernels.api import orthogonalize
 from optim_kernels.errors import BackendUnavailable
 

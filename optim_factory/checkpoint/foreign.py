@@ -1,8 +1,8 @@
-"""What is added to the checkpoint of an optimizer that is not ours: how far the run has come.
+"""The record in the checkpoint of another package's optimizer, which keeps its own format.
 
-DCP keeps only group keys, and refuses a checkpoint that lacks one. So that goes in the groups,
-except where a builder's optimizer may have older checkpoints without the key. Then the count of
-skips and the run's start are attributes of `state`, which `torch.save` keeps and DCP passes over.
+DCP keeps only group keys, and refuses a checkpoint that lacks one. So the record is in the groups,
+except where a builder's optimizer may have older checkpoints without that key. Then it is an
+attribute of `state`, which `torch.save` keeps and DCP passes over.
 """
 
 from __future__ import annotations
@@ -15,101 +15,84 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optim_factory.checkpoint.format import RECORD, Progress, settings_of
-from optim_factory.checkpoint.run_start import Precedence, RunStart
-from optim_factory.checkpoint.settings import (
-    group_label,
-    record_resume,
-    resume_group,
-)
+from optim_factory.checkpoint import record
+from optim_factory.checkpoint.contents import Record, SavedGroup
+from optim_factory.checkpoint.settings import ResumedSettings
+from optim_factory.checkpoint.template import as_template, unpack_groups
 from optim_factory.errors import CheckpointError, changed_settings
-from optim_factory.optimizer.params.groups import write_settings
+from optim_factory.optimizer.params.groups import LIVE_RECORD, RECORD, settings_of, write_settings
 from optim_factory.optimizer.params.table import Group
-from optim_factory.optimizer.timeline import Timeline
+from optim_factory.optimizer.progress import WHOLE_RUN
+from optim_factory.optimizer.run import AnyRun
 
 
-def add_record(groups: Sequence[Group]) -> None:
+def keep_record_in(groups: Sequence[Group]) -> None:
     for group in groups:
-        group[RECORD] = "{}"
+        group[RECORD] = LIVE_RECORD
 
 
-def write_progress(groups: Sequence[Group], progress: Progress, start: RunStart | None) -> None:
-    for group, own in zip(groups, _start_records(groups, start), strict=True):
+def with_record(packed: dict[str, Any], run: AnyRun) -> dict[str, Any]:
+    """`packed` is what the optimizer's own `state_dict()` returned."""
+    if not {"state", "param_groups"} <= packed.keys():
+        return packed
+    groups = [dict(group) for group in packed["param_groups"]]
+    packed, records = {**packed, "param_groups": groups}, list(record.write(run, groups))
+    for group, fields in zip(groups, records, strict=True):
         if RECORD in group:
-            group[RECORD] = json.dumps(progress | own)
-
-
-def _start_records(groups: Sequence[Group], start: RunStart | None) -> list[dict[str, Any]]:
-    return [start.record(index, group) if start else {} for index, group in enumerate(groups)]
-
-
-def progress_in(groups: Sequence[Group]) -> Progress:
-    return json.loads(groups[0].get(RECORD, "{}")) if groups else {}
-
-
-def progress_beside(packed: Mapping[str, Any]) -> Progress:
-    state = packed.get("state")
-    return {
-        "skipped_steps": getattr(state, "skipped_steps", 0),
-        "start": getattr(state, "start", ()),
-    }
-
-
-def finish(packed: dict[str, Any], progress: Progress, start: RunStart | None) -> dict[str, Any]:
-    """Adds the progress, and turns the plan's matrix views into data that `weights_only` loads."""
-    write_progress(groups := packed.get("param_groups", ()), progress, start)
-    for group in groups:
+            group[RECORD] = json.dumps(fields)
         if all(map(dataclasses.is_dataclass, views := group.get("matrices", [None]))):
-            group["matrices"] = list(map(dataclasses.astuple, views))
-    if "state" in packed and not all(RECORD in group for group in groups):
+            group["matrices"] = list(map(dataclasses.astuple, views))  # For `weights_only`.
+    if not all(RECORD in group for group in groups):
         packed["state"] = OrderedDict(packed["state"])
-        packed["state"].skipped_steps = progress["skipped_steps"]
-        packed["state"].start = _start_records(groups, start)
-    return packed
+        packed["state"].records = json.dumps(records)
+    if run.progress.update or not (run.progress.has_stages or run.options.weight_average):
+        return packed
+    # torch keeps no state for a group that has not started yet.
+    stages = (run.progress.stages.get(run.planner.lr_group_of(g), WHOLE_RUN) for g in groups)
+    waiting = [index for index, (start, _) in enumerate(stages) if start]
+    return as_template(packed, waiting, can_regroup=False)
 
 
-def restore(loaded: Sequence[Group], live: Sequence[Group]) -> None:
-    """torch replaces the groups by the saved ones, which may lack what we keep in them."""
-    for new, old in zip(loaded, live, strict=False):
-        if "matrices" in old:
-            new["matrices"] = old["matrices"]
-        if RECORD in old:
-            new.setdefault(RECORD, "{}")
-
-
-def resume_settings(
-    loaded: list[Group], live: Sequence[Group], beside: Progress, timeline: Timeline
-) -> list[Group]:
-    """The saved groups for torch to load, with the settings for which the config holds."""
-    if (start := timeline.start) is None or not loaded:
-        return loaded
-    records = beside.get("start") or [json.loads(group.get(RECORD, "{}")) for group in loaded]
-    precedence = Precedence(start.resume_settings, start, records[0].get("config"))
-    if (split := _split_as(live, loaded)) is not None:
-        loaded, records = [group for _, group in split], [records[index] for index, _ in split]
-    if len(loaded) != len(live):
+def prepare(
+    packed: Mapping[str, Any], live: Sequence[Group], run: AnyRun
+) -> tuple[list[Group], ResumedSettings, Record]:
+    """The saved groups for the optimizer to load, with the settings that the run goes on with."""
+    saved = unpack_groups(packed["param_groups"])[0]
+    recorded = _read_record(packed["state"], saved)
+    parts = _split_as(live, saved) or list(enumerate(saved))
+    if len(parts) != len(live):
         raise CheckpointError(
-            f"The checkpoint has {len(loaded)} parameter groups, and this optimizer {len(live)}, "
+            f"The checkpoint has {len(saved)} parameter groups, and this optimizer {len(live)}, "
             "so nothing was loaded. Build it with the groups and no-decay keys that wrote it."
         )
-    named = {"lr", "initial_lr", "weight_decay", *start.values, *start.values.get("args", ())}
-    resumed = []
-    for index, (theirs, group, record) in enumerate(zip(loaded, live, records, strict=True)):
+    settings, values = ResumedSettings(run, recorded), run.start.values if run.start else {}
+    named = {"lr", "initial_lr", "weight_decay", *values, *values.get("args", ())}
+    for index, (group, (place, theirs)) in enumerate(zip(live, parts, strict=True)):
         # Some optimizers keep their state in the groups too, such as Prodigy's estimate `d`.
-        configured, started = record.get("configured"), start.record(index, group)["configured"]
+        configured = recorded.groups[place].get("configured")
+        started = run.start and run.start.settings_of(index, group)
         keys = named | changed_settings(configured or {}, started or {}).keys()
-        ours, saved = (
+        ours, was = (
             {k: v for k, v in settings_of(g).items() if k in keys} for g in (group, theirs)
         )
-        label = group_label(index, group)
-        resumed.append(
-            resume_group(ours, saved, configured, precedence, label=label, ramped=timeline.ramped)
-        )
-    precedence.report(difference for group in resumed for difference in group.differences)
-    loaded = [{**group, "lr": copy.deepcopy(group["lr"])} for group in loaded]
-    write_settings(loaded, [group.settings for group in resumed])
-    record_resume(timeline, loaded, resumed, precedence)
-    return loaded
+        settings.add_group(group.get("name"), ours, [SavedGroup(was, configured)])
+    settings.report()
+    groups = [{**group, "lr": copy.deepcopy(group["lr"])} for _, group in parts]
+    write_settings(groups, [each.settings for each in settings.groups])
+    return groups, settings, recorded
+
+
+def restore_keys(loaded: Sequence[Group], live: Sequence[Group]) -> None:
+    """torch replaces the groups by the saved ones, which may lack the keys that we keep there."""
+    for new, old in zip(loaded, live, strict=False):
+        new.update({key: old[key] for key in old.keys() & {"matrices", RECORD}})
+
+
+def _read_record(state: Any, groups: Sequence[Group]) -> Record:
+    if hasattr(state, "records"):
+        return record.read(json.loads(state.records))
+    beside = {"skipped_steps": getattr(state, "skipped_steps", 0)}  # Where formats 1 to 3 have it.
+    return record.read(beside | json.loads(group.get(RECORD, "{}")) for group in groups)
 
 
 def _split_as(live: Sequence[Group], saved: Sequence[Group]) -> list[tuple[int, Group]] | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from optim_factory.checkpoint.format import Live, Saved, SavedParam, settings_of
+from optim_factory.checkpoint.contents import Live, Record, Saved, SavedGroup, SavedParam
+from optim_factory.optimizer.params.groups import settings_of
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.params.torch_keys import SWITCHES, translate_muon
-from optim_factory.optimizer.state.tensors import State
+from optim_factory.optimizer.state.specs import State
 
 _BACK_END_KEYS = ("foreach", "fused", "capturable", "differentiable")
 
@@ -19,22 +20,24 @@ def is_torchs(groups: Sequence[Group]) -> bool:
     return any(all(key in group for group in groups) for key in ("amsgrad", "adjust_lr_fn"))
 
 
-def read(checkpoint: Mapping[str, Any], names: Sequence[Sequence[str]], live: Live) -> Saved:
+def read(
+    states: Mapping[Any, State], groups: Sequence[Group], names: Sequence[Sequence[str]], live: Live
+) -> Saved:
     trained = {info.name for info in live.params}
     params, algorithms = {}, set()
-    for group, group_names in zip(checkpoint["param_groups"], names, strict=True):
+    for place, (group, group_names) in enumerate(zip(groups, names, strict=True)):
         is_muon = "adjust_lr_fn" in group
         algorithm, settings = _muon(group) if is_muon else _adam(group, live.algorithm)
         algorithms.add(algorithm)
         for key, name in zip(group["params"], group_names, strict=True):
             # torch has no state for a parameter that never had a gradient, such as a frozen one.
-            state = checkpoint["state"].get(key, {})
+            state = states.get(key, {})
             if state and is_muon:
                 state = _summed(state, settings["momentum"])
             if state or name in trained:
-                params[name] = SavedParam(settings, state)
+                params[name] = SavedParam(SavedGroup(settings, place=place), state)
     other = min(algorithms - {live.algorithm}, default=live.algorithm)
-    return Saved(other, params, {}, {}, foreign=True)
+    return Saved(Record(other), params, is_torchs=True)
 
 
 def _adam(group: Group, ours: str) -> tuple[str, Group]:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import json
-import re
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from optim_factory.checkpoint.format import RECORD, Live
+from optim_factory.checkpoint import migrations
+from optim_factory.checkpoint.contents import Live
 from optim_factory.errors import CheckpointError
-from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import Group
 from optim_factory.plan import canonical_name, named_parameters
 
@@ -26,7 +23,7 @@ def match_groups(
 ) -> tuple[Sequence[Group], list[list[str]]]:
     """The saved groups, and for each the name that each of its `params` has here."""
     ours = {canonical_name(info.name): info.name for info in live.params}
-    ours |= _numbered(all_saved or groups, live)
+    ours |= migrations.names_of_numbered(all_saved or groups, live)
 
     def translate(names: Sequence[str]) -> list[str]:
         return [ours.get(canonical_name(name), name) for name in names]
@@ -44,14 +41,14 @@ def match_groups(
     else:
         found = _by_group(groups, live)
     key_of = dict(zip(itertools.chain(*found), keys, strict=True))
-    if listed is None and live.rules.fallback and all_saved:
+    if listed is None and live.run.rules.fallback and all_saved:
         name_of = {key: name for name, key in key_of.items()}
         listed = [[name_of[key] for key in g["params"] if key in name_of] for g in all_saved]
     if listed is None:
         return groups, found
     if all_saved or key_of.keys() <= set(itertools.chain(*listed)):
         return _as_saved(saved, listed, key_of)
-    if live.options.resume_settings != "config":
+    if live.run.options.resume_settings != "config":
         raise CheckpointError(REGROUPED)
     return groups, found
 
@@ -66,57 +63,14 @@ def _as_saved(
     return restored, list(map(list, distinct))
 
 
-def _numbered(groups: Sequence[Group], live: Live) -> dict[str, str]:
-    """The first release named an added parameter `#4` if it was frozen or left out at the build."""
-    saved = {canonical_name(name) for group in groups for name in group.get("param_names", ())}
-    numbers = sorted((name for name in saved if re.fullmatch(r"#\d+", name)), key=_number)
-    order = {key: place for place, key in enumerate(live.given_order)}
-    others = [p for p in live.params if p.name in numbers or canonical_name(p.name) not in saved]
-    if len(numbers) != len(others) or {info.name for info in others} == set(numbers):
-        return {}
-    others.sort(key=lambda info: order.get(id(info.param), 0))
-    return {number: info.name for number, info in zip(numbers, others, strict=True)}
-
-
-def _number(name: str) -> int:
-    return int(name[1:])
-
-
 def _by_position(groups: Sequence[Group], live: Live) -> list[list[str]]:
     """One group is taken to be `model.parameters()`; several, to be groups like ours."""
-    if live.model is not None and len(groups) == 1:
-        params = named_parameters(live.model)
+    if (model := live.run.planner.model) is not None and len(groups) == 1:
+        params = named_parameters(model)
         for names in (list(params), [name for name, p in params.items() if p.requires_grad]):
             if len(names) == len(groups[0]["params"]):
                 return [names]
-    return _by_shape(groups, live) or _by_group(groups, live)
-
-
-def in_given_order(live: Live) -> list[ParamInfo]:
-    order = {key: place for place, key in enumerate(live.given_order)}
-    return sorted(live.params, key=lambda info: order.get(id(info.param), 0))
-
-
-def _by_shape(groups: Sequence[Group], live: Live) -> list[list[str]] | None:
-    """The class `Muon` once gave Muon every matrix. None unless the groups differ in only that."""
-    sizes, ours = ([len(group["params"]) for group in side] for side in (groups, live.groups))
-    if sizes == ours or not (live.rules.fallback and all(RECORD in group for group in groups)):
-        return None
-    waiting = defaultdict(list)
-    for info in reversed(in_given_order(live)):
-        waiting[info.shape].append(info)
-    shapes = [[tuple(each or ()) for each in json.loads(g[RECORD])["shapes"]] for g in groups]
-    if Counter(itertools.chain(*shapes)) != Counter(info.shape for info in live.params):
-        return None
-    found = [[waiting[shape].pop() for shape in each] for each in shapes]
-    pairs = {
-        (index, info.group)
-        for index, members in enumerate(found)
-        for info in members
-        if groups[index].get("algorithm") == live.groups[info.group].get("algorithm")
-    }
-    is_alike = len(pairs) == len(dict(pairs)) == len({now for _, now in pairs})
-    return [[info.name for info in members] for members in found] if is_alike else None
+    return migrations.matched_by_shape(groups, live) or _by_group(groups, live)
 
 
 def _by_group(groups: Sequence[Group], live: Live) -> list[list[str]]:

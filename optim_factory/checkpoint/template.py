@@ -7,7 +7,6 @@ optimizer nothing, but its planner walks the dict first, with the checkpoint's m
 
 from __future__ import annotations
 
-import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optim_factory.call_stack import planned_dcp_load
 from optim_factory.optimizer.params.table import Group
 
 _ALL_GROUPS = "all_saved_groups"
@@ -28,7 +28,7 @@ class _FirstGroup(dict[str, Any]):
     can_regroup = False
 
     def items(self) -> Any:
-        if not self._is_fitted and (loading := _planned_load()):
+        if not self._is_fitted and (loading := planned_dcp_load()):
             self._is_fitted = True
             root, stored = loading
             for prefix, packed in list(_holders(root, self, "")):
@@ -67,16 +67,6 @@ def unpack_groups(groups: list[Group]) -> tuple[list[Group], Sequence[Group]]:
 
 def _without_carrier(group: Group) -> Group:
     return {key: group[key] for key in group if key != _ALL_GROUPS}
-
-
-def _planned_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
-    """The arguments of `LoadPlanner.set_up_planner`, if it is under way."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "set_up_planner":
-        frame = frame.f_back
-    given = frame.f_locals if frame else {}
-    stored = getattr(given.get("metadata"), "state_dict_metadata", None)
-    return (given["state_dict"], stored) if stored and "state_dict" in given else None
 
 
 def _holders(node: Any, group: Group, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:

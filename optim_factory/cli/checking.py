@@ -14,7 +14,6 @@ from optim_factory.optimizer.foreign import classes
 from optim_factory.optimizer.foreign.checks import refuse_engine_options
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.groups import GroupRules
-from optim_factory.optimizer.stateful import check_options
 from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules.build import build_recipe
@@ -31,7 +30,7 @@ def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
         if OPTIMIZERS.builder(name) is classes.build:
             refuse_engine_options(cfg.optimizer, options)
         if rule := OPTIMIZERS.rule(name):
-            check_options(GroupRules(rule, cfg.optimizer), options)
+            GroupRules(rule, cfg.optimizer).check(options)
         cfg.optimizer._refuse_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
     return build_recipe(cfg, horizon)
 

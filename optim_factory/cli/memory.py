@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import os
 from collections import defaultdict
 
@@ -15,7 +16,9 @@ from torch.optim import Optimizer
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
 from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
 from optim_factory.plan import Plan, param_groups
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adafactor import AdafactorConfig
@@ -100,7 +103,7 @@ def _estimate(
     except ValueError as error:  # How torch's optimizers refuse their settings.
         raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
     if isinstance(optimizer, RuleOptimizer):
-        sizes: dict[Tensor, int] | None = optimizer._state_bytes(config)
+        sizes: dict[Tensor, int] | None = _state_bytes(optimizer, Options.of(config, seed=0))
     else:
         sizes = _state_after_a_step(optimizer)
         if sizes and config.weight_average:  # The hooks keep it in 32 bits or more.
@@ -113,6 +116,19 @@ def _estimate(
         state=None if sizes is None else sum(states),
         ranks=ranks,
     )
+
+
+def _state_bytes(optimizer: RuleOptimizer, options: Options) -> dict[Tensor, int]:
+    """What each parameter's state would take in all, found without allocating it."""
+    run, sizes = optimizer.optim_factory_run, {}
+    for group in optimizer.param_groups:
+        rule, is_int8 = run.rules.of(group), wants_int8(group, options)
+        for name, param in zip(group["param_names"], group["params"], strict=True):
+            specs = tensor_specs(
+                rule, (*param.shape,), param.dtype, run.view(name), options, is_int8
+            )
+            sizes[param] = sum(math.prod(s.shape) * s.dtype.itemsize for s in specs.values())
+    return sizes
 
 
 def _share(size: int, param: Tensor, ranks: int) -> int:

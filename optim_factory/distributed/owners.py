@@ -15,8 +15,8 @@ from optim_factory.distributed.blocks import Block, cut_blocks
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.layouts import Grid, Layout
 from optim_factory.plan import MatrixView, RankLoad
-from optim_kernels.backends.portable.backend import Backend, direction_dtype
-from optim_kernels.newton_schulz.iteration import Recipe, multiply_adds
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype, multiply_adds
 
 
 class Matrices(NamedTuple):
@@ -24,7 +24,7 @@ class Matrices(NamedTuple):
 
     shape: tuple[int, ...]
     view: MatrixView
-    recipe: Recipe
+    recipe: NewtonSchulz
     layout: Layout | None
     is_orthogonal: bool = True
     """Whether the update is Newton-Schulz's result, which can return in that dtype."""

@@ -83,8 +83,18 @@ class Wrapping:
         if self.norm_group is not None or self.group not in (None, dist.group.WORLD):
             raise TypeError("A process group cannot be pickled. Save optimizer.state_dict().")
         assume = self.assume_replicas or self.group is not None
-        hints = self.replicated, self.private, (), self.flat, self.local_names
-        return Wrapping, (None, assume, self.fsdp1, *hints)
+        hints = ("fsdp1", "replicated", "private", "local_names")
+        flat = [(param, *where) for param, where in self.flat]
+        fields = {name: getattr(self, name) for name in hints}
+        return dict, (fields | {"assume_replicas": assume, "flat": flat},)
+
+    @classmethod
+    def restored(cls, stored: Wrapping | dict[str, Any]) -> Wrapping:
+        """From a deep copy, or from the plain data that a pickle holds."""
+        if isinstance(stored, Wrapping):
+            return stored
+        flat = tuple((param, FlatShards(*where)) for param, *where in stored["flat"])
+        return replace(cls(**stored), flat=flat)
 
     def covers_world(self, params: Iterable[Tensor]) -> bool:
         """Whether every rank is known to step these same parameters."""

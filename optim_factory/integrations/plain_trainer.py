@@ -18,11 +18,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optim_factory._compat import lambda_lr_state, rates_in
-from optim_factory.checkpoint import format
-from optim_factory.checkpoint.format import RECORD, Saved
+from optim_factory.checkpoint.contents import Saved
+from optim_factory.checkpoint.reading import read_ours
 from optim_factory.errors import CheckpointError, listed
+from optim_factory.optimizer.params.groups import RECORD
 from optim_factory.optimizer.params.torch_keys import SWITCHES
-from optim_factory.optimizer.state.tensors import AVERAGE
+from optim_factory.optimizer.state.specs import AVERAGE
 from optim_factory.plan import canonical_name
 from optim_factory.schedules.scheduler import Scheduler
 
@@ -108,15 +109,17 @@ def _read_adamw(packed: Mapping[str, Any]) -> Saved:
     groups = packed["param_groups"]
     if not all("has_state" in group.get(RECORD, "") for group in groups):
         raise _unfit("no built-in rule wrote it")
-    saved = format.read(packed, [list(map(canonical_name, g["param_names"])) for g in groups])
-    if saved.algorithm not in ("adamw", "ema_adamw"):
-        raise _unfit(f"its rule is {saved.algorithm}, not adamw")
-    if saved.options.get("cautious_weight_decay"):
+    saved = read_ours(
+        packed["state"], groups, [list(map(canonical_name, g["param_names"])) for g in groups]
+    )
+    if saved.record.algorithm not in ("adamw", "ema_adamw"):
+        raise _unfit(f"its rule is {saved.record.algorithm}, not adamw")
+    if saved.record.options.get("cautious_weight_decay"):
         raise _unfit("torch's AdamW has no cautious_weight_decay")
     for param in saved.params.values():
-        if param.in_codes:
+        if param.quantized:
             raise _unfit("torch's AdamW cannot read moments in int8")
-        if switch := next(filter(param.settings.get, SWITCHES), None):
+        if switch := next(filter(param.group.settings.get, SWITCHES), None):
             raise _unfit(f"the Trainer's AdamW has no {switch}")
     return saved
 
@@ -128,14 +131,14 @@ def _losses(saved: Saved, schedule: Mapping[str, Any]) -> Iterator[str]:
         yield "the average of the weights"
     if any(state.keys() & {"master", "remainder"} for state in held):
         yield "the float32 master weights"
-    elif saved.options["precision"] in ("auto", "stochastic") and any(
+    elif saved.record.options["precision"] in ("auto", "stochastic") and any(
         state["exp_avg"].element_size() == 2 for state in held
     ):
         yield "stochastic rounding"
-    if saved.options.get("skip_spikes"):
+    if saved.record.options.get("skip_spikes"):
         yield "skip_spikes"
-    yield from (f"the ramp of {key}" for key in saved.ramped)
-    for name, (start, stop) in saved.stages.items():
+    yield from (f"the ramp of {key}" for key in saved.record.ramped)
+    for name, (start, stop) in saved.record.stages.items():
         if stop is not None or (start or 0) > schedule["step"]:
             yield f"the {'start' if stop is None else 'stop'}_step of the group {name}"
     for name, group in json.loads(schedule["details"]).get("groups", {}).items():
@@ -165,7 +168,7 @@ def _torch_adamw(saved: Saved, plain: PlainGroups, fused: bool) -> dict[str, Any
 
 
 def _settings(saved: Saved, name: str) -> dict[str, Any]:
-    return {key: saved.params[name].settings[key] for key in _SETTINGS}
+    return {key: saved.params[name].group.settings[key] for key in _SETTINGS}
 
 
 def _torch_schedule(saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:

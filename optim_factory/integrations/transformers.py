@@ -25,8 +25,8 @@ from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimize
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
 from optim_factory.optimizer.optimizer import RuleOptimizer
-from optim_factory.optimizer.schedulers import innermost
-from optim_factory.optimizer.state.tensors import AVERAGE
+from optim_factory.optimizer.state.specs import AVERAGE
+from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.schedules import build_scheduler
 
 try:

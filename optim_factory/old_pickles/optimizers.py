@@ -1,60 +1,99 @@
-# ruff: noqa
-"""Lets pickle open the objects that the first release stored, whose classes have since moved.
-
-Lightning's `save_hyperparameters` puts config objects into checkpoints, and some programs save a
-whole optimizer. The old module names exist only for that.
-"""
+"""Optimizers that earlier releases pickled. `checkpoint.migrations` reads their attributes."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any
 
-from optim_factory.optimizer import options
-from optim_factory.optimizer.building import optimizer_class
-from optim_factory.optimizer.foreign import optimizer as foreign
-from optim_factory.optimizer.grads import clip_watch
-from optim_factory.optimizer.grads import clipping as guard
-from optim_factory.optimizer.params import model_watch, replanning
+from torch.optim import Optimizer
+
+from optim_factory._compat import hook_attribute
+from optim_factory.checkpoint.pickling import unpickled_run
+from optim_factory.optimizer.classes import (
+    extend,
+    extended_class,
+    optimizer_class,
+    unpickle_optimizer,
+)
+from optim_factory.optimizer.foreign.classes import ClassConfig, _blank_config
 from optim_factory.registry import OPTIMIZERS
 
+_FIRST_ATTRIBUTES = ("grad_norm", "skipped_steps", "__getstate__")
 
-class _OldStepHooks(foreign.StepHooks):
+
+class Attributes:
+    """Stands for an object of a class that is gone, and only holds what was pickled of it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+
+class StepHooks(Attributes):
+    """Another package's optimizer held methods of this class, as its hooks and its attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+
+def _bind_weakly(hooks: StepHooks, optimizer: Optimizer) -> StepHooks:
+    """pickle calls this before it sets the optimizer's state, so the extended class takes that."""
+    optimizer.__class__ = extended_class(type(optimizer))
+    return hooks
+
+
+class FirstStepHooks(Attributes):
+    """Commit 4223888's pickle never shows us the optimizer, so its next step extends it."""
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        hooks, state = {hook_attribute("step_pre"): {"optim_factory": self}}, vars(optimizer)
+        run, _ = unpickled_run({**state, **hooks}, None)
+        for name in _FIRST_ATTRIBUTES:
+            del state[name]
+        _drop_hook(optimizer, "step_pre")
+        extend(optimizer, run)
+        rest, kwargs = optimizer.optim_factory_step.begin(optimizer, args[1:], kwargs)
+        return (optimizer, *rest), kwargs
+
+    def _after(self, optimizer: Any, *_: Any) -> None:
+        _drop_hook(optimizer, "step_post")
+        optimizer.optim_factory_step.finish(optimizer)
+
     def _state_with_hooks(self, optimizer: Any) -> dict[str, Any]:
-        self._publish(optimizer)
-        return optimizer.__getstate__()  # type: ignore[no-any-return]
+        state: dict[str, Any] = optimizer.__class__.__getstate__(optimizer)
+        for kind, hook in (("step_pre", self._before), ("step_post", self._after)):
+            state[hook_attribute(kind)] = OrderedDict(optim_factory=hook)
+        return state | {name: vars(optimizer)[name] for name in _FIRST_ATTRIBUTES}
 
 
-class _OldGuard(guard.Guard):
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({**vars(guard.Guard()), **state})
+def _drop_hook(optimizer: Optimizer, kind: str) -> None:
+    """In a new dict, since torch is walking the old one."""
+    hooks = getattr(optimizer, hook_attribute(kind)).items()
+    setattr(
+        optimizer, hook_attribute(kind), OrderedDict(h for h in hooks if h[0] != "optim_factory")
+    )
 
 
-from optim_factory.optimizer import building, timeline
-from optim_factory.optimizer.foreign import classes
-from optim_factory.optimizer.grads import replicas, spikes
-from optim_factory.optimizer.params import groups
+_GONE = """
+    factory._Replanner optimizers.clip_watch.ClipWatch optimizers.guard.Guard
+    optimizers.model_watch.ModelWatch optimizers.options.Options
+    engine.clip_watch.ClipWatch engine.groups.GroupRules engine.guard.Guard
+    engine.model_watch.ModelWatch engine.options.Options engine.replanning.Replanner
+    engine.replicas.ReplicaWatch engine.spikes.SpikeWindow engine.timeline.Timeline
+"""
+_FIRST_RULES = ("adagrad", "adam", "adamw", "ema_adamw", "lamb", "muon", "sgd")
+_FIRST_CLASSES = {name: optimizer_class(OPTIMIZERS.rule(name)) for name in _FIRST_RULES}
 
 MOVED: dict[str, Any] = {
-    "factory._Replanner": replanning.Replanner,
-    "optimizers.clip_watch.ClipWatch": clip_watch.ClipWatch,
-    "optimizers.foreign.StepHooks": _OldStepHooks,
-    "optimizers.guard.Guard": _OldGuard,
-    "optimizers.model_watch.ModelWatch": model_watch.ModelWatch,
-    "optimizers.options.Options": options.Options,
-    "engine.building.blank_optimizer": building.blank_optimizer,
-    "engine.classes.ClassConfig": classes.ClassConfig,
-    "engine.clip_watch.ClipWatch": clip_watch.ClipWatch,
-    "engine.foreign.StepHooks": foreign.StepHooks,
-    "engine.foreign._bind_weakly": foreign._bind_weakly,
-    "engine.groups.GroupRules": groups.GroupRules,
-    "engine.guard.Guard": guard.Guard,
-    "engine.model_watch.ModelWatch": model_watch.ModelWatch,
-    "engine.options.Options": options.Options,
-    "engine.replanning.Replanner": replanning.Replanner,
-    "engine.replicas.ReplicaWatch": replicas.ReplicaWatch,
-    "engine.spikes.SpikeWindow": spikes.SpikeWindow,
-    "engine.timeline.Timeline": timeline.Timeline,
+    **dict.fromkeys(_GONE.split(), Attributes),
+    # Commit 4223888.
+    **{f"optimizers.{name}.{cls.__name__}": cls for name, cls in _FIRST_CLASSES.items()},
+    "optimizers.foreign.StepHooks": FirstStepHooks,
+    # Commit a236ec6.
+    "engine.building.blank_optimizer": unpickle_optimizer,
+    "engine.classes.ClassConfig": ClassConfig,
+    "engine.classes._blank_config": _blank_config,
+    "engine.foreign.StepHooks": StepHooks,
+    "engine.foreign._bind_weakly": _bind_weakly,
 }
-for _name in ("adagrad", "adam", "adamw", "ema_adamw", "lamb", "muon", "sgd"):
-    _old = optimizer_class(OPTIMIZERS.rule(_name))
-    MOVED[f"optimizers.{_name}.{_old.__name__}"] = _old

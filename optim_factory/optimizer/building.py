@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from optim_factory.config import MatrixKeys, OptimizerConfig
+from optim_factory.optimizer.classes import rule_optimizer
 from optim_factory.optimizer.optimizer import RuleOptimizer
-from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import GroupRules
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.rule_check import check_elementwise
+from optim_factory.optimizer.run import Run
 from optim_factory.registry import register_optimizer
 from optim_factory.rules.base import MatrixRule, Rule
 
 RuleClass = TypeVar("RuleClass", bound=type[Rule])
-
-OPTIMIZER_CLASSES: dict[type[Rule], type[RuleOptimizer]] = {}
-"""The optimizer class of each rule. `AdamW` and `Muon` are listed; the others are generated."""
 
 
 def register_rule(*names: str) -> Callable[[RuleClass], RuleClass]:
@@ -57,32 +56,4 @@ class RuleBuilder:
             )
         if not (issubclass(self.rule, MatrixRule) or self.__module__.startswith("optim_factory.")):
             check_elementwise(self.rule, config)
-        optimizer = blank_optimizer(self.rule)
-        RuleOptimizer.__init__(
-            optimizer, groups, self.rule, config, Options(), config.learning_rate
-        )
-        return optimizer
-
-
-def optimizer_class(rule: type[Rule]) -> type[RuleOptimizer]:
-    """A subclass that adds only the rule's name, which trainers log and the profiler shows."""
-    if rule not in OPTIMIZER_CLASSES:
-        parent = next((base for base in rule.__bases__ if "name" in vars(base)), None)
-        base = optimizer_class(parent) if parent and issubclass(parent, Rule) else RuleOptimizer
-        body = {
-            "__module__": rule.__module__,
-            "__doc__": rule.__doc__,
-            "__reduce__": _reduce,
-            "_rule": rule,
-        }
-        OPTIMIZER_CLASSES[rule] = type(rule.__name__, (base,), body)
-    return OPTIMIZER_CLASSES[rule]
-
-
-def blank_optimizer(rule: type[Rule]) -> RuleOptimizer:
-    return object.__new__(optimizer_class(rule))
-
-
-def _reduce(optimizer: RuleOptimizer) -> tuple[Any, ...]:
-    """No module holds a generated class, so pickle finds it by its rule."""
-    return blank_optimizer, (optimizer._rule,), optimizer.__getstate__()
+        return rule_optimizer(groups, Run(GroupRules(self.rule, config)), config.learning_rate)

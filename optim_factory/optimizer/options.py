@@ -13,7 +13,6 @@ from optim_factory.errors import ConfigError
 
 _AUTO = {torch.bfloat16: "stochastic", torch.float16: "master"}
 """Stochastic rounding takes no memory, but float16 has too little range for the moments."""
-_FIRST_RELEASE = ("skip_nonfinite", "precision", "resume_settings")
 _UNSAVED = (
     "resume_settings",
     "resume_partial",
@@ -81,7 +80,7 @@ class Options:
         return bool(self.track_stats) and (update + 1) % self.track_stats == 0
 
     def effective(self) -> dict[str, object]:
-        """Those that the result depends on. Ranks may differ in a seed that nothing reads."""
+        """The options that the result depends on. Ranks may differ in a seed that nothing reads."""
         values = self.saved()
         if self.precision_of(torch.bfloat16) != "stochastic":
             del values["seed"]
@@ -90,12 +89,10 @@ class Options:
     @classmethod
     def of(cls, config: OptimizerConfig, seed: int) -> Options:
         limit = config.max_grad_norm if config.enable_grad_clip else 0.0
-        first = {key: getattr(config, key) for key in _FIRST_RELEASE}
         # Programs often give each rank its own seed, and by default replicas must round alike.
         seed = cls.seed if config.precision == "auto" else seed
-        given = {"max_grad_norm": limit, "seed": seed, **first}
-        newer = (field.name for field in dataclasses.fields(cls) if field.name not in given)
-        return cls(**given, **{key: getattr(config, key) for key in newer})
+        keys = {field.name for field in dataclasses.fields(cls)} - {"max_grad_norm", "seed"}
+        return cls(limit, seed=seed, **{key: getattr(config, key) for key in keys})
 
 
 def check_clip_scope(options: Options, has_halves: bool) -> None:

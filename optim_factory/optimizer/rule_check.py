@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from optim_factory._compat import unhooked
 from optim_factory.config import OptimizerConfig
 from optim_factory.errors import logger
 from optim_factory.optimizer.optimizer import RuleOptimizer
-from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import GroupRules
+from optim_factory.optimizer.run import Run
 from optim_factory.rules.base import Rule
 from optim_kernels.backends.portable.backend import Backend
 
@@ -30,16 +32,16 @@ class _Trial(NamedTuple):
 def check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
     """No element may depend on another, except through the sums of a pass."""
     values = torch.arange(1, 21, dtype=torch.float64, device=_CPU).view(4, 5)
-    expected = _stepped(rule, config, values, piece_elements=20)
+    expected = _stepped(rule, config, values, chunk_elements=20)
     if rule(config).passes():
-        actual = _stepped(rule, config, values, piece_elements=5)
+        actual = _stepped(rule, config, values, chunk_elements=5)
         has_same_noise = torch.equal(expected.random_state, torch.get_rng_state())  # It drew none.
     else:
-        actual = _stepped(rule, config, values.where(values > 1, 50.0), piece_elements=20)
+        actual = _stepped(rule, config, values.where(values > 1, 50.0), chunk_elements=20)
         has_same_noise = torch.equal(expected.random_state, actual.random_state)
     if actual.equals(expected):
         return
-    if has_same_noise and _stepped(rule, config, values, piece_elements=20).equals(expected):
+    if has_same_noise and _stepped(rule, config, values, chunk_elements=20).equals(expected):
         raise TypeError(
             f"{rule.__name__} steps a matrix differently when it sees it in parts, as it will for "
             "a large or sharded one. Take sums over a parameter with `add_up`, in `passes`, or "
@@ -49,14 +51,15 @@ def check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
 
 
 def _stepped(
-    rule: type[Rule], config: OptimizerConfig, values: Tensor, piece_elements: int
+    rule: type[Rule], config: OptimizerConfig, values: Tensor, chunk_elements: int
 ) -> _Trial:
     weight = nn.Parameter(values.sin())
-    optimizer = RuleOptimizer([weight], rule, config, Options(), 0.1)
-    optimizer._bind().backends[_CPU] = backend = Backend(_CPU)
-    backend.piece_elements = piece_elements
+    run = Run(GroupRules(rule, config))
+    optimizer = RuleOptimizer([weight], run, 0.1)
+    run.backends[_CPU] = backend = Backend(_CPU)
+    backend.chunk_elements = chunk_elements
     with torch.random.fork_rng(devices=[]):
         for step in (1, 2):
             weight.grad = values * (step * values).cos()
-            optimizer._step()
+            unhooked(RuleOptimizer.step)(optimizer)
         return _Trial(weight.detach().flatten()[1:], torch.get_rng_state())

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.selection import select
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.updates import Fused
+from optim_kernels.selection import select
 
 Axes = tuple[str, ...]
 AXES = ("out", "in")
@@ -132,8 +132,6 @@ class Rule:
     _has_amsgrad: ClassVar[bool] = False
     _amsgrad = False
     """Whether the group that is being stepped asks for that variant."""
-    _state_dtype: str | None = None
-    """That group's own, if it has one."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -206,3 +204,22 @@ class MatrixRule(Rule):
 
 def fused_kernel(rule: Rule) -> Fused | None:
     return rule._fused() if "_fused" in vars(type(rule)) and not rule._amsgrad else None
+
+
+def make_rule(cls: type[Rule], config: Any, amsgrad: bool) -> Rule:
+    rule = cls(config)
+    if amsgrad and has_amsgrad(rule):
+        rule._amsgrad = True
+    return rule
+
+
+def has_amsgrad(rule: Rule) -> bool:
+    return rule._has_amsgrad
+
+
+def own_average_decay(rule: Rule) -> float | None:
+    return rule._average_decay()
+
+
+def backend_selector(rule: Rule | None) -> Callable[[torch.device], Backend]:
+    return rule._backend if rule else select

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -19,13 +20,13 @@ from optim_factory.config import (
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.config.values import coerce
 from optim_factory.errors import ConfigError, warn
+from optim_factory.optimizer.run import run_of
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from optim_factory.schedules import resume
 from optim_factory.schedules.optimizers import (
     group_name,
     resumes_with_config,
     start_of,
-    timeline_of,
 )
 from optim_factory.schedules.plateau import PlateauScheduler, PlateauSchedulerConfig
 from optim_factory.schedules.ramp_checks import check_ramps, check_rule_ramps
@@ -122,8 +123,15 @@ def _with_horizon(section: SchedulerConfig, steps: object) -> SchedulerConfig:
 
 def _lr_groups(optimizer: Optimizer, hyperparams: TrainHyperParams) -> list[LRGroupConfig]:
     """The groups that the optimizer was built with. Where the config schedules one, it holds."""
-    timeline = timeline_of(optimizer)
-    groups = dict(timeline.groups) if timeline else {}
+    groups = {}
+    if run := run_of(optimizer):
+        for name, (start, stop) in run.progress.stages.items():
+            keys: Any = {
+                "start_step": start,
+                "stop_step": stop,
+                "scheduler": run.planner.schedules[name],
+            }
+            groups[name] = LRGroupConfig(name, include_1d=True, **keys)
     for index, group in enumerate(hyperparams.optimizer.lr_groups or []):
         if GroupSchedule.of(group, 0.0).is_plain:
             continue

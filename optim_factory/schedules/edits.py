@@ -7,9 +7,10 @@ import weakref
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from optim_factory._compat import SchedulerBase, had_torchs_scheduler, step_depth
+from optim_factory._compat import SchedulerBase, had_torchs_scheduler
 from optim_factory.optimizer.params.table import Group
-from optim_factory.optimizer.schedulers import innermost, schedulers_of
+from optim_factory.optimizer.run import run_of
+from optim_factory.optimizer.torch_schedulers import innermost, schedulers_of
 
 _SEARCHES_IN_A_ROW = 3  # Some loops edit at every update, and a search is slow.
 
@@ -44,7 +45,7 @@ class EditWatch:
             if group is noted and "initial_lr" in group
             if (_read(group["lr"]), _read(group["initial_lr"])) != (rate, initial)
         }
-        if edits and step_depth(innermost(scheduler.optimizer)) > 1:
+        if edits and (run := run_of(scheduler.optimizer)) and run.progress.unfinished == "step()":
             return {}  # The optimizer has written them itself, before calling super().step().
         if edits and self._is_a_peers_write(scheduler):
             self._written = []

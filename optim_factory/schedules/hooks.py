@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from optim_factory.optimizer.schedulers import innermost
+from optim_factory.optimizer.torch_schedulers import innermost
 
 
 def add_hook(

@@ -16,7 +16,7 @@ from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.optimizer.optimizer import RuleOptimizer
-from optim_factory.optimizer.schedulers import innermost
+from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.plan.matching import report
 from optim_factory.plan.rates import only_reader
 from optim_factory.schedules.optimizers import group_name, rules_of
@@ -86,7 +86,7 @@ def _may_be_a_stage(optimizer: Optimizer) -> bool:
     inner = innermost(optimizer)
     return not (
         isinstance(inner, RuleOptimizer)
-        and inner._wrapping.covers_world(
+        and inner.optim_factory_run.wrapping.covers_world(
             param for group in inner.param_groups for param in group["params"]
         )
     )

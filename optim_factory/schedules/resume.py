@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
-from optim_factory.checkpoint.run_start import Difference, Precedence, RunStart
+from optim_factory.checkpoint.precedence import Difference, Precedence
 from optim_factory.config import SchedulerConfig
 from optim_factory.config.scheduler import SPELLINGS, DecayKeys
 from optim_factory.config.sections import SCHEDULER_SECTION
 from optim_factory.config.values import field_types
 from optim_factory.errors import CheckpointError, ConfigError, changed_settings, listed
 from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.run_start import RunStart
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import GroupSchedule, Recipe
 from optim_factory.schedules.state import Details, settings_of
@@ -41,7 +42,7 @@ class Resumed(NamedTuple):
         optimizer that is loaded before its scheduler exists gets `lr` back without `initial_lr`.
         """
         for index, group in enumerate(groups) if len(groups) == len(self.rates) else ():
-            configured = (start and start.record(index, group)["configured"]) or {}
+            configured = (start and start.settings_of(index, group)) or {}
             if group.get("initial_lr") == self.rates[index] != configured.get("lr"):
                 group["initial_lr"] = self.initial_rates[index]
 

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factory._compat import SchedulerBase
-from optim_factory.checkpoint.run_start import Precedence, RunStart
+from optim_factory.checkpoint.precedence import Precedence
 from optim_factory.errors import CheckpointError, ConfigError, logger, warn
-from optim_factory.optimizer.schedulers import innermost
+from optim_factory.optimizer.run import run_of
+from optim_factory.optimizer.run_start import RunStart
+from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.schedules import optimizers, resume, state
 from optim_factory.schedules.edits import EditWatch
 from optim_factory.schedules.hooks import WeakClock, add_hook
-from optim_factory.schedules.optimizers import group_name, timeline_of
+from optim_factory.schedules.optimizers import group_name
 from optim_factory.schedules.ramp_checks import check_followed, check_ramps
 from optim_factory.schedules.ramping import RampWriter
 from optim_factory.schedules.recipe import Recipe
@@ -210,9 +212,9 @@ class Scheduler(SchedulerBase):
             add_hook(self.optimizer, register, method)
 
     def _tell_timeline(self) -> None:
-        if timeline := timeline_of(self.optimizer):
-            timeline.follow(self._clock)
-            optimizers.share_recipe(timeline, self._recipe)
+        if run := run_of(self.optimizer):
+            run.progress.clock = self._clock.current_update
+            optimizers.share_recipe(run, self._recipe)
 
     def _before_update(self) -> None:
         """Runs before the closure, when waiting for the last outcome would idle the device."""
@@ -333,8 +335,10 @@ class Scheduler(SchedulerBase):
     def _move_to(self, t: int) -> None:
         self.last_epoch = t
         self.count_call()
-        if timeline := timeline_of(self.optimizer):
-            timeline.follow(self._clock)  # Of several schedulers, the one that is being stepped.
+        if run := run_of(self.optimizer):
+            run.progress.clock = (
+                self._clock.current_update
+            )  # Of several schedulers, the one that is being stepped.
         self._write()
 
     def _group_names(self) -> list[str]:

@@ -70,8 +70,8 @@ class SkipWatch:
 
 def _outcome_of(optimizer: Optimizer) -> Outcome:
     if isinstance(optimizer, RuleOptimizer):
-        guard, before = optimizer._guard, optimizer.skipped_steps
-        return lambda wait: guard.settled(wait).skipped > before or (False if wait else None)
+        progress, before = optimizer.optim_factory_run.progress, optimizer.skipped_steps
+        return lambda wait: progress.settled(wait).skipped > before or (False if wait else None)
     if (count := getattr(optimizer, "skipped_steps", None)) is not None:
         return lambda wait: getattr(optimizer, "skipped_steps", 0) > count
     # A GradScaler hands torch's fused optimizers its flag, and they skip on the device.

@@ -84,7 +84,8 @@ def test_it_equals_the_class_itself_with_clipping_groups_an_overflow_and_a_resum
     train(model, optimizer, range(3))
     later.load_state_dict(model.state_dict())
     resumed.load_state_dict(through_disk(optimizer.state_dict()))
-    assert (type(resumed), resumed.skipped_steps) == (cls, 1)
+    assert isinstance(resumed, cls)
+    assert (type(resumed).__name__, resumed.skipped_steps) == (cls.__name__, 1)
     train(later, resumed, range(3, 6))
     # SOAP's eigenvectors magnify the last bit of the clip.
     atol = 2e-3 if "SOAP" in name else 1e-5

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from optim_factory import build_optimizer
-from optim_kernels.ops import columns
+from optim_kernels.backends import metadata
 from tests.optimizer.support import assert_same_bits, build, set_gradients, train, weights
 
 RULES = ["adamw", "muon", "lion", "lamb"]
@@ -20,7 +20,7 @@ RULES = ["adamw", "muon", "lion", "lamb"]
 @pytest.fixture(params=["native", "python"])
 def reader(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(columns, "_native_reader", lambda: None)
+        monkeypatch.setattr(metadata, "native_reader", lambda: None)
 
 
 def moved(tensor):
@@ -74,7 +74,7 @@ def test_state_that_is_reordered_or_replaced_stays_with_its_parameter(reader, ru
     train(twin, untouched, range(3))
     train(model, optimizer, range(2))
     for param in reversed(list(optimizer.state)):
-        vars(optimizer)["state"][param] = copy.deepcopy(vars(optimizer)["state"].pop(param))
+        optimizer.state[param] = copy.deepcopy(optimizer.state.pop(param))
     train(model, optimizer, [2])
     assert_same_bits(weights(model), weights(twin))
 
@@ -107,7 +107,7 @@ def test_state_that_is_none_is_refused_and_no_other_takes_its_place(kernel, rule
 
 def test_a_freed_step_count_is_refused():
     model, optimizer = build("adamw")
-    if columns._native_reader() is None:
+    if metadata.native_reader() is None:
         pytest.skip("the native kernels are not built")
     optimizer.state[model.up.weight]["step"].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="was freed"):
@@ -126,7 +126,7 @@ def python_calls(step):
     return calls.count("call")
 
 
-@pytest.mark.skipif(not columns._native_reader(), reason="the native kernels are not built")
+@pytest.mark.skipif(not metadata.native_reader(), reason="the native kernels are not built")
 @pytest.mark.parametrize("precision", ["native", "master", "stochastic"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_step_makes_no_python_call_for_each_tensor(rule, precision):

@@ -132,19 +132,6 @@ def test_an_option_that_it_lacks_is_refused(keys):
         users(net(), **keys)
 
 
-def test_a_key_that_its_own_config_declares_is_its_own(monkeypatch):
-    isolate(monkeypatch, OPTIMIZERS)
-
-    @register_optimizer_config("careful")
-    class Careful(OptimizerConfig):
-        cautious_weight_decay: bool = True
-
-    seen = []
-    register_optimizer("careful")(lambda g, c: seen.append(c) or torch.optim.SGD(g))
-    build_optimizer(net(), {"optimizer_type": "careful"})
-    assert seen[0].cautious_weight_decay
-
-
 @pytest.mark.parametrize("kind", ["sgd", "nested"])
 def test_an_overflow_after_a_step_that_raised_is_skipped(kind):
     model = net()

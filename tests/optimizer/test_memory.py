@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from optim_factory import AdamW, Muon, build_optimizer, build_scheduler
-from optim_factory.optimizer import stateful
-from optim_factory.optimizer.params import replanning
+from optim_factory.optimizer.params import parameters, planner
 from tests.optimizer.support import RULES, assert_same_bits, build, config, net, train, weights
 
 
@@ -76,7 +75,7 @@ def test_a_weight_or_state_whose_storage_is_gone_is_an_error():
     model, optimizer = build("adamw")
     train(model, optimizer, [0])
     optimizer.state[model.down.weight]["exp_avg"].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="state was freed"):
+    with pytest.raises(RuntimeError, match=r"state of .* was freed"):
         optimizer.step()
     model.up.weight.untyped_storage().resize_(8)
     with pytest.raises(RuntimeError, match=r"weight of 'up.weight' .* freed or shrunk"):
@@ -88,8 +87,8 @@ def test_adding_groups_one_by_one_plans_the_model_once_and_binds_it_once():
     optimizer = build_optimizer(model, config("muon", no_decay_1d=True))
     train(model, optimizer, [0])
     with (
-        mock.patch.object(replanning, "make_plan", side_effect=replanning.make_plan) as plans,
-        mock.patch.object(stateful, "ParamTable", side_effect=stateful.ParamTable) as tables,
+        mock.patch.object(planner, "make_plan", side_effect=planner.make_plan) as plans,
+        mock.patch.object(parameters, "ParamTable", side_effect=parameters.ParamTable) as tables,
     ):
         for layer in model[1:]:
             optimizer.add_param_group({"params": layer.requires_grad_().parameters()})

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from optim_factory import AdamW, ConfigError, Muon, build_optimizer, build_scheduler
+from optim_factory.optimizer.state.blank import is_blank
 from tests.optimizer.support import (
     assert_same_bits,
     build,
@@ -27,7 +28,8 @@ def test_building_changes_no_config_and_allocates_no_state():
     section = config("muon", splits=[{"match": "down", "parts": 2}])
     before = copy.deepcopy(section)
     optimizer = build_optimizer(net(), section)
-    assert (section, vars(optimizer)["state"]) == (before, {})
+    assert section == before
+    assert all(map(is_blank, optimizer.state_dict()["state"][0].values()))
 
 
 @pytest.mark.parametrize("rule", ["adamw", "muon", "torch.optim.RMSprop"])

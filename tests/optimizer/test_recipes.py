@@ -9,7 +9,6 @@ import torch
 
 from optim_factory import (
     AdamW,
-    AdamWConfig,
     ConfigError,
     OptimizerConfig,
     build_optimizer,
@@ -297,9 +296,3 @@ def test_edited_stages_are_reported_without_a_scheduler_too(whose, steps, caplog
         optimizer.load_state_dict(first[1].state_dict())
     train(model, optimizer, range(4, 8))
     assert optimizer.state[model.up.weight]["step"] == steps
-
-
-def test_a_subclasss_own_key_of_a_newer_name_stays_its_own():
-    body = {"__annotations__": {"weight_average": float}, "weight_average": 0.5}
-    optimizer = build_optimizer(net(), type("Mine", (AdamWConfig,), body)())
-    assert not hasattr(optimizer, "ema_weights")

@@ -107,9 +107,12 @@ def test_a_key_that_is_left_out_keeps_its_value_until_it_is_stated_again():
     for _ in range(2):
         run = resumed(run, {"learning_rate": 0.02})
         assert (values(run, "weight_decay"), values(run, "betas")) == ({0.1}, {(0.8, 0.9)})
-        assert run[1]._options.max_grad_norm == 5
+        assert run[1].optim_factory_run.options.max_grad_norm == 5
     run = resumed(run, {"learning_rate": 0.02, "weight_decay": 1e-8, "max_grad_norm": 1})
-    assert (values(run, "weight_decay"), run[1]._options.max_grad_norm) == ({1e-8}, 1)
+    assert (values(run, "weight_decay"), run[1].optim_factory_run.options.max_grad_norm) == (
+        {1e-8},
+        1,
+    )
 
 
 def test_a_saved_config_changes_nothing(tmp_path):

@@ -216,7 +216,7 @@ def test_a_plug_in_gets_it_with_no_code_and_in_pieces_of_any_size(monkeypatch):
 
     whole = run("int8")
     assert error_over_movement(whole, run("auto"), {"stack": torch.zeros(6000)}) < 0.03
-    monkeypatch.setattr("optim_kernels.ops.pieces.PIECE_ELEMENTS", 70)
+    monkeypatch.setattr("optim_kernels.ops.chunks.CHUNK_ELEMENTS", 70)
     torch.testing.assert_close(run("int8"), whole, rtol=0, atol=1e-5)
 
 

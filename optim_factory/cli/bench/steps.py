@@ -18,7 +18,7 @@ from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.step.matrix import recipe_of
 from optim_factory.plan import param_groups
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.newton_schulz.iteration import Recipe, multiply_adds
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, multiply_adds
 
 Shape = tuple[int, int, int]  # The count, rows and columns of a batch of matrices.
 
@@ -76,7 +76,7 @@ def step_case(
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 
-def floor(shapes: Sequence[Shape], how: Recipe, device: torch.device) -> Contender:
+def floor(shapes: Sequence[Shape], how: NewtonSchulz, device: torch.device) -> Contender:
     """Newton-Schulz's multiply-adds, symmetric products at half price, at `torch.mm`'s rate."""
     largest = max(shapes, key=lambda shape: min(shape[1:]))
     dtype = Backend(device).ns_dtype(how, *largest[1:])

@@ -17,33 +17,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optim_factory import plan as planning
-from optim_factory._compat import run_step_hooks, without_hooks
-from optim_factory.checkpoint import RECORD, loading
-from optim_factory.checkpoint.format import VERSION, settings_of
-from optim_factory.checkpoint.run_start import Precedence
-from optim_factory.checkpoint.settings import (
-    group_label,
-    record_resume,
-    resume_group,
-    resume_options,
-)
+from optim_factory._compat import load_with_hooks, run_step_hooks, unhooked, without_hooks
+from optim_factory.checkpoint import record
+from optim_factory.checkpoint.contents import SavedGroup
+from optim_factory.checkpoint.settings import ResumedSettings
 from optim_factory.config import TrainHyperParams, blame
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.errors import CheckpointError, ConfigError
-from optim_factory.factory import record_start, timeline_of
+from optim_factory.factory import start_run
 from optim_factory.integrations.deepspeed.partitions import (
     Partition,
     find_partitions,
     stepped_tensors,
 )
-from optim_factory.optimizer.grads.clipping import check_streak
+from optim_factory.optimizer.grads.clipper import check_streak
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import RECORD, GroupRules, settings_of
 from optim_factory.optimizer.params.table import Group
-from optim_factory.optimizer.state import tensors as states
+from optim_factory.optimizer.run import RuleRun, Run
+from optim_factory.optimizer.state import specs as states
 from optim_factory.optimizer.state.int8 import flat_refusal
-from optim_factory.optimizer.stateful import check_options
-from optim_factory.optimizer.timeline import Timeline
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.base import MatrixRule
 
@@ -71,10 +65,9 @@ class PartitionedOptimizer(Optimizer):
     where each matrix lies. DeepSpeed clips, and skips overflows.
     """
 
-    def __init__(self, template: RuleOptimizer, options: Options) -> None:
+    def __init__(self, template: RuleOptimizer, run: RuleRun) -> None:
         """`template` is an optimizer of the model's own parameters, which never steps."""
-        self._rules, self._views, self._options = template._rules, template._views, options
-        self._timeline = template._timeline
+        self.optim_factory_run = run
         groups = [dict(group) for group in template.param_groups]
         self._write_records(groups)
         self._names = {
@@ -92,23 +85,19 @@ class PartitionedOptimizer(Optimizer):
         self._all_groups = self.param_groups  # Under ZeRO 1 and 2, `step` sees one at a time.
 
     def _write_records(self, groups: Sequence[Group]) -> None:
-        shared = {"format": VERSION, "algorithm": self._rules.main.name}
-        shared |= {"options": self._options.saved(), "ramped": sorted(self._timeline.ramped)}
-        assert self._timeline.start
-        for index, group in enumerate(groups):
-            group[RECORD] = json.dumps(shared | self._timeline.start.record(index, group))
+        for group, fields in zip(groups, record.write(self.optim_factory_run, groups), strict=True):
+            group[RECORD] = json.dumps(fields)
 
     @classmethod
     def of(
         cls, model: nn.Module, hyperparams: TrainHyperParams, is_flat: bool
     ) -> PartitionedOptimizer:
         config = copy.deepcopy(hyperparams.optimizer)
-        options = Options.of(config, hyperparams.seed)
         with blame(hyperparams):
             plan = planning.make_plan(model, config)
-            timeline = timeline_of(plan, hyperparams)
+            started = start_run(model, plan, hyperparams)
             template = OPTIMIZERS.builder(config.optimizer_type)(
-                planning.param_groups(plan, model, timeline.ramped), config
+                planning.param_groups(plan, model, started.planner.ramped_keys), config
             )
             if not isinstance(template, RuleOptimizer):
                 raise ConfigError(
@@ -123,23 +112,30 @@ class PartitionedOptimizer(Optimizer):
                     "Remove it, or use DDP or FSDP2.",
                 )
                 raise ConfigError(problem, fix=fix, key="optimizer.local_params")
-            _refuse_recipes(options, timeline)
-            if any(
-                states.wants_int8(template._rules.of(g), options) for g in template.param_groups
-            ):
+            built, groups = template.optim_factory_run, template.param_groups
+            run = Run(
+                built.rules,
+                started.options,
+                planner=started.planner,
+                progress=started.progress,
+                start=started.start,
+                views=built.views,
+            )
+            _refuse_recipes(run)
+            if any(states.wants_int8(group, run.options) for group in groups):
                 raise flat_refusal("DeepSpeed")
-            template._timeline = timeline
-            record_start(timeline, hyperparams, template)
-            check_options(template._rules, options)
-            for group in template.param_groups if is_flat else ():
+            assert run.start
+            run.start.add_groups(groups)
+            run.rules.check(run.options)
+            for group in groups if is_flat else ():
                 for name in group["param_names"]:
-                    rule, planned = template._rules.of(group), plan.params[name]
+                    rule, shape = run.rules.of(group), plan.params[name].shape
                     specs = states.tensor_specs(
-                        rule, planned.shape, torch.float32, template._view(name), Options()
+                        rule, shape, torch.float32, run.view(name), Options()
                     )
                     states.flat_specs(specs, rule, ())
         planning.freeze(plan, model)
-        return cls(template, options)
+        return cls(template, run)
 
     def bind(self, engine: Any) -> None:
         """Learns from the finished engine where the parameters lie."""
@@ -148,7 +144,7 @@ class PartitionedOptimizer(Optimizer):
                 "DeepSpeed's engine was made without this optimizer, as by evaluate() before "
                 "train(). Evaluate with another Trainer, or set eval_on_start."
             )
-        rule, stage = self._rules.main, engine.zero_optimization_stage()
+        rule, stage = self.optim_factory_run.rules.main, engine.zero_optimization_stage()
         needs_shapes = isinstance(rule, MatrixRule) or bool(rule.passes())
         is_split = engine.mpu is not None or engine.autotp_size() > 1
         if needs_shapes and is_split:
@@ -181,12 +177,12 @@ class PartitionedOptimizer(Optimizer):
         """Before a forward pass, since DeepSpeed calls no optimizer for a step that it skips."""
         if self._skipped_before is None:
             self._skipped_before = engine.skipped_steps
-        check_streak(engine.skipped_steps - self._skipped_before, self._options)
+        check_streak(engine.skipped_steps - self._skipped_before, self.optim_factory_run.options)
 
     def _set_clip(self) -> None:
         """ZeRO 1 and 2 restore the limit of a checkpoint, and ZeRO 3 does not."""
         if self._engine and (engine := self._engine()):
-            engine.optimizer.clip_grad = self._options.max_grad_norm
+            engine.optimizer.clip_grad = self.optim_factory_run.options.max_grad_norm
 
     @property
     def grad_norm(self) -> float | None:
@@ -223,7 +219,7 @@ class PartitionedOptimizer(Optimizer):
         for tensor, place, param in inner.parts:
             param.grad = tensor.grad[place]  # type: ignore[index]
             held[param]["step"].copy_(self.state[tensor]["step"])
-        inner.optimizer._step()
+        unhooked(RuleOptimizer.step)(inner.optimizer)
         for tensor in tensors:
             self.state[tensor]["step"] += 1
         inner.optimizer.zero_grad()
@@ -252,12 +248,14 @@ class PartitionedOptimizer(Optimizer):
         return self._inner[key]
 
     def _complete_state(self, tensor: Tensor, group: Group) -> None:
-        view = self._views.get(self._names.get(id(tensor), ""), planning.MatrixView())
-        rule = self._rules.of(group)
+        view = self.optim_factory_run.views.get(
+            self._names.get(id(tensor), ""), planning.MatrixView()
+        )
+        rule = self.optim_factory_run.rules.of(group)
         held = self.state[tensor]
         held.setdefault("step", torch.zeros((), dtype=torch.int64))
         for name, spec in states.tensor_specs(
-            rule, tuple(tensor.shape), tensor.dtype, view, self._options
+            rule, tuple(tensor.shape), tensor.dtype, view, self.optim_factory_run.options
         ).items():
             if name not in held:
                 held[name] = tensor.new_zeros(spec.shape, dtype=spec.dtype)
@@ -277,68 +275,55 @@ class PartitionedOptimizer(Optimizer):
                 else:
                     own.append(_Part(tensor, ..., nn.Parameter(tensor.detach())))
                     names.append(self._names.get(id(tensor), f"{group['param_names'][0]} and on"))
-            views = [self._views[name] for name in names if name in self._views]
+            views = [
+                self.optim_factory_run.views[name]
+                for name in names
+                if name in self.optim_factory_run.views
+            ]
             settings = {**settings_of(group), "matrices": views, "param_names": names}
             inner_groups.append({**settings, "params": [part.param for part in own]})
             parts += own
 
-        rule = self._rules.main
-        options = dataclasses.replace(self._options, max_grad_norm=0.0, skip_nonfinite=False)
-        optimizer = RuleOptimizer(
-            inner_groups, type(rule), rule.config, options, self.defaults["lr"]
+        rule = self.optim_factory_run.rules.main
+        options = dataclasses.replace(
+            self.optim_factory_run.options, max_grad_norm=0.0, skip_nonfinite=False
         )
-        replicated = tuple(part.param for part in parts)
-        optimizer._wrapping = Wrapping(ranks, replicated=replicated, flat=tuple(flat))
+        wrapping = Wrapping(ranks, replicated=tuple(part.param for part in parts), flat=tuple(flat))
+        run = Run(GroupRules(type(rule), rule.config), options, wrapping)
+        optimizer = RuleOptimizer(inner_groups, run, self.defaults["lr"])
+        optimizer.state = state = defaultdict[Tensor, Any](dict)
         for tensor, place, param in parts:
             held = {
                 name: each[place] for name, each in self.state[tensor].items() if name != "step"
             }
             held["step"] = torch.zeros((), dtype=torch.int64, device=tensor.device)
-            vars(optimizer)["state"][param] = held
+            state[param] = held
         return _Inner(optimizer, parts, memory)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """By position, as DeepSpeed saves; the settings follow `resume_settings`."""
-        with loading(self, state_dict) as given:
-            self._load(given)
+        load_with_hooks(self, state_dict, self._load)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        saved, live = state_dict["param_groups"], self.param_groups
-        records = [json.loads(group.get(RECORD, "{}")) for group in saved]
-        was = [
-            (record.get("algorithm"), group.get("param_names"))
-            for record, group in zip(records, saved, strict=True)
-        ]
-        if was != [(self._rules.main.name, group["param_names"]) for group in live]:
+        run, saved, live = self.optim_factory_run, state_dict["param_groups"], self.param_groups
+        recorded = record.read(json.loads(group.get(RECORD, "{}")) for group in saved)
+        was = [(recorded.algorithm, group.get("param_names")) for group in saved]
+        if was != [
+            (self.optim_factory_run.rules.main.name, group["param_names"]) for group in live
+        ]:
             raise CheckpointError(
                 "The checkpoint was written by another optimizer, or has other groups. Use the "
                 "config that wrote it, or pass load_optimizer_states=False."
             )
-        start, ramped = (
-            self._timeline.start,
-            {*records[0].get("ramped", ()), *self._timeline.ramped},
-        )
-        assert start
-        precedence = Precedence(start.resume_settings, start, records[0].get("config"))
-        theirs = Options(**records[0]["options"]).saved()
-        options, differences = resume_options(self._options, theirs, precedence)
-        resumed = [
-            resume_group(
-                settings_of(group),
-                settings_of(old),
-                record.get("configured"),
-                precedence,
-                label=group_label(index, group),
-                ramped=ramped,
-            )
-            for index, (group, old, record) in enumerate(zip(live, saved, records, strict=True))
-        ]
-        precedence.report([*differences, *(d for group in resumed for d in group.differences)])
-        self._options = options
-        record_resume(self._timeline, live, resumed, precedence)
+        options = Options(**{k: v for k, v in recorded.options.items() if hasattr(Options, k)})
+        settings = ResumedSettings(run, recorded._replace(options=options.saved()))
+        for group, old, fields in zip(live, saved, recorded.groups, strict=True):
+            theirs = SavedGroup(settings_of(old), fields.get("configured"))
+            settings.add_group(group.get("name"), settings_of(group), [theirs])
+        settings.report()
+        settings.apply(live)
         self._write_records(live)
-        for group, old, new in zip(live, saved, resumed, strict=True):
-            group.update(new.settings)
+        for group, old in zip(live, saved, strict=True):
             for key, tensor in zip(old["params"], group["params"], strict=True):
                 self.state.pop(tensor, None)
                 self.state[tensor] = {
@@ -350,11 +335,11 @@ class PartitionedOptimizer(Optimizer):
         self._set_clip()
 
 
-def _refuse_recipes(options: Options, timeline: Timeline) -> None:
+def _refuse_recipes(run: RuleRun) -> None:
     """These need the norm or the model's own weights, and DeepSpeed keeps both to itself."""
     keys = ("clip_scope", "skip_spikes", "track_stats", "weight_average")
-    given = [key for key in keys if getattr(options, key) != getattr(Options, key)]
-    for key in ["lr_groups"] if timeline.has_stages else given:
+    given = [key for key in keys if getattr(run.options, key) != getattr(Options, key)]
+    for key in ["lr_groups"] if run.progress.has_stages else given:
         what = "start_step and stop_step need" if key == "lr_groups" else "needs"
         raise ConfigError(
             f"{what} the whole step, and DeepSpeed clips, skips and gathers the weights by itself",

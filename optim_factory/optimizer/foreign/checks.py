@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from optim_factory.config import OptimizerConfig
 from optim_factory.errors import ConfigError, listed
 from optim_factory.optimizer.options import Options, check_clip_scope
-from optim_factory.optimizer.params.groups import Planner, complete_groups, members_of
+from optim_factory.optimizer.params.groups import members_of
+from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.params.table import Group
 
 _LISTS = frozenset({"params", "param_names", "matrices"})
@@ -42,9 +43,9 @@ def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
             )
 
 
-def planned_as_one(given: Group, optimizer: Optimizer, planner: Planner | None) -> Group:
+def planned_as_one(given: Group, optimizer: Optimizer, planner: Planner) -> Group:
     """An added group with the plan's settings. Another package's optimizer takes it whole."""
-    pieces = complete_groups(given, optimizer.param_groups, planner)
+    pieces = planner.complete_groups(given, optimizer.param_groups)
     settings = [{**optimizer.defaults, **piece} for piece in pieces]
     keys = set().union(*pieces) - {*given, *_LISTS}
     first, *others = settings

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from torch.optim import Optimizer
 
-from optim_factory.checkpoint.foreign import add_record
+from optim_factory.checkpoint.foreign import keep_record_in
 from optim_factory.config import OptimizerConfig, setting
 from optim_factory.config.provenance import stated_keys
 from optim_factory.config.values import coerce, under
@@ -119,7 +119,7 @@ def build(groups: list[Group], config: ClassConfig) -> Optimizer:
     except (AssertionError, TypeError, ValueError) as error:
         problem = f"{cls.__name__} refuses its settings ({str(error).rstrip('.')})"
         raise ConfigError(problem, key="optimizer.args", value=config.args) from error
-    add_record(optimizer.param_groups)
+    keep_record_in(optimizer.param_groups)
     return optimizer
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import calling_scaler, report_overflow, scaler_overflows
+from optim_factory._compat import report_overflow, scaler_overflows
+from optim_factory.call_stack import calling_scaler
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.optimizer.params.table import Group
 

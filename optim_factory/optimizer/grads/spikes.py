@@ -27,7 +27,7 @@ class SpikeWindow:
         return {"norms": norms, "trained": self._trained}
 
     def is_stale(self, names: list[str]) -> bool:
-        """Whether other parameters train now than at the last call, as after a thaw."""
+        """Whether other parameters train now than at the last call, as after unfreezing some."""
         if names == self._names:
             return False
         before, self._trained, self._names = self._trained, digest(sorted(names)), names
@@ -36,7 +36,10 @@ class SpikeWindow:
     def is_spike(
         self, norm: Tensor, invalid: Tensor, reset: Tensor, config: SkipSpikesConfig
     ) -> Tensor:
-        """Judges a norm, then takes it in, spike or not: so a lasting change gets through."""
+        """Judges a norm, then adds it to the window even if it is a spike.
+
+        So a lasting rise of the norm is accepted after a while. `invalid` norms are left out.
+        """
         norms = self._norms[-config.window :].to(norm)
         if unknown := config.window - len(norms):
             norms = torch.cat([norms.new_full((unknown,), math.nan), norms])

@@ -1,27 +1,33 @@
-"""Parameter groups: their settings, and new ones that are planned and named like the rest."""
+"""Parameter groups: their settings, and the rule that each is stepped with."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.optimizer import group_keys
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed
-from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.options import Options, check_clip_scope
 from optim_factory.optimizer.params.table import Group
-from optim_factory.plan import MatrixView
-from optim_factory.plan.outline import matrix_views
+from optim_factory.optimizer.params.torch_keys import refuse_unknown
+from optim_factory.plan import MatrixView, matrix_views
 from optim_factory.registry import OPTIMIZERS
-from optim_factory.rules.base import MatrixRule, Rule
+from optim_factory.rules.base import MatrixRule, Rule, make_rule
 
-Planner = Callable[[Sequence[Tensor]], list[Group]]
-"""The planned groups for those of these parameters that the model trains."""
+RECORD = "optim_factory"
+"""The group key under which a checkpoint holds all that torch's format has no place for."""
+LIVE_RECORD = '{"format": 1}'
+"""A live group holds that key too, since DCP's flat form restores only the keys that it finds."""
+
+_NOT_SETTINGS = ("norm_group", "matrices", "params", "param_names", "name", RECORD)
+_SCHEDULE_KEYS = ("start_step", "stop_step", "scheduler")
 
 
 class GroupRules:
@@ -30,9 +36,7 @@ class GroupRules:
     def __init__(self, rule: type[Rule], config: OptimizerConfig) -> None:
         self.main = rule(config)
         self.fallback = _fallback(rule, config)
-        keys_from = OPTIMIZERS.nearest_class(type(config)) or type(config)
-        left_out = {*field_types(OptimizerConfig), *config._build_keys, *rule.added_keys}
-        self.keys = [key for key in field_types(keys_from) if key not in left_out]
+        self.keys = list(group_keys(type(config), rule))
         """The keys of the config that are also keys of every parameter group."""
 
     def defaults(self) -> Group:
@@ -44,22 +48,38 @@ class GroupRules:
         for key in self.keys:
             object.__setattr__(config, key, group[key])
         is_fallback = self.fallback and group["algorithm"] != self.main.name
-        rule = (self.fallback if self.fallback and is_fallback else type(self.main))(config)
-        if rule._has_amsgrad and group.get("amsgrad"):
-            rule._amsgrad = True
-        if "state_dtype" in group and "state_dtype" not in self.keys:
-            rule._state_dtype = group["state_dtype"]
-        return rule
+        rule = self.fallback if self.fallback and is_fallback else type(self.main)
+        return make_rule(rule, config, amsgrad=bool(group.get("amsgrad")))
 
-    def checked(self, group: Group, options: Options) -> Group:
+    def of_each(self, groups: Iterable[Group]) -> list[Rule]:
+        """The rules of a step. Anyone may have edited the groups, so their keys are checked."""
+        rules = []
+        for group in groups:
+            rules.append(rule := self.of(group))
+            refuse_unknown(group, rule, self.keys)
+        return rules
+
+    def added_keys(self) -> dict[str, Any]:
+        """The values of the rule's `added_keys`, which hold for the whole optimizer."""
+        return {key: plain(getattr(self.main.config, key)) for key in self.main.added_keys}
+
+    def check(self, options: Options) -> None:
+        """Refuses options that the rule cannot follow."""
+        check_clip_scope(options, has_halves=self.fallback is not None)
+        rule = self.fallback if self.fallback and self.main.decoupled_decay else self.main
+        if options.cautious_weight_decay and not rule.decoupled_decay:
+            raise ConfigError(
+                f"it is a form of decoupled decay, which {rule.name} does not have",
+                fix="Remove it, or use a rule such as adamw, muon or lion.",
+                key="optimizer.cautious_weight_decay",
+                value=True,
+            )
+
+    def checked(self, group: Group) -> Group:
         """The group, with its settings as a config file would give them."""
         config = self.main.config
-        whole = {key: getattr(config, key) for key in self.main.added_keys}
-        whole["cautious_weight_decay"] = options.cautious_weight_decay
-        if shared := [key for key, value in whole.items() if group.get(key, value) != value]:
-            fix = "Set it in the config, or as an argument of the optimizer."
-            raise ConfigError("holds for the whole optimizer", fix=fix, key=min(shared))
-        if group.get("state_dtype") and "state_dtype" not in self.keys:
+        _refuse_changes(group, {key: getattr(config, key) for key in self.main.added_keys})
+        if group.get("state_dtype"):
             group = {**group, "state_dtype": Options(state_dtype=group["state_dtype"]).state_dtype}
         given = {key: group[key] for key in self.keys if key in group}
         rate = float(group.get("lr", config.learning_rate))
@@ -69,9 +89,10 @@ class GroupRules:
         return {**group, **{key: getattr(config, key) for key in given}}
 
     def routed(self, groups: Iterable[Group]) -> Iterator[Group]:
-        """Under a matrix rule, a group that names no algorithm is split into matrices and rest.
+        """Under a matrix rule, a group that names no algorithm is split in two.
 
-        Its `matrices` say which are which. Without that key, the number of dimensions does.
+        Its `matrices` say which parameters the matrix rule takes.
+        Without that key, the number of dimensions does.
         """
         if self.fallback is None:
             yield from groups
@@ -137,27 +158,52 @@ def with_views(groups: Sequence[Group], beside: Sequence[Group] = ()) -> list[Gr
     return completed
 
 
-def complete_groups(
-    given: Group, existing: Sequence[Group], planner: Planner | None
-) -> list[Group]:
-    params, names = members_of(given)
-    settings = {key: value for key, value in given.items() if key not in ("params", "param_names")}
+def refuse_run_keys(given: Group, options: Options, own_keys: Collection[str]) -> None:
+    """Refuses config keys that would do nothing in a group. `own_keys` are those that it reads."""
+    given = {key: value for key, value in given.items() if key not in own_keys}
+    for key in filter(given.get, _SCHEDULE_KEYS):
+        raise ConfigError(
+            "only an entry of lr_groups has it, and a parameter group would ignore it",
+            fix="Give these parameters an entry in the config's lr_groups, with fail_on_empty: "
+            "false if they are frozen at the build.",
+            key=key,
+            value=given[key],
+        )
+    if "learning_rate" in given and "lr" not in given:
+        raise ConfigError("a parameter group calls it lr", fix="Rename it.", key="learning_rate")
+    _refuse_changes(given, {k: v for k, v in vars(options).items() if k != "state_dtype"})
 
-    groups = [{**group, **settings} for group in planner(params)] if planner else []
-    planned = {id(param) for group in groups for param in group["params"]}
-    rest = [param for param in params if id(param) not in planned]
-    if groups and not rest:
-        return groups
-    group = {**({"name": "base"} if planner else {}), **settings, "params": rest}
-    # torch wants names on every group or on none.
-    if "param_names" in existing[0] if existing else names:
-        spare = spare_names(existing)
-        group["param_names"] = [names.get(id(param)) or next(spare) for param in rest]
-    return [*groups, group]
+
+def _refuse_changes(group: Group, shared: Mapping[str, Any]) -> None:
+    if keys := [key for key, value in shared.items() if group.get(key, value) != value]:
+        fix = "Set it in the config, or as an argument of the optimizer."
+        raise ConfigError("holds for the whole optimizer", fix=fix, key=min(keys))
+
+
+def settings_of(group: Group) -> Group:
+    return {key: plain(value) for key, value in group.items() if key not in _NOT_SETTINGS}
+
+
+def comparable_settings(group: Group) -> Group:
+    """A schedule moves `lr` by design, so what counts is the learning rate that it multiplies."""
+    settings = {key: (*v,) if isinstance(v, list) else v for key, v in settings_of(group).items()}
+    settings["lr"] = settings.pop("initial_lr", settings.get("lr"))
+    return settings
+
+
+def plain(value: Any) -> Any:
+    """A copy that `weights_only=True` loads, whatever the user put into a group."""
+    if getattr(value, "ndim", None) == 0:  # A scalar of torch or NumPy.
+        return value.item()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value
 
 
 def write_settings(groups: Sequence[Group], settings: Sequence[Group]) -> None:
-    """A tensor lr is written in place, and stays shared only between groups of one rate."""
+    """A tensor lr is written in place, and stays shared only between groups with equal values."""
     written: dict[int, float] = {}
     for group, new in zip(groups, settings, strict=True):
         rate = group["lr"]
@@ -178,7 +224,7 @@ def _fallback(rule: type[Rule], config: OptimizerConfig) -> type[Rule] | None:
         )
     cls = OPTIMIZERS.classes[rule.fallback]
     if missing := [
-        k for k in field_types(cls) if not hasattr(config, k) and k not in cls._build_keys
+        k for k in field_types(cls) if not hasattr(config, k) and k not in cls.build_only_keys
     ]:
         raise TypeError(
             f"{rule.fallback}, the fallback of {rule.__name__}, reads {listed(missing)}. "

@@ -19,31 +19,28 @@ _IDLE_EVERY = 4  # Steps between looks at the parameters that the last walk foun
 
 class ModelWatch:
     def __init__(self, model: nn.Module | None = None, names: Collection[str] = ()) -> None:
-        self.model = model
+        self._model = model
         self._names = frozenset(names)
         self._pattern: object = None
         self._idle: list[tuple[weakref.ref[nn.Module], list[str]]] = []
-        """Where the model keeps those. Nothing here may keep a weight alive."""
+        """Where the model keeps the left-out parameters. Nothing here may keep a weight alive."""
         self._steps = 0
         self._warned: set[str] = set()
-
-    def __reduce__(self) -> tuple[type[ModelWatch], tuple[()]]:
-        return ModelWatch, ()  # A copy's parameters are not this model's.
 
     def check(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None]) -> None:
         absent = where_none(grads)
         any_grad = len(absent) < len(grads)
         self._steps += 1
         is_usual = (len(grads), absent) == self._pattern and self._steps % _EVERY and any_grad
-        if is_usual and (self._steps % _IDLE_EVERY or not self._has_thawed()):
+        if is_usual and (self._steps % _IDLE_EVERY or not self._has_unfrozen()):
             return
-        if self.model is not None:
-            self._compare(self.model, infos, any_grad)
+        if self._model is not None:
+            self._compare(self._model, infos, any_grad)
         if not any_grad:
             self._warn(f"step() found no gradient at all. Call backward() first. {_FIX}")
         self._pattern = len(grads), absent
 
-    def _has_thawed(self) -> bool:
+    def _has_unfrozen(self) -> bool:
         modules = ((alive(), keys) for alive, keys in self._idle)
         params = (
             own_parameters(m).get(key) for m, keys in modules if m is not None for key in keys

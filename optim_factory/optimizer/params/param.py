@@ -1,4 +1,4 @@
-"""One parameter as the engine sees it."""
+"""One parameter as the optimizer sees it, and whether it can be trained."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from torch import Tensor
 
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.layouts import Layout
+from optim_factory.errors import ConfigError
+
+NARROW = (torch.bfloat16, torch.float16)
+_STEPPED = (*NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class ParamInfo(NamedTuple):
@@ -44,3 +48,24 @@ class ParamInfo(NamedTuple):
     def is_elsewhere(self) -> bool:
         """Whether it is flat and this rank holds none of it. FSDP1 then gives it no gradient."""
         return self.is_flat and not self.param.numel()
+
+
+def is_frozen(param: Tensor) -> bool:
+    return not param.requires_grad and param.grad is None
+
+
+def can_train(param: Tensor) -> bool:
+    return param.dtype in _STEPPED
+
+
+def check_dtype(name: str, param: Tensor, precision: str) -> None:
+    if is_frozen(param):
+        return
+    if param.dtype not in _STEPPED or param.layout != torch.strided:
+        raise TypeError(
+            f"Parameter {name!r} is {param.layout} {param.dtype}, and only dense floating-point "
+            "ones of 16 bits or more can be stepped. Freeze it, or store it as one."
+        )
+    if precision == "stochastic" and param.dtype == torch.float16:
+        problem, fix = f"it rounds to bfloat16, and {name!r} is float16", "Use `master`."
+        raise ConfigError(problem, fix=fix, key="optimizer.precision", value=precision)

@@ -13,8 +13,9 @@ from torch import Tensor
 from optim_factory._compat import all_local, all_specs, local
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.optimizer.params.param import ParamInfo
-from optim_kernels.ops.columns import USABLE, Described, is_plain, read
-from optim_kernels.ops.operands import outruns_storage, span
+from optim_kernels.backends.metadata import read
+from optim_kernels.ops.columns import USABLE, Described
+from optim_kernels.ops.operands import ParamShard, is_plain, outruns_storage, span
 
 T = TypeVar("T")
 
@@ -22,10 +23,22 @@ T = TypeVar("T")
 def check_gradients(
     params: Sequence[ParamInfo], grads: Sequence[Tensor | None], suspects: Iterable[int]
 ) -> None:
-    """Of this rank's parts, which are dense."""
+    """Refuses a gradient whose storage was freed. `grads` are this rank's parts, all dense."""
     for index in suspects:
         if (grad := grads[index]) is not None and outruns_storage(grad):
             raise _freed("gradient", params[index])
+
+
+def check_state(info: ParamInfo, shard: ParamShard, reduced: Iterable[Tensor]) -> None:
+    """`reduced` is the parameter's state that is not shaped like it, and so not in the shard."""
+    arrays = shard.grad, *shard._replace(scales=()).outputs
+    if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
+        raise ValueError(
+            f"The weight, the gradient and the state of {info.name!r} differ in shape: {shapes}. "
+            "Nothing was changed."
+        )
+    if any(map(outruns_storage, (shard.step, *shard.outputs, *reduced))):
+        raise _freed("state", info)
 
 
 def _freed(kind: str, info: ParamInfo) -> RuntimeError:
@@ -52,7 +65,7 @@ class WeightMemory:
         return self._tensors if self._specs is None else all_local(self._tensors)
 
     def suspects(self) -> Sequence[int]:
-        """Reads the weights. All but these are sure to have kept their dtype, device and shape."""
+        """Reads the weights. Returns those whose dtype, device or shape may have changed."""
         first, self._now = self._first, read(self._weights(), self._device)
         is_same = (first.formats, first.shapes) == (self._now.formats, self._now.shapes)
         if is_same and (not self._specs or all(map(is_, self._specs, all_specs(self._tensors)))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, is_
 from typing import Any, TypeVar
@@ -30,17 +31,31 @@ Group = dict[str, Any]
 _GRAD = attrgetter("grad")
 
 
-class ParamTable:
-    """Made without communication, and made again whenever it no longer `matches` the groups.
+class Backends(dict[torch.device, Backend]):
+    """The back end of each device, selected when it is first needed."""
 
-    `select` must not refer to the optimizer, or the two would outlive `del` in a cycle.
-    """
+    def __init__(self, select: Callable[[torch.device], Backend]) -> None:
+        self._select = select
+
+    def __missing__(self, device: torch.device) -> Backend:
+        return self.setdefault(device, self._select(device))
+
+    def kernels(self) -> dict[str, dict[str, int]]:
+        ran: dict[str, dict[str, int]] = defaultdict(dict)
+        for backend in self.values():
+            for (operation, kernel), count in backend.ran.items():
+                ran[operation][kernel] = ran[operation].get(kernel, 0) + count
+        return dict(ran)
+
+
+class ParamTable:
+    """Made without communication, and made again whenever it no longer `matches` the groups."""
 
     def __init__(
         self,
         groups: Sequence[Group],
         wrapping: Wrapping,
-        select: Callable[[torch.device], Backend],
+        backends: Backends,
         previous: ParamTable | None,
     ) -> None:
         named = list(_named(groups, previous))
@@ -90,8 +105,7 @@ class ParamTable:
             i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
         ]
         self._elsewhere = [index for index, info in enumerate(self.params) if info.is_elsewhere]
-        self.backends: dict[torch.device, Backend] = dict(previous.backends) if previous else {}
-        self._select, self._wrapping = select, wrapping
+        self._backends, self._wrapping = backends, wrapping
         self._placer = Placer(self._tensors)
         self.memory = WeightMemory(self.params, self.home)
         self.digest = digest(self.describe()) if group else 0
@@ -118,9 +132,7 @@ class ParamTable:
         return list(map(state.__getitem__, self._tensors))
 
     def backend(self, device: torch.device) -> Backend:
-        if device not in self.backends:
-            self.backends[device] = self._select(device)
-        return self.backends[device]
+        return self._backends[device]
 
     def gradients(self) -> list[Tensor | None]:
         """Each parameter's gradient, placed like the parameter."""

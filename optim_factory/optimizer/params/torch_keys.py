@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from optim_factory.optimizer.params.table import Group
-from optim_factory.rules.base import MatrixRule, Rule
+from optim_factory.rules.base import MatrixRule, Rule, has_amsgrad
 
 SWITCHES = ("amsgrad", "maximize")
 """A group has these keys only where they were given: DCP would miss them in older checkpoints."""
@@ -36,30 +36,7 @@ def _is_honoured(key: str, group: Group, rule: Rule) -> bool:
         return not isinstance(rule, MatrixRule)
     if key == "maximize" and not isinstance(rule, MatrixRule):
         return True
-    return not group[key] or (key == "amsgrad" and rule._has_amsgrad)
-
-
-def cycled_keys(group: Group) -> tuple[str, ...]:
-    """What `OneCycleLR` and `CyclicLR` move beside the rate. They leave their bounds in a group."""
-    return ("betas", "momentum") if "max_momentum" in group else ()
-
-
-class MomentumCycle:
-    """Where an optimizer has both keys, those two write only `betas`, which no matrix reads."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, object] = {}
-        """By group. Each write makes a new tuple, so its identity tells of one."""
-
-    def follow(self, groups: Sequence[Group], algorithm: str) -> None:
-        for index, group in enumerate(groups):
-            is_written = cycled_keys(group) and group.get("betas") is not self._seen.get(index)
-            if is_written and group.get("algorithm") == algorithm:
-                self._seen[index] = group["betas"]
-                group["momentum"] = group["betas"][0]
-
-    def accept(self, groups: Sequence[Group]) -> None:
-        self._seen = {index: group.get("betas") for index, group in enumerate(groups)}
+    return not group[key] or (key == "amsgrad" and has_amsgrad(rule))
 
 
 def translate_muon(keys: Group) -> Group:

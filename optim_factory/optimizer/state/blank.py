@@ -1,11 +1,13 @@
-"""Zeros that take no memory until they are used, for the checkpoint of an unstepped optimizer.
+"""The zeros in the `state_dict()` of an optimizer that has not stepped.
 
-Accelerate moves every optimizer's `state_dict()` to the device and loads it back, under FSDP2
-before the model is sharded. DCP, though, needs tensors there that it can load into.
+They must take no memory: Accelerate moves every optimizer's `state_dict()` to the device and loads
+it back, under FSDP2 before the model is sharded. DCP, though, needs tensors that it can load into.
+And later steps must never show in them, so that loading them again resets the optimizer.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,43 +15,27 @@ import torch
 from torch import Tensor
 
 from optim_factory._compat import TO_COPY, StoragelessTensor, local, map_tensors
+from optim_factory.distributed.layouts import like
 
 _COPIES = (TO_COPY, torch.ops.aten.clone.default)
 
 
 class BlankTensor(StoragelessTensor):
-    """A copy of it is blank too. Any other operator runs on the tensor that it stands for."""
+    """Zeros that get memory of their own when an operator other than a copy runs on them."""
 
-    def __init__(
-        self,
-        like: Tensor,
-        device: torch.device,
-        find: Callable[[bool], Tensor | None] | None = None,
-    ) -> None:
-        """`find(allocate)` gives the optimizer's own tensor, or None while there is none."""
-        self._find = find
-        self._own: Tensor | None = None
+    stored: Tensor | None = None
+    is_adopted = False
+    """Whether an optimizer has taken `stored` as its state. Any other one must copy it."""
 
+    def __init__(self, like: Tensor, device: torch.device) -> None:
+        """It has the shape, the strides and the dtype of `like`."""
+
+    @torch.inference_mode(False)
     def materialize(self) -> Tensor:
-        if self._own is None:
-            self._own = self._find(True) if self._find else None
-        if self._own is None:
-            self._own = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        return self._own
-
-    def existing(self) -> Tensor | None:
-        return self._find(False) if self._own is None and self._find else self._own
-
-    def viewed(self, view: Callable[[Tensor], Tensor]) -> BlankTensor:
-        """A view that stays blank as long as this is."""
-
-        def find(allocate: bool) -> Tensor | None:
-            tensor = self.materialize() if allocate else self.existing()
-            return None if tensor is None else view(tensor)
-
-        return BlankTensor(
-            view(torch.empty(self.shape, dtype=self.dtype, device="meta")), self.device, find
-        )
+        if self.stored is None:
+            layout = self.shape, self.stride()
+            self.stored = torch.empty_strided(*layout, dtype=self.dtype, device=self.device).zero_()
+        return self.stored
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -57,9 +43,8 @@ class BlankTensor(StoragelessTensor):
     ) -> Any:
         kwargs = kwargs or {}
         if operator in _COPIES and is_blank(args[0]):
-            like = torch.empty(
-                args[0].shape, dtype=kwargs.get("dtype", args[0].dtype), device="meta"
-            )
+            dtype = kwargs.get("dtype", args[0].dtype)
+            like = torch.empty(args[0].shape, dtype=dtype, device="meta")
             return BlankTensor(like, kwargs.get("device") or args[0].device)
         args, kwargs = map_tensors(BlankTensor, BlankTensor.materialize, (args, kwargs))
         return operator(*args, **kwargs)
@@ -90,10 +75,53 @@ class BlankTensor(StoragelessTensor):
 
 def is_blank(value: object) -> bool:
     part = local(value) if isinstance(value, Tensor) else None
-    return isinstance(part, BlankTensor) and part.existing() is None
+    return isinstance(part, BlankTensor) and part.stored is None
 
 
-def backing(tensor: Tensor) -> Tensor:
-    """The tensor that holds the data, where one does."""
-    existing = tensor.existing() if isinstance(tensor, BlankTensor) else None
-    return tensor if existing is None else existing
+def viewed(part: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+    """A view of a rank's part, or a blank in its shape and dtype where the part is blank."""
+    if not is_blank(part):
+        return view(part)
+    meta = torch.empty_strided(part.shape, part.stride(), dtype=part.dtype, device="meta")
+    return BlankTensor(view(meta), part.device)
+
+
+def unwrapped(value: Any, written: list[BlankTensor]) -> Any:
+    """A checkpoint's entry as a load reads it: the data written into a blank, or else a blank.
+
+    The blanks that were written into are appended to `written`.
+    """
+    part = local(value) if isinstance(value, Tensor) else None
+    if not isinstance(part, BlankTensor) or part.stored is None:
+        return value
+    if not part.is_adopted and _is_zero(part.stored):  # It was only read, as by torch.save.
+        part.stored = None
+        return value
+    written.append(part)
+    return like(part.stored, value)
+
+
+class LentZeros:
+    """For state that was allocated before the first step, as DCP's helpers cause by reading it.
+
+    A checkpoint shares that memory, so that DCP loads in place. Before the first step, each of its
+    tensors that is still zero is parted from the state.
+    """
+
+    def __init__(self) -> None:
+        self._lent: list[weakref.ref[Tensor]] = []
+
+    def lend(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        self._lent.append(weakref.ref(alias := local(value).detach()))
+        return like(alias, value)
+
+    def take_back(self) -> None:
+        while self._lent:
+            if (alias := self._lent.pop()()) is not None and _is_zero(alias):
+                alias.data = alias.new_zeros(()).expand(alias.shape)
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return tensor.is_meta or not tensor.any()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +15,17 @@ from optim_factory.distributed.boxes import Box
 from optim_factory.errors import ConfigError
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.plan import MatrixView
-from optim_kernels.ops.operands import Index, cut, scales_index
-from optim_kernels.ops.quantization import BLOCK, PIECE_ELEMENTS, decode, encode, row_start
+from optim_kernels.ops.chunks import cut
+from optim_kernels.ops.operands import Index, scales_index
+from optim_kernels.ops.quantization import BLOCK, CHUNK_ELEMENTS, decode, encode, row_start
 
 SCALES = "_scales"
-"""A moment's scales are kept under its name and this."""
+"""The suffix of the name under which a quantized moment's scales are kept."""
 SMALLEST = 4096
 """Smaller tensors, like all vectors, hold too little of a model to be worth any error."""
 
 
-def suits(shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView) -> bool:
+def suits_int8(shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView) -> bool:
     """By the whole parameter, so that the answer is the same under any sharding."""
     if len(shape) < 2 or math.prod(shape) < SMALLEST or dtype.itemsize > 4:
         return False
@@ -31,6 +33,18 @@ def suits(shape: tuple[int, ...], dtype: torch.dtype, view: MatrixView) -> bool:
     edges = itertools.accumulate(view.splits[:-1])
     is_long = math.prod(shape[row_start(shape) :]) >= BLOCK
     return is_long and not is_swapped and _keeps_blocks(shape, view.out_dim, edges)
+
+
+def is_quantized(state: Mapping[str, Any], name: str) -> bool:
+    return getattr(state.get(name), "dtype", None) == torch.int8 and name + SCALES in state
+
+
+def scales_of(state: Mapping[str, Tensor], moments: Sequence[str]) -> tuple[Tensor | None, ...]:
+    """`ParamShard.scales`. An int8 moment that has lost its scales raises a KeyError."""
+    scales = [state[n + SCALES] if state[n].dtype == torch.int8 else None for n in moments]
+    while scales and scales[-1] is None:
+        scales.pop()
+    return tuple(scales)
 
 
 def _keeps_blocks(shape: tuple[int, ...], dim: int, edges: Iterable[int]) -> bool:
@@ -70,11 +84,11 @@ def scales_box(info: ParamInfo) -> Box:
 
 
 def convert(source: Tensor, scales: Tensor | None, out: Tensor, out_scales: Tensor | None) -> None:
-    """Copies a moment between floats and codes, whichever side has scales, a piece at a time."""
+    """Quantizes or dequantizes a moment into `out`, a chunk at a time. The int8 side has scales."""
     some = out_scales if scales is None else scales
     assert some is not None
     start = some.ndim - 1
-    pieces: Iterable[Index] = cut(out.shape, PIECE_ELEMENTS, start) if out.numel() else ()
+    pieces: Iterable[Index] = cut(out.shape, CHUNK_ELEMENTS, start) if out.numel() else ()
     for index in pieces:
         part, blocks = source[index].to(out.device), scales_index(index, out.shape, start)
         if scales is not None:

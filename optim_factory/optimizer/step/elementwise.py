@@ -17,14 +17,13 @@ from optim_factory.distributed import boxes
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import ParamTable
-from optim_factory.optimizer.state.tensors import State, reduced_dims
+from optim_factory.optimizer.state.specs import State, reduced_dims
 from optim_factory.optimizer.step.jobs import Job, Jobs, Stepper
 from optim_factory.optimizer.step.stats import Meter
 from optim_factory.rules.base import Axes, ParamView
+from optim_kernels.ops.chunks import chunks_of
 from optim_kernels.ops.operands import Index, ParamShard, StepDecision
-from optim_kernels.ops.pieces import pieces
-from optim_kernels.ops.precision import Fp32View
-from optim_kernels.ops.sums import wide_sum
+from optim_kernels.ops.precision import Fp32View, wide_sum
 
 T = TypeVar("T")
 
@@ -59,7 +58,7 @@ def run(
         backend, decision = table.backend(stepper.device), decisions[stepper]
         backend.ran.update({(stepper.update.name, "portable"): len(own)} if own else {})
         steps += (
-            _ParamStep(info, shard, stepper, state[info.param], decision, backend.piece_elements)
+            _ParamStep(info, shard, stepper, state[info.param], decision, backend.chunk_elements)
             for info, shard in (_with_absent(own, stepper, state, table) if table.ranks else own)
         )
     for index in range(max((len(step.passes) for step in steps), default=0)):
@@ -86,7 +85,9 @@ class _ParamStep:
         self.passes = stepper.rule.passes()
         self.sums: dict[str, Reduced] = {}
         self._is_absent = shard.step is not local(state["step"])
-        self._pieces = [((slice(0, 0),), shard)] if self._is_absent else list(pieces(shard, limit))
+        self._pieces = (
+            [((slice(0, 0),), shard)] if self._is_absent else list(chunks_of(shard, limit))
+        )
         self._shape = shard.weight.shape
         self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
         self._names, reduced = stepper.state_names(info.shape)

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from optim_factory._compat import all_local
+from optim_factory._compat import all_local, local
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.params.param import ParamInfo
-from optim_factory.optimizer.params.storage import in_turn
+from optim_factory.optimizer.params.param import NARROW, ParamInfo
+from optim_factory.optimizer.params.storage import check_state, in_turn
 from optim_factory.optimizer.params.table import Group, ParamTable, real
-from optim_factory.optimizer.state.tensors import (
-    NARROW,
-    State,
-    average_decay,
-    declared_state,
-    scales_of,
-)
+from optim_factory.optimizer.state.int8 import scales_of
+from optim_factory.optimizer.state.specs import State, average_decay, declared_state
 from optim_factory.optimizer.step.stats import Meter
 from optim_factory.rules.base import Axes, ParamView, Rule, fused_kernel
+from optim_kernels.backends.metadata import read
+from optim_kernels.ops.columns import ABSENT, USABLE, Described
 from optim_kernels.ops.lists import pick
 from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.shards import Shards, moments_by_place, transposed
 from optim_kernels.ops.updates import Scalar, Update
+
+_READABLE = USABLE | {ABSENT}
 
 Job = tuple[ParamInfo, ParamShard]
 
@@ -98,7 +98,25 @@ class Operands(NamedTuple):
                 [real(m) if isinstance(m, Tensor) else m for m in each] for each in shards.moments
             )
             shards = replace(shards, weights=list(map(real, shards.weights)), moments=moments)
-        return Jobs(places, shards)
+        return Jobs(places, self._checked(stepper, places, shards))
+
+    def _checked(self, stepper: Stepper, places: Sequence[int], shards: Shards) -> Shards:
+        """Refuses state that no kernel could step. The kernels reuse what is read here."""
+        suspects: Iterable[int] = range(len(places))
+        if stepper.update.fused:
+            device, weights = stepper.device, read(shards.weights, stepper.device)
+            shards = shards.with_state(lambda each: Described(each, device, read(each, device)))
+            shaped = (read(each, device) for each in (*shards.moments, shards.masters) if each)
+            others = [read(shards.steps, device), *(read(each, device) for each in shards.scales)]
+            suspects = {
+                *chain.from_iterable(column.misfits(weights, _READABLE) for column in shaped),
+                *chain.from_iterable(column.outside(_READABLE) for column in others),
+            }
+        for index in suspects:
+            info, shard = self.table.params[places[index]], shards[index]
+            reduced = stepper.state_names(info.shape).reduced
+            check_state(info, shard, [local(self.states[places[index]][name]) for name in reduced])
+        return shards
 
 
 def _entries(states: Sequence[State], name: str) -> list[Any]:

@@ -11,9 +11,8 @@ from torch import Tensor
 from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.step.jobs import Jobs, Stepper
 from optim_factory.optimizer.step.stats import Meter
-from optim_kernels.backends.portable.trust_ratio import trust_ratios
 from optim_kernels.ops.operands import StepDecision
-from optim_kernels.ops.updates import Lamb
+from optim_kernels.ops.updates import Lamb, trust_ratios
 
 
 def run(

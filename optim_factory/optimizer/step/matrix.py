@@ -20,7 +20,7 @@ from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.storage import in_turn
 from optim_factory.optimizer.params.table import ParamTable
-from optim_factory.optimizer.state.tensors import State, TensorSpec
+from optim_factory.optimizer.state.specs import State, TensorSpec
 from optim_factory.optimizer.step.jobs import Jobs, Stepper
 from optim_factory.optimizer.step.matrix_batches import (
     Batcher,
@@ -35,8 +35,8 @@ from optim_factory.optimizer.step.matrix_state import MatrixState, SmallTensor
 from optim_factory.optimizer.step.stats import Meter
 from optim_factory.plan import MatrixView
 from optim_factory.rules.base import MatrixRule, fused_kernel
-from optim_kernels.backends.portable.backend import Backend, direction_dtype
-from optim_kernels.newton_schulz.iteration import Recipe, make_recipe
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype
 from optim_kernels.ops.lists import pick
 from optim_kernels.ops.operands import StepDecision
 from optim_kernels.ops.shards import MatrixJobs, Shards
@@ -58,9 +58,9 @@ class _Plan(NamedTuple):
     rounds: list[RoundPlan]
 
 
-def recipe_of(config: MatrixKeys) -> Recipe:
+def recipe_of(config: MatrixKeys) -> NewtonSchulz:
     dtype = None if config.ns_dtype == "auto" else getattr(torch, config.ns_dtype)
-    return make_recipe(config.ns_steps, config.ns_coefficients, config.ns_backend, dtype)
+    return NewtonSchulz.of(config.ns_steps, config.ns_coefficients, config.ns_backend, dtype)
 
 
 class MatrixStep:

@@ -21,9 +21,9 @@ from optim_factory.distributed.exchange import Packing, Route, Transfer
 from optim_factory.distributed.owners import Round
 from optim_factory.distributed.views import Copies, Views
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.newton_schulz.iteration import Recipe
-from optim_kernels.ops.lists import pick
-from optim_kernels.ops.operands import ParamShard, chunks
+from optim_kernels.newton_schulz.iteration import NewtonSchulz
+from optim_kernels.ops.lists import batched, pick
+from optim_kernels.ops.operands import ParamShard
 from optim_kernels.ops.shards import MatrixJobs, Shards
 from optim_kernels.ops.updates import Update
 
@@ -31,7 +31,7 @@ from optim_kernels.ops.updates import Update
 class GroupKeys(NamedTuple):
     """The settings of a group that decide how its matrices are batched and scaled."""
 
-    recipe: Recipe
+    recipe: NewtonSchulz
     update_scale: str
     matched_adamw_rms: float
     own_transform: int | None
@@ -58,7 +58,7 @@ class Kind(NamedTuple):
 
     rows: int
     cols: int
-    recipe: Recipe
+    recipe: NewtonSchulz
     own_transform: int | None
     inputs_first: bool
 
@@ -182,7 +182,7 @@ class Batcher(NamedTuple):
             alike[kind].append(block)
         for kind, same in alike.items():
             limit = muon_bytes if kind.own_transform is None else self.backend.batch_bytes
-            for chunk in chunks(same, lambda block: 4 * block.numel, limit):
+            for chunk in batched(same, lambda block: 4 * block.numel, limit):
                 yield kind, chunk
 
     def _parts(self, wanted: Sequence[tuple[Block, Box]]) -> Parts:

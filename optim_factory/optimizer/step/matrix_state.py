@@ -15,7 +15,7 @@ from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
-from optim_factory.optimizer.state.tensors import State
+from optim_factory.optimizer.state.specs import State
 from optim_kernels.ops.operands import StepDecision
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from optim_factory._compat import local
 from optim_factory.optimizer.params.table import Group, ParamTable, real
-from optim_kernels.ops.operands import ParamShard, chunks
+from optim_kernels.ops.lists import batched
+from optim_kernels.ops.operands import ParamShard
 from optim_kernels.ops.precision import join_master
 from optim_kernels.ops.shards import Shards
 
@@ -90,7 +91,7 @@ class NormMeter(Meter):
             self.add_update(self._rows[id(shard.step)], before, _weight(shard))
 
     def runs(self, indices: Sequence[int], shards: Shards, limit: int) -> Iterable[Sequence[int]]:
-        return chunks(indices, lambda index: 4 * shards.weights[index].numel(), limit)
+        return batched(indices, lambda index: 4 * shards.weights[index].numel(), limit)
 
     def add_update(self, row: int, before: Tensor, after: Tensor) -> None:
         """Overwrites `before`."""

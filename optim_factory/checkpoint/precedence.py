@@ -1,22 +1,12 @@
-"""The config that a run last started with, and from it whose settings hold after a load.
-
-Comparing the config with the optimizer's saved values would not do: a callback or a scheduler may
-have changed those, and a later release may have other defaults.
-"""
+"""Whose value of each setting holds after a load: the checkpoint's or the config's."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from optim_factory.config.provenance import origins_of, stated_keys
-from optim_factory.config.settings import Settings
-from optim_factory.config.sources import plain
 from optim_factory.errors import CheckpointError, as_lines, listed, logger, warn
-
-Values = dict[str, Any]
+from optim_factory.optimizer.run_start import RunStart, Values, as_json
 
 _GROUPING = {"lr_groups", "width", "action_lr_keywords", "train_action_expert_only"}
 _SOURCES = {
@@ -29,49 +19,6 @@ _SOURCES = {
     "max_grad_norm": {"max_grad_norm", "enable_grad_clip"},
 }
 """The settings that are worked out from several keys of the config."""
-
-
-def as_json(value: Any) -> Any:
-    """As a checkpoint gives it back, so that the two compare."""
-    return json.loads(json.dumps(value, default=repr))
-
-
-@dataclass
-class RunStart:
-    """One section of the config of this process."""
-
-    resume_settings: str
-    values: Values
-    stated: set[str]
-    overridden: set[str]
-    recorded: Values = field(init=False)
-    """What checkpoints get: `values`, and after a load the saved ones of unstated keys."""
-    groups: dict[object, Values] = field(default_factory=dict)
-    """Likewise each parameter group's settings, before the run changed any."""
-
-    def __post_init__(self) -> None:
-        self.recorded = self.values
-
-    @classmethod
-    def of(cls, section: Settings, resume_settings: str, **stated: Any) -> RunStart:
-        """`stated` are values from outside the section."""
-        keys = stated_keys(section)
-        derived = section._derived - keys
-        values = {key: value for key, value in plain(section).items() if key not in derived}
-        overridden = {key[0] for key, at in origins_of(section).items() if key and at.is_override}
-        return cls(resume_settings, as_json(values | stated), keys | stated.keys(), overridden)
-
-    def set_group(self, index: int, group: Values, settings: Values) -> None:
-        self.groups[_group_key(index, group)] = as_json(settings)
-
-    def record(self, index: int, group: Values) -> Values:
-        """A group's share of the record. The config is long, so only the first has it."""
-        own = {"configured": self.groups.get(_group_key(index, group))}
-        return own if index else {**own, "config": self.recorded}
-
-
-def _group_key(index: int, group: Values) -> object:
-    return next(iter(group.get("param_names", ())), index)
 
 
 class Difference(NamedTuple):
@@ -88,7 +35,7 @@ class Precedence:
 
     Attributes:
         changed: The stated keys that had another value at the run's last start.
-        dropped: The unstated keys that had.
+        dropped: The keys that are now left out, and had another value then.
     """
 
     def __init__(self, mode: str, start: RunStart | None, record: Mapping[str, Any] | None) -> None:
@@ -120,7 +67,7 @@ class Precedence:
         return self._start is not None and key in self._start.stated
 
     def taken(self, ours: Values, configured: Values) -> set[str]:
-        """The settings of a group that keep this process's value. It began with `configured`."""
+        """The settings of a group that take the config's value. The run began with `configured`."""
         if self.mode != "auto":
             return {*ours, *configured} if self.mode == "config" else set()
         moved = {key for key, value in as_json(ours).items() if configured.get(key) != value}

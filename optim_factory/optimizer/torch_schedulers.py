@@ -1,4 +1,4 @@
-"""The schedulers that drive an optimizer, which does not know them."""
+"""Finds the schedulers that drive an optimizer, which has no reference to them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
 
 
 def rebase_schedulers(optimizer: Optimizer) -> None:
-    """After a load that changed the groups or their learning rates, of which torch's keep lists."""
+    """After a load that changed the groups or their learning rates: torch's keep lists."""
     rates: list[Any] = [group.get("initial_lr") for group in optimizer.param_groups]
     for each in schedulers_of(optimizer) if None not in rates else ():
         if "base_lrs" in vars(each):

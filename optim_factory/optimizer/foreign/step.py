@@ -1,0 +1,174 @@
+"""The work around the step of another package's optimizer.
+
+`p.grad` is clipped in place, and a step is skipped by hiding the gradients while it runs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_factory._compat import local
+from optim_factory.optimizer.foreign import average
+from optim_factory.optimizer.grads.clipper import GradientClipper
+from optim_factory.optimizer.grads.loss_scaling import read_loss_scale
+from optim_factory.optimizer.params.parameters import Parameters
+from optim_factory.optimizer.params.storage import check_gradients
+from optim_factory.optimizer.params.table import Group, real, with_storage
+from optim_factory.optimizer.run import AnyRun
+from optim_factory.optimizer.state.average import AveragedWeights
+from optim_factory.optimizer.step.stats import NormMeter, Stats, read_stats
+
+_SCHEDULED = {"lr", "initial_lr"}
+
+
+class ForeignStep:
+    """It is given the optimizer at each call, so that `del optimizer` frees the state at once."""
+
+    def __init__(self, run: AnyRun) -> None:
+        self.run, self.params, self._average = run, Parameters(run), AveragedWeights()
+        self._stats: Stats | None = None
+        self._clipper = GradientClipper(run)
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._groups_before: list[tuple[Group, Group]] = []
+        self._starts: average.Starts = {}
+        self._measuring: tuple[NormMeter, list[Tensor]] | None = None
+
+    def attributes(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Those that `RuleOptimizer` documents, as far as the options have them."""
+        run, period = self.run, self.run.options.track_stats
+        found: dict[str, Any] = {
+            "grad_norm": run.progress.grad_norm,
+            "skipped_steps": run.progress.skipped,
+        }
+        if run.options.weight_average:
+            found["ema_weights"] = functools.partial(
+                self._average.swapped_in, optimizer, run.planner.model
+            )
+        if period:
+            found["stats"] = lambda: read_stats(self._stats, period)
+        return found
+
+    def take(
+        self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Calls `step`, the optimizer's own method, with these arguments."""
+        if is_dcps_dummy_step(optimizer):  # It only makes the state, and is no update.
+            params = (p for group in optimizer.param_groups for p in group["params"])
+            stepped = [p for p in params if p.grad is not None and self.run.options.weight_average]
+            starts, loss = average.starts(optimizer, stepped), step(optimizer, *args, **kwargs)
+            average.advance(optimizer, starts, None)
+            return loss
+        try:
+            args, kwargs = self.begin(optimizer, args, kwargs)
+            loss = step(optimizer, *args, **kwargs)
+        finally:
+            self._reveal()
+        self.finish(optimizer)
+        return loss
+
+    def begin(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Clips now or, where there is a closure, returns the arguments with one that clips."""
+        self.run.progress.require_whole()
+        self._average.before_step(optimizer.state)
+        self._measuring = None
+        if args and callable(args[0]):
+            return (functools.partial(self._evaluate, optimizer, args[0]), *args[1:]), kwargs
+        if callable(closure := kwargs.get("closure")):
+            return args, {
+                **kwargs,
+                "closure": functools.partial(self._evaluate, optimizer, closure),
+            }
+        self._clip_or_hide(optimizer)
+        return args, kwargs
+
+    def finish(self, optimizer: Optimizer) -> None:
+        self._reveal()
+        progress, starts, self._starts = self.run.progress, self._starts, {}
+        with progress.changing("step()"):
+            average.advance(optimizer, starts, self.run.options.weight_average)
+            progress.update += 1
+        if self._measuring and (table := self.params.table):
+            (meter, weights), self._measuring = self._measuring, None
+            for row, (info, before) in enumerate(zip(table.params, weights, strict=True)):
+                meter.add_update(row, before, local(info.param).detach())
+            self._stats = meter.finish(progress.update, optimizer.param_groups)
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        self._reveal()
+        loss = closure()
+        self._clip_or_hide(optimizer)
+        return loss
+
+    @torch.no_grad()
+    def _clip_or_hide(self, optimizer: Optimizer) -> None:
+        run, groups, table = self.run, optimizer.param_groups, self.params.table
+        if table is None or not table.matches(groups):
+            table = self.params.table = self.params.new_table(groups)
+        run.begin_update(optimizer)
+        grads = [with_storage(grad) for grad in table.gradients()]
+        self.params.watch.check(table.params, grads)
+        for info, grad in zip(table.params, grads, strict=True):
+            if grad is not None:
+                info.param.grad = grad.coalesce() if grad.is_sparse else grad
+        if run.progress.has_stages:
+            self._hide([group for group in groups if not run.is_training(group)])
+        values = [_values(info.param.grad) for info in table.params]
+        check_gradients(table.params, values, range(len(values)))
+        loss = read_loss_scale(optimizer)
+        if run.options.measures(run.progress.update) and not self._measuring:
+            weights = [local(info.param).detach().clone() for info in table.params]
+            self._measuring = NormMeter(table, values, loss.scale), weights
+        decisions = self._clipper.decide(table, groups, values, loss)
+        run.progress.settled()
+        if decisions is None or (decisions[0].skip is not None and decisions[0].skip):
+            self._reveal()
+            self._hide(groups)
+        else:
+            for info, tensor in zip(table.params, values, strict=True):
+                if tensor is not None and (scale := decisions[info.group].scale) is not None:
+                    # An optimizer that was handed the loss scale takes it out by itself.
+                    clip = scale if loss.scale is None else scale * loss.scale.reshape(())
+                    tensor.mul_(clip.to(tensor.device))
+        if run.options.weight_average:
+            stepped = (info.param for info in table.params if info.param.grad is not None)
+            self._starts = average.starts(optimizer, stepped)
+        run.progress.unfinished = "step()"
+
+    def _hide(self, groups: Sequence[Group]) -> None:
+        self._groups_before = [(group, dict(group)) for group in groups]
+        for param in (param for group in groups for param in group["params"]):
+            if param.grad is not None:
+                self._hidden.append((param, param.grad))
+                param.grad = None
+
+    def _reveal(self) -> None:
+        """Also undoes what the step did to the hidden groups, where some keep their step count."""
+        for param, grad in self._hidden:
+            param.grad = grad
+        for group, before in self._groups_before:
+            for key in group.keys() - before.keys() - _SCHEDULED:
+                del group[key]
+            group.update({key: before[key] for key in before.keys() - _SCHEDULED})
+        self._hidden, self._groups_before = [], []
+
+
+def is_dcps_dummy_step(optimizer: Optimizer) -> bool:
+    """DCP fills an empty state by a step with every learning rate and every gradient at zero."""
+    groups = optimizer.param_groups
+    if any(group["lr"] for group in groups) or optimizer.state:
+        return False
+    grads = [_values(p.grad) for group in groups for p in group["params"] if p.grad is not None]
+    return bool(grads) and not any(grad.any() for grad in grads if grad is not None)
+
+
+def _values(grad: Tensor | None) -> Tensor | None:
+    """A dense, real view of this rank's part."""
+    if grad is None:
+        return None
+    return real(local(grad) if grad.layout == torch.strided else grad.coalesce().values())

@@ -1,0 +1,48 @@
+"""This rank's share of the L2 norm of the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_factory.optimizer.grads.clipping import Scopes
+from optim_factory.optimizer.params.table import ParamTable
+from optim_kernels.ops.lists import pick, where_none, without
+
+
+def local_norms(table: ParamTable, grads: Sequence[Tensor | None], scopes: Scopes) -> Tensor:
+    """One norm for each scope. Without `grads` they are zero."""
+    if scopes.number == 1:
+        return _local_norm(table, grads).reshape(1)
+    pairs = [(scopes.of_group[p.group], grad) for p, grad in zip(table.params, grads, strict=False)]
+    parts = ([grad if own == n else None for own, grad in pairs] for n in range(scopes.number))
+    return torch.stack([_local_norm(table, part) for part in parts])
+
+
+def combined(norms: Tensor) -> Tensor:
+    """The norm of several norms."""
+    peak = norms.amax().clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
+    return peak * (norms / peak).square().sum().sqrt()
+
+
+def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
+    """An element that r ranks hold counts 1/r on each.
+
+    Every replica reads its own copy, so an overflow on any one of them is seen.
+    """
+    absent = where_none(grads)
+    batches: dict[tuple[torch.device, int], list[Any]] = {
+        key: pick(grads, without(indices, absent))
+        for key, indices in (table.by_replication.items() if grads else ())
+    }
+    norms = [
+        table.backend(device).norm(batch).to(table.home).to(table.wide) * replicas**-0.5
+        for (device, replicas), batch in batches.items()
+        if batch
+    ]
+    if len(norms) > 1:
+        return combined(torch.stack(norms))
+    return norms[0] if norms else torch.zeros((), dtype=table.wide, device=table.home)

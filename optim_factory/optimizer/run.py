@@ -1,0 +1,85 @@
+"""What an optimizer, its scheduler and its checkpoints share. Each fact is held here alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from torch.optim import Optimizer
+
+from optim_factory.distributed.wrapping import Wrapping
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.edits import GroupEdits
+from optim_factory.optimizer.params.groups import GroupRules
+from optim_factory.optimizer.params.planner import Planner
+from optim_factory.optimizer.params.table import Backends, Group
+from optim_factory.optimizer.progress import Progress
+from optim_factory.optimizer.run_start import RunStart
+from optim_factory.optimizer.torch_schedulers import rebase_schedulers
+from optim_factory.plan import MatrixView
+from optim_factory.rules.base import backend_selector
+
+Rules = TypeVar("Rules", bound=GroupRules | None, covariant=True)
+_OUTPUTS_FIRST = MatrixView()
+
+
+@dataclass(eq=False)
+class Run(Generic[Rules]):
+    """It never refers to the optimizer, so that `del optimizer` frees the state at once.
+
+    Attributes:
+        rules: None for another package's optimizer.
+        start: None for an optimizer that was built without a config.
+        views: By parameter name, how a matrix rule reads it as matrices.
+        must_rebase: Whether a load has changed the groups or their learning rates since the last
+            update. torch's schedulers keep lists of those.
+    """
+
+    rules: Rules
+    options: Options = field(default_factory=Options)
+    wrapping: Wrapping = field(default_factory=Wrapping)
+    planner: Planner = field(default_factory=Planner)
+    progress: Progress = field(default_factory=Progress)
+    start: RunStart | None = None
+    views: dict[str, MatrixView] = field(default_factory=dict)
+    edits: GroupEdits = field(default_factory=GroupEdits)
+    must_rebase: bool = False
+    backends: Backends = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.backends = Backends(
+            backend_selector(self.rules.main if isinstance(self.rules, GroupRules) else None)
+        )
+
+    def view(self, name: str) -> MatrixView:
+        return self.views.get(name, _OUTPUTS_FIRST)
+
+    def is_training(self, group: Group) -> bool:
+        """Whether a parameter group takes part in this update."""
+        return self.progress.is_training(self.planner.lr_group_of(group))
+
+    def follow_edits(self, groups: list[Group]) -> None:
+        """Completes what callbacks and torch's schedulers have written into the groups."""
+        if isinstance(self.rules, GroupRules):
+            self.edits.follow(groups, self.rules.main.name)
+
+    def begin_update(self, optimizer: Optimizer) -> None:
+        """Called in each `step()`, after the closure and before any group's settings are read."""
+        if self.must_rebase:  # Not at the load, since the scheduler's own load may follow it.
+            rebase_schedulers(optimizer)
+            self.must_rebase = False
+        if self.progress.clock and (update := self.progress.clock()) is not None:
+            self.progress.update = update
+        self.follow_edits(optimizer.param_groups)
+
+
+RuleRun = Run[GroupRules]
+AnyRun = Run[GroupRules | None]
+
+
+def run_of(optimizer: Any) -> AnyRun | None:
+    """The run of one of our optimizers, or of one from `build_optimizer`, through any wrappers."""
+    while not isinstance(run := getattr(optimizer, "optim_factory_run", None), Run):
+        if not isinstance(optimizer := getattr(optimizer, "optimizer", None), Optimizer):
+            return None
+    return run
