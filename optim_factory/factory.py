@@ -13,18 +13,13 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory._compat import device_types, local
-from optim_factory.config import (
-    MatrixKeys,
-    OptimizerConfig,
-    TrainHyperParams,
-    blame,
-    load_for_optimizer,
-)
+from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, blame
 from optim_factory.config.normalize import normalize
 from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
 from optim_factory.errors import ConfigError, warn
+from optim_factory.loading import load_for_optimizer
 from optim_factory.optimizer.classes import extend
 from optim_factory.optimizer.foreign.checks import refuse_engine_options, refuse_unread_keys
 from optim_factory.optimizer.optimizer import RuleOptimizer

@@ -20,9 +20,10 @@ from optim_factory.cli.checking import account_of, rehearse
 from optim_factory.cli.models import load_model
 from optim_factory.cli.reporting import reported
 from optim_factory.cli.schema import json_schema
-from optim_factory.config import TrainHyperParams, load_config, to_yaml
+from optim_factory.config import TrainHyperParams, to_yaml
 from optim_factory.config.saving import to_json
 from optim_factory.frameworks import NAMES
+from optim_factory.loading import load_config
 
 app = typer.Typer(
     name="optim-factory",

@@ -8,7 +8,6 @@ from optim_factory.config.provenance import blame
 from optim_factory.config.saving import to_yaml
 from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.settings import setting
-from optim_factory.loading import load_config, load_for_optimizer, load_for_scheduler, save_config
 
 __all__ = [
     "LRGroupConfig",
@@ -19,10 +18,6 @@ __all__ = [
     "SplitConfig",
     "TrainHyperParams",
     "blame",
-    "load_config",
-    "load_for_optimizer",
-    "load_for_scheduler",
-    "save_config",
     "setting",
     "to_yaml",
 ]

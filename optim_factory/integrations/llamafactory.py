@@ -20,16 +20,16 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from optim_factory.config import TrainHyperParams, load_config
+from optim_factory.config import TrainHyperParams
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import ignoring
-from optim_factory.config.loading import load_on_top
 from optim_factory.config.merging import ROOT
 from optim_factory.config.provenance import origins_of, readings_of
 from optim_factory.config.sources import read_source
 from optim_factory.config.tree import split_key
 from optim_factory.errors import ConfigError
 from optim_factory.integrations.training_arguments import base_for, unstated
+from optim_factory.loading import load_config, load_on_top
 
 _TRAINERS = {
     "sft": "CustomSeq2SeqTrainer",

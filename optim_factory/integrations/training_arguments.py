@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import nn
 
-from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, load_config
+from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams
 from optim_factory.config.hyperparams import SECTIONS
-from optim_factory.config.loading import load_on_top
 from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
 from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import KeyPath, Origin
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed, logger, warn
-from optim_factory.frameworks.hf import HuggingFace
+from optim_factory.frameworks.dialects.hf import HuggingFace
 from optim_factory.frameworks.vocabulary import speaks_of_optimizer
+from optim_factory.loading import load_config, load_on_top
 from optim_factory.optimizer.foreign.classes import ClassConfig
 from optim_factory.plan import make_plan
 from optim_factory.registry import OPTIMIZERS

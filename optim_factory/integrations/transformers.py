@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory._compat import TrainerOverrides, local
-from optim_factory.config import OptimizerConfig, load_config
+from optim_factory.config import OptimizerConfig
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
@@ -24,6 +24,7 @@ from optim_factory.integrations import plain_trainer, training_arguments
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
+from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.state.specs import AVERAGE
 from optim_factory.optimizer.torch_schedulers import innermost

@@ -59,11 +59,11 @@ def extended_class(cls: type[Optimizer]) -> type[Any]:
     cls = getattr(cls, "own_class", cls)
     if cls not in _EXTENDED:
         _EXTENDED[cls] = subclass_of(cls)
-        _EXTENDED[cls].__reduce_ex__ = _reduce
+        _EXTENDED[cls].__reduce_ex__ = _reduce  # type: ignore[assignment]
     return _EXTENDED[cls]
 
 
-def unpickle_optimizer(kind: str | type[Any]) -> Optimizer:
+def unpickle_optimizer(kind: str | type[Any]) -> Any:
     """What a pickle calls to make an optimizer, before it sets its state. Do not call it yourself.
 
     Args:

@@ -9,17 +9,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from optim_factory.config import (
-    LRGroupConfig,
-    MatrixKeys,
-    SchedulerConfig,
-    TrainHyperParams,
-    blame,
-    load_for_scheduler,
-)
+from optim_factory.config import LRGroupConfig, MatrixKeys, SchedulerConfig, TrainHyperParams, blame
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
 from optim_factory.config.values import coerce
 from optim_factory.errors import ConfigError, warn
+from optim_factory.loading import load_for_scheduler
 from optim_factory.optimizer.run import run_of
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from optim_factory.schedules import resume

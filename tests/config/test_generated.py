@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from optim_factory import ConfigError, build_scheduler, load_config
-from optim_factory.config import TrainHyperParams, save_config
+from optim_factory.config import TrainHyperParams
 from optim_factory.config.values import field_types
 from optim_factory.frameworks import DIALECTS
+from optim_factory.loading import save_config
 from optim_factory.registry import OPTIMIZERS, SCHEDULERS
 from tests.config.helpers import run, sgd, write
 

@@ -12,8 +12,9 @@ from optim_factory.cli.bench import probes
 from optim_factory.cli.bench.baselines import Baseline, baselines_of, matrices
 from optim_factory.cli.bench.cases import Case, Contender, Work
 from optim_factory.cli.bench.settings import BenchSettings
-from optim_factory.config import MatrixKeys, load_for_optimizer
+from optim_factory.config import MatrixKeys
 from optim_factory.factory import build_optimizer, explain
+from optim_factory.loading import load_for_optimizer
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.step.matrix import recipe_of
 from optim_factory.plan import param_groups

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from optim_factory.config import load_for_optimizer
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import build_for, check_settings
+from optim_factory.loading import load_for_optimizer
 from optim_factory.schedules import build_scheduler
 
 __all__ = ["initialize"]

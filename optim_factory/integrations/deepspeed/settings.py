@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from optim_factory.config import TrainHyperParams, load_config
+from optim_factory.config import TrainHyperParams
 from optim_factory.config.provenance import stated_keys
 from optim_factory.errors import ConfigError
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
+from optim_factory.loading import load_config
 from optim_factory.optimizer.options import Options
 
 Settings = dict[str, Any]

@@ -1,1 +1,0 @@
-from optim_factory.loading import load_on_top as load_on_top

@@ -1,1 +1,0 @@
-from optim_factory.frameworks.dialects.hf import HuggingFace as HuggingFace
