@@ -9,12 +9,13 @@ from optim_factory.config import (
     TrainHyperParams,
     setting,
 )
+from optim_factory.config.classes import register_optimizer_class
+from optim_factory.config.dmuon import DMuonConfig
+from optim_factory.drop_in import AdamW, Muon
 from optim_factory.errors import CheckpointError, ConfigError, OptimFactoryWarning
 from optim_factory.factory import build_optimizer, explain, freeze
 from optim_factory.loading import load_config, save_config
-from optim_factory.optimizer.building import register_rule
 from optim_factory.optimizer.classes import unpickle_optimizer
-from optim_factory.optimizer.foreign.classes import register_optimizer_class
 from optim_factory.plan import Plan
 from optim_factory.registry import (
     register_optimizer,
@@ -28,8 +29,7 @@ from optim_factory.rules.adafactor import AdafactorConfig
 from optim_factory.rules.adagrad import AdagradConfig
 from optim_factory.rules.adam import AdamConfig
 from optim_factory.rules.adamw import AdamWConfig
-from optim_factory.rules.base import MatrixRule, ParamView, Rule, StateSpec
-from optim_factory.rules.dmuon import DMuonConfig
+from optim_factory.rules.base import MatrixRule, ParamView, Rule, StateSpec, register_rule
 from optim_factory.rules.ema_adamw import EmaAdamWConfig
 from optim_factory.rules.lamb import JitLambConfig, LambConfig
 from optim_factory.rules.lion import LionConfig
@@ -47,9 +47,6 @@ from optim_factory.schedules.plateau import PlateauSchedulerConfig
 from optim_factory.schedules.polynomial import PolynomialSchedulerConfig
 from optim_factory.schedules.step import StepSchedulerConfig
 from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedulerConfig
-
-# isort: split
-from optim_factory.drop_in import AdamW, Muon
 
 # isort: split
 # Last, since it adds names to the modules above.

@@ -18,22 +18,21 @@ from optim_factory.config.normalize import normalize
 from optim_factory.config.provenance import stated_keys
 from optim_factory.distributed.owners import Matrices, plan_exchange
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
-from optim_factory.errors import ConfigError, warn
+from optim_factory.errors import ConfigError
 from optim_factory.loading import load_for_optimizer
+from optim_factory.optimizer.building import make_optimizer
 from optim_factory.optimizer.classes import extend
-from optim_factory.optimizer.foreign.checks import refuse_engine_options, refuse_unread_keys
+from optim_factory.optimizer.foreign.checks import check_built
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.params.param import NARROW
 from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.progress import Progress
 from optim_factory.optimizer.run import AnyRun, Run
 from optim_factory.optimizer.run_start import RunStart
 from optim_factory.optimizer.step.matrix import recipe_of
 from optim_factory.plan import Plan
-from optim_factory.plan.checks import lacks_blocks
 from optim_factory.plan.planner import find_local
-from optim_factory.registry import OPTIMIZERS
+from optim_factory.plan.structure.blocks import lacks_blocks
 from optim_factory.schedules import describe_recipe, ramped_keys
 from optim_kernels.backends.portable.backend import Backend
 
@@ -80,27 +79,23 @@ def build_optimizer(
     hyperparams = load_for_optimizer(cfg)
     with blame(hyperparams):
         config = copy.deepcopy(hyperparams.optimizer)
-        builder = OPTIMIZERS.builder(config.optimizer_type)
         if isinstance(model, nn.Module):
             reshard(model)
         check_group("norm_group", norm_group)
-        is_stage = norm_group is not None and norm_group.size() > 1
-        plan = planning.make_plan(model, config, is_pipeline_stage=is_stage)
+        is_pipeline_stage = norm_group is not None and norm_group.size() > 1
+        plan = planning.make_plan(model, config, is_pipeline_stage=is_pipeline_stage)
         run = start_run(model, plan, hyperparams)
-        optimizer = builder(planning.param_groups(plan, model, run.planner.ramped_keys), config)
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"{builder!r} must return a torch Optimizer, not {type(optimizer)}.")
-        optimizer.defaults["lr"] = config.learning_rate  # The rate that a schedule refers to.
+        groups = planning.param_groups(plan, model, run.planner.ramped_keys)
+        optimizer = make_optimizer(groups, config)
+        optimizer.defaults["lr"] = config.learning_rate  # A schedule's `min_lr` is relative to it.
 
         wrapping = _wrapping(model, config, process_group, norm_group)
         run.wrapping = dataclasses.replace(wrapping, clips=run.options.max_grad_norm > 0)
-        _refuse_partial_depths(model, config, norm_group)
+        _refuse_partial_depths(model, config, is_pipeline_stage)
         if isinstance(optimizer, RuleOptimizer):
             optimizer.attach(run)
         else:
-            refuse_engine_options(config, run.options)
-            refuse_unread_keys(config, optimizer)
-            _warn_of_rounding(config, optimizer)
+            check_built(optimizer, config, run.options)
             extend(optimizer, run)
     planning.freeze(plan, model)
     return optimizer
@@ -144,26 +139,13 @@ def _wrapping(
     )
 
 
-def _warn_of_rounding(config: OptimizerConfig, optimizer: Optimizer) -> None:
-    """Some packages' optimizers round with care, and a large learning rate needs none."""
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    if config.precision == "auto" and any(param.dtype in NARROW for param in params):
-        warn(
-            f"{type(optimizer).__name__} updates 16-bit weights by itself. If it rounds to "
-            "nearest, as torch's optimizers do, small updates are lost. Use float32 weights or a "
-            "rule such as adamw, or accept that with `precision: native`."
-        )
-
-
 def _refuse_partial_depths(
-    model: nn.Module, config: OptimizerConfig, norm_group: dist.ProcessGroup | None
+    model: nn.Module, config: OptimizerConfig, is_pipeline_stage: bool
 ) -> None:
     """`layer_decay` counts blocks from the top, and a pipeline stage does not see them all."""
     if not (config.layer_decay and dist.is_available() and dist.is_initialized()):
         return
-    if (norm_group and norm_group.size() > 1) or (
-        dist.get_world_size() > 1 and lacks_blocks(model)
-    ):
+    if is_pipeline_stage or (dist.get_world_size() > 1 and lacks_blocks(model)):
         raise ConfigError(
             "this rank holds only some of the model's blocks, so it cannot count their depths",
             fix="Give each block its factor in lr_scaling_plan, with fail_on_empty: false.",

@@ -5,19 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from optim_factory.errors import ConfigError, did_you_mean, folded, warn
 
 Class = TypeVar("Class", bound=type)
 Builder = TypeVar("Builder", bound=Callable[..., Any])
-
-
-class ImportedTypes(NamedTuple):
-    """What serves every dotted name that is not registered, such as `torch.optim.RMSprop`."""
-
-    config_class: type[Any]
-    builder: Callable[..., Any]
 
 
 class Registry:
@@ -26,8 +19,11 @@ class Registry:
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.classes: dict[str, type[Any]] = {}
-        self.imported: ImportedTypes | None = None
+        self.class_of_dotted_names: type[Any] | None = None
+        """The config class of every unregistered name such as `torch.optim.RMSprop`."""
         self._builders: dict[str, Callable[..., Any]] = {}
+        self.rules: set[Callable[..., Any]] = set()
+        """The entries that `register_rule` has put in the place of a builder."""
         self._plugins_loaded = False
         self._failures: list[str] = []
 
@@ -66,8 +62,8 @@ class Registry:
             self._load_plugins()
         if name in self.classes:
             return self.classes[name]
-        if self.imported and "." in name:
-            return self.imported.config_class
+        if self.class_of_dotted_names and "." in name:
+            return self.class_of_dotted_names
         names = self.names()
         fix = f"Use one of {', '.join(names)}, or add it with @register_{self.kind}_config."
         hint = did_you_mean(name.lower(), names)
@@ -75,26 +71,32 @@ class Registry:
 
     def nearest_class(self, cls: type[Any]) -> type[Any] | None:
         """`cls` if it is registered, or else its nearest registered base."""
-        known = [*self.classes.values(), self.imported and self.imported.config_class]
+        known = [*self.classes.values(), self.class_of_dotted_names]
         return next((base for base in cls.__mro__ if base in known), None)
 
     def builder(self, name: str) -> Callable[..., Any]:
+        """What was registered to build this type: a function, a rule or an optimizer class."""
+        if self.kind == "optimizer" and (self.rule(name) or "." in name):
+            from optim_factory.optimizer.building import make_optimizer
+
+            return (lambda *args: make_optimizer(*args)) if self.rule(name) else make_optimizer
         if name not in self._builders:
             self._load_plugins()
         if name in self._builders:
             return self._builders[name]
-        if self.imported and "." in name and name not in self.classes:
-            return self.imported.builder
         self.config_class(name)
         fix = f"Decorate a function with @register_{self.kind}({name!r})."
         raise self._error(name, "has a config class but no builder", fix)
 
     def rule(self, name: str) -> Any:
         """The class that `register_rule` gave this name, or None."""
-        return getattr(self._builders.get(name), "rule", None)
+        if name not in self._builders:
+            self._load_plugins()
+        entry = self._builders.get(name)
+        return entry if isinstance(entry, type) and entry in self.rules else None
 
     def _error(self, name: str, problem: str, fix: str) -> ConfigError:
-        fix = " ".join([fix, *self._failures])  # One of them may have been meant to supply it.
+        fix = " ".join([fix, *self._failures])  # A plug-in that failed may have had the name.
         return ConfigError(problem, fix=fix, key=f"{self.kind}.{self.kind}_type", value=name)
 
     def _decorator(

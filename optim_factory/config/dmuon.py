@@ -27,7 +27,6 @@ _DEFAULT_FOR = {
 class DMuonConfig(MatrixKeys):
     """The same rule as `muon` with wall-x's keys, which set Muon and AdamW apart."""
 
-    _assumes_replicas = True
     build_only_keys = (*MatrixKeys.build_only_keys, "weight_decay", "betas", "eps")
     names_in_groups: ClassVar[Mapping[str, str]] = {
         "muon_weight_decay": "weight_decay",

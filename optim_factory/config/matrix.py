@@ -36,13 +36,6 @@ class SplitConfig(Settings):
 class MatrixKeys(OptimizerConfig):
     """Momentum, Newton-Schulz, the update's size, and which parameters are matrices."""
 
-    _build_keys: ClassVar[tuple[str, ...]] = (
-        "ns_dtype",
-        "ns_kernel",
-        "muon_include",
-        "muon_exclude",
-        "splits",
-    )
     build_only_keys: ClassVar[tuple[str, ...]] = (
         *("ns_dtype", "ns_kernel", "muon_include", "muon_exclude", "splits"),
         *("muon_lr", "muon_weight_decay", "adamw_lr", "adamw_weight_decay"),  # Of subclasses.

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from optim_factory.config.classes import ClassConfig
 from optim_factory.config.dmuon import DMuonConfig, as_muon, refuse_idle_dmuon_keys
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.matrix import MatrixKeys
@@ -100,8 +101,7 @@ def normalize(config: OptimizerConfig) -> NormalizedConfig:
     rule, groups = OPTIMIZERS.rule(config.optimizer_type), _groups(config)
     algorithms, rule_config = _algorithms(config, rule), config
     if isinstance(config, DMuonConfig):
-        if config.optimizer_type == "dmuon":  # A subclass with its own builder keeps its keys.
-            rule = OPTIMIZERS.rule("muon")
+        if rule is OPTIMIZERS.rule("muon"):  # A subclass with its own builder keeps its keys.
             rule_config = as_muon(config)
         if groups:  # As in wall-x, where groups put `muon_lr` and `adamw_lr` out of use.
             algorithms = tuple(each._replace(lr=config.learning_rate) for each in algorithms)
@@ -145,8 +145,8 @@ def _groups(config: OptimizerConfig) -> dict[str, LRGroupConfig]:
 
 def _algorithms(config: OptimizerConfig, rule: Any) -> tuple[Algorithm, ...]:
     lr, weight_decay = config.learning_rate, getattr(config, "weight_decay", None)
-    if hasattr(config, "registered_class"):
-        weight_decay = config.args.get("weight_decay", weight_decay)  # type: ignore[attr-defined]
+    if isinstance(config, ClassConfig):
+        weight_decay = config.args.get("weight_decay", weight_decay)
     if not isinstance(config, MatrixKeys):
         return (Algorithm(config.optimizer_type, lr, weight_decay),)
     names = {"muon": "muon", "adamw": "adamw"}  # By the prefix of that algorithm's own keys.

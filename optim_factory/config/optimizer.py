@@ -15,7 +15,7 @@ from optim_factory.config.settings import (
     type_name,
 )
 from optim_factory.config.values import field_types, under, unknown_key
-from optim_factory.errors import ConfigError, did_you_mean
+from optim_factory.errors import ConfigError
 from optim_factory.registry import OPTIMIZERS
 
 _SPELLING_IN_A_GROUP = {
@@ -68,9 +68,6 @@ class OptimizerConfig(Settings):
     """A subclass's keys that only the build reads. They are in no group and in no checkpoint."""
     names_in_groups: ClassVar[Mapping[str, str]] = {}
     """A subclass's keys that have another name in `param_groups`."""
-    _build_keys: ClassVar[tuple[str, ...]] = ()
-    _assumes_replicas: ClassVar[bool] = False
-    """Whether plain tensors are taken for replicas over all ranks, where no wrapper says so."""
 
     optimizer_type: str = setting("adamw", "The registered update rule.")
     learning_rate: float = setting(
@@ -211,8 +208,6 @@ class OptimizerConfig(Settings):
                 raise ConfigError(problem, fix="Keep one.", key=key, value=value)
             given[name] = value
         try:
-            if hasattr(self, "registered_class"):
-                return _checked_arguments(self, given)
             return self._checked_values(given, fields)
         except ConfigError as error:
             key = error.key.partition("[")[0]
@@ -252,8 +247,6 @@ def group_keys(cls: type[OptimizerConfig], rule: type | None = None) -> dict[str
     names = (name for name, each in OPTIMIZERS.classes.items() if each is registered)
     added = getattr(rule or OPTIMIZERS.rule(next(names, "")), "added_keys", ())
     shared = {*field_types(OptimizerConfig), *cls.build_only_keys, *added}
-    if hasattr(cls, "registered_class"):
-        shared.add("args")
     own = {key: key for key in field_types(registered) if key not in shared}
     return {name: key for key, name in (own | dict(cls.names_in_groups)).items()}
 
@@ -265,15 +258,3 @@ def _not_for_a_group(key: str, value: object) -> ConfigError:
     elif key == "args":
         fix = "Write the arguments straight into the group."
     return ConfigError("holds for the whole optimizer", fix=fix, key=key, value=value)
-
-
-def _checked_arguments(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of another package's optimizer are the arguments of its class."""
-    try:
-        own = replace(config, lr_groups=None, args={**config.args, **given})
-    except ConfigError as error:
-        error.key = error.key.removeprefix("args.")
-        if error.key in given and not error.fix.startswith("Did"):
-            error.fix = f"{did_you_mean(error.key, OWN_GROUP_KEYS)} {error.fix}".lstrip()
-        raise
-    return {key: own.args[key] for key in given}

@@ -93,7 +93,7 @@ class Section(NamedTuple):
         kept = {key: value for key, value in data.items() if key not in others}
         for key in others:
             at, hint = origins[key], _replacement(key, own)
-            if not at.is_written_out and cls._pass_on(name, kept, key, data[key]):
+            if not at.is_written_out and cls.claim_key(name, kept, key, data[key]):
                 continue
             dropped = f"{at.place}: {kind}.{key} is dropped, since {name} has no such key. {hint}"
             if at.layer < origins[f"{kind}_type"].layer:

@@ -6,10 +6,10 @@ import dataclasses
 import math
 import operator
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from optim_factory.call_stack import replaced_object
 from optim_factory.config.subclassing import ensure_dataclass, prepare_fields
 from optim_factory.config.values import choose, coerce, field_types, under
 from optim_factory.errors import ConfigError
@@ -97,7 +97,8 @@ class Settings:
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
         config._given = frozenset([*positional, *kwargs, *cls._type_keys])
         config._derived, config._provenance = frozenset(), ({}, {})
-        if len(kwargs) >= len(fields) and (original := _being_replaced()):
+        original = replaced_object() if len(kwargs) >= len(fields) else None
+        if isinstance(original, Settings):
             changed = (key for key in kwargs if kwargs[key] is not getattr(original, key))
             config._given = original._given.union(changed)
             config._derived, config._provenance = original._derived, original._provenance
@@ -111,8 +112,8 @@ class Settings:
         object.__setattr__(self, key, value)
 
     @classmethod
-    def _pass_on(cls, name: str, keys: dict[str, Any], key: str, value: Any) -> bool:
-        """Whether the type `name` has a use for another type's key, and has put it among `keys`."""
+    def claim_key(cls, name: str, keys: dict[str, Any], key: str, value: Any) -> bool:
+        """Puts another type's key among `keys` and returns True, if the type `name` can use it."""
         return False
 
     def _derive_defaults(self) -> None:
@@ -147,15 +148,6 @@ def state_only(config: Settings, keys: Iterable[str]) -> None:
     """Marks these keys as stated and no others. dacite passes the defaults as arguments too."""
     config._given = frozenset(keys)
     config._derive_defaults()
-
-
-def _being_replaced() -> Settings | None:
-    """The original, if `dataclasses.replace` is making this config. It passes every key."""
-    caller = sys._getframe(2)
-    if caller.f_globals is not vars(dataclasses):
-        return None
-    original = caller.f_locals[caller.f_code.co_varnames[0]]
-    return original if isinstance(original, Settings) else None
 
 
 def check_fields(config: Any) -> None:

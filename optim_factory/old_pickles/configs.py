@@ -3,12 +3,14 @@
 from typing import Any
 
 from optim_factory.config import LRGroupConfig, SplitConfig
+from optim_factory.config.classes import ClassConfig, blank_config
+from optim_factory.config.dmuon import DMuonConfig
 from optim_factory.plan import Plan
-from optim_factory.rules import adagrad, adam, adamw, dmuon, ema_adamw, lamb, muon, sgd
+from optim_factory.rules import adagrad, adam, adamw, ema_adamw, lamb, muon, sgd
 
 MOVED: dict[str, Any] = {
     # Commit 4223888.
-    "config.muon.DMuonConfig": dmuon.DMuonConfig,
+    "config.muon.DMuonConfig": DMuonConfig,
     "config.muon.MuonConfig": muon.MuonConfig,
     "config.muon.SplitConfig": SplitConfig,
     "config.optimizer.AdamWConfig": adamw.AdamWConfig,
@@ -20,4 +22,8 @@ MOVED: dict[str, Any] = {
     "optimizers.lamb.LambConfig": lamb.LambConfig,
     "optimizers.sgd.SgdConfig": sgd.SgdConfig,
     "plan.records.Plan": Plan,
+    # Commit a236ec6.
+    "engine.classes.ClassConfig": ClassConfig,
+    "engine.classes._blank_config": blank_config,
+    "rules.dmuon.DMuonConfig": DMuonConfig,
 }

@@ -15,7 +15,6 @@ from optim_factory.optimizer.classes import (
     optimizer_class,
     unpickle_optimizer,
 )
-from optim_factory.optimizer.foreign.classes import ClassConfig, _blank_config
 from optim_factory.registry import OPTIMIZERS
 
 _FIRST_ATTRIBUTES = ("grad_norm", "skipped_steps", "__getstate__")
@@ -92,8 +91,6 @@ MOVED: dict[str, Any] = {
     "optimizers.foreign.StepHooks": FirstStepHooks,
     # Commit a236ec6.
     "engine.building.blank_optimizer": unpickle_optimizer,
-    "engine.classes.ClassConfig": ClassConfig,
-    "engine.classes._blank_config": _blank_config,
     "engine.foreign.StepHooks": StepHooks,
     "engine.foreign._bind_weakly": _bind_weakly,
 }

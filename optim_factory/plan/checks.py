@@ -8,7 +8,6 @@ from torch.nn.parameter import is_lazy
 from optim_factory._compat import is_fsdp1_parameter
 from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
-from optim_factory.plan.structure.blocks import lacks_blocks as lacks_blocks
 from optim_factory.plan.structure.tree import Param, Tree
 
 

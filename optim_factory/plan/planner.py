@@ -35,8 +35,6 @@ def make_plan(
     strict: bool = True,
     include_frozen: bool = False,
     is_pipeline_stage: bool = False,
-    thawed: bool = False,
-    is_stage: bool = False,
 ) -> Plan:
     """What each parameter gets. Changes nothing, and reads no tensor's values.
 
@@ -48,7 +46,6 @@ def make_plan(
             would freeze, as if they trained.
         is_pipeline_stage: Whether other ranks hold other parts of the model.
     """
-    include_frozen, is_pipeline_stage = include_frozen or thawed, is_pipeline_stage or is_stage
     normalized = normalize(config)
     tree = Tree(model)
     check_model(tree, config)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.adamw import AdamW, AdamWConfig
-from optim_factory.rules.base import ParamView
+from optim_factory.rules.base import ParamView, register_rule
 from optim_kernels.ops import updates
 
 

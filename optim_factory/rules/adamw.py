@@ -9,9 +9,8 @@ from torch import Tensor
 
 from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
-from optim_factory.rules.base import ParamView, Rule, StateSpec
+from optim_factory.rules.base import ParamView, Rule, StateSpec, register_rule
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.ops import updates
 from optim_kernels.ops.updates import debias
@@ -22,7 +21,7 @@ from optim_kernels.ops.updates import debias
 class AdamWConfig(OptimizerConfig):
     """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
 
-    build_only_keys = _build_keys = ("fused", "foreach")
+    build_only_keys = ("fused", "foreach")
 
     betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
     weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
+from optim_factory.registry import OPTIMIZERS, register_optimizer
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.updates import Fused
@@ -55,7 +56,7 @@ class ParamView:
     Attributes:
         state: The tensors that the rule declared. Change them in place, or assign to them.
         shape: The whole parameter's shape.
-        lr: The group's rate at this step.
+        lr: The group's learning rate at this step.
         sums: What the earlier passes of this step added up.
     """
 
@@ -74,12 +75,7 @@ class ParamView:
         self.state, self.shape, self.lr, self.sums = dict(state), shape, lr, sums
 
     def _keep_assignments(self) -> None:
-        """For a rule that has written `p.state[name] = ...`."""
-        for name, value in self.state.items():
-            if name not in self._tensors:
-                raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
-            if value is not self._tensors[name]:
-                self._tensors[name].copy_(value)
+        keep_assignments(self)
 
     @property
     def grad(self) -> Tensor:
@@ -88,7 +84,7 @@ class ParamView:
 
     @property
     def weight(self) -> Tensor:
-        """The weight, with its master's digits. Do not change it: the engine does."""
+        """The weight, or its float32 master. Do not change it: the engine does."""
         return self._view.weight
 
     @property
@@ -110,6 +106,15 @@ class ParamView:
         self._add(name, terms, axes)
 
 
+def keep_assignments(p: ParamView) -> None:
+    """Copies into the stored state what a rule has assigned with `p.state[name] = ...`."""
+    for name, value in p.state.items():
+        if name not in p._tensors:
+            raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
+        if value is not p._tensors[name]:
+            p._tensors[name].copy_(value)
+
+
 class Rule:
     """An update rule: w ← w(1 − lr·weight_decay) − lr·direction. See `register_rule`.
 
@@ -119,7 +124,7 @@ class Rule:
 
     Attributes:
         config: The rule's config, with the values of the group that is being stepped. The
-            group's rate is `p.lr`.
+            group's learning rate is `p.lr`.
         decoupled_decay: Set it to False in a rule that applies `weight_decay` by itself.
         added_keys: Keys that were added after the rule's first release. An older checkpoint loads
             with their defaults, through DCP too. They hold for the whole optimizer.
@@ -129,9 +134,12 @@ class Rule:
     decoupled_decay: ClassVar[bool] = True
     added_keys: ClassVar[tuple[str, ...]] = ()
 
+    # These three are for built-in rules.
+    average_key: ClassVar[str | None] = None
+    """The config key with the decay of a weight average that the rule always keeps."""
     _has_amsgrad: ClassVar[bool] = False
     _amsgrad = False
-    """Whether the group that is being stepped asks for that variant."""
+    """Whether the group that is being stepped asks for AMSGrad."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -152,21 +160,17 @@ class Rule:
         return ()
 
     def direction(self, p: ParamView) -> Tensor:
-        """Advances the state, and returns what is subtracted from the weight, before the rate.
+        """Advances the state, and returns the update. The weight moves by −lr times it.
 
         Args:
             p: A part of a parameter that has a gradient.
         """
         raise NotImplementedError
 
-    # The rest is for built-in rules.
+    # These two are for built-in rules.
 
     def _fused(self) -> Fused | None:
         """The kernel that equals this class's formula. A subclass does not inherit it."""
-        return None
-
-    def _average_decay(self) -> float | None:
-        """Set where the rule has an average of the weights even without `weight_average`."""
         return None
 
     def _backend(self, device: torch.device) -> Backend:
@@ -202,11 +206,39 @@ class MatrixRule(Rule):
         return select(device, self.config.ns_kernel)
 
 
+RuleClass = TypeVar("RuleClass", bound=type[Rule])
+
+
+def register_rule(*names: str) -> Callable[[RuleClass], RuleClass]:
+    """Decorates a `Rule`, in place of a builder. Its keys come from `register_optimizer_config`.
+
+    Args:
+        names: The type names that it serves. Checkpoints record the first.
+    """
+    register = register_optimizer(*names)
+
+    def decorate(rule: RuleClass) -> RuleClass:
+        if not (isinstance(rule, type) and issubclass(rule, Rule)):
+            raise TypeError(f"{rule!r} cannot be registered: it is not a subclass of Rule.")
+        if rule.direction is Rule.direction:
+            raise TypeError(f"{rule.__name__} has no formula. Give it a `direction` method.")
+        if issubclass(rule, MatrixRule) and rule.passes is not Rule.passes:
+            raise TypeError(f"{rule.__name__} sees whole matrices in `transform`: drop `passes`.")
+        OPTIMIZERS.rules.add(register(rule))
+        if "name" not in vars(rule):
+            rule.name = names[0]
+        return rule
+
+    return decorate
+
+
 def fused_kernel(rule: Rule) -> Fused | None:
+    """The kernel for this rule, or None where its `direction` has to run."""
     return rule._fused() if "_fused" in vars(type(rule)) and not rule._amsgrad else None
 
 
 def make_rule(cls: type[Rule], config: Any, amsgrad: bool) -> Rule:
+    """The rule of one group. `amsgrad` is that group's key."""
     rule = cls(config)
     if amsgrad and has_amsgrad(rule):
         rule._amsgrad = True
@@ -218,7 +250,8 @@ def has_amsgrad(rule: Rule) -> bool:
 
 
 def own_average_decay(rule: Rule) -> float | None:
-    return rule._average_decay()
+    """The decay of the weight average that a rule keeps even without `weight_average`."""
+    return getattr(rule.config, rule.average_key) if rule.average_key else None
 
 
 def backend_selector(rule: Rule | None) -> Callable[[torch.device], Backend]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.adamw import AdamW, AdamWConfig
+from optim_factory.rules.base import register_rule
 from optim_kernels.ops import updates
 
 
@@ -26,9 +26,6 @@ class EmaAdamW(AdamW):
 
     config: EmaAdamWConfig
     average_key = "ema_decay"
-
-    def _average_decay(self) -> float:
-        return self.config.ema_decay
 
     def _fused(self) -> updates.Adam:
         return super()._fused()

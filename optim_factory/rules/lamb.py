@@ -10,9 +10,8 @@ from torch import Tensor
 
 from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
-from optim_factory.rules.base import ParamView, Rule, StateSpec
+from optim_factory.rules.base import ParamView, Rule, StateSpec, register_rule
 from optim_kernels.ops import updates
 from optim_kernels.ops.updates import debias
 

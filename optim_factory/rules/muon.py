@@ -9,9 +9,8 @@ from torch import Tensor
 
 from optim_factory.config.matrix import MatrixKeys
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
-from optim_factory.rules.base import MatrixRule, ParamView, StateSpec
+from optim_factory.rules.base import MatrixRule, ParamView, StateSpec, register_rule
 from optim_kernels.ops import updates
 
 
@@ -19,8 +18,6 @@ from optim_kernels.ops import updates
 @dataclass
 class MuonConfig(MatrixKeys):
     """Muon for hidden matrices and AdamW for the other parameters, with shared settings."""
-
-    _build_keys = (*MatrixKeys._build_keys, "adamw_lr", "adamw_weight_decay")
 
     optimizer_type: str = setting("muon", "The registered update rule.")
     weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
@@ -32,7 +29,7 @@ class MuonConfig(MatrixKeys):
     )
 
 
-@register_rule("muon")
+@register_rule("muon", "dmuon")
 class Muon(MatrixRule):
     """B ← μB + g; O = NS(g + μB with Nesterov, else B); w ← w(1 − lr·wd) − lr·s·O."""
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from optim_factory.config.settings import setting
-from optim_factory.optimizer.building import register_rule
 from optim_factory.registry import register_optimizer_config
-from optim_factory.rules.base import MatrixRule, ParamView, StateSpec
+from optim_factory.rules.base import MatrixRule, ParamView, StateSpec, register_rule
 from optim_factory.rules.muon import MuonConfig
 
 

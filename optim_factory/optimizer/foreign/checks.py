@@ -1,4 +1,4 @@
-"""What a config may ask of a rule, but not of an optimizer that is not ours."""
+"""Checks that another package's optimizer can do what the config asks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import itertools
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
-from optim_factory.errors import ConfigError, listed
+from optim_factory.config.normalize import normalize
+from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.optimizer.options import Options, check_clip_scope
 from optim_factory.optimizer.params.groups import members_of
+from optim_factory.optimizer.params.param import NARROW
 from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.params.table import Group
 
@@ -18,9 +20,9 @@ _LISTS = frozenset({"params", "param_names", "matrices"})
 
 
 def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
-    """Hooks cannot change how another optimizer rounds, decays or stores its state."""
-    check_clip_scope(options, has_halves=len(config._algorithms()) > 1)
-    if any(group.state_dtype == "int8" for group in (config.lr_groups or [])):
+    """Nothing outside an optimizer's step can change its rounding, weight decay or state."""
+    check_clip_scope(options, has_halves=normalize(config).has_fallback)
+    if any(group.state_dtype == "int8" for group in config.lr_groups or ()):
         options = dataclasses.replace(options, state_dtype="int8")
     for key in ("precision", "cautious_weight_decay", "state_dtype"):
         if (value := getattr(options, key)) not in (getattr(Options, key), "native"):
@@ -32,8 +34,10 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
             )
 
 
-def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
-    """A builder may pass a key on under another name, or use it up. A group's would do nothing."""
+def check_built(optimizer: Optimizer, config: OptimizerConfig, options: Options) -> None:
+    """The checks above, and those that need the optimizer itself."""
+    refuse_engine_options(config, options)
+    # A builder may rename a key or use it up. A group's value for that key would do nothing.
     for index, group in enumerate(config.lr_groups or []):
         for key in sorted(group.settings.keys() - optimizer.defaults.keys()):
             raise ConfigError(
@@ -41,16 +45,24 @@ def refuse_unread_keys(config: OptimizerConfig, optimizer: Optimizer) -> None:
                 fix="Set it for the whole optimizer.",
                 key=f"optimizer.lr_groups[{index}].{key}",
             )
+    # Only a warning: some optimizers round with care, and large updates are not lost.
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if config.precision == "auto" and any(param.dtype in NARROW for param in params):
+        warn(
+            f"{type(optimizer).__name__} updates 16-bit weights by itself. If it rounds to "
+            "nearest, as torch's optimizers do, small updates are lost. Use float32 weights or a "
+            "rule such as adamw, or accept that with `precision: native`."
+        )
 
 
 def planned_as_one(given: Group, optimizer: Optimizer, planner: Planner) -> Group:
     """An added group with the plan's settings. Another package's optimizer takes it whole."""
-    pieces = planner.complete_groups(given, optimizer.param_groups)
-    settings = [{**optimizer.defaults, **piece} for piece in pieces]
-    keys = set().union(*pieces) - {*given, *_LISTS}
+    planned = planner.complete_groups(given, optimizer.param_groups)
+    settings = [{**optimizer.defaults, **each} for each in planned]
+    keys = set().union(*planned) - {*given, *_LISTS}
     first, *others = settings
     if differing := [key for key in keys if any(s.get(key) != first.get(key) for s in others)]:
-        parts = "; ".join(listed(piece.get("param_names", ()), 3) for piece in pieces)
+        parts = "; ".join(listed(each.get("param_names", ()), 3) for each in planned)
         raise ConfigError(
             f"the config gives the added parameters different values of {listed(sorted(differing))}"
             f", and {type(optimizer).__name__} takes them as one group",
@@ -59,9 +71,9 @@ def planned_as_one(given: Group, optimizer: Optimizer, planner: Planner) -> Grou
             key="optimizer",
         )
     params, _ = members_of(given)
-    group = {key: value for key, value in pieces[0].items() if key in given or key != "name"}
+    group = {key: value for key, value in planned[0].items() if key in given or key != "name"}
     for key in _LISTS & group.keys():  # In the given order, by which checkpoints pair them up.
-        pairs = (zip(map(id, each["params"]), each.get(key, ()), strict=False) for each in pieces)
+        pairs = (zip(map(id, each["params"]), each.get(key, ()), strict=False) for each in planned)
         by_id = dict(itertools.chain(*pairs))
         group[key] = [by_id.get(id(param)) for param in params]
     return group
