@@ -1,10 +1,8 @@
 """Private names of torch, OmegaConf and the trainers: where they are used, and that they hold."""
 
 import ast
-import importlib
 import inspect
 
-import pytest
 import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
@@ -29,23 +27,17 @@ def nodes(paths):
         yield from ((path, node) for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
 
 
-def test_no_other_module_uses_a_private_name_that_it_did_not_define():
-    sources = [path for path in SOURCES if path.name != "_compat.py"]
-    ours, used = {"_compat", "_moved", *OF_PYTHON}, set()
-    for path, node in nodes(sources):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            ours.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            ours.add(node.id)
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            ours.add(node.attr)
-        elif isinstance(node, ast.Attribute):
-            used.add((node.attr, path.name))
+def test_no_other_module_uses_a_private_name_of_another_object_or_module():
+    used = set()
+    for path, node in nodes(path for path in SOURCES if path.name != "_compat.py"):
+        if isinstance(node, ast.Attribute):
+            if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                used.add((node.attr, path.name))
         elif isinstance(node, ast.ImportFrom):
             names = [*node.module.split("."), *(alias.name for alias in node.names)]
             used.update((name, path.name) for name in names)
     private = {(name, file) for name, file in used if name[0] == "_" and name[:2] != "__"}
-    assert {(name, file) for name, file in private if name not in ours} == set()
+    assert {(name, file) for name, file in private if name not in {"_compat", *OF_PYTHON}} == set()
 
 
 def test_modules():
@@ -88,31 +80,31 @@ def test_wrappers():
 
 
 def test_optimizers():
-    depths, calls = [], []
+    calls = []
 
-    class Nested(_compat.UnscalesInStep, torch.optim.Adadelta):
+    class Unscaling(_compat.UnscalesInStep, torch.optim.Adadelta):
         def step(self, closure=None):
             calls.append(hasattr(self, "found_inf"))
             return super().step(closure)
 
     weight = nn.Parameter(torch.ones(1))
-    torch.optim.Adadelta([weight])  # From now on torch runs hooks in the base class too.
-    optimizer, scaler = Nested([weight]), torch.amp.GradScaler("cpu")
-    hook = lambda *_: depths.append(_compat.step_depth(optimizer))  # noqa: E731
-    vars(optimizer).update(_compat.hook_attributes(step_pre=hook, load_state_dict_post=print))
+    optimizer, scaler = Unscaling([weight]), torch.amp.GradScaler("cpu")
     scaler.scale(weight * torch.inf).backward()
     assert _compat.scaler_overflows(scaler, optimizer) == (False, [])
     scaler.unscale_(optimizer)
     assert _compat.scaler_overflows(scaler, optimizer) == (True, [1])
     scaler.step(optimizer)
-    assert (depths, calls) == ([1, 2], [True])
-    assert list(map(list, _compat.load_hooks(optimizer))) == [[], [print]]
+    assert calls == [True]
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    assert len(getattr(optimizer, _compat.hook_attribute("step_pre"))) == 1
+    _compat.unhooked(_compat.unhooked(Unscaling.step))(optimizer)
+    assert calls[:2] == [True, False]
     assert _compat.disable_dynamo(lambda x: -x)(-1) == 1
 
 
 def test_a_scaler_asks_whether_the_optimizer_unscales():
     class Declining(_compat.UnscalesInStep, torch.optim.SGD):
-        def _unscales(self):
+        def unscales_in_step(self):
             return False
 
     weight = nn.Parameter(torch.ones(1))
@@ -128,13 +120,13 @@ def test_zero_tensors():
     assert [_compat.is_zero_tensor(each) for each in (grad, torch.zeros(2))] == [True, False]
 
 
-def test_callers_and_hooks():
+def test_overflows_and_hooks():
     calls = []
 
     class Unhooked(_compat.UnscalesInStep, torch.optim.SGD):
         @_compat.without_hooks
         def step(self, closure=None):
-            calls.append(_compat.calling_scaler())
+            calls.append(scaler)
             _compat.report_overflow(calls[0], self, torch.tensor(True))
 
     weight = nn.Parameter(torch.ones(1))
@@ -146,7 +138,6 @@ def test_callers_and_hooks():
     assert (calls, scaler.get_scale()) == ([scaler], 4)
     _compat.run_step_hooks(optimizer)
     assert calls == [scaler, "hook"]
-    assert _compat.calling_scaler() is _compat.calling_zero() is None
 
 
 def test_schedulers():
@@ -181,29 +172,6 @@ def test_transformers():
     assert "self.save_model(output_dir, _internal_call=True)" in source
 
 
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
-def test_lightning(package):
-    pl, seen = importlib.import_module(package), []
-
-    class Task(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.ones(1))
-
-        def training_step(self, batch):
-            return self.weight.sum()
-
-        def configure_optimizers(self):
-            seen.append(_compat.monitors_group_names())
-            return torch.optim.SGD(self.parameters())
-
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    for callbacks in ([], [pl.callbacks.LearningRateMonitor()]):
-        logger = pl.loggers.logger.DummyLogger()
-        pl.Trainer(max_steps=1, callbacks=callbacks, logger=logger, **quiet).fit(Task(), [0])
-    assert [*seen, _compat.monitors_group_names()] == [False, True, False]
-
-
 def test_omegaconf():
     node = OmegaConf.create({"inner": {}})
     assert _compat.root_of(node) is _compat.root_of(node.inner) is node
@@ -213,14 +181,3 @@ def test_the_kernels_names():
     """The operators are looked up on import, and the kernels' tests run them."""
     assert isinstance(kernels_compat.has_amx(), bool)
     assert "torch" in kernels_compat.TORCH_EXTENSION
-
-
-def test_dcps_first_step_is_told_from_a_real_one():
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-    model, seen = torch.nn.Linear(2, 2), []
-    optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_step_pre_hook(lambda *_: seen.append(_compat.is_dcps_first_step()))
-    get_optimizer_state_dict(model, optimizer)
-    optimizer.step()
-    assert seen == [True, False]

@@ -1,6 +1,7 @@
 """Each layer imports only from those before it, and optional packages stay at the edges."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,48 +9,63 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_compat", "errors", "registry", "config", "frameworks", "plan"]
-LAYERS += ["distributed", "rules", "optimizer", "checkpoint", "schedules", "factory", "drop_in"]
-LAYERS += ["old_pickles", "__init__"]
-EDGES = ["integrations", "cli"]
-ORDER = ["optim_kernels", *(f"optim_factory.{name}" for name in (*LAYERS, *EDGES))]
+KERNELS = "_compat errors ops newton_schulz backends self_check selection api"
+CORE = """
+    _compat call_stack errors registry config frameworks loading plan distributed rules optimizer
+    checkpoint optimizer.optimizer optimizer.foreign optimizer.classes optimizer.rule_check
+    optimizer.building schedules factory drop_in old_pickles
+"""
+EDGES = ["optim_factory.integrations", "optim_factory.cli"]
+ORDER = [f"optim_kernels.{name}" for name in KERNELS.split()] + ["optim_kernels"]
+ORDER += [f"optim_factory.{name}" for name in CORE.split()] + ["optim_factory", *EDGES]
 REQUIRED = {*sys.stdlib_module_names, "torch", "typing_extensions"}
 CONFIG = {"dacite", "omegaconf", "yaml"}
+DEVICES = {"optim_kernels.backends.triton": "triton", "optim_kernels.backends.npu": "torch_npu"}
 SOURCES = sorted([*ROOT.glob("optim_factory/**/*.py"), *ROOT.glob("kernels/**/*.py")])
+MODULES = {
+    ".".join(p for p in path.relative_to(ROOT).with_suffix("").parts if p != "__init__"): path
+    for path in SOURCES
+}
+MODULES = {name.removeprefix("kernels."): path for name, path in MODULES.items()}
 
 
-def layer_of(parts):
-    return parts[0] if parts[0] != "optim_factory" else ".".join([*parts, "__init__"][:2])
+def is_in(module, package):
+    return f"{module}.".startswith(f"{package}.")
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def layer_of(module):
+    return ORDER.index(max((layer for layer in ORDER if is_in(module, layer)), key=len))
+
+
+def imports(module):
+    """Also those inside functions, and those for type checkers."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "imports are absolute"
-            for alias in node.names:
-                is_layer = f"{node.module}.{alias.name}" in ORDER
-                yield [node.module, alias.name] if is_layer else node.module.split(".")
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_follow_the_layout(path):
-    parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "kernels"]
-    own, used = layer_of(parts), {layer_of(name) for name in imports(path)}
-    if own == "optim_factory.rules":  # They import the public names, as a plug-in does.
-        used -= {"optim_factory.__init__"}
-    assert not used & set(ORDER[ORDER.index(own) + 1 :])
-    if parts[0] == "optim_kernels":
-        assert used - REQUIRED - {own} <= {"triton": {"triton"}, "npu": {"torch_npu"}}.get(
-            parts[1], set()
-        )
-        assert not any(name[:2] == ["torch", "distributed"] for name in imports(path))
-    elif parts[1] not in EDGES:
-        assert used <= {*REQUIRED, *CONFIG, *ORDER}
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_follow_the_layout(module):
+    used = set(imports(module))
+    assert [name for name in used & MODULES.keys() if layer_of(name) > layer_of(module)] == []
+    others = {name.partition(".")[0] for name in used - MODULES.keys()} - REQUIRED
+    if is_in(module, "optim_kernels"):
+        assert others <= {package for home, package in DEVICES.items() if is_in(module, home)}
+        assert not any(is_in(name, "torch.distributed") for name in used)
+    elif not any(is_in(module, edge) for edge in EDGES):
+        assert others <= CONFIG
 
 
-def test_importing_loads_no_optional_package_and_changes_no_setting():
+def test_there_is_no_import_circle():
+    graph = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_importing_loads_only_the_core_and_changes_no_setting():
     script = """
 import sys, dacite, omegaconf, torch
 def settings():
@@ -57,16 +73,12 @@ def settings():
 before, loaded = settings(), set(sys.modules)
 import optim_factory
 assert settings() == before
-print(*{name.partition(".")[0] for name in set(sys.modules) - loaded})
+print(*set(sys.modules) - loaded)
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
-    assert set(printed.split()) - REQUIRED - CONFIG == {"optim_factory", "optim_kernels"}
-
-
-@pytest.mark.parametrize("rule", ["adafactor", "normuon"])
-def test_these_rules_need_only_the_public_names(rule):
-    names = imports(ROOT / "optim_factory" / "rules" / f"{rule}.py")
-    assert {".".join(name) for name in names if name[0] not in REQUIRED} == {"optim_factory"}
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split()
+    packages = {name.partition(".")[0] for name in loaded}
+    assert packages - REQUIRED - CONFIG == {"optim_factory", "optim_kernels"}
+    assert {"optim_factory.frameworks", *EDGES}.isdisjoint(loaded)
 
 
 def test_kernels_is_not_a_package():

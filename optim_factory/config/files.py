@@ -46,12 +46,14 @@ class Layout(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """A file's text. Bytes that do not decode, as in a GBK comment, become lone surrogates."""
+    """A file's text. Bytes that do not decode, as in Windows-1252, become lone surrogates."""
     try:
         with path.expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) <= MAX_BYTES:
             encoding = json.detect_encoding(raw)
+            if encoding == "utf-8" and not _is_text(raw, encoding) and _is_text(raw, "gb18030"):
+                encoding = "gb18030"  # GBK, in which Chinese Windows saves files.
             return io.TextIOWrapper(io.BytesIO(raw), encoding, errors="surrogateescape").read()
     except FileNotFoundError:
         near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
@@ -62,6 +64,10 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot be read ({error})", fix=fix) from None
     fix = "Check that this is the config file."
     raise ConfigError(f"larger than the limit of {MAX_BYTES:,} bytes", fix=fix)
+
+
+def _is_text(raw: bytes, encoding: str) -> bool:
+    return raw.decode(encoding, "ignore").encode(encoding) == raw
 
 
 def is_script(path: Path, text: str) -> bool:

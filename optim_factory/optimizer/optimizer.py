@@ -83,9 +83,9 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
             run.progress.require_whole()
             loss_scale = read_loss_scale(self, **scaler)
             run.begin_update(self)
-            table, rules = self._state.before_step(groups), run.rules.of_each(groups)
+            table = self._state.before_step(groups)
             self._updater.agree_with_other_ranks(table)
-            grads = self._params.gradients(table, groups)
+            rules, grads = run.rules.of_each(groups), self._params.gradients(table, groups)
             work = self._updater.prepare(table, groups, rules, grads)
             with record_function("optim_factory.norm"):
                 decisions = self._clipper.decide(table, groups, grads, loss_scale, rules)

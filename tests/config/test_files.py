@@ -41,10 +41,13 @@ def test_a_windows_1252_comment(tmp_path):
     assert load_config(write(tmp_path, "seed: 3  # “café”\n".encode("cp1252"))).seed == 3
 
 
-def test_a_value_in_another_encoding_is_refused_only_if_it_is_read(tmp_path):
+def test_gbk_is_read_and_a_windows_1252_value_is_refused_only_if_it_is_used(tmp_path):
     text = "title: 视觉\nhyperparams:\n  optimizer:\n    no_decay_params: [NAME]\n"
-    assert load_config(write(tmp_path, text.encode("gbk"))).optimizer.no_decay_params == ["NAME"]
-    error = refusal(path := write(tmp_path, text.replace("NAME", "视觉").encode("gbk")))
+    gbk = write(tmp_path, text.replace("NAME", "视觉").encode("gbk"))
+    assert load_config(gbk).optimizer.no_decay_params == ["视觉"]
+    text = text.replace("视觉", "café")
+    assert load_config(write(tmp_path, text.encode("cp1252"))).optimizer.no_decay_params == ["NAME"]
+    error = refusal(path := write(tmp_path, text.replace("NAME", "é").encode("cp1252")))
     assert (error.source, error.problem) == (f"{path}, line 4", "a value is not UTF-8 text")
 
 

@@ -26,11 +26,11 @@ from tests.optimizer.support import (
     assert_same_bits,
     net,
     set_gradients,
+    through_dcp,
     through_disk,
     train,
     weights,
 )
-from tests.optimizer.test_dcp import through_dcp
 
 CLASSES = {
     "torch.optim.RMSprop": {"alpha": 0.9},

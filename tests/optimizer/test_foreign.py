@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from optim_factory import (
     ConfigError,
@@ -18,6 +19,7 @@ from optim_factory import (
     register_optimizer,
     register_optimizer_config,
 )
+from optim_factory.optimizer.foreign.step import is_dcps_dummy_step
 from optim_factory.registry import OPTIMIZERS
 from tests.config.helpers import isolate
 from tests.optimizer.support import (
@@ -163,3 +165,20 @@ def test_the_checkpoint_of_a_subclass_of_muons_config_is_plain_data(monkeypatch)
     optimizer = build_optimizer(net(), section)
     optimizer.load_state_dict(through_disk(optimizer.state_dict()))
     assert [view.splits for view in optimizer.param_groups[0]["matrices"]] == [(), (3, 3)]
+
+
+def test_dcps_dummy_step_is_told_from_a_real_one_at_a_learning_rate_of_zero():
+    model, seen = net(), []
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(is_dcps_dummy_step(optimizer)))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.state.clear()
+    train(model, optimizer, range(1))
+    assert seen == [True, False]
+
+
+def test_it_is_a_subclass_and_nothing_on_the_instance_or_its_class_is_replaced():
+    optimizer = build_optimizer(net(), {"optimizer_type": "torch.optim.RMSprop"})
+    assert type(optimizer).__bases__ == (torch.optim.RMSprop,)
+    assert not any(map(callable, vars(optimizer).values()))
+    assert type(type(optimizer)(net().parameters())) is torch.optim.RMSprop

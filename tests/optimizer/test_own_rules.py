@@ -36,11 +36,11 @@ from tests.optimizer.support import (
     net,
     reported,
     snapshot,
+    through_dcp,
     through_disk,
     train,
     weights,
 )
-from tests.optimizer.test_dcp import through_dcp
 
 PLUG_IN = Path(__file__).parents[2] / "examples" / "plugin" / "optim_factory_signum.py"
 GENERATOR = torch.Generator()

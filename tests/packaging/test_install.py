@@ -147,7 +147,7 @@ def test_the_config_tests_pass_on_omegaconf_2_4(tmp_path):
 def test_timms_optimizers_by_name(tmp_path):
     """In a folder of its own: a torchvision that does not match torch breaks transformers."""
     run(*PIP, "install", "--no-deps", "--target", tmp_path, "timm==1.0.32", "torchvision==0.28.0")
-    tests = ["tests/engine/test_classes.py", "-q", "-k", "timm"]
+    tests = ["tests/optimizer/test_classes.py", "-q", "-k", "timm"]
     printed = run(sys.executable, "-m", "pytest", *tests, cwd=ROOT, PYTHONPATH=str(tmp_path))
     assert "passed" in printed
     assert "skipped" not in printed

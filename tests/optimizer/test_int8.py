@@ -37,7 +37,7 @@ from tests.optimizer.support import (
     wide_net,
 )
 
-FORMAT_3 = Path(__file__).with_name("format_3.pt")
+FORMAT_3 = Path(__file__).parents[1] / "checkpoint" / "format_3.pt"
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
