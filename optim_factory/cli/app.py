@@ -139,7 +139,7 @@ def plot(
     sources: Sources = None,
     model: Annotated[str | None, Option(help=f"Plot this model's groups: {_MODEL_HELP}")] = None,
     steps: Annotated[
-        int | None, Option(min=1, help="Updates to plot, and the horizon if the config has none.")
+        int | None, Option(min=1, help="Updates to plot, and the default num_training_steps.")
     ] = None,
     out: Annotated[Path | None, Option(help="Write a .png, .svg or .pdf image.")] = None,
     dialect: Dialect = "auto",

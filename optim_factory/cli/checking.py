@@ -1,4 +1,4 @@
-"""What the builders would find in a config, as far as it needs no model."""
+"""The checks of a config that need no model, and an account of which keys were read."""
 
 from __future__ import annotations
 
@@ -8,31 +8,33 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from optim_factory.config import TrainHyperParams, blame
+from optim_factory.config.classes import ClassConfig
 from optim_factory.config.hyperparams import SECTIONS
+from optim_factory.config.normalize import normalize, refuse_idle_keys
 from optim_factory.config.provenance import Entry, origins_of, readings_of
-from optim_factory.optimizer.foreign import classes
 from optim_factory.optimizer.foreign.checks import refuse_engine_options
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.groups import GroupRules
-from optim_factory.plan import rates
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.schedules.build import build_recipe
 from optim_factory.schedules.recipe import Recipe
 
 
-def rehearse(cfg: TrainHyperParams, horizon: int = sys.maxsize) -> Recipe:
+def rehearse(cfg: TrainHyperParams, total_steps: int = sys.maxsize) -> Recipe:
     """Raises and warns as the builders would, and returns what the scheduler would follow.
 
-    A config may leave its horizon to the trainer, so the lack of one is no error.
+    A trainer may supply `num_training_steps`, so a config without it passes.
     """
     with blame(cfg):
-        name, options = cfg.optimizer.optimizer_type, Options.of(cfg.optimizer, cfg.seed)
-        if OPTIMIZERS.builder(name) is classes.build:
+        normalized, options = normalize(cfg.optimizer), Options.of(cfg.optimizer, cfg.seed)
+        if normalized.rule:
+            GroupRules(normalized.rule, normalized.rule_config).check(options)
+        elif isinstance(cfg.optimizer, ClassConfig):
             refuse_engine_options(cfg.optimizer, options)
-        if rule := OPTIMIZERS.rule(name):
-            GroupRules(rule, cfg.optimizer).check(options)
-        cfg.optimizer._refuse_idle_keys(has_groups=bool(rates.lr_groups(cfg.optimizer)))
-    return build_recipe(cfg, horizon)
+        else:
+            OPTIMIZERS.builder(cfg.optimizer.optimizer_type)  # Raises if none is registered.
+        refuse_idle_keys(normalized)
+    return build_recipe(cfg, total_steps)
 
 
 def account_of(cfg: TrainHyperParams) -> str:

@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.normalize import normalize
+from optim_factory.optimizer.building import make_optimizer
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
 from optim_factory.plan import Plan, param_groups
-from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adafactor import AdafactorConfig
 
 
@@ -62,7 +63,7 @@ def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig, ranks: int =
 
 def savings(model: nn.Module, plan: Plan, config: OptimizerConfig, now: Memory) -> dict[str, int]:
     """The bytes that each change would free on a rank, if it were the only one."""
-    if not OPTIMIZERS.rule(config.optimizer_type) and config.optimizer_type != "dmuon":
+    if not normalize(config).rule:
         return {}
 
     def total(dtype: torch.dtype | None = None, **keys: str) -> int:
@@ -96,17 +97,18 @@ def _estimate(
     dtype: torch.dtype | None = None,
 ) -> Memory:
     """`dtype` is that of the floating-point weights, if they were cast."""
-    copies = {param: n for group in groups for param, n in _thin_out(group, dtype).items()}
-    builder = OPTIMIZERS.builder(config.optimizer_type)
+    copies = {
+        param: n for group in groups for param, n in _keep_one_of_each_kind(group, dtype).items()
+    }
     try:
-        optimizer = builder(groups, copy.deepcopy(config))
+        optimizer = make_optimizer(groups, copy.deepcopy(config))
     except ValueError as error:  # How torch's optimizers refuse their settings.
         raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
     if isinstance(optimizer, RuleOptimizer):
         sizes: dict[Tensor, int] | None = _state_bytes(optimizer, Options.of(config, seed=0))
     else:
         sizes = _state_after_a_step(optimizer)
-        if sizes and config.weight_average:  # The hooks keep it in 32 bits or more.
+        if sizes and config.weight_average:  # The average has at least 32 bits.
             sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
     states = (_share(sizes[p], p, ranks) * n for p, n in copies.items()) if sizes else ()
     weights = (_stand_in(param, dtype) for param in model.parameters())
@@ -142,7 +144,7 @@ def _stand_in(param: Tensor, dtype: torch.dtype | None) -> Tensor:
     return torch.empty(param.shape, dtype=dtype, device="meta")
 
 
-def _thin_out(group: Group, dtype: torch.dtype | None) -> dict[Tensor, int]:
+def _keep_one_of_each_kind(group: Group, dtype: torch.dtype | None) -> dict[Tensor, int]:
     """Leaves one meta stand-in for each shape and dtype, and returns how many each stands for."""
     alike: dict[object, list[int]] = defaultdict(list)
     for place, param in enumerate(group["params"]):
@@ -160,7 +162,7 @@ def _state_after_a_step(optimizer: Optimizer) -> dict[Tensor, int] | None:
         param.grad = torch.empty_like(param)
     try:
         optimizer.step()
-    except Exception:  # It reads a value, or wants a closure.
+    except Exception:  # The step reads a tensor's value, or needs a closure.
         return None
     return {
         param: sum(t.nbytes for t in optimizer.state[param].values() if isinstance(t, Tensor))

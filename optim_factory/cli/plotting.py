@@ -17,9 +17,9 @@ from torch import nn
 
 from optim_factory.cli.checking import rehearse
 from optim_factory.cli.reporting import CommandError, require
-from optim_factory.config import LRGroupConfig, OptimizerConfig, TrainHyperParams
+from optim_factory.config import OptimizerConfig, TrainHyperParams
+from optim_factory.config.normalize import normalize
 from optim_factory.factory import explain
-from optim_factory.plan import rates
 from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.recipe import Recipe
 
@@ -33,24 +33,24 @@ _LEGEND_ROWS = 12
 
 
 class Line(NamedTuple):
-    """The parameters of one lr group that start from one rate."""
+    """The parameters of one lr group that start from one learning rate."""
 
     group: str
-    rate: float
+    lr: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Curves:
     updates: list[int]
-    """Every update of a short run, or an even sample of a long one and its corners."""
+    """Every update of a short run, or an even sample of a long one plus the curves' corners."""
     recipe: Recipe
     lines: dict[str, Line]
 
     @property
     def rates(self) -> dict[str, list[float]]:
         return {
-            label: [rate * factor for factor in self._multipliers(group)]
-            for label, (group, rate) in self.lines.items()
+            label: [lr * factor for factor in self._multipliers(group)]
+            for label, (group, lr) in self.lines.items()
         }
 
     @property
@@ -153,13 +153,13 @@ class Curves:
         return Text("\n".join([*lines, f"{0:>11}{self.updates[-1]:>{width - 1},}"]))
 
     def _draw_rates(self, axes: Axes) -> None:
-        """A group has no line where it takes no part."""
+        """A group's line has a gap before its `start_step` and after its `stop_step`."""
         for (group, _), curve in zip(self.lines.values(), self.rates.values(), strict=True):
             is_active = self.recipe.schedule_of(group).is_active
             points = zip(self.updates, curve, strict=True)
-            axes.plot(self.updates, [rate if is_active(t) else math.nan for t, rate in points])
+            axes.plot(self.updates, [lr if is_active(t) else math.nan for t, lr in points])
         axes.set_ylabel("learning rate")
-        positive = [rate for _, rate in self.lines.values() if rate]
+        positive = [lr for _, lr in self.lines.values() if lr]
         if positive and max(positive) > 30 * min(positive):
             axes.set_yscale("log", nonpositive="mask")
         else:
@@ -175,7 +175,7 @@ class Curves:
 
 
 def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> Curves:
-    """The curves over `steps` updates, which are also the horizon where the config has none."""
+    """The curves over `steps` updates, which also serve as a missing `num_training_steps`."""
     length = steps or cfg.scheduler.num_training_steps
     if not length:
         raise CommandError("The config has no scheduler.num_training_steps. Pass --steps.")
@@ -183,7 +183,7 @@ def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> 
     sample = {point * (length - 1) // (_POINTS - 1) for point in range(_POINTS)}
     corners = {min(max(0, math.ceil(update)), length - 1) for update in _corners(recipe)}
     if model is None:
-        groups = _configured_groups(cfg.optimizer)
+        groups = list(_configured_groups(cfg.optimizer))
     else:
         groups = [(p.group, p.algorithm, p.lr) for p in explain(model, cfg).params.values()]
     return Curves(sorted(sample | corners), recipe, _labelled(groups))
@@ -199,32 +199,22 @@ def _corners(recipe: Recipe) -> Iterator[float]:
         yield from ramp.updates
 
 
-def _configured_groups(config: OptimizerConfig) -> list[tuple[str, str, float]]:
-    """The groups that a config names. Which other rates occur depends on the model."""
+def _configured_groups(config: OptimizerConfig) -> Iterator[tuple[str, str, float]]:
+    """The name, algorithm and learning rate of each group that is known without a model."""
     if config.lr_scaling_plan or config.layer_decay:
         raise CommandError("Under lr_scaling_plan or layer_decay the rates need a --model.")
-    groups = list(rates.lr_groups(config).values())
-    return [
-        (
-            group.name if group else BASE_GROUP,
-            algorithm,
-            rates.starting_values(config, algorithm, group, has_groups=bool(groups))[0],
-        )
-        for group in (groups if config.train_action_expert_only else [None, *groups])
-        for algorithm in _algorithms_in(config, group)
-    ]
-
-
-def _algorithms_in(config: OptimizerConfig, group: LRGroupConfig | None) -> tuple[str, ...]:
-    """Roles that leave out `matrix` leave a matrix rule only its fallback."""
-    lacks_matrices = group and group.roles and "matrix" not in group.roles
-    if lacks_matrices and not getattr(config, "muon_include", None):
-        return config._algorithms()[-1:]
-    return config._algorithms()
+    normalized = normalize(config)
+    named = list(normalized.groups.values())
+    for group in named if config.train_action_expert_only else [None, *named]:
+        algorithms = normalized.algorithms_in(group)
+        lacks_matrices = group and group.roles and "matrix" not in group.roles
+        if lacks_matrices and not getattr(config, "muon_include", None):
+            algorithms = algorithms[-1:]  # A matrix rule leaves the whole group to its fallback.
+        yield from ((group.name if group else BASE_GROUP, a.name, a.lr) for a in algorithms)
 
 
 def _labelled(groups: list[tuple[str, str, float]]) -> dict[str, Line]:
-    """Each distinct group once, the highest rate first."""
+    """Each distinct group once, the highest learning rate first."""
     distinct = sorted(dict.fromkeys(groups), key=lambda group: -group[2])
     uses = Counter(group[:2] for group in distinct)
     return {

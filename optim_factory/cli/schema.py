@@ -10,8 +10,10 @@ from typing import Any
 from optim_factory.cli import catalog
 from optim_factory.cli.catalog import Key
 from optim_factory.config import LRGroupConfig, OptimizerConfig, SchedulerConfig
+from optim_factory.config.classes import ClassConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.merging import ROOT
+from optim_factory.config.optimizer import group_keys
 from optim_factory.config.scheduler import Point
 from optim_factory.config.values import field_types
 
@@ -64,13 +66,13 @@ def _section(kind: str) -> Schema:
 
 
 def _add_rule_keys(lr_groups: Schema, entry: catalog.Entry) -> None:
-    """Closes the groups of one type to all keys but their own and the rule's."""
+    """Allows an entry of `lr_groups` only its own keys and those of this optimizer type."""
     is_ours = field_types(entry.cls)["lr_groups"] == field_types(OptimizerConfig)["lr_groups"]
-    if hasattr(entry.cls, "registered_class") or not is_ours:
+    if issubclass(entry.cls, ClassConfig) or not is_ours:
         return
     group = lr_groups["anyOf"][0]["items"]["anyOf"][0]
     keys = _object(entry.keys)["properties"]
-    for name, field in entry.cls._group_keys().items():
+    for name, field in group_keys(entry.cls).items():
         group["properties"] |= {name: keys[field], field: keys[field]}
     group["additionalProperties"] = False
 

@@ -1,4 +1,4 @@
-"""What a user would run instead, each with its fastest settings."""
+"""The optimizers that a user would run instead of ours, each with its fastest settings."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Baseline(NamedTuple):
 
 
 def baselines_of(config: OptimizerConfig) -> list[Baseline]:
-    """A rule that nobody else has is set beside AdamW."""
+    """A rule that no other package has is compared with AdamW."""
     if isinstance(config, MatrixKeys):
         return list(_muon_baselines())
     kind = config.optimizer_type
@@ -52,7 +52,7 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
 
 
 def deepspeed_baselines(device: torch.device) -> list[Baseline]:
-    """It compiles when it is first built. It keeps float32 moments where `master` does."""
+    """DeepSpeedCPUAdam, which compiles at its first build. Its moments follow `precision`."""
 
     def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
         cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
@@ -68,7 +68,7 @@ def muon_baseline(
     """A plain Muon step around a function of one matrix, or of one stack of them."""
 
     def build(groups: list[Group], config: MatrixKeys) -> list[Optimizer]:
-        return [_PlainMuon(matrices(groups), orthogonalize, config), *_adamw_half(groups)]
+        return [_PlainMuon(matrices(groups), orthogonalize, config), *_adamw_for_the_rest(groups)]
 
     return Baseline(name, build, dtype)
 
@@ -142,15 +142,18 @@ def _muon_baselines() -> Iterator[Baseline]:
 
     def torchs(groups: list[Group], config: MatrixKeys) -> list[Optimizer]:
         params = matrices(groups, unstack=True)
-        return [torch.optim.Muon(params, ns_steps=config.ns_steps), *_adamw_half(groups)]
+        return [torch.optim.Muon(params, ns_steps=config.ns_steps), *_adamw_for_the_rest(groups)]
 
     def heavyballs(groups: list[Group], config: MatrixKeys) -> list[Optimizer]:
-        return [_heavyball("Muon", [{"params": matrices(groups, True)}]), *_adamw_half(groups)]
+        return [
+            _heavyball("Muon", [{"params": matrices(groups, True)}]),
+            *_adamw_for_the_rest(groups),
+        ]
 
     def pytorch_optimizers(groups: list[Group], config: MatrixKeys) -> list[Optimizer]:
         group = {"params": matrices(groups, unstack=True), "use_muon": True}
         cls = importlib.import_module("pytorch_optimizer").Muon
-        return [cls([group], ns_steps=config.ns_steps), *_adamw_half(groups)]
+        return [cls([group], ns_steps=config.ns_steps), *_adamw_for_the_rest(groups)]
 
     yield Baseline("plain fp32 loop", plain, torch.float32)
     if hasattr(torch.optim, "Muon"):  # From torch 2.9.
@@ -183,7 +186,7 @@ def _averaged_adamw(groups: list[Group], config: OptimizerConfig) -> list[Optimi
     return [torch.optim.AdamW(_bare(groups), fused=True), _Average(params)]
 
 
-def _adamw_half(groups: list[Group]) -> list[Optimizer]:
+def _adamw_for_the_rest(groups: list[Group]) -> list[Optimizer]:
     rest = _bare(group for group in groups if "matrices" not in group)
     return [torch.optim.AdamW(rest, fused=True)] if rest else []
 

@@ -33,7 +33,7 @@ def step_case(
     suite: str | None = None,
     extra_baselines: Iterable[Baseline] = (),
 ) -> Case:
-    """Everyone steps the same weights from the same random gradients, so the model is used up."""
+    """All contenders step the model's weights with the same random gradients, which ruins them."""
     hyperparams, device = load_for_optimizer(cfg), settings.torch_device
     config = hyperparams.optimizer
     limit = Options.of(config, hyperparams.seed).max_grad_norm
@@ -77,11 +77,11 @@ def step_case(
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 
-def floor(shapes: Sequence[Shape], how: NewtonSchulz, device: torch.device) -> Contender:
+def floor(shapes: Sequence[Shape], ns: NewtonSchulz, device: torch.device) -> Contender:
     """Newton-Schulz's multiply-adds, symmetric products at half price, at `torch.mm`'s rate."""
     largest = max(shapes, key=lambda shape: min(shape[1:]))
-    dtype = Backend(device).ns_dtype(how, *largest[1:])
-    total = sum(count * multiply_adds(how, rows, cols, dtype) for count, rows, cols in shapes)
+    dtype = Backend(device).ns_dtype(ns, *largest[1:])
+    total = sum(count * multiply_adds(ns, rows, cols, dtype) for count, rows, cols in shapes)
 
     def build() -> Work:
         side, _ = probes.gemm_side(device, dtype)
@@ -102,7 +102,7 @@ def plain_seconds(
 
 
 def _materialize(model: nn.Module, device: torch.device) -> None:
-    """`to_empty` would untie shared weights."""
+    """Puts real weights on the device. `to_empty` would untie shared ones."""
     real: dict[int, nn.Parameter] = {}
     slots = [
         (module, name, param)
