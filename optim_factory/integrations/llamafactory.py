@@ -144,8 +144,10 @@ def _is_ours(override: str) -> bool:
 def _ours_alone(
     theirs: TrainHyperParams, files: Sequence[str], overrides: list[str]
 ) -> TrainHyperParams:
-    """A config that states only our files' keys. They may rely on the types that theirs has."""
-    adams = [("optimizer", key) for key in ("betas", "eps", "weight_decay")]  # Not every type's.
+    """A config that states only our files' keys, which may rely on LLaMA-Factory's types."""
+    adams = [
+        ("optimizer", key) for key in ("betas", "eps", "weight_decay")
+    ]  # Some types lack them.
     config = load_on_top(unstated(theirs, adams.__contains__), *files, overrides=overrides)
     readings, origins = readings_of(theirs), origins_of(config)
     return unstated(config, lambda path: origins[path].reading in readings)

@@ -1,6 +1,6 @@
 """Carries a run between transformers' own Trainer and `ConfiguredTrainer`, in both directions.
 
-A plain Trainer's optimizer has two groups that name no parameters: those that decay, and the rest.
+A plain Trainer's optimizer has two groups that name no parameters: with and without weight decay.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class PlainGroups(NamedTuple):
     """The names of the parameters in each of a plain Trainer's groups, and its `learning_rate`."""
 
     names: tuple[list[str], list[str]]
-    rate: float
+    lr: float
 
     @classmethod
     def of(cls, trainer: Any, model: nn.Module) -> PlainGroups:
@@ -47,14 +47,14 @@ class PlainGroups(NamedTuple):
         return cls(names, trainer.args.learning_rate)
 
     def name_params(self, _: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-        """A load hook, after which the engine pairs a plain Trainer's parameters by name."""
+        """A load hook that adds the names to a plain Trainer's groups, to pair parameters by."""
         groups = checkpoint.get("param_groups", ())
         sizes = [len(group.get("params", ())) for group in groups if "param_names" not in group]
         if len(groups) != 2 or sizes != list(map(len, self.names)):
             return None
         # torch's plateau schedule keeps no `initial_lr`.
         named = [
-            {"initial_lr": self.rate, **group, "param_names": names}
+            {"initial_lr": self.lr, **group, "param_names": names}
             for group, names in zip(groups, self.names, strict=True)
         ]
         return {**checkpoint, "param_groups": named}
@@ -64,19 +64,19 @@ def load_schedule(scheduler: Scheduler, saved: dict[str, Any]) -> None:
     """Loads our own state or a plain Trainer's, which has a position but not the curve."""
     if _PLATEAU["misses"] in saved:
         saved = _from_torchs_plateau(scheduler, saved)
-    with warnings.catch_warnings():  # That is expected here, and a jump in the rate still warns.
+    with warnings.catch_warnings():  # Expected here. A jump in the learning rate still warns.
         warnings.filterwarnings("ignore", "This state is from one of torch's schedulers")
         scheduler.load_state_dict(saved)
 
 
 def _from_torchs_plateau(scheduler: Scheduler, saved: dict[str, Any]) -> dict[str, Any]:
-    rate, bases = rates_in(saved)[0], list(map(float, scheduler.base_lrs))
+    lr, bases = rates_in(saved)[0], list(map(float, scheduler.base_lrs))
     history = {ours: saved.get(theirs, math.inf) for ours, theirs in _PLATEAU.items()}
     history["best"] = history["best"] if math.isfinite(history["best"]) else None
-    history["scale"] = rate / bases[0] if bases[0] else 1.0
+    history["scale"] = lr / bases[0] if bases[0] else 1.0
     packed, rates = scheduler.state_dict(), [(history["scale"] * base, base) for base in bases]
     details = json.loads(packed["details"]) | {"plateau": history, "rates": rates}
-    # That schedule counts evaluations, so only the optimizer knows the number of updates.
+    # torch's schedule counts evaluations, so only the optimizer knows the number of updates.
     updates = max((int(s.get("step", 0)) for s in scheduler.optimizer.state.values()), default=0)
     return packed | {"step": updates, "details": json.dumps(details)}
 

@@ -11,25 +11,25 @@ from typing import Any
 from torch import nn
 
 from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams
+from optim_factory.config.classes import ClassConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
-from optim_factory.config.settings import Settings, default_of
+from optim_factory.config.settings import Settings, default_of, given_keys
 from optim_factory.config.tree import KeyPath, Origin
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed, logger, warn
 from optim_factory.frameworks.dialects.hf import HuggingFace
 from optim_factory.frameworks.vocabulary import speaks_of_optimizer
 from optim_factory.loading import load_config, load_on_top
-from optim_factory.optimizer.foreign.classes import ClassConfig
 from optim_factory.plan import make_plan
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adamw import AdamWConfig
 
 _Arguments = type("TrainingArguments", (dict,), {})
-"""An error names its source by the type."""
+"""A dict whose type name errors show as their source."""
 
 _NAMES = {*field_types(HuggingFace), *HuggingFace.lacking} - {"deepspeed"}
-"""DeepSpeed's file adds nothing: the Trainer holds its clip to the arguments'."""
+"""The arguments that are read. The Trainer checks that DeepSpeed's file agrees with them."""
 
 _CHOICES = {
     "optimizer": {"optim", "adafactor", "use_muon", *HuggingFace.lacking},
@@ -37,12 +37,13 @@ _CHOICES = {
 }
 """The arguments that pick a section's type."""
 
-_LOOP_ARGUMENTS = {
-    "num_epoch": "num_train_epochs",
-    "batch_size_per_gpu": "per_device_train_batch_size",
-    "gradient_accumulation_steps": "gradient_accumulation_steps",
-    "seed": "seed",
+_LOOP_ARGUMENTS: dict[str, str] = {
+    key: field.name
+    for field in dataclasses.fields(HuggingFace)
+    if (key := field.metadata.get("gives")) in field_types(TrainHyperParams)
 }
+"""For each top-level key of a config, such as `seed`, the argument that it is read from."""
+
 _WARMUP = "num_warmup_steps", "warmup_ratio"
 _OVERRULING = {
     "learning_rate": ("learning_rate", "muon_lr"),
@@ -55,7 +56,7 @@ _OVERRULING = {
     **dict.fromkeys(("warmup_steps", "warmup_ratio"), _WARMUP),
     **{name: (key,) for key, name in _LOOP_ARGUMENTS.items()},
 }
-"""For an argument, the keys of a config that take its place."""
+"""For an argument, the config keys that overrule it: the one it is read into, then any others."""
 
 
 def over_arguments(config: TrainHyperParams, args: object) -> TrainHyperParams:
@@ -64,7 +65,7 @@ def over_arguments(config: TrainHyperParams, args: object) -> TrainHyperParams:
 
 
 def base_for(config: TrainHyperParams, theirs: TrainHyperParams) -> TrainHyperParams:
-    """What `config` is laid over: those of a Trainer's translated settings that fit it."""
+    """The Trainer's translated settings, without those that do not fit `config`'s types."""
     _check_loop_keys(config, theirs)
     unfit = set(_unfit_keys(theirs, config))
     base = unstated(theirs, lambda path: path in unfit)
@@ -88,7 +89,7 @@ def with_edits(
 
     def edited(old: Settings, new: Settings) -> dict[str, Any]:
         changed = (key for key in stated_keys(new) if getattr(new, key) != vars(old).get(key, ...))
-        return {key: getattr(new, key) for key in {*changed, *new._given} - SECTIONS.keys()}
+        return {key: getattr(new, key) for key in {*changed, *given_keys(new)} - SECTIONS.keys()}
 
     sections = {kind: edited(getattr(before, kind), getattr(after, kind)) for kind in SECTIONS}
     if not ((loop := edited(before, after)) or any(sections.values())):
@@ -114,7 +115,7 @@ def refuse_search(
 def _hidden(
     names: Collection[str], config: TrainHyperParams, model: nn.Module
 ) -> Iterator[tuple[str, str]]:
-    """Each of these arguments that the groups replace for every parameter."""
+    """The arguments that reach no parameter, since each is in a group with its own value."""
     for name, key in (("learning_rate", "lr"), ("weight_decay", "weight_decay")):
         groups = {g.name for g in (config.optimizer.lr_groups or []) if getattr(g, key) is not None}
         if name in names and groups:
@@ -124,7 +125,7 @@ def _hidden(
 
 
 def report_unused(config: TrainHyperParams, args: Any) -> None:
-    """Tells of the arguments that were changed from their defaults and do not reach the run."""
+    """Warns of the arguments that were changed from their defaults and do not reach the run."""
     fields = dataclasses.fields(args)
     changed = [f.name for f in fields if f.init and getattr(args, f.name) != default_of(f)]
     given = [name for name in changed if getattr(args, name)]
@@ -152,7 +153,7 @@ def _translated(args: object, config: TrainHyperParams) -> TrainHyperParams:
         choices = {name: arguments.pop(name) for name in names & arguments.keys()}
         arguments |= _choices_that_hold(kind, choices, config)
     theirs = _read(arguments)
-    # Under this library, 0 is how one tells a Trainer to leave the clipping to the optimizer.
+    # Users set `max_grad_norm=0` to leave the clipping to the optimizer, not to turn it off.
     is_off = not theirs.optimizer.max_grad_norm
     return unstated(theirs, lambda path: is_off and path == ("optimizer", "max_grad_norm"))
 
@@ -164,7 +165,7 @@ def _read(arguments: dict[str, Any]) -> TrainHyperParams:
 def _choices_that_hold(
     kind: str, choices: dict[str, Any], config: TrainHyperParams
 ) -> dict[str, Any]:
-    """Where the config has another type, the Trainer's default stands in for the arguments'."""
+    """The arguments that pick a type, or none of them where the config picks another type."""
     key, section = f"{kind}_type", getattr(config, kind)
     if kind == "scheduler" and _needs_no_schedule(config):
         return {}
@@ -227,19 +228,19 @@ def _defaults(config: OptimizerConfig) -> dict[str, Any]:
 
 
 def _sets_own_learning_rate(config: TrainHyperParams) -> bool:
-    """A default of 1 is a factor on a step size that the class works out, as in Prodigy.
+    """Whether the optimizer finds its own step size, as Prodigy does, or is schedule-free.
 
-    A schedule-free class shows itself as it does to the Trainer, by `train()` and `eval()`.
+    The first kind has a default `lr` of 1, and the second has `train()` and `eval()` methods.
     """
     ours, defaults = config.optimizer, _defaults(config.optimizer)
     cls = ours.optimizer_class() if isinstance(ours, ClassConfig) else None
-    rate = defaults.get("lr" if cls else "learning_rate")
+    lr = defaults.get("lr" if cls else "learning_rate")
     is_schedule_free = hasattr(cls, "train") and hasattr(cls, "eval")
-    return is_schedule_free or (isinstance(rate, int | float) and rate >= 1)
+    return is_schedule_free or (isinstance(lr, int | float) and lr >= 1)
 
 
 def _takes_no_learning_rate(config: TrainHyperParams) -> bool:
-    """Under dmuon with both of its own, the key would only change what `min_lr` is a share of."""
+    """Beside dmuon's `muon_lr` and `adamw_lr`, `learning_rate` would only rescale `min_lr`."""
     has_both = stated_keys(config.optimizer) >= {"muon_lr", "adamw_lr"}
     return has_both or _sets_own_learning_rate(config)
 
@@ -249,7 +250,7 @@ def _needs_no_schedule(config: TrainHyperParams) -> bool:
 
 
 def _check_loop_keys(config: TrainHyperParams, theirs: TrainHyperParams) -> None:
-    """The Trainer has built its accelerator and filled in DeepSpeed's file from the arguments."""
+    """Refuses a seed, batch size or epoch count that differs: the Trainer already uses its own."""
     saved = {at.layer for at in origins_of(config).values() if at.is_written_out}
     for key, at in _loop_keys(config).items():
         if (value := getattr(config, key)) == getattr(theirs, key):
@@ -269,7 +270,7 @@ def _check_loop_keys(config: TrainHyperParams, theirs: TrainHyperParams) -> None
 
 
 def _loop_keys(config: TrainHyperParams) -> dict[str, Origin]:
-    """Those that were written, and are not merely the defaults of another framework."""
+    """The top-level keys that the user wrote, as opposed to another framework's defaults."""
     return {
         key: at
         for key, at in stated(config).items()
@@ -281,7 +282,7 @@ def _loop_keys(config: TrainHyperParams) -> dict[str, Origin]:
 def _overruled(
     names: Iterable[str], config: TrainHyperParams, args: object
 ) -> Iterator[tuple[str, str]]:
-    """Each of these arguments that does not reach the run, and why."""
+    """The arguments among `names` that do not reach the run, each with the reason."""
     ours = config.optimizer
     unfit = {key for _, key in _unfit_keys(_translated(args, config), config)}
     written = _written(config)

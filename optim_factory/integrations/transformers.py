@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,8 +21,9 @@ from optim_factory.config.provenance import shares_of_default_horizon, stated_ke
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer, training_arguments
+from optim_factory.integrations.deepspeed.building import build_for
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
-from optim_factory.integrations.deepspeed.settings import build_for, check_settings
+from optim_factory.integrations.deepspeed.settings import check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
 from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
@@ -50,7 +51,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             shows the result, and an edit of it holds from the next training on.
         use_average: Evaluate, predict and save with the average of the weights that the optimizer
             keeps. Checkpoints that can be resumed hold the live weights.
-        kwargs: Those of `Trainer`, less an optimizer or a scheduler.
+        kwargs: Those of `Trainer`, except an optimizer or a scheduler.
     """
 
     # Trainer declares these too narrowly, or as None while it trains.
@@ -75,7 +76,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self.add_callback(_LeaveClippingToTheOptimizer())
         if self.is_deepspeed_enabled:
             check_settings(self._deepspeed_settings(), "optim_config")
-            self.add_callback(_BindToDeepSpeed(self))
+            self.add_callback(_OnTrainBegin(self._bind_to_deepspeed))
 
     def _refuse_other_optimizers(self) -> None:
         others = self.optimizer, self.lr_scheduler, self.optimizer_cls_and_kwargs
@@ -122,12 +123,17 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
     def _searched_arguments(self, trial: Any) -> list[str]:
         if trial is None or self.hp_search_backend is None:
             return []
-        if self.hp_search_backend == "optuna":  # A trial repeats what it has suggested.
+        if self.hp_search_backend == "optuna":  # Asked again, a trial gives the same values.
             trial = cast(Any, self).hp_space(trial)
         return list(getattr(trial, "assignments", trial))
 
     def _deepspeed_settings(self) -> Any:
         return self.accelerator.state.deepspeed_plugin.deepspeed_config
+
+    def _bind_to_deepspeed(self) -> None:
+        """DeepSpeed's engine exists only once training begins."""
+        if self._partitioned:
+            self._partitioned.bind(self.model_wrapped)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         if self.optimizer is None:
@@ -154,7 +160,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         return cast(Optimizer, self.optimizer)
 
     def _refuse_other_exemptions(self, model: nn.Module) -> None:
-        """The arguments' weight decay comes with the Trainer's exemptions, not a subclass's."""
+        """`args.weight_decay` spares norms and biases, whatever a subclass would spare."""
         key, decay = "no_decay_norms_and_biases", self.args.weight_decay
         if not decay or key in stated_keys(self._stated.optimizer):
             return
@@ -169,12 +175,12 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
     def _build_optimizer(self, model: nn.Module) -> Optimizer:
         if self.is_deepspeed_enabled:
             settings = self._deepspeed_settings()
-            # The Trainer has checked that it is the arguments' clip, which the config lies over.
+            # The Trainer has checked that this equals `args.max_grad_norm`, which was read already.
             settings.pop("gradient_clipping", None)
             optimizer = build_for(settings, model, self.optim_config)
             self._partitioned = optimizer if isinstance(optimizer, PartitionedOptimizer) else None
             return optimizer
-        # DDP wraps the model after this call, so only the group can tell of the replicas.
+        # DDP wraps the model only after this call, so its ranks have to be named here.
         is_ddp = self.accelerator.distributed_type.value.startswith("MULTI_")
         group = dist.group.WORLD if is_ddp else None
         return build_optimizer(model, self.optim_config, process_group=group)
@@ -190,10 +196,10 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             )
             self.own_scheduler()
             section = self.optim_config.scheduler
-            horizon = None if shares_of_default_horizon(section) else section.num_training_steps
-            if horizon and horizon != num_training_steps:
+            total = None if shares_of_default_horizon(section) else section.num_training_steps
+            if total and total != num_training_steps:
                 warn(
-                    f"The schedule spans {horizon} updates, and the Trainer will take "
+                    f"The schedule spans {total} updates, and the Trainer will take "
                     f"{num_training_steps}. If that is not meant, set max_steps, or leave "
                     "num_training_steps out of optim_config."
                 )
@@ -233,7 +239,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         super().log(logs, *args, **kwargs)
 
     def _new_stats(self, stats: dict[str, Any]) -> dict[str, float]:
-        """Each group's norms, unless an earlier log has those of that update."""
+        """Each group's norms, unless the same update's were logged before."""
         if not stats or stats["update"] == self._logged_update:
             return {}
         self._logged_update, groups = stats["update"], stats["groups"]
@@ -254,7 +260,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             super().save_model(output_dir, _internal_call)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with self._averaged():  # It saves the model by the call that a checkpoint makes.
+        with self._averaged():  # Its `save_model` call looks like that of a checkpoint.
             return super().push_to_hub(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -262,7 +268,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         if not self._use_average or self._holds_average:
             yield
             return
-        # A training starts the average at the weights. Outside one, they may be a checkpoint's.
+        # Before the first step the average equals the weights, which only a training may rely on.
         states = self.optimizer.state.values() if self.optimizer else ()
         if not (self.is_in_train or any(AVERAGE in s and s.get("step", 1) for s in states)):
             raise RuntimeError(
@@ -279,7 +285,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             self._holds_average = False
 
     def _after_best_model(self) -> None:
-        """The best metric was the average's, so that is what the model ends with."""
+        """The best metric was measured on the averaged weights, so the model ends with those."""
         if self._use_average and not self.args.save_only_model:
             self.rewind_to(self.state.best_model_checkpoint)
             params = [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -297,12 +303,12 @@ class _LeaveClippingToTheOptimizer(TrainerCallback):
         args.max_grad_norm = 0.0
 
 
-class _BindToDeepSpeed(TrainerCallback):
-    """DeepSpeed's engine exists only once training begins."""
+class _OnTrainBegin(TrainerCallback):
+    """Calls a method of the trainer, without keeping the trainer alive."""
 
-    def __init__(self, trainer: ConfiguredTrainer) -> None:
-        self._trainer = weakref.proxy(trainer)
+    def __init__(self, method: Callable[[], None]) -> None:
+        self._method = weakref.WeakMethod(method)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if self._trainer._partitioned:
-            self._trainer._partitioned.bind(self._trainer.model_wrapped)
+        if method := self._method():
+            method()

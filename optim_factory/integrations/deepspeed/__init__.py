@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from optim_factory.integrations.deepspeed.building import build_for
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
-from optim_factory.integrations.deepspeed.settings import build_for, check_settings
+from optim_factory.integrations.deepspeed.settings import check_settings
 from optim_factory.loading import load_for_optimizer
 from optim_factory.schedules import build_scheduler
 
@@ -28,13 +29,13 @@ def initialize(
 ) -> tuple[Any, Any, Any, Any]:
     """`deepspeed.initialize`, with the groups, the rule, the clip and the schedule of `cfg`.
 
-    It returns what that returns: the engine, its optimizer, a data loader and the scheduler.
+    It returns the same four: the engine, its optimizer, a data loader and the scheduler.
 
     Args:
         model: The model, which may have been made under `deepspeed.zero.Init`.
         cfg: Anything that `load_config` takes.
         config: DeepSpeed's own settings or their JSON file, with no `optimizer` or `scheduler`.
-        num_training_steps: The horizon, where `cfg` has none.
+        num_training_steps: The total number of updates, where `cfg` does not state it.
         kwargs: Passed on to `deepspeed.initialize`.
 
     Raises:

@@ -5,7 +5,7 @@ This reads DeepSpeed's internals, so it checks its answer against the weights' v
 
 from __future__ import annotations
 
-import importlib
+import importlib.metadata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,9 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory.distributed.layouts import FlatShards
+from optim_factory.optimizer.params.table import Group
+from optim_factory.rules.base import MatrixRule, Rule
 
 
-class Piece(NamedTuple):
+class Member(NamedTuple):
     """This rank's range of a parameter's elements, and where that starts in the partition."""
 
     param: Tensor
@@ -25,35 +27,73 @@ class Piece(NamedTuple):
 
 
 class Partition(NamedTuple):
+    """This rank's flat float32 share of several parameters, which the ranks of `group` share."""
+
     tensor: Tensor
     group: dist.ProcessGroup
-    pieces: list[Piece]
+    members: list[Member]
 
-    def range_of(self, piece: Piece) -> slice:
-        first, last = piece.shards.range_of(self.group.rank())
-        return slice(piece.start, piece.start + last - first)
-
-
-def stepped_tensors(engine: Any) -> list[Tensor]:
-    """All that the optimizer is given in the course of one update."""
-    if engine.zero_optimization_stage() == 3:
-        return list(engine.optimizer.fp32_partitioned_groups_flat)
-    return [tensor for group in engine.basic_optimizer.param_groups for tensor in group["params"]]
+    def range_of(self, member: Member) -> slice:
+        first, last = member.shards.range_of(self.group.rank())
+        return slice(member.start, member.start + last - first)
 
 
-def find_partitions(engine: Any) -> list[Partition]:
-    """Raises `LookupError`, `AttributeError` or `ValueError` where the internals have moved."""
-    if engine.zero_optimization_stage() == 3:
-        return list(_of_stage_3(engine.optimizer))
-    return list(_of_stages_1_and_2(engine.optimizer, stepped_tensors(engine)))
+class Layout(NamedTuple):
+    """The tensors that DeepSpeed hands to the optimizer in the course of one update.
+
+    Attributes:
+        names: By its id, the name of each of the model's parameters.
+        partitions: By the id of their tensors. Empty where the rule needs no shapes.
+        replicas: Without ZeRO, the ranks that can share the work of a matrix rule.
+    """
+
+    is_flat: bool
+    tensor_count: int
+    names: dict[int, str]
+    partitions: dict[int, Partition]
+    replicas: dist.ProcessGroup | None
+
+
+def named_tensors(group: Group, is_flat: bool) -> Iterator[tuple[str, Tensor]]:
+    """A flat partition holds many parameters, and is named after the first of its group."""
+    if is_flat:
+        return ((f"{group['param_names'][0]} and on", tensor) for tensor in group["params"])
+    return zip(group["param_names"], group["params"], strict=True)
+
+
+def find_layout(engine: Any, rule: Rule, names: dict[int, str]) -> Layout:
+    """Raises `RuntimeError` where the rule cannot find its parameters."""
+    stage, zero = engine.zero_optimization_stage(), engine.optimizer
+    needs_shapes = isinstance(rule, MatrixRule) or bool(rule.passes())
+    if needs_shapes and (engine.mpu is not None or engine.autotp_size() > 1):
+        raise RuntimeError(
+            f"{rule.name} needs whole parameters, which DeepSpeed's model parallelism "
+            "hides. Use an elementwise rule such as adamw, or torch's tensor parallel."
+        )
+    try:
+        if stage == 3:
+            tensors = list(zero.fp32_partitioned_groups_flat)
+        else:
+            tensors = [t for group in engine.basic_optimizer.param_groups for t in group["params"]]
+        found = _of_stage_3(zero) if stage == 3 else _of_stages_1_and_2(zero, tensors)
+        partitions = {id(each.tensor): each for each in found} if stage and needs_shapes else {}
+        _expect(stage or len(tensors) == len(names), "a parameter has no float32 copy of its own")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise RuntimeError(
+            f"DeepSpeed {importlib.metadata.version('deepspeed')} does not lay out its "
+            f"partitions as we know them ({error}), so {rule.name} cannot find its parameters. "
+            "Install deepspeed==0.20.3, which is tested, or use FSDP2."
+        ) from error
+    replicas = engine.data_parallel_group if needs_shapes and not stage else None
+    return Layout(stage > 0, len(tensors), names, partitions, replicas)
 
 
 def _of_stages_1_and_2(zero: Any, tensors: list[Tensor]) -> Iterator[Partition]:
     """A group's weights are views of one flat buffer, of which each rank steps an equal share."""
     kind = "bit16" if hasattr(zero, "bit16_groups") else "bf16"
-    members, buffers = getattr(zero, f"{kind}_groups"), getattr(zero, f"{kind}_groups_flat")
+    weights, buffers = getattr(zero, f"{kind}_groups"), getattr(zero, f"{kind}_groups_flat")
     groups = zero.real_dp_process_group
-    for tensor, group, params, flat in zip(tensors, groups, members, buffers, strict=True):
+    for tensor, group, params, flat in zip(tensors, groups, weights, buffers, strict=True):
         partition, size = Partition(tensor, group, []), tensor.numel()
         _expect(size * group.size() == flat.numel(), "a partition is no equal share of its group")
         for param in params:
@@ -62,8 +102,8 @@ def _of_stages_1_and_2(zero: Any, tensors: list[Tensor]) -> Iterator[Partition]:
             _expect(is_inside, "a weight is no view of its group's buffer")
             shards = FlatShards(tuple(param.shape), offset, size)
             start = min(max(offset - group.rank() * size, 0), size)
-            partition.pieces.append(piece := Piece(param, shards, start))
-            _expect_values(partition, piece, _own_range(param, shards, group))
+            partition.members.append(member := Member(param, shards, start))
+            _expect_values(partition, member, _own_range(param, shards, group))
         yield partition
 
 
@@ -75,14 +115,16 @@ def _of_stage_3(zero: Any) -> Iterator[Partition]:
         for param in params:
             shards = FlatShards(tuple(param.ds_shape), 0, param.ds_tensor.numel())
             _expect(shards.size == -(-param.ds_numel // partition.group.size()), "shares differ")
-            partition.pieces.append(piece := Piece(param, shards, start))
-            place = partition.range_of(piece)
-            _expect_values(partition, piece, param.ds_tensor[: place.stop - place.start])
+            partition.members.append(member := Member(param, shards, start))
+            place = partition.range_of(member)
+            _expect_values(partition, member, param.ds_tensor[: place.stop - place.start])
             start += shards.size
         _expect(start == tensor.numel(), "a partition holds more than its weights' shares")
-        piece = partition.pieces[0]
-        with gathered([piece.param]):  # Shows that rank r holds share r.
-            _expect_values(partition, piece, _own_range(piece.param, piece.shards, partition.group))
+        member = partition.members[0]
+        with gathered([member.param]):  # Shows that rank r holds share r.
+            _expect_values(
+                partition, member, _own_range(member.param, member.shards, partition.group)
+            )
         yield partition
 
 
@@ -90,8 +132,8 @@ def _own_range(whole: Tensor, shards: FlatShards, group: dist.ProcessGroup) -> T
     return whole.detach().flatten()[slice(*shards.range_of(group.rank()))]
 
 
-def _expect_values(partition: Partition, piece: Piece, weights: Tensor) -> None:
-    masters = partition.tensor.detach()[partition.range_of(piece)].to(weights)
+def _expect_values(partition: Partition, member: Member, weights: Tensor) -> None:
+    masters = partition.tensor.detach()[partition.range_of(member)].to(weights)
     _expect(
         torch.equal(masters.nan_to_num(), weights.nan_to_num()), "a weight is not where expected"
     )

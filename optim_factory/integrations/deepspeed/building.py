@@ -1,0 +1,119 @@
+"""Builds the optimizer that DeepSpeed's settings call for."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from optim_factory import plan as planning
+from optim_factory.config import OptimizerConfig, TrainHyperParams, blame
+from optim_factory.config.provenance import stated_keys
+from optim_factory.errors import ConfigError
+from optim_factory.factory import build_optimizer, start_run
+from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
+from optim_factory.integrations.deepspeed.settings import SOURCE, Settings, is_on, zero_stage
+from optim_factory.loading import load_config
+from optim_factory.optimizer.building import make_optimizer
+from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.run import RuleRun
+from optim_factory.optimizer.state.int8 import flat_refusal
+from optim_factory.optimizer.state.specs import flat_specs, tensor_specs, wants_int8
+
+_FIX = "Remove it, or use DDP or FSDP2."
+
+
+def build_for(
+    settings: Settings,
+    model: nn.Module,
+    hyperparams: TrainHyperParams,
+    replicas: dist.ProcessGroup | None = None,
+) -> Optimizer:
+    """The optimizer to hand to DeepSpeed. It edits `settings`, so that only one side clips."""
+    if any(getattr(param, "allreduce", True) is False for param in model.parameters()):
+        problem = "DeepSpeed's MoE layers need parameter groups of its own making"
+        raise ConfigError(problem, fix="Shard the experts as DTensors, under FSDP2.")
+    hyperparams = _with_deepspeeds_clip(settings, hyperparams)
+    options, stage = Options.of(hyperparams.optimizer, hyperparams.seed), zero_stage(settings)
+    bf16 = [settings[key] for key in ("bf16", "bfloat16") if is_on(settings, key)]
+    if not (stage or bf16):  # DeepSpeed then steps the model's own parameters, as DDP does.
+        if replicas is not None and replicas.size() < dist.get_world_size():
+            raise ConfigError(
+                "with `mpu`, the norm would leave out the other model-parallel ranks",
+                fix="Use ZeRO 1, or bf16.",
+                source=SOURCE,
+            )
+        settings["gradient_clipping"] = 0.0
+        return build_optimizer(model, hyperparams, process_group=dist.group.WORLD)
+    settings["gradient_clipping"] = options.max_grad_norm
+    for section in bf16 if options.skip_nonfinite else ():
+        section["check_grad_overflow"] = True
+    settings |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    with blame(hyperparams):
+        return _build_partitioned(model, hyperparams, is_flat=stage > 0)
+
+
+def _with_deepspeeds_clip(settings: Settings, hyperparams: TrainHyperParams) -> TrainHyperParams:
+    """`gradient_clipping: 0` is no conflict: users write it so that DeepSpeed does not clip too."""
+    limit = Options.of(hyperparams.optimizer, hyperparams.seed).max_grad_norm
+    if (theirs := settings.get("gradient_clipping", "auto")) in ("auto", 0, limit):
+        return hyperparams
+    if limit and "max_grad_norm" not in stated_keys(hyperparams.optimizer):
+        return load_config(hyperparams, {"optimizer": {"max_grad_norm": theirs}})
+    problem, fix = f"the config's limit is {limit}", 'Remove it, or set it to "auto".'
+    raise ConfigError(problem, fix=fix, key="gradient_clipping", value=theirs, source=SOURCE)
+
+
+def _build_partitioned(
+    model: nn.Module, hyperparams: TrainHyperParams, is_flat: bool
+) -> PartitionedOptimizer:
+    """`build_optimizer` would refuse the parameters, which are empty under `zero.Init`."""
+    config = copy.deepcopy(hyperparams.optimizer)
+    plan = planning.make_plan(model, config)
+    started = start_run(model, plan, hyperparams)
+    plain = make_optimizer(planning.param_groups(plan, model, started.planner.ramped_keys), config)
+    if not isinstance(plain, RuleOptimizer):
+        raise ConfigError(
+            "is no rule, and might take DeepSpeed's flat partitions for weights",
+            fix="Use a rule, or pass the optimizer to deepspeed.initialize yourself.",
+            key="optimizer.optimizer_type",
+            value=config.optimizer_type,
+        )
+    built, groups = plain.optim_factory_run, plain.param_groups
+    run: RuleRun = dataclasses.replace(started, rules=built.rules, views=built.views)  # type: ignore[arg-type]
+    _refuse_unsupported_keys(config, run, groups)
+    if is_flat:
+        _refuse_factored_state(plan, run, groups)
+    planning.freeze(plan, model)
+    return PartitionedOptimizer(groups, plain.defaults, run, is_flat)
+
+
+def _refuse_unsupported_keys(config: OptimizerConfig, run: RuleRun, groups: list[Group]) -> None:
+    if config.local_params:
+        problem = "DeepSpeed averages every gradient"
+        raise ConfigError(problem, fix=_FIX, key="optimizer.local_params")
+    reason = "the whole step, and DeepSpeed clips, skips and gathers the weights by itself"
+    if run.progress.has_stages:
+        problem = f"start_step and stop_step need {reason}"
+        raise ConfigError(problem, fix=_FIX, key="optimizer.lr_groups")
+    for key in ("clip_scope", "skip_spikes", "track_stats", "weight_average"):
+        if getattr(run.options, key) != getattr(Options, key):
+            raise ConfigError(f"needs {reason}", fix=_FIX, key=f"optimizer.{key}")
+    if any(wants_int8(group, run.options) for group in groups):
+        raise flat_refusal("DeepSpeed")
+    run.rules.check(run.options)
+
+
+def _refuse_factored_state(plan: planning.Plan, run: RuleRun, groups: list[Group]) -> None:
+    """ZeRO saves only state that has a value for each element of a parameter."""
+    for group in groups:
+        rule = run.rules.of(group)
+        for name in group["param_names"]:
+            shape, view = plan.params[name].shape, run.view(name)
+            flat_specs(tensor_specs(rule, shape, torch.float32, view, run.options), rule, ())
