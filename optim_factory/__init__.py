@@ -37,16 +37,18 @@ from optim_factory.rules.muon import MuonConfig
 from optim_factory.rules.normuon import NorMuonConfig
 from optim_factory.rules.sgd import SgdConfig
 from optim_factory.schedules import build_scheduler
-from optim_factory.schedules.constant import ConstantSchedulerConfig
-from optim_factory.schedules.cosine import CosineSchedulerConfig
-from optim_factory.schedules.cosine_with_restarts import CosineRestartsSchedulerConfig
-from optim_factory.schedules.cyclic_cosine import CyclicCosineSchedulerConfig
-from optim_factory.schedules.inverse_sqrt import InverseSqrtSchedulerConfig
-from optim_factory.schedules.linear import LinearSchedulerConfig
-from optim_factory.schedules.plateau import PlateauSchedulerConfig
-from optim_factory.schedules.polynomial import PolynomialSchedulerConfig
-from optim_factory.schedules.step import StepSchedulerConfig
-from optim_factory.schedules.warmup_stable_decay import WarmupStableDecaySchedulerConfig
+from optim_factory.schedules.curves import (
+    ConstantSchedulerConfig,
+    CosineRestartsSchedulerConfig,
+    CosineSchedulerConfig,
+    CyclicCosineSchedulerConfig,
+    InverseSqrtSchedulerConfig,
+    LinearSchedulerConfig,
+    PolynomialSchedulerConfig,
+    StepSchedulerConfig,
+    WarmupStableDecaySchedulerConfig,
+)
+from optim_factory.schedules.reduce_on_plateau import PlateauSchedulerConfig
 
 # isort: split
 # Last, since it adds names to the modules above.

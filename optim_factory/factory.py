@@ -33,7 +33,7 @@ from optim_factory.optimizer.step.matrix import recipe_of
 from optim_factory.plan import Plan
 from optim_factory.plan.planner import find_local
 from optim_factory.plan.structure.blocks import lacks_blocks
-from optim_factory.schedules import describe_recipe, ramped_keys
+from optim_factory.schedules import describe_schedule, ramped_names
 from optim_kernels.backends.portable.backend import Backend
 
 
@@ -51,7 +51,7 @@ def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | No
     with blame(hyperparams):
         config = hyperparams.optimizer
         plan = planning.make_plan(model, config)
-        plan = dataclasses.replace(plan, recipe=describe_recipe(hyperparams))
+        plan = dataclasses.replace(plan, recipe=describe_schedule(hyperparams))
     if not (isinstance(config, MatrixKeys) and dist.is_available() and dist.is_initialized()):
         return plan
     return _with_rank_loads(plan, model, config, _wrapping(model, config, process_group))
@@ -121,9 +121,9 @@ def start_run(model: nn.Module, plan: Plan, hyperparams: TrainHyperParams) -> An
     return Run(
         None,
         Options.of(section, hyperparams.seed),
-        planner=Planner(copy.deepcopy(section), model, plan.params, ramped_keys(hyperparams)),
+        planner=Planner(copy.deepcopy(section), model, plan.params, ramped_names(hyperparams)),
         progress=Progress(stages),
-        start=RunStart.of(section, section.resume_settings, **seed),
+        start=RunStart.of(section, **seed),
     )
 
 

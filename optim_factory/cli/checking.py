@@ -16,11 +16,10 @@ from optim_factory.optimizer.foreign.checks import refuse_engine_options
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.groups import GroupRules
 from optim_factory.registry import OPTIMIZERS
-from optim_factory.schedules.build import build_recipe
-from optim_factory.schedules.recipe import Recipe
+from optim_factory.schedules import RunSchedule, build_schedule
 
 
-def rehearse(cfg: TrainHyperParams, total_steps: int = sys.maxsize) -> Recipe:
+def rehearse(cfg: TrainHyperParams, total_steps: int = sys.maxsize) -> RunSchedule:
     """Raises and warns as the builders would, and returns what the scheduler would follow.
 
     A trainer may supply `num_training_steps`, so a config without it passes.
@@ -34,7 +33,7 @@ def rehearse(cfg: TrainHyperParams, total_steps: int = sys.maxsize) -> Recipe:
         else:
             OPTIMIZERS.builder(cfg.optimizer.optimizer_type)  # Raises if none is registered.
         refuse_idle_keys(normalized)
-    return build_recipe(cfg, total_steps)
+    return build_schedule(cfg, total_steps)
 
 
 def account_of(cfg: TrainHyperParams) -> str:

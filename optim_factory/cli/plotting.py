@@ -21,7 +21,7 @@ from optim_factory.config import OptimizerConfig, TrainHyperParams
 from optim_factory.config.normalize import normalize
 from optim_factory.factory import explain
 from optim_factory.plan.records import BASE_GROUP
-from optim_factory.schedules.recipe import Recipe
+from optim_factory.schedules import RunSchedule
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +43,7 @@ class Line(NamedTuple):
 class Curves:
     updates: list[int]
     """Every update of a short run, or an even sample of a long one plus the curves' corners."""
-    recipe: Recipe
+    recipe: RunSchedule
     lines: dict[str, Line]
 
     @property
@@ -189,7 +189,7 @@ def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> 
     return Curves(sorted(sample | corners), recipe, _labelled(groups))
 
 
-def _corners(recipe: Recipe) -> Iterator[float]:
+def _corners(recipe: RunSchedule) -> Iterator[float]:
     for track in recipe.tracks.values():
         yield track.start + track.section.warmup_length()
     for group in recipe.groups.values():

@@ -25,7 +25,7 @@ from optim_factory.optimizer.params.groups import RECORD
 from optim_factory.optimizer.params.torch_keys import SWITCHES
 from optim_factory.optimizer.state.specs import AVERAGE
 from optim_factory.plan import canonical_name
-from optim_factory.schedules.scheduler import Scheduler
+from optim_factory.schedules import Scheduler
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
 _SETTINGS = "lr", "initial_lr", "betas", "eps", "weight_decay"

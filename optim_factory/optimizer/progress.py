@@ -27,7 +27,8 @@ class Progress:
     """Steps are decided on the device, so read the norm and the skips from `settled()`.
 
     Attributes:
-        update: The 0-based update that is under way, or else the next one.
+        update: The 0-based update that is under way, or else the next one. Each `step()` adds
+            one. Our scheduler sets it as an update begins, since a schedule may hold or jump.
         stages: By the name of each lr group, the updates in which it trains.
         grad_norm: The last global norm before clipping, if it was measured.
         skipped: How many steps were skipped.
@@ -44,7 +45,6 @@ class Progress:
         self.skipped = self.streak = self.resumed_at = 0
         self.spikes = SpikeWindow()
         self.unfinished: str | None = None
-        self.clock: Callable[[], int | None] | None = None
         self._pending: deque[Callable[[bool], Outcome | None]] = deque()
 
     @property

@@ -17,6 +17,7 @@ from optim_factory.optimizer.progress import Progress
 from optim_factory.optimizer.run_start import RunStart
 from optim_factory.optimizer.torch_schedulers import rebase_schedulers
 from optim_factory.plan import MatrixView
+from optim_factory.plan.records import BASE_GROUP
 from optim_factory.rules.base import backend_selector
 
 Rules = TypeVar("Rules", bound=GroupRules | None, covariant=True)
@@ -68,8 +69,6 @@ class Run(Generic[Rules]):
         if self.must_rebase:  # Not at the load, since the scheduler's own load may follow it.
             rebase_schedulers(optimizer)
             self.must_rebase = False
-        if self.progress.clock and (update := self.progress.clock()) is not None:
-            self.progress.update = update
         self.follow_edits(optimizer.param_groups)
 
 
@@ -83,3 +82,9 @@ def run_of(optimizer: Any) -> AnyRun | None:
         if not isinstance(optimizer := getattr(optimizer, "optimizer", None), Optimizer):
             return None
     return run
+
+
+def lr_group_names(optimizer: Optimizer) -> list[str]:
+    """For each parameter group of any optimizer, the lr group that it is a part of."""
+    run = run_of(optimizer)
+    return [run.planner.lr_group_of(g) if run else BASE_GROUP for g in optimizer.param_groups]

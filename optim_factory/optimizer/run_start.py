@@ -36,7 +36,6 @@ class RunStart:
         groups: Each parameter group's settings before the run changed any.
     """
 
-    resume_settings: str
     values: Values
     stated: set[str]
     overridden: set[str]
@@ -44,14 +43,14 @@ class RunStart:
     groups: dict[object, Values] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, section: Settings, resume_settings: str, **stated: Any) -> RunStart:
+    def of(cls, section: Settings, **stated: Any) -> RunStart:
         """`stated` are further values, from outside the section."""
         keys = stated_keys(section)
         derived = derived_keys(section) - keys
         values = {key: value for key, value in plain(section).items() if key not in derived}
         overridden = {key[0] for key, at in origins_of(section).items() if key and at.is_override}
         values = as_json(values | stated)
-        return cls(resume_settings, values, keys | stated.keys(), overridden, values)
+        return cls(values, keys | stated.keys(), overridden, values)
 
     def add_groups(self, groups: Sequence[Group], first: int = 0) -> None:
         """Records the settings that the groups from index `first` on start with."""

@@ -1,12 +1,15 @@
-"""Learning-rate schedules: one file for each, and the scheduler that applies one."""
+"""Learning-rate schedules: the pure curves, the ramps, and the scheduler that applies them."""
 
-from optim_factory.schedules import (  # noqa: F401 (they register)
-    cosine_from_one,
-    deepspeed_warmup,
-    growing_batch,
-)
-from optim_factory.schedules.build import build_scheduler
-from optim_factory.schedules.scheduler import Scheduler
-from optim_factory.schedules.summary import describe_recipe, ramped_keys
+from optim_factory.schedules.build import build_schedule, build_scheduler
+from optim_factory.schedules.lr_scheduler import Scheduler
+from optim_factory.schedules.run_schedule import RunSchedule
+from optim_factory.schedules.summary import describe_schedule, ramped_names
 
-__all__ = ["Scheduler", "build_scheduler", "describe_recipe", "ramped_keys"]
+__all__ = [
+    "RunSchedule",
+    "Scheduler",
+    "build_schedule",
+    "build_scheduler",
+    "describe_schedule",
+    "ramped_names",
+]

@@ -12,27 +12,28 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.normalize import normalize
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean
 from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.run import lr_group_names, run_of
 from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.plan.matching import report
-from optim_factory.plan.rates import only_reader
-from optim_factory.schedules.optimizers import group_name, rules_of
-from optim_factory.schedules.ramping import DECAY, RampWriter
-from optim_factory.schedules.ramps import Ramp
-from optim_factory.schedules.recipe import Recipe
+from optim_factory.schedules.ramps import Followers, with_value
+from optim_factory.schedules.run_schedule import Ramp, RunSchedule
 
 _NOT_SETTINGS = ("lr", "initial_lr", "params", "param_names")
 
 
-def check_ramps(optimizer: Optimizer, recipe: Recipe, config: OptimizerConfig | None) -> None:
+def check_ramps(
+    optimizer: Optimizer, schedule: RunSchedule, config: OptimizerConfig | None
+) -> None:
     """Against an optimizer. Someone else's has no limits but its class's and those in `config`."""
-    if not any(recipe.all_ramps()):
+    if not any(schedule.all_ramps()):
         return
-    if rules := rules_of(optimizer):
-        _check_on_config(recipe, rules.main.config, {key: key for key in rules.keys})
+    if (run := run_of(optimizer)) and run.rules:
+        check_rule_ramps(schedule, run.rules.main.config, {key: key for key in run.rules.keys})
         return
     settings = {key: value for group in optimizer.param_groups for key, value in group.items()}
     for key in _NOT_SETTINGS:
@@ -43,44 +44,47 @@ def check_ramps(optimizer: Optimizer, recipe: Recipe, config: OptimizerConfig | 
             dataclasses.replace(config, **{key: value})
         _ask_torch(optimizer, key, value)
 
-    for _, ramp in recipe.all_ramps():
+    for _, ramp in schedule.all_ramps():
         _check(ramp, settings, check_value)
 
 
-def check_rule_ramps(recipe: Recipe, config: OptimizerConfig) -> None:
-    """Against the config of a rule, where there is no optimizer yet."""
-    decay = next((key for key in ("muon_weight_decay", DECAY) if hasattr(config, key)), None)
-    _check_on_config(recipe, config, config._group_keys() | ({DECAY: decay} if decay else {}))
+def check_rule_ramps(
+    schedule: RunSchedule, config: OptimizerConfig, fields: Mapping[str, str]
+) -> None:
+    """Against the config of a rule. `fields` maps each key of a parameter group to the config's."""
+    settings = {key: getattr(config, field) for key, field in fields.items()}
+    for _, ramp in schedule.all_ramps():
+        _check(ramp, settings, lambda key, new: dataclasses.replace(config, **{fields[key]: new}))
 
 
-def check_followed(optimizer: Optimizer, recipe: Recipe, writer: RampWriter) -> None:
-    """Refuses a ramp that every group it could move leaves aside."""
-    groups, rules = optimizer.param_groups, rules_of(optimizer)
-    names = [group_name(optimizer, group) for group in groups]
-    for owner, ramp in recipe.all_ramps():
-        if owner in recipe.groups and owner not in names:
+def check_followed(optimizer: Optimizer, schedule: RunSchedule, followers: Followers) -> None:
+    """Refuses a ramp that no group follows, or whose key none of its followers reads."""
+    groups, names = optimizer.param_groups, lr_group_names(optimizer)
+    rules = run.rules if (run := run_of(optimizer)) else None
+    for owner, ramp in schedule.all_ramps():
+        if owner in schedule.groups and owner not in names:
             continue
-        followers = [
+        moved = [
             group
-            for group, name, follows in zip(groups, names, writer.followers(), strict=True)
-            if recipe.ramps(name).get(ramp.name) is ramp and follows[ramp.key]
+            for group, name, follows in zip(groups, names, followers, strict=True)
+            if schedule.ramps(name).get(ramp.name) is ramp and follows[ramp.key]
         ]
-        reader = only_reader(rules.main.config, ramp.key) if rules and rules.fallback else None
-        if not followers:
+        reader = rules and rules.fallback and normalize(rules.main.config).only_reader(ramp.key)
+        if not moved:
             problem = f"moves nothing: each of its groups is exempt, or sets {ramp.key} itself"
             fix = "Remove the ramp, or the groups' own values."
-        elif reader and all(group["algorithm"] != reader for group in followers):
+        elif reader and all(group["algorithm"] != reader for group in moved):
             problem = f"has no effect, as {reader} takes no parameter of the groups that follow it"
             fix = "Remove the ramp."
         else:
             continue
-        is_chosen = "ramps" in chosen_keys(recipe.schedule_of(owner).scheduler or recipe.config)
+        is_chosen = "ramps" in chosen_keys(schedule.schedule_of(owner).scheduler or schedule.config)
         error = ConfigError(problem, fix=fix, key=ramp.config_key)
-        report(error, fatal=is_chosen, is_stage=_may_be_a_stage(optimizer))
+        report(error, fatal=is_chosen, is_stage=_may_be_a_pipeline_stage(optimizer))
 
 
-def _may_be_a_stage(optimizer: Optimizer) -> bool:
-    """Not where one wrapper or mesh covers all ranks."""
+def _may_be_a_pipeline_stage(optimizer: Optimizer) -> bool:
+    """Whether other ranks may hold other parameters: no wrapper or mesh covers all ranks."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
     inner = innermost(optimizer)
@@ -90,14 +94,6 @@ def _may_be_a_stage(optimizer: Optimizer) -> bool:
             param for group in inner.param_groups for param in group["params"]
         )
     )
-
-
-def _check_on_config(recipe: Recipe, config: OptimizerConfig, fields: Mapping[str, str]) -> None:
-    settings = {key: getattr(config, field) for key, field in fields.items()}
-    for _, ramp in recipe.all_ramps():
-        _check(
-            ramp, settings, lambda key, value: dataclasses.replace(config, **{fields[key]: value})
-        )
 
 
 def _check(
@@ -110,7 +106,7 @@ def _check(
         raise ConfigError(problem, fix=fix.strip(), key=ramp.config_key)
     for value in ramp.values:
         try:
-            check_value(ramp.key, ramp.put(value, settings[ramp.key]))
+            check_value(ramp.key, with_value(ramp.name, value, settings))
         except ConfigError as error:
             is_own = error.key.partition("[")[0].endswith(ramp.key)
             problem = error.problem if is_own else f"then {error.key} {error.problem}"
@@ -138,7 +134,7 @@ def _is_like(configured: object, value: object) -> bool:
 
 def _ask_torch(optimizer: Optimizer, key: str, value: Any) -> None:
     """torch's classes check their arguments, and cost nothing to build."""
-    cls: Any = type(optimizer)
+    cls: Any = getattr(type(optimizer), "own_class", type(optimizer))
     if cls.__module__.startswith("torch.optim.") and key in inspect.signature(cls).parameters:
         try:
             cls([torch.zeros(1, 1)], **{key: value})

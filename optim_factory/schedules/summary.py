@@ -1,4 +1,4 @@
-"""What a config's recipe does over the run, as far as that needs no optimizer and no horizon."""
+"""What a config alone tells of its schedule, without an optimizer or the run's length."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from optim_factory.config import LRGroupConfig, SchedulerConfig, TrainHyperParam
 from optim_factory.config.settings import default_of
 
 
-def ramped_keys(hyperparams: TrainHyperParams) -> frozenset[str]:
-    """The keys of parameter groups that some ramp moves: `betas` for a ramp on `betas.0`."""
+def ramped_names(hyperparams: TrainHyperParams) -> frozenset[str]:
+    """The settings of parameter groups that some ramp moves, such as `momentum` or `betas.0`."""
     groups = hyperparams.optimizer.lr_groups or []
     sections = [hyperparams.scheduler, *(group.scheduler for group in groups)]
     ramps = (section.ramps or () for section in sections if section)
-    return frozenset(name.partition(".")[0] for names in ramps for name in names)
+    return frozenset(name for names in ramps for name in names)
 
 
-def describe_recipe(hyperparams: TrainHyperParams) -> tuple[str, ...]:
+def describe_schedule(hyperparams: TrainHyperParams) -> tuple[str, ...]:
     """Lines for `explain`: when each group is active, its own curve, and the ramps."""
     top = hyperparams.scheduler
     lines = [f"Ramp of {line}" for line in _ramp_lines(top, 0, "the run")]

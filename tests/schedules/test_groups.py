@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from optim_factory import ConfigError, build_optimizer, build_scheduler, load_config
-from optim_factory.schedules import describe_recipe, ramped_keys
+from optim_factory.schedules import describe_schedule, ramped_names
 from tests.config.helpers import close, sgd, wave
 from tests.optimizer.support import reported
 from tests.schedules.training import ORDERS, Run, assert_same_weights, backward, network
@@ -43,7 +43,7 @@ def curve_of(run, name, batches):
 
 
 @pytest.mark.parametrize("kind", ["adamw", "class"])
-def test_staged_training_equals_a_loop_that_freezes_and_thaws_by_hand(kind):
+def test_staged_training_equals_a_loop_that_freezes_and_unfreezes_by_hand(kind):
     betas = {"betas": [0.9, 0.999]} if kind == "adamw" else {}
     run, model = Run(staged(max_grad_norm=0.05, **TYPES[kind], **betas)), network()
     run.train(range(10))
@@ -117,7 +117,7 @@ def test_a_plateaus_cuts_spare_a_group_with_its_own_section():
 @pytest.mark.parametrize("through_dcp", [False, True])
 @pytest.mark.parametrize("updates", [2, 3, 8])
 @pytest.mark.parametrize("kind", TYPES)
-def test_it_resumes_before_at_and_after_the_thaw(tmp_path, order, through_dcp, updates, kind):
+def test_it_resumes_before_at_and_after_the_unfreezing(tmp_path, order, through_dcp, updates, kind):
     run = Run(staged(**TYPES[kind]))
     run.train(range(updates))
     twin = run.resumed(order, folder=through_dcp and tmp_path)
@@ -158,7 +158,7 @@ def test_a_copy_goes_on_alike(clone):
     assert_same_weights(run.model, twin.model)
 
 
-def test_a_thaw_that_waits_for_a_scheduler_which_is_never_stepped_is_reported():
+def test_a_start_that_waits_for_a_scheduler_which_is_never_stepped_is_reported():
     run = Run(recipe(VISION, top={"scheduler_type": "constant"}))
     backward(run.model, 0)
     run.optimizer.step()
@@ -201,15 +201,15 @@ def test_the_summary_tells_the_whole_recipe_without_a_horizon():
     own = {**COSINE, "ramps": {"betas.0": [[0, 0.8], ["50%", 0.9]]}}
     top = {"ramps": {"weight_decay": [[0, 0.2], [1000, 0]]}}
     config = load_config(recipe({**VISION, "scheduler": own}, HEAD, top=top))
-    assert ramped_keys(config) == {"betas", "weight_decay"}
-    assert describe_recipe(config) == (
+    assert ramped_names(config) == {"betas.0", "weight_decay"}
+    assert describe_schedule(config) == (
         "Ramp of weight_decay: 0.2 at update 0, 0 at update 1,000.",
         "Group vision takes part from update 3 on.",
         "Group vision has its own cosine schedule from update 3: num_warmup_steps 2, min_lr 0.002.",
         "Group vision's ramp of betas.0: 0.8 at update 3, 0.9 at 50% of its horizon.",
         "Group head takes part from update 0 to 6.",
     )
-    assert describe_recipe(load_config(recipe({**HEAD, "stop_step": None}))) == ()
+    assert describe_schedule(load_config(recipe({**HEAD, "stop_step": None}))) == ()
 
 
 def test_a_late_groups_shorter_warm_up_does_not_move_the_end_of_the_stable_part():
@@ -224,3 +224,13 @@ def test_a_group_cannot_start_after_the_decay_that_it_would_follow():
     with pytest.raises(ConfigError, match=r"decay_end_step = 3: .*its own `scheduler`"):
         Run(recipe(VISION, top=top))
     assert curve_of(Run(recipe({**VISION, "scheduler": COSINE}, top=top)), "vision", range(6))[5]
+
+
+def test_the_saved_state_grows_linearly_with_the_groups():
+    def size(count):
+        model = torch.nn.ModuleDict({f"m{i:03}": torch.nn.Linear(1, 1) for i in range(count)})
+        groups = [{"name": n, "include": [n], "start_step": 1, "scheduler": COSINE} for n in model]
+        config = recipe(*groups, top={**LINEAR, "ramps": {"eps": [[0, 0.1]]}})
+        return len(build_scheduler(build_optimizer(model, config), config).state_dict()["details"])
+
+    assert size(40) < 4 * size(10)

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -95,6 +96,64 @@ def test_edited_ramps_follow_resume_settings(order, saved, edited, whose, expect
     assert [used[0] for used in twin.train(range(2), key="weight_decay")] == close(expected)
 
 
+def without_ramps(config):
+    del config["scheduler"]["ramps"]
+    return config
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("whose", ["auto", "checkpoint"])
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_a_ramp_that_only_the_checkpoint_has_brings_its_groups_back(order, whose, kind):
+    keys = {"optimizer_type": kind, "weight_decay": 0, "no_decay_1d": True}
+    keys["no_decay_params"] = ["head.weight"]
+    run = Run(recipe(FADE, **keys))
+    run.train(range(3))
+    warnings.filterwarnings("ignore", "The checkpoint has other groups|The schedule differs")
+    twin = run.resumed(order, config=without_ramps(recipe(FADE, resume_settings=whose, **keys)))
+    assert twin.train(range(3, 8), key="weight_decay") == run.train(range(3, 8), key="weight_decay")
+    assert_same_weights(run.model, twin.model)
+
+
+def test_a_loaded_ramp_that_the_groups_do_not_fit_is_refused_before_the_next_update():
+    keys = {"weight_decay": 0, "no_decay_1d": True}
+    run, twin = Run(recipe(FADE, **keys)), Run(without_ramps(recipe(FADE, **keys)))
+    twin.scheduler.load_state_dict(run.scheduler.state_dict())
+    with pytest.raises(ConfigError, match="Pass build_optimizer the whole config"):
+        twin.train(range(1))
+
+
+FIRST_BETA = {"betas.0": [[0, 0.5], [8, 0.9]]}
+
+
+@pytest.mark.parametrize("kind", ["adamw", "torch.optim.AdamW"])
+def test_a_ramp_on_one_item_keeps_an_edit_of_the_other(kind):
+    run = Run(recipe(FIRST_BETA, optimizer_type=kind))
+    run.train(range(2))
+    for group in run.optimizer.param_groups:
+        group["betas"] = group["betas"][0], 0.7
+    run.train(range(2, 4))
+    run.scheduler.load_state_dict(run.scheduler.state_dict())
+    for each in (*map(run.resumed, ORDERS), run):
+        assert each.train([4], key="betas")[0][0] == (0.7, 0.7)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("whose", "second"), [("auto", 0.7), ("config", 0.7), ("checkpoint", 0.99)]
+)
+def test_a_ramp_on_one_item_hides_no_change_of_the_other_in_the_config(
+    order, whose, second, caplog
+):
+    run = Run(recipe(FIRST_BETA, betas=[0.9, 0.99]))
+    run.train(range(4))
+    with reported(caplog, "betas of group 0", whose):
+        twin = run.resumed(
+            order, config=recipe(FIRST_BETA, betas=[0.9, 0.7], resume_settings=whose)
+        )
+    assert twin.train([4], key="betas")[0][0] == (0.7, second)
+
+
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("saved", "edited", "expected"), [(None, 0.03, 0.03), (0.03, None, 0.2)])
 def test_under_the_configs_settings_a_group_may_leave_or_join_a_ramp(
@@ -130,7 +189,7 @@ def test_a_group_that_sets_the_key_keeps_it_and_its_own_ramp_comes_first():
 
 
 @pytest.mark.parametrize(("keys", "adamws"), [({}, 0.4), ({"adamw_weight_decay": 0.01}, 0.01)])
-def test_muons_adamw_half_keeps_a_decay_of_its_own(keys, adamws):
+def test_muons_adamw_parameters_keep_a_weight_decay_of_their_own(keys, adamws):
     decays = by_name(Run(recipe(FADE, optimizer_type="muon", **keys)), "weight_decay")
     assert (decays["trunk.weight"], decays["trunk.bias"]) == (0.4, adamws)
 
@@ -269,7 +328,7 @@ def test_a_groups_ramp_on_one_item_does_not_open_its_other_item_to_the_runs_ramp
 @pytest.mark.parametrize(
     ("role", "read", "idle"), [("vector", "eps", "momentum"), ("matrix", "momentum", "eps")]
 )
-def test_a_ramp_that_only_the_other_half_of_muon_would_read_is_refused(role, read, idle):
+def test_a_ramp_that_only_the_other_algorithm_of_muon_would_read_is_refused(role, read, idle):
     def run(key):
         own = {"ramps": {key: [[0, 0.5]], **FADE}}
         group = {"name": "a", "roles": [role], "scheduler": own}

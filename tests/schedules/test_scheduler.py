@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from optim_factory import (
     CosineSchedulerConfig,
     SchedulerConfig,
     TrainHyperParams,
+    build_optimizer,
     build_scheduler,
     load_config,
 )
@@ -101,6 +103,35 @@ def test_a_copy_goes_on_alike_and_alone(clone, name):
     assert run(scheduler, 8) == expected
 
 
+@pytest.mark.parametrize("name", ["cosine", "reduce_on_plateau"])
+def test_a_pickle_names_only_the_scheduler_and_its_config(name):
+    section = {"scheduler_type": name, "num_training_steps": 9, "hold_on_skip": True}
+    scheduler = build_scheduler(sgd(1.0), {**section, "ramps": {"momentum": [[0, 0.1]]}})
+    run(scheduler, 2)
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps(scheduler))).load()
+    ours = {name for module, name in named if module.startswith("optim_factory.schedules")}
+    assert ours == {type(scheduler).__name__, type(scheduler.config).__name__}
+
+
+@pytest.mark.parametrize("stepped", [0, 1])
+def test_of_two_schedulers_the_one_that_is_stepped_starts_the_groups(stepped):
+    model = torch.nn.Linear(1, 1)
+    config = {"lr_groups": [{"name": "late", "include": ["bias"], "start_step": 2}]}
+    optimizer = build_optimizer(model, config)
+    schedulers = [build_scheduler(optimizer, HALVING) for _ in range(2)]
+    model(torch.ones(1)).sum().backward()
+    schedulers[stepped].step(2)
+    optimizer.step()
+    assert optimizer.state[model.bias]["step"] == 1
+
+
 def test_a_dropped_scheduler_lets_go_of_the_rates():
     optimizer = sgd(1.0)
     run(build_scheduler(optimizer, HALVING), 2)
@@ -135,21 +166,6 @@ def test_a_schedules_own_learning_rate_key_survives_a_resume(register_own):
     run(first, 1)
     second.load_state_dict(first.state_dict())
     assert run(second, 2) == [0.5, 0.25]
-
-
-def test_a_schedules_own_keys_win_over_newer_shared_ones(monkeypatch):
-    isolate(monkeypatch, SCHEDULERS)
-
-    @SCHEDULERS.register_config("own")
-    class Own(SchedulerConfig):
-        ramps: int = 2
-        hold_on_skip: bool = True
-
-    SCHEDULERS.register_builder("own")(lambda config: lambda t: t / config.ramps)
-    first, second = (build_scheduler(sgd(1.0), {"scheduler_type": "own"}) for _ in range(2))
-    first.step()
-    second.load_state_dict(first.state_dict())
-    assert second.get_last_lr() == [0.5]
 
 
 def test_a_builder_that_returns_no_function_fails_before_the_warm_up(register_own):

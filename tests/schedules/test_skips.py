@@ -1,5 +1,6 @@
 """`hold_on_skip`: a run with skipped updates equals one that never saw those batches."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -59,7 +60,7 @@ def waits(request, monkeypatch):
         recipe({"scheduler_type": "reduce_on_plateau", "num_warmup_steps": 5}, **LATE),
     ],
 )
-def test_a_skipped_update_moves_neither_rate_nor_ramp_nor_thaw(config, waits):
+def test_a_skipped_update_moves_neither_rate_nor_ramp_nor_start(config, waits):
     run = Run(config)
     run.train(range(10), bad=BAD)
     assert_as_without_the_bad_batches(run)
@@ -156,3 +157,16 @@ def test_winding_forward_without_updates_is_reported():
         scheduler.step()
     scheduler.step(3)
     assert scheduler.last_epoch == 3
+
+
+@pytest.mark.parametrize("kind", ["adamw", "torch.optim.AdamW"])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_it_holds_with_a_closure_also_after_one_that_raised(kind, by_keyword, waits):
+    run = Run(recipe(optimizer_type=kind, **LATE))
+    for batch in range(10):
+        with pytest.raises(ZeroDivisionError):
+            run.optimizer.step(lambda: 1 / 0)
+        closure = functools.partial(backward, run.model, batch, math.nan if batch in BAD else 1.0)
+        run.optimizer.step(closure=closure) if by_keyword else run.optimizer.step(closure)
+        run.scheduler.step()
+    assert_as_without_the_bad_batches(run)

@@ -1,27 +1,53 @@
-"""A run's schedules as functions of the update: each lr group's curve, and the ramps."""
+"""A run's whole schedule as functions of the update: each lr group's curve, and the ramps."""
 
 from __future__ import annotations
 
+import bisect
 import copy
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from optim_factory.config import LRGroupConfig, SchedulerConfig
+from optim_factory.config.scheduler import check_order, percentage
 from optim_factory.config.values import under
 from optim_factory.errors import ConfigError
 from optim_factory.plan.records import BASE_GROUP
-from optim_factory.schedules.curves import Curve, full_curve
-from optim_factory.schedules.ramps import Ramp, ramps_of
+from optim_factory.schedules.curves import Curve
+from optim_factory.schedules.warmup import full_curve
+
+
+class Ramp(NamedTuple):
+    """A setting of the parameter groups, as a piecewise-linear function of the update."""
+
+    name: str
+    """A key, or an item of one: `momentum`, `betas.0`."""
+    updates: tuple[float, ...]
+    values: tuple[float, ...]
+    config_key: str
+    """Where the config has it, for errors."""
+
+    @property
+    def key(self) -> str:
+        return self.name.partition(".")[0]
+
+    def at(self, t: int) -> float:
+        """The first value holds before the first point, and the last after the last."""
+        after = bisect.bisect_right(self.updates, t)
+        if after in (0, len(self.updates)):
+            return self.values[max(0, after - 1)]
+        (t0, t1), (v0, v1) = self.updates[after - 1 : after + 1], self.values[after - 1 : after + 1]
+        return v0 + (v1 - v0) * ((t - t0) / (t1 - t0))
 
 
 class GroupSchedule(NamedTuple):
-    """What an lr group says about time. The default follows the run from start to end."""
+    """When an lr group trains, and its own curve. By default it follows the run's throughout."""
 
     start_step: int = 0
     stop_step: int | None = None
     scheduler: SchedulerConfig | None = None
     learning_rate: float = 0.0
-    """The rate that `min_lr` and `lr_start` refer to in its own `scheduler`."""
+    """The learning rate that `min_lr` and `lr_start` refer to in its own `scheduler`."""
 
     @classmethod
     def of(cls, group: LRGroupConfig, learning_rate: float) -> GroupSchedule:
@@ -51,8 +77,8 @@ class Track(NamedTuple):
     curve: Curve
 
 
-class Recipe:
-    """Checks the schedules against the horizon, and knows no optimizer.
+class RunSchedule:
+    """Pure functions of the update, checked against the total training steps.
 
     Attributes:
         groups: Every lr group, in the config's order.
@@ -69,32 +95,24 @@ class Recipe:
     ) -> None:
         self.config, self.learning_rate = config, learning_rate
         self.groups, self.kept_warmups = dict(groups or {}), dict(kept_warmups or {})
-        self.holds_on_skip: bool = config.hold_on_skip
         with under("scheduler"):
             self.tracks = {BASE_GROUP: self._track(BASE_GROUP, 0, config, learning_rate)}
-        self._ramps = {BASE_GROUP: ramps_of(config, "scheduler")}
+        self._ramps = {BASE_GROUP: _ramps_of(config, "scheduler")}
         for index, (name, group) in enumerate(self.groups.items()):
             self._add(name, group, _key_of(index))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self.config, self.learning_rate, self.groups, self.kept_warmups)
 
     def schedule_of(self, group: str) -> GroupSchedule:
         return self.groups.get(group, GroupSchedule())
 
     def multiplier(self, t: int, group: str = BASE_GROUP) -> float:
-        """The factor on a group's rate at update t: 0 where it waits or has stopped."""
+        """The factor on a group's learning rate at update t: 0 while the group is inactive."""
         if group in self.groups and not self.groups[group].is_active(t):
             return 0.0
-        start, _, curve = self.tracks.get(group, self.tracks[BASE_GROUP])
+        start, _, curve = self.track_of(group)
         return curve(t - start)
 
-    def is_warming_up(self, t: int, group: str) -> bool:
-        start, section, _ = self.tracks.get(group, self.tracks[BASE_GROUP])
-        return t - start < section.warmup_length()
-
-    def peak_scale(self, group: str) -> float:
-        return self.tracks.get(group, self.tracks[BASE_GROUP]).section.peak_scale
+    def track_of(self, group: str) -> Track:
+        return self.tracks.get(group, self.tracks[BASE_GROUP])
 
     def ends_before(self, length: float, groups: Iterable[str]) -> bool:
         """Whether a run of so many updates would end with a learning rate of 0 in all groups."""
@@ -104,27 +122,27 @@ class Recipe:
         return not any(self.multiplier(horizon, group) for group in groups)
 
     def ramps(self, group: str) -> dict[str, Ramp]:
-        """The run's ramps, and over them the group's own."""
+        """The ramps that apply to a group. Its own replace the run's of the same name."""
         return self._ramps[BASE_GROUP] | self.own_ramps(group)
 
     def own_ramps(self, group: str) -> dict[str, Ramp]:
         return {} if group == BASE_GROUP else self._ramps.get(group, {})
 
     def all_ramps(self) -> Iterator[tuple[str, Ramp]]:
-        """Each ramp, after the group whose section has it."""
+        """Each ramp, with the name of the group whose section has it."""
         return ((group, ramp) for group, own in self._ramps.items() for ramp in own.values())
 
     @property
     def is_one_curve(self) -> bool:
-        """Whether one multiplier on every rate is all that it does."""
+        """Whether there are no ramps, and all groups share one multiplier."""
         return not any(self.all_ramps()) and all(each.is_plain for each in self.groups.values())
 
-    def key_on_the_runs_count(self) -> str | None:
-        """A key that means nothing where something else counts the run's updates."""
+    def key_that_counts_the_run(self) -> str | None:
+        """A config key that needs the whole run's update count, if the schedule has one."""
         for index, group in enumerate(self.groups.values()):
             if group.is_staged:
                 return f"{_key_of(index)}.{'start_step' if group.start_step else 'stop_step'}"
-        return "scheduler.hold_on_skip" if self.holds_on_skip else None
+        return "scheduler.hold_on_skip" if self.config.hold_on_skip else None
 
     def _add(self, name: str, group: GroupSchedule, key: str) -> None:
         start, horizon = group.start_step, self.config.num_training_steps
@@ -140,7 +158,7 @@ class Recipe:
             with under(f"{key}.scheduler"):
                 section = self._own_section(group.scheduler, left)
                 self.tracks[name] = self._track(name, start, section, group.learning_rate)
-            self._ramps[name] = ramps_of(section, f"{key}.scheduler", start)
+            self._ramps[name] = _ramps_of(section, f"{key}.scheduler", start)
         elif start:
             with under("scheduler"):
                 section = self._inherited_section(start, left)
@@ -151,7 +169,7 @@ class Recipe:
             fix = "Use it in the top `scheduler` section, or give the group another type."
             problem = "only the run's schedule is given a metric"
             raise ConfigError(problem, fix=fix, key="scheduler_type", value=given.scheduler_type)
-        if given.hold_on_skip and not self.holds_on_skip:
+        if given.hold_on_skip and not self.config.hold_on_skip:
             problem, fix = "all groups share one count", "Move it to the top `scheduler` section."
             raise ConfigError(problem, fix=fix, key="hold_on_skip", value=True)
         section = copy.copy(given)
@@ -159,7 +177,7 @@ class Recipe:
         return section
 
     def _inherited_section(self, start: int, updates_left: int | None) -> SchedulerConfig:
-        """The run's section on a late group's count. The updates that it fixes stay in place."""
+        """The run's section, restarted for a late group. The decay keeps its place in the run."""
         section: Any = copy.copy(self.config)
         section.num_training_steps = updates_left
         if (end := getattr(section, "decay_end_step", None)) is not None:
@@ -185,3 +203,26 @@ class Recipe:
 
 def _key_of(index: int) -> str:
     return f"optimizer.lr_groups[{index}]"
+
+
+def _ramps_of(section: SchedulerConfig, section_key: str, start: int = 0) -> dict[str, Ramp]:
+    """A section's ramps in the run's updates. The section counts from update `start`."""
+    ramps = {}
+    for name, points in (section.ramps or {}).items():
+        with under(section_key):
+            updates = tuple(start + _update_of(place, section) for place, _ in points)
+        key = f"{section_key}.ramps.{name}"
+        if not _is_open_ended(section, start):
+            check_order(key, points, updates)
+        ramps[name] = Ramp(name, updates, tuple(value for _, value in points), key)
+    return ramps
+
+
+def _update_of(place: int | str, section: SchedulerConfig) -> float:
+    share = percentage(place)
+    return float(place) if share is None else section.horizon() * share / 100
+
+
+def _is_open_ended(section: SchedulerConfig, start: int) -> bool:
+    """The `check` command uses `sys.maxsize` for a length that the trainer will give."""
+    return section.num_training_steps == sys.maxsize - start
