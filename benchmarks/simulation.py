@@ -73,13 +73,13 @@ MODELS = {
 
 def plan(model, size, shards):
     """All that one rank does at its first step: layouts, owners, and its own routes."""
-    layouts, recipe = Layouts(size), NewtonSchulz.of(5, "default", "gram", None)
+    layouts, ns = Layouts(size), NewtonSchulz.of(5, "default", "gram", None)
     mesh = tuple(range(size)), (size // shards, shards), (None, (0, 1))
     params = {
         f"{layer}.{index}": Matrices(
             shape,
             MatrixView(1, stacked=True) if len(shape) == 3 else MatrixView(),
-            recipe,
+            ns,
             layouts.on_mesh(shape, *mesh),
         )
         for layer in range(model.layers)
@@ -109,7 +109,7 @@ def bucket_seconds(round, shifts, itemsize, rates):
 
 
 def muon_seconds(exchange, size, rates):
-    """Plays `MatrixStep.run`: a bucket starts once every rank and the wire are ready."""
+    """Plays the matrix path: a bucket starts once every rank and the wire are ready."""
     clocks, wire = [0.0] * size, 0.0
 
     def compute(tasks, not_before=0.0):

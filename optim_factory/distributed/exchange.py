@@ -40,7 +40,7 @@ class Packing:
             self.splits[peer] += part.numel
             packed += part.numel
 
-    def places(self) -> Iterator[tuple[Transfer, Tensor]]:
+    def views(self) -> Iterator[tuple[Transfer, Tensor]]:
         """Each transfer's view of a buffer on the meta device."""
         buffer = torch.empty(sum(self.splits), device="meta")
         for transfer, offset in zip(self.transfers, self._offsets, strict=True):
@@ -51,6 +51,7 @@ class Packing:
 class Route(NamedTuple):
     """What one bucket carries for this rank. It is the same at every step."""
 
+    ranks: RankGroup
     send: Packing
     receive: Packing
     dtype: torch.dtype
@@ -85,17 +86,18 @@ def routes(round: Round, ranks: RankGroup, cap: int) -> tuple[Route, list[Route]
         return Packing(transfers, ranks)
 
     own_row = range(1)
-    return Route(as_holder(own_row), as_owner(own_row), round.inbound, sharded), [
-        Route(as_owner(shifts), as_holder(shifts), round.outbound, sharded or shifts != own_row)
-        for shifts in round.waves(cap)
+    inbound = Route(ranks, as_holder(own_row), as_owner(own_row), round.inbound, sharded)
+    return inbound, [
+        Route(ranks, as_owner(each), as_holder(each), round.outbound, sharded or each != own_row)
+        for each in round.waves(cap)
     ]
 
 
 class Bucket:
     """A route's buffers for one step: fill `outgoing`, `start`, then read `incoming`."""
 
-    def __init__(self, route: Route, ranks: RankGroup, device: torch.device) -> None:
-        self._route, self._ranks, self._device = route, ranks, device
+    def __init__(self, route: Route, device: torch.device) -> None:
+        self._route, self._device = route, device
         self._buffer = torch.empty(sum(route.send.splits), dtype=route.dtype, device=device)
         self._work: dist.Work | None = None
 
@@ -106,7 +108,7 @@ class Bucket:
     def start(self) -> Bucket:
         route = self._route
         if route.remote:
-            sent = self._buffer.to(self._ranks.device)
+            sent = self._buffer.to(route.ranks.device)
             self._buffer = sent.new_empty(sum(route.receive.splits))
             # Only bits move, so they go as dtypes that gloo, NCCL and HCCL all have.
             wire = torch.float16 if route.dtype.itemsize == 2 else torch.float32
@@ -116,7 +118,7 @@ class Bucket:
                 sent.view(wire),
                 [split * words for split in route.receive.splits],
                 [split * words for split in route.send.splits],
-                group=self._ranks.group,
+                group=route.ranks.group,
                 async_op=True,
             )
         return self

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -99,6 +99,10 @@ class Layout:
         """The dimensions along which the shards differ."""
         spans = enumerate(zip(*self.boxes, strict=True))
         return frozenset(dim for dim, each in spans if len(set(each)) > 1)
+
+    def cuts_any(self, dims: Iterable[int]) -> bool:
+        """Whether a sum along `dims` spans more than one shard."""
+        return not self.cut_dims.isdisjoint(dims)
 
 
 class FlatShards(NamedTuple):

@@ -24,7 +24,7 @@ class Matrices(NamedTuple):
 
     shape: tuple[int, ...]
     view: MatrixView
-    recipe: NewtonSchulz
+    ns: NewtonSchulz
     layout: Layout | None
     is_orthogonal: bool = True
     """Whether the update is Newton-Schulz's result, which can return in that dtype."""
@@ -105,17 +105,17 @@ def plan_exchange(params: Mapping[str, Matrices], backend: Backend) -> ExchangeP
     exchange = ExchangePlan(cap=backend.batch_bytes)
     parts_of = functools.cache(_parts)  # Layers repeat.
     by_grid: dict[tuple[Grid, torch.dtype], list[Task]] = defaultdict(list)
-    for name, (shape, view, recipe, layout, is_orthogonal) in params.items():
+    for name, (shape, view, ns, layout, is_orthogonal) in params.items():
         blocks = cut_blocks(name, shape, view, layout, exchange.cap // 4)
         if layout is None:
             exchange.private += blocks
             continue
         for block in blocks:
-            dtype = backend.ns_dtype(recipe, block.rows, block.cols)
-            cost = block.count * multiply_adds(recipe, block.rows, block.cols, dtype)
-            dtype = dtype if is_orthogonal else direction_dtype(recipe)
+            dtype = backend.ns_dtype(ns, block.rows, block.cols)
+            cost = block.count * multiply_adds(ns, block.rows, block.cols, dtype)
+            dtype = dtype if is_orthogonal else direction_dtype(ns)
             task = Task(block, parts_of(layout, block.box), cost, dtype)
-            by_grid[layout.grid, direction_dtype(recipe)].append(task)
+            by_grid[layout.grid, direction_dtype(ns)].append(task)
     for (grid, inbound), tasks in by_grid.items():
         resident, moving = _assign(tasks, grid, lambda task: params[task.block.name].view.stacked)
         exchange.resident += resident

@@ -1,20 +1,17 @@
-"""The built-in rules as the engine hands them to a back end."""
+"""The built-in rules as the optimizer hands them to a back end."""
 
 import torch
 
 from optim_factory import load_config
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.step.jobs import Stepper
+from optim_factory.optimizer.step.group_step import make_update
 from optim_factory.registry import OPTIMIZERS
 
 
 def update_of(name, lr, weight_decay, cautious=False, **keys):
     config = load_config({"optimizer_type": name, "weight_decay": weight_decay, **keys}).optimizer
-    group, options = (
-        {"lr": lr, "weight_decay": weight_decay},
-        Options(cautious_weight_decay=cautious),
-    )
-    return Stepper(OPTIMIZERS.rule(name)(config), 0, group, torch.device("cpu"), options).update
+    rule, group = OPTIMIZERS.rule(name)(config), {"lr": lr, "weight_decay": weight_decay}
+    return make_update(rule, group, torch.device("cpu"), Options(cautious_weight_decay=cautious))
 
 
 def adam(lr, beta1, beta2, eps, weight_decay, name="adamw", **keys):

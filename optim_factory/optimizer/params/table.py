@@ -98,9 +98,12 @@ class ParamTable:
         self.dtypes = {param.dtype for param in self._tensors}
         self.has_complex = any(dtype.is_complex for dtype in self.dtypes)
         self.ranks = RankGroup(group, self.home) if group else None
-        self.stages = RankGroup(wrapping.norm_group, self.home) if wrapping.norm_group else None
-        self.ranks_in_stage = _shared_ranks(group, wrapping.norm_group)
-        """How many ranks of `stages` step together with this one, and so know the same norm."""
+        """The ranks that step these same parameters."""
+        self.norm_group = RankGroup(wrapping.norm_group, self.home) if wrapping.norm_group else None
+        """The ranks that hold other parameters, and share only the gradient norm and the skip."""
+        self.norm_copies = _shared_ranks(group, wrapping.norm_group)
+        """How many ranks of `norm_group` are among `ranks`, and so contribute the same norm."""
+        self.stages, self.ranks_in_stage = self.norm_group, self.norm_copies
         self.assumed_replicas = [
             i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
         ]

@@ -1,1 +1,3 @@
-"""The update of the weights: the elementwise, LAMB and matrix paths."""
+"""Updates the weights. `updater` checks a step, then gives each parameter group to one of three
+paths: `elementwise`, `lamb` or `matrix`.
+"""

@@ -1,6 +1,6 @@
-"""Steps the rules that have no fused kernel: their passes, their sums, then their direction.
+"""The elementwise path: a fused kernel, or else the rule's own `passes` and `direction`.
 
-A rule cannot tell the shards of a parameter from the pieces into which a large shard is cut here.
+A large shard is given to the rule in chunks. To the rule, a chunk is just a smaller shard.
 """
 
 from __future__ import annotations
@@ -16,126 +16,128 @@ from optim_factory._compat import local
 from optim_factory.distributed import boxes
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
-from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.state.specs import State, reduced_dims
-from optim_factory.optimizer.step.jobs import Job, Jobs, Stepper
-from optim_factory.optimizer.step.stats import Meter
-from optim_factory.rules.base import Axes, ParamView
+from optim_factory.optimizer.step.context import StepContext
+from optim_factory.optimizer.step.group_step import GroupStep
+from optim_factory.rules.base import Axes, ParamView, keep_assignments
 from optim_kernels.ops.chunks import chunks_of
-from optim_kernels.ops.operands import Index, ParamShard, StepDecision
+from optim_kernels.ops.operands import Index, ParamShard
 from optim_kernels.ops.precision import Fp32View, wide_sum
 
 T = TypeVar("T")
 
 
-class Reduced(NamedTuple):
+def run_fused(steps: Sequence[GroupStep], context: StepContext) -> None:
+    for step in (step.without_empty(context.table) for step in steps):
+        for batch in context.batches(step.shards, step.indices, step.backend.batch_bytes):
+            step.backend.update(step.update, step.shards.select(batch), step.decision)
+
+
+def run_unfused(steps: Sequence[GroupStep], context: StepContext) -> None:
+    """Each pass runs over all parameters, so that one all-reduce completes all of its sums."""
+    for step in (step for step in steps if step.indices):
+        step.backend.ran[step.update.name, "portable"] += len(step.indices)
+    params = [param for step in steps for param in _param_steps(step, context)]
+    for index in range(max((len(param.passes) for param in params), default=0)):
+        sums = [(param, param.run_pass(index)) for param in params if index < len(param.passes)]
+        if ranks := context.table.ranks:
+            _add_up_over_ranks([(param.info, each) for param, each in sums], ranks)
+        for param, each in sums:
+            param.sums |= each
+    for param in params:
+        param.descend(context)
+
+
+def _param_steps(step: GroupStep, context: StepContext) -> Iterator[_ParamStep]:
+    """A sharded parameter without a gradient joins the passes too, with no rows.
+
+    So ranks that disagree on which gradients exist do not hang, and can report it.
+    """
+    table, shards = context.table, dict(zip(step.indices, step.shards, strict=True))
+    for index in table.by_group[step.index, step.device] if table.ranks else shards:
+        info = table.params[index]
+        state, is_sharded = context.state[info.param], info.layout and info.layout.cut_dims
+        if index in shards or (is_sharded and "step" in state and step.rule.passes()):
+            yield _ParamStep(step, info, state, shards.get(index))
+
+
+class _Reduced(NamedTuple):
     """This rank's part of a tensor that has size 1 along `dims` of the parameter."""
 
     tensor: Tensor
     dims: tuple[int, ...]
 
     def part(self, index: Index | None) -> Tensor:
-        """What belongs to one piece of the parameter."""
+        """The values that belong to the chunk at `index`."""
         if index is None or not self.tensor.ndim:
             return self.tensor
         return self.tensor[tuple(slice(None) if d in self.dims else s for d, s in enumerate(index))]
 
     def ends_with(self, index: Index | None, shape: torch.Size) -> bool:
-        """Whether no later piece shares that part."""
+        """Whether the chunk at `index` is the last one that uses its values."""
         return all(s.stop == shape[d] for d, s in enumerate(index or ()) if d in self.dims)
 
 
-def run(
-    jobs: Mapping[Stepper, Jobs],
-    state: Mapping[Tensor, State],
-    table: ParamTable,
-    decisions: Mapping[Stepper, StepDecision],
-    meter: Meter,
-) -> None:
-    steps: list[_ParamStep] = []
-    for stepper in jobs:
-        own = jobs[stepper].each(table)
-        backend, decision = table.backend(stepper.device), decisions[stepper]
-        backend.ran.update({(stepper.update.name, "portable"): len(own)} if own else {})
-        steps += (
-            _ParamStep(info, shard, stepper, state[info.param], decision, backend.chunk_elements)
-            for info, shard in (_with_absent(own, stepper, state, table) if table.ranks else own)
-        )
-    for index in range(max((len(step.passes) for step in steps), default=0)):
-        sums = [(step, step.run_pass(index)) for step in steps if index < len(step.passes)]
-        if table.ranks:
-            _add_up_over_ranks([(step.info, each) for step, each in sums], table.ranks)
-        for step, each in sums:
-            step.sums |= each
-    for step in steps:
-        step.descend(meter)
-
-
 class _ParamStep:
+    """Calls a rule on each chunk of one parameter. `shard` is None if it has no gradient."""
+
     def __init__(
-        self,
-        info: ParamInfo,
-        shard: ParamShard,
-        stepper: Stepper,
-        state: State,
-        decision: StepDecision,
-        limit: int,
+        self, step: GroupStep, info: ParamInfo, state: State, shard: ParamShard | None
     ) -> None:
-        self.info, self._stepper, self._decision = info, stepper, decision
-        self.passes = stepper.rule.passes()
-        self.sums: dict[str, Reduced] = {}
-        self._is_absent = shard.step is not local(state["step"])
-        self._pieces = (
-            [((slice(0, 0),), shard)] if self._is_absent else list(chunks_of(shard, limit))
-        )
-        self._shape = shard.weight.shape
-        self._dtype = torch.promote_types(shard.weight.dtype, torch.float32)
-        self._names, reduced = stepper.state_names(info.shape)
+        self.info, self._step, self._shard = info, step, shard
+        self.passes = step.rule.passes()
+        self.sums: dict[str, _Reduced] = {}
+        self._dtype = torch.promote_types(info.param.dtype.to_real(), torch.float32)
+        self._moment_names, reduced = step.state_names(info.shape)
         self._reduced = {
-            name: Reduced(local(state[name]), reduced_dims(axes, len(info.shape)))
+            name: _Reduced(local(state[name]), reduced_dims(axes, len(info.shape)))
             for name, axes in reduced.items()
         }
+        if shard is not None:
+            self._chunks = list(chunks_of(shard, step.backend.chunk_elements))
+        else:
+            nothing, count = local(info.param)[:0], torch.ones_like(state["step"])
+            moments = tuple(local(state[name])[:0] for name in self._moment_names)
+            self._chunks = [((slice(0, 0),), ParamShard(nothing, nothing, count, moments))]
 
-    def run_pass(self, index: int) -> dict[str, Reduced]:
-        """This rank's share of the sums that the pass asks for."""
-        sums: dict[str, Reduced] = {}
-        for place, piece in self._pieces:
-            view = Fp32View(piece, self._decision)
-            add = functools.partial(self._add, sums, place, view.shape)
-            self._call(self.passes[index], place, view, add)
+    def run_pass(self, number: int) -> dict[str, _Reduced]:
+        """Returns this rank's share of the sums that the pass asks for."""
+        sums: dict[str, _Reduced] = {}
+        for index, chunk in self._chunks:
+            view = Fp32View(chunk, self._step.decision)
+            add_up = functools.partial(self._add_up, sums, index, view.shape)
+            self._call(self.passes[number], index, view, add_up)
             view.store_moments()
         return sums
 
-    def descend(self, meter: Meter) -> None:
-        if self._is_absent:
-            return
-        update = self._stepper.update
-        for place, piece in self._pieces:
-            with meter.watching([piece]):
-                view, direction = Fp32View(piece, self._decision), self._stepper.rule.direction
-                with update.averaging([view]):
-                    update.descend(view, self._call(direction, place, view, None))
+    def descend(self, context: StepContext) -> None:
+        step = self._step
+        for index, chunk in self._chunks if self._shard is not None else ():
+            with context.measuring([chunk]):
+                view = Fp32View(chunk, step.decision)
+                with step.update.averaging([view]):
+                    step.update.descend(view, self._call(step.rule.direction, index, view, None))
                 view.store()
 
     def _call(
-        self, formula: Callable[[ParamView], T], place: Index | None, view: Fp32View, add: Any
+        self, formula: Callable[[ParamView], T], index: Index | None, view: Fp32View, add_up: Any
     ) -> T:
-        state = dict(zip(self._names, view.moments, strict=True))
-        state |= {name: each.part(place).clone() for name, each in self._reduced.items()}
-        sums = {name: each.part(place).to(self._dtype) for name, each in self.sums.items()}
-        p = ParamView(view, state, self.info.shape, self._stepper.update.lr, sums, add)
+        state = dict(zip(self._moment_names, view.moments, strict=True))
+        state |= {name: each.part(index).clone() for name, each in self._reduced.items()}
+        sums = {name: each.part(index).to(self._dtype) for name, each in self.sums.items()}
+        p = ParamView(view, state, self.info.shape, self._step.update.lr, sums, add_up)
         result = formula(p)
-        p._keep_assignments()
-        # State that pieces share must advance once, so only the last piece's copy is stored.
+        keep_assignments(p)
+        # State that chunks share must advance once, so only the last chunk's copy is stored.
         for name, each in self._reduced.items():
-            if not self._is_absent and each.ends_with(place, self._shape):
-                self._decision.write(each.part(place), state[name])
+            if self._shard is not None and each.ends_with(index, self._shard.weight.shape):
+                self._step.decision.write(each.part(index), state[name])
         return result
 
-    def _add(
+    def _add_up(
         self,
-        sums: dict[str, Reduced],
-        place: Index | None,
+        sums: dict[str, _Reduced],
+        index: Index | None,
         shape: torch.Size,
         name: str,
         terms: Tensor,
@@ -147,44 +149,24 @@ class _ParamStep:
         part = wide_sum(terms.expand(shape), dims)
         if name not in sums:
             held = boxes.extents(boxes.collapsed(self.info.box, dims))
-            sums[name] = Reduced(part.new_zeros(() if axes is None else held), dims)
-        sums[name].part(place).add_(part)
-
-
-def _with_absent(
-    jobs: Sequence[Job], stepper: Stepper, state: Mapping[Tensor, State], table: ParamTable
-) -> Iterator[Job]:
-    """Adds zero rows of each sharded parameter that has no gradient.
-
-    If ranks disagree on which gradients exist, their all-reduces still match, and they live to
-    report it.
-    """
-    shards = {info.name: shard for info, shard in jobs}
-    for info in (table.params[place] for place in table.by_group[stepper.index, stepper.device]):
-        held = state[info.param]
-        if info.name in shards:
-            yield info, shards[info.name]
-        elif info.layout and info.layout.cut_dims and "step" in held and stepper.rule.passes():
-            nothing = local(info.param)[:0]
-            moments = tuple(local(held[name])[:0] for name in stepper.state_names(info.shape)[0])
-            yield info, ParamShard(nothing, nothing, torch.ones_like(held["step"]), moments)
+            sums[name] = _Reduced(part.new_zeros(() if axes is None else held), dims)
+        sums[name].part(index).add_(part)
 
 
 def _add_up_over_ranks(
-    sums: Sequence[tuple[ParamInfo, Mapping[str, Reduced]]], ranks: RankGroup
+    sums: Sequence[tuple[ParamInfo, Mapping[str, _Reduced]]], ranks: RankGroup
 ) -> None:
-    """Completes, in one all-reduce, the sums that run across a cut. One replica contributes."""
+    """One all-reduce completes the sums that span shards. Only the first replica contributes."""
     wholes, parts = [], []
     for info, named in sums:
         for part, dims in named.values():
-            if info.layout is None or info.layout.cut_dims.isdisjoint(dims):
-                continue
-            box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
-            held = boxes.slices(boxes.collapsed(info.box, dims), box)
-            wholes.append(whole := part.new_zeros(boxes.extents(box)))
-            if info.is_first_replica(ranks.rank):
-                whole[held] = part
-            parts.append((part, held))
+            if info.layout and info.layout.cuts_any(dims):
+                box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
+                held = boxes.slices(boxes.collapsed(info.box, dims), box)
+                wholes.append(whole := part.new_zeros(boxes.extents(box)))
+                if info.is_first_replica(ranks.rank):
+                    whole[held] = part
+                parts.append((part, held))
     if wholes:
         for total, (part, held) in zip(ranks.totals(wholes), parts, strict=True):
             part.copy_(total[held].view(part.shape))

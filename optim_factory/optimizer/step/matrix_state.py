@@ -1,4 +1,4 @@
-"""The state that a matrix rule's `transform` works on, brought to the owners and back."""
+"""The state by row or by column that a matrix rule's `transform` needs on a matrix's owner."""
 
 from __future__ import annotations
 
@@ -19,14 +19,20 @@ from optim_factory.optimizer.state.specs import State
 from optim_kernels.ops.operands import StepDecision
 
 
-class SmallTensor(NamedTuple):
+class ReducedState(NamedTuple):
     """One parameter's state of one name, which has size 1 along `dims`."""
 
     info: ParamInfo
     name: str
     dims: tuple[int, ...]
-    travels: bool
-    """False only where each part is held by one rank, which also owns its matrices."""
+    matrices_travel: bool
+    """Whether any of the parameter's matrices goes through the exchange."""
+
+    @property
+    def travels(self) -> bool:
+        """False only where each part is held by one rank, which also owns its matrices."""
+        layout = self.info.layout
+        return self.matrices_travel or (layout is not None and layout.cuts_any(self.dims))
 
     @property
     def held(self) -> Box:
@@ -34,7 +40,7 @@ class SmallTensor(NamedTuple):
 
     @property
     def box(self) -> Box:
-        """What this rank works on: all of it if it travels."""
+        """The part that this rank works on: the whole tensor, if it travels."""
         whole = boxes.collapsed(boxes.whole(self.info.shape), self.dims)
         return whole if self.travels else self.held
 
@@ -43,19 +49,22 @@ class SmallTensor(NamedTuple):
         return is_first_part and self.info.is_first_replica(rank)
 
 
-class MatrixState:
-    """Copies for one step. They are small, so they travel whole: one all-reduce each way."""
+class TransformState:
+    """Copies of the state for one step. It is small, so one all-reduce each way moves it all."""
 
     def __init__(
-        self, tensors: Sequence[SmallTensor], state: Mapping[Tensor, State], ranks: RankGroup | None
+        self,
+        tensors: Sequence[ReducedState],
+        state: Mapping[Tensor, State],
+        ranks: RankGroup | None,
     ) -> None:
         self._ranks = ranks
         self._tensors = [each for each in tensors if each.name in state[each.info.param]]
         self._stored = [local(state[each.info.param][each.name]) for each in self._tensors]
-        self._places: dict[str, list[int]] = {}
+        self._by_param: dict[str, list[int]] = {}
         self._before, self._after = [], []
-        for place, (each, stored) in enumerate(zip(self._tensors, self._stored, strict=True)):
-            self._places.setdefault(each.info.name, []).append(place)
+        for i, (each, stored) in enumerate(zip(self._tensors, self._stored, strict=True)):
+            self._by_param.setdefault(each.info.name, []).append(i)
             self._after.append(stored.new_zeros(boxes.extents(each.box)))
             self._before.append(torch.zeros_like(self._after[-1]) if each.travels else stored)
             if each.travels and ranks and each.is_first_holder(ranks.rank):
@@ -67,11 +76,11 @@ class MatrixState:
         """By name, the state of these matrices: (count, out or 1, in or 1), to change in place."""
         parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for block in blocks:
-            for place in self._places.get(block.name, ()):
-                each = self._tensors[place]
+            for i in self._by_param.get(block.name, ()):
+                each = self._tensors[i]
                 index = boxes.slices(boxes.collapsed(block.box, each.dims), each.box)
                 before, after = (
-                    side[place][index].movedim(block.out_dim, int(block.stacked))
+                    side[i][index].movedim(block.out_dim, int(block.stacked))
                     for side in (self._before, self._after)
                 )
                 shape = block.count, before.shape[block.stacked], -1
@@ -92,8 +101,8 @@ class MatrixState:
 
     def _share(self, side: list[Tensor]) -> None:
         """Each element is zero on all ranks but one, so the sum is exact."""
-        places = [place for place, each in enumerate(self._tensors) if each.travels]
-        if places and self._ranks:
-            totals = self._ranks.totals([side[place] for place in places])
-            for place, total in zip(places, totals, strict=True):
-                side[place] = total
+        travelling = [i for i, each in enumerate(self._tensors) if each.travels]
+        if travelling and self._ranks:
+            totals = self._ranks.totals([side[i] for i in travelling])
+            for i, total in zip(travelling, totals, strict=True):
+                side[i] = total

@@ -1,0 +1,235 @@
+"""One parameter group's part in a step: its rule, its settings, and the tensors to update."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory._compat import all_local, local
+from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.param import NARROW, ParamInfo
+from optim_factory.optimizer.params.storage import check_state
+from optim_factory.optimizer.params.table import Group, ParamTable, real
+from optim_factory.optimizer.state.int8 import scales_of
+from optim_factory.optimizer.state.specs import State, average_decay, declared_state
+from optim_factory.optimizer.state.store import StateStore
+from optim_factory.rules.base import Axes, ParamView, Rule, fused_kernel, keep_assignments
+from optim_kernels.backends.addresses import invalid_steps
+from optim_kernels.backends.metadata import read
+from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.columns import ABSENT, USABLE, Described
+from optim_kernels.ops.lists import pick, where_none, without
+from optim_kernels.ops.operands import ParamShard, StepDecision
+from optim_kernels.ops.precision import Fp32View
+from optim_kernels.ops.shards import Shards, moments_by_place, transposed
+from optim_kernels.ops.updates import Scalar, Update
+
+Shape = tuple[int, ...]
+
+_OPTIONAL = USABLE | {ABSENT}
+
+
+class StateNames(NamedTuple):
+    moments: tuple[str, ...]
+    """The state that is shaped like the parameter, in the order in which kernels take it."""
+    reduced: dict[str, Axes]
+    """The state that is kept by row, by column or as a scalar, with the axes that each keeps."""
+
+
+@dataclass(eq=False)
+class GroupStep:
+    """The parameters of one group that lie on one device and have a gradient.
+
+    Attributes:
+        index: The group's position in `param_groups`.
+        state_names: The names of the state of a parameter with the given shape.
+        indices: The parameters' positions in the table.
+        shards: This rank's part of each parameter, with its gradient and its state.
+        decision: The factor on the gradients and the skip flag. `decide` sets it.
+    """
+
+    index: int
+    device: torch.device
+    backend: Backend
+    rule: Rule
+    update: Update
+    state_names: Callable[[Shape], StateNames]
+    maximizes: bool
+    indices: Sequence[int]
+    shards: Shards
+    decision: StepDecision = StepDecision()  # noqa: RUF009
+
+    def decide(self, decision: StepDecision) -> None:
+        """Moves the clipper's decision to this device. `maximize` negates the gradients' factor."""
+        scale, skip = (None if scalar is None else scalar.to(self.device) for scalar in decision)
+        if self.maximizes:
+            minus = torch.full((), -1.0, dtype=torch.float32, device=self.device)
+            scale = minus if scale is None else -scale
+        self.decision = StepDecision(scale, skip)
+
+    def without_empty(self, table: ParamTable) -> GroupStep:
+        """Leaves out the parameters of which this rank holds no element."""
+        if not table.empty or table.empty.isdisjoint(self.indices):
+            return self
+        kept = [i for i, index in enumerate(self.indices) if index not in table.empty]
+        return replace(self, indices=pick(self.indices, kept), shards=self.shards.select(kept))
+
+    def shard_updates(self, table: ParamTable) -> list[Update]:
+        """The `Update` of each shard. A rule that is not fused sees its whole parameter's shape."""
+        if self.update.fused:
+            return [self.update] * len(self.indices)
+
+        @functools.cache
+        def update_for(shape: Shape) -> Update:
+            arguments = self.rule, self.state_names, self.update.lr, shape
+            return self.update._replace(direction=functools.partial(_direction, *arguments))
+
+        return [update_for(table.params[index].shape) for index in self.indices]
+
+
+def group_steps(
+    table: ParamTable,
+    groups: Sequence[Group],
+    rules: Sequence[Rule],
+    grads: Sequence[Any],
+    store: StateStore,
+    options: Options,
+) -> list[GroupStep]:
+    """Collects and checks the tensors of every group. Missing state raises a KeyError."""
+    weights, states, absent = table.weights(), table.states(store.held), where_none(grads)
+    has_masters, found = not table.dtypes.isdisjoint(NARROW), []
+    for (index, device), members in table.by_group.items():
+        rule, group, indices = rules[index], groups[index], without(members, absent)
+        update, own = make_update(rule, group, device, options), pick(states, indices)
+        state_names = _state_names(rule, options)
+        if update.fused:  # A fused rule has the same state for every shape.
+            names = [state_names(()).moments] * len(indices)
+            moments = tuple(list(map(itemgetter(n), own)) for n in names[0]) if indices else ()
+        else:
+            names = [state_names(table.params[i].shape).moments for i in indices]
+            moments = moments_by_place(map(pick, own, names))  # type: ignore[arg-type]
+        shards = Shards(
+            pick(weights, indices),
+            pick(grads, indices),
+            list(map(itemgetter("step"), own)),
+            moments,
+            [s.get("remainder", s.get("master")) for s in own] if has_masters else None,
+            pick(store.noises, indices) if store.noises else None,
+            transposed(map(scales_of, own, names)) if store.has_int8 else (),
+        )
+        shards = _local_and_real(shards, table)
+        suspects: Iterable[int] = range(len(indices))
+        if update.fused:
+            shards, suspects = _screened(shards, device)
+        for i in suspects:
+            info = table.params[indices[i]]
+            _check(info, shards[i], own[i], state_names(info.shape).reduced)
+        maximizes = bool(group.get("maximize")) and not hasattr(rule.config, "maximize")
+        backend = table.backend(device)
+        found.append(
+            GroupStep(index, device, backend, rule, update, state_names, maximizes, indices, shards)
+        )
+    return found
+
+
+def make_update(rule: Rule, group: Group, device: torch.device, options: Options) -> Update:
+    """A group's rule and settings, as the kernels take them."""
+    fused, lr = fused_kernel(rule), group["lr"]
+    # Reading a learning rate that is on an accelerator would wait for that device.
+    stays_tensor = isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type)
+    lr = lr.to(device, torch.float32).reshape(()) if stays_tensor else float(lr)
+    return Update(
+        type(fused).__name__.lower() if fused else rule.name,
+        functools.partial(_direction, rule, _state_names(rule, options), lr, None),
+        lr,
+        group.get("weight_decay", 0.0) if rule.decoupled_decay else 0.0,
+        options.cautious_weight_decay,
+        average_decay(rule, options),
+        fused,
+        options.weight_average is None or options.weight_average.warmup,
+    )
+
+
+def _state_names(rule: Rule, options: Options) -> Callable[[Shape], StateNames]:
+    known: dict[Shape, StateNames] = {}
+
+    def state_names(shape: Shape) -> StateNames:
+        if shape not in known:
+            specs = declared_state(rule, shape, options)
+            known[shape] = StateNames(
+                tuple(name for name, spec in specs.items() if spec.axes is None),
+                {name: spec.axes for name, spec in specs.items() if spec.axes is not None},
+            )
+        return known[shape]
+
+    return state_names
+
+
+def _direction(
+    rule: Rule,
+    state_names: Callable[[Shape], StateNames],
+    lr: Scalar,
+    shape: Shape | None,
+    view: Fp32View,
+) -> Tensor:
+    shape = tuple(view.grad.shape) if shape is None else shape
+    state = dict(zip(state_names(shape).moments, view.moments, strict=False))
+    direction = rule.direction(p := ParamView(view, state, shape, lr, {}))
+    keep_assignments(p)
+    return direction
+
+
+def _local_and_real(shards: Shards, table: ParamTable) -> Shards:
+    """Unwraps DTensor state, and views complex tensors as pairs of real numbers."""
+    if table.has_dtensors:
+        shards = shards.with_state(all_local)
+    if table.has_complex:
+        moments = tuple(
+            [real(m) if isinstance(m, Tensor) else m for m in each] for each in shards.moments
+        )
+        shards = replace(shards, weights=list(map(real, shards.weights)), moments=moments)
+    return shards
+
+
+def _screened(shards: Shards, device: torch.device) -> tuple[Shards, list[int]]:
+    """The shards with their metadata, and the indices of the unusual ones, which need `_check`.
+
+    The metadata is read in C and the kernels reuse it, so an ordinary tensor costs nothing here.
+    """
+
+    def described(tensors: list[Any]) -> list[Any]:
+        return Described(tensors, device, read(tensors, device))
+
+    shards = replace(shards.with_state(described), grads=described(shards.grads))
+    weights = read(shards.weights, device)
+    suspects = chain(
+        invalid_steps(read(shards.steps, device)),
+        *(read(each, device).misfits(weights, USABLE) for each in (shards.grads, *shards.moments)),
+        read(shards.masters, device).misfits(weights, _OPTIONAL) if shards.masters else (),
+        *(read(each, device).outside(_OPTIONAL) for each in shards.scales),
+    )
+    return shards, sorted(set(suspects))
+
+
+def _check(info: ParamInfo, shard: ParamShard, state: State, reduced: Iterable[str]) -> None:
+    """Refuses a parameter's tensors if a kernel would fail on them, after moving other weights."""
+    others = [state[name] for name in reduced]
+    if not all(isinstance(each, Tensor) for each in (shard.step, *shard.outputs, *others)):
+        raise ValueError(
+            f"An entry of the optimizer's state is None, or not a tensor, for {info.name!r}. "
+            "Nothing was changed. To reset the entry, delete it."
+        )
+    others = list(map(local, others))
+    if strays := {each.device for each in (*shard.outputs, *others)} - {shard.weight.device}:
+        raise ValueError(
+            f"{info.name!r} is on {shard.weight.device}, and some of its state is on "
+            f"{strays.pop()}. Nothing was changed. Move the state back before step()."
+        )
+    check_state(info, shard, others)
