@@ -29,7 +29,7 @@ from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.progress import Progress
 from optim_factory.optimizer.run import AnyRun, Run
 from optim_factory.optimizer.run_start import RunStart
-from optim_factory.optimizer.step.matrix import recipe_of
+from optim_factory.optimizer.step.matrix_plan import newton_schulz_of
 from optim_factory.plan import Plan
 from optim_factory.plan.planner import find_local
 from optim_factory.plan.structure.blocks import lacks_blocks
@@ -159,7 +159,7 @@ def _with_rank_loads(plan: Plan, model: nn.Module, config: MatrixKeys, wrapping:
     group, layouts = wrapping.locate({name: tensors[name] for name in plan.params})
     if group is None:
         return plan
-    how, is_muon = recipe_of(config), normalize(config).algorithms[0].name == "muon"
+    how, is_muon = newton_schulz_of(config), normalize(config).algorithms[0].name == "muon"
     matrices = {
         name: Matrices(plan.params[name].shape, view, how, layouts.get(name), is_muon)
         for each in planning.param_groups(plan, model)  # The order breaks ties between owners.
