@@ -128,7 +128,7 @@ def muon_seconds(exchange, size, rates):
     for each in exchange.rounds:
         arrived, arriving = arriving, next(gathers, None)
         compute(each.tasks, arrived)
-        for shifts in each.waves(exchange.cap):
+        for shifts in each.outbound_shifts(exchange.cap):
             previous, returning = returning, send(each, shifts, each.outbound)
             compute((), previous)
     return max(wire, *clocks)

@@ -1,4 +1,4 @@
-"""A matrix rule's units of work: the matrices in a parameter, by its global shape."""
+"""Cuts a parameter, by its global shape, into the blocks of matrices that ranks can own."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Block(NamedTuple):
         return tensor.transpose(0, 1) if self.swapped else tensor
 
     def as_parameter(self, matrices: Tensor) -> Tensor:
-        """The inverse: [count, rows, cols], indexed as the parameter's box is."""
+        """The inverse of `as_matrices`: from [count, rows, cols] to the shape of the box."""
         shape = boxes.extents(self.box)
         if self.swapped:
             shape = (shape[1], shape[0], *shape[2:])
@@ -54,7 +54,7 @@ class Block(NamedTuple):
 def cut_blocks(
     name: str, shape: tuple[int, ...], view: MatrixView, layout: Layout | None, limit: int
 ) -> Iterator[Block]:
-    """One block for each split; a stack is cut into runs of at most `limit` elements too."""
+    """One block for each split. A stack of experts is also cut into runs of `limit` elements."""
     if 0 in shape:
         return
     edges = [0, *itertools.accumulate(view.splits or (shape[view.out_dim],))]
@@ -72,7 +72,7 @@ def cut_blocks(
 
 
 def _runs(count: int, layout: Layout | None, longest: int) -> Iterator[tuple[int, int]]:
-    """Runs that stay within one shard of the stack, short enough for its holders to share."""
+    """Ranges of experts within one shard, short enough that each of its holders gets one."""
     spans = sorted({box[0] for held in layout.tiles for box in held}) if layout else [(0, count)]
     holders = max(1, len(layout.grid.position) // len(spans)) if layout else 1
     for start, stop in spans:

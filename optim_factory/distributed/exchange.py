@@ -1,4 +1,4 @@
-"""One rank's side of a round: packed, asynchronous all-to-all buckets."""
+"""Moves matrices to their owners and updates back, in asynchronous all-to-all buckets."""
 
 from __future__ import annotations
 
@@ -33,10 +33,11 @@ class Packing:
     def __init__(self, transfers: Sequence[Transfer], ranks: RankGroup) -> None:
         self.transfers = sorted(transfers, key=lambda transfer: transfer.peer)
         # HCCL is not known to take an empty split, so there each peer gets a spare element.
-        self.splits = [int(ranks.device.type == "npu")] * ranks.size
+        spare = int(ranks.device.type == "npu")
+        self.splits = [spare] * ranks.size
         self._offsets, packed = [], 0
         for peer, _, part in self.transfers:
-            self._offsets.append(packed + peer * int(ranks.device.type == "npu"))
+            self._offsets.append(packed + peer * spare)
             self.splits[peer] += part.numel
             packed += part.numel
 
@@ -56,11 +57,11 @@ class Route(NamedTuple):
     receive: Packing
     dtype: torch.dtype
     remote: bool
-    """False where every rank sends to itself alone, as replicas do on the way in."""
+    """False where every rank sends only to itself, as when a replica gathers a whole matrix."""
 
 
 def routes(round: Round, ranks: RankGroup, cap: int) -> tuple[Route, list[Route]]:
-    """The bucket in to the owners, and the buckets back out."""
+    """This rank's route for the bucket to the owners, and its routes for the buckets back."""
     grid = round.grid
     my_row, my_shard = grid.position[ranks.rank]
     sharded = len(grid.ranks[0]) > 1
@@ -89,7 +90,7 @@ def routes(round: Round, ranks: RankGroup, cap: int) -> tuple[Route, list[Route]
     inbound = Route(ranks, as_holder(own_row), as_owner(own_row), round.inbound, sharded)
     return inbound, [
         Route(ranks, as_owner(each), as_holder(each), round.outbound, sharded or each != own_row)
-        for each in round.waves(cap)
+        for each in round.outbound_shifts(cap)
     ]
 
 
@@ -110,7 +111,7 @@ class Bucket:
         if route.remote:
             sent = self._buffer.to(route.ranks.device)
             self._buffer = sent.new_empty(sum(route.receive.splits))
-            # Only bits move, so they go as dtypes that gloo, NCCL and HCCL all have.
+            # Nothing is added up, so the bits can go as a dtype that gloo, NCCL and HCCL all have.
             wire = torch.float16 if route.dtype.itemsize == 2 else torch.float32
             words = route.dtype.itemsize // wire.itemsize
             self._work = dist.all_to_all_single(

@@ -1,4 +1,4 @@
-"""DTensor gradients that are placed unlike their parameters."""
+"""Redistributes DTensor gradients whose placements differ from their parameters'."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from optim_factory._compat import all_specs, local
 from optim_factory.distributed.layouts import is_dtensor, like
 
 
-class Placer:
-    """Sequence parallelism leaves partial sums on every norm layer: those share one all-reduce.
+class GradientPlacer:
+    """Sequence parallelism leaves every norm layer a `Partial` gradient. One all-reduce sums them.
 
-    A parameter keeps its place in it, so that a rank which lacks the gradient still sends as much.
+    A parameter stays in that all-reduce even without a gradient, so that all ranks send one size.
     """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._params = params
         self._accepted: list[Any] = [None] * len(params)
-        """The spec of each one's last gradient that needed nothing. DTensor reuses its specs."""
+        """The spec of each parameter's last well-placed gradient. DTensor reuses its specs."""
         self._partial: dict[int, tuple[Any, ...]] = {}
 
     def place(self, grads: list[Tensor | None]) -> None:
-        """Replace each such gradient in the list by one that is placed like its parameter."""
+        """Changes the list so that every gradient is placed like its parameter."""
         unsummed, specs = {}, all_specs(grads)
         for index in compress(count(), map(is_not, specs, self._accepted)):
             param, grad = self._params[index], grads[index]

@@ -35,9 +35,10 @@ def like(
     shape: Sequence[int] | None = None,
     reduced: Container[int] = (),
 ) -> Tensor:
-    """`part`, placed as `template` is, if that is a DTensor, but whole along `reduced` dimensions.
+    """Wraps `part` as a DTensor that is placed like `template`, if `template` is a DTensor.
 
-    `shape` is its global one, where that is not the template's.
+    The result has the global `shape`, by default the template's, and is not sharded along the
+    `reduced` dimensions.
     """
     if not is_dtensor(template):
         return part
@@ -46,7 +47,7 @@ def like(
 
 
 def placements_of(tensor: Tensor, reduced: Container[int] = ()) -> tuple[Any, ...] | None:
-    """A DTensor's placements, with those that cut a `reduced` dimension replicating instead."""
+    """A DTensor's placements, with `Replicate` for each `Shard` of a `reduced` dimension."""
     if not is_dtensor(tensor):
         return None
     from torch.distributed.tensor import Replicate
@@ -75,12 +76,12 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A grid, and the part of the tensor in each of its columns. Equal layouts are one object."""
+    """A grid of ranks, and the box that each shard holds. Equal layouts are one object."""
 
     grid: Grid
     boxes: tuple[Box, ...]
     assumed: bool = False
-    """Whether we take the rows for replicas without a wrapper or a placement that says so."""
+    """Whether the replicas are only assumed to be equal: no wrapper or placement says so."""
     flattened: tuple[int, ...] | None = None
     """The true shape, where the boxes are ranges of the flattened tensor, as in FSDP1 and ZeRO."""
 
@@ -89,7 +90,7 @@ class Layout:
 
     @cached_property
     def tiles(self) -> tuple[tuple[Box, ...], ...]:
-        """What each column holds, as boxes of the tensor in its true shape."""
+        """What each shard holds, as boxes of the tensor in its true shape."""
         if (shape := self.flattened) is None:
             return tuple((box,) for box in self.boxes)
         return tuple(tuple(boxes.tiles(*box[0], shape)) for box in self.boxes)
@@ -124,7 +125,7 @@ Cut = tuple[int, int] | None
 
 @dataclass
 class Layouts:
-    """Makes the layouts over a group of `size` ranks."""
+    """Makes and caches the layouts over a group of `size` ranks."""
 
     size: int
     _grids: dict[Any, Grid] = field(default_factory=dict)
@@ -149,7 +150,7 @@ class Layouts:
         cuts: tuple[Cut, ...],
         assumed: bool = False,
     ) -> Layout:
-        """The layout on a mesh of `ranks`, in row-major order, and on the meshes beside it."""
+        """`ranks` lists the mesh in row-major order. Ranks outside it are taken for replicas."""
         key = shape, ranks, mesh_shape, cuts, assumed
         if key not in self._layouts:
             sharding = [dim for dim, cut in enumerate(cuts) if cut]
@@ -158,7 +159,9 @@ class Layouts:
             last = list(range(-len(sharding), 0))
             rows = mesh.movedim(sharding, last).reshape(-1, len(shards)).tolist()
             table = tuple(
-                tuple(rank + shift for rank in row) for shift in self._tile(ranks) for row in rows
+                tuple(rank + shift for rank in row)
+                for shift in self._mesh_offsets(ranks)
+                for row in rows
             )
             sized = [(*cut, size) for cut, size in zip(cuts, mesh_shape, strict=True) if cut]
             self._layouts[key] = Layout(
@@ -168,8 +171,8 @@ class Layouts:
             )
         return self._layouts[key]
 
-    def _tile(self, ranks: tuple[int, ...]) -> list[int]:
-        """The shifts that cover the group with a sub-mesh: the other ranks' own sub-meshes."""
+    def _mesh_offsets(self, ranks: tuple[int, ...]) -> list[int]:
+        """What to add to a sub-mesh's ranks to get each of the sub-meshes that cover the group."""
         free, shifts = set(range(self.size)), []
         while free:
             shifts.append(min(free) - min(ranks))
@@ -204,10 +207,10 @@ def find_layouts(
     replicated: Container[int],
     flat: Mapping[int, FlatShards],
 ) -> dict[str, Layout]:
-    """Each parameter's layout over `group`, in that group's own ranks.
+    """Each parameter's layout, with ranks numbered as `group` numbers them.
 
-    `replicated` has the ids of the plain tensors that a wrapper keeps equal, and `flat` those that
-    it has flattened.
+    `replicated` has the ids of the plain tensors that a wrapper keeps equal, and `flat` those of
+    the tensors that it has flattened.
     """
     layouts = Layouts(group.size())
     in_group = {rank: i for i, rank in enumerate(dist.get_process_group_ranks(group))}

@@ -1,4 +1,4 @@
-"""Who orthogonalizes each block, and in which round. Every rank computes the same answer."""
+"""Which rank owns and orthogonalizes each block, in which round. All ranks compute the same."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype,
 
 
 class Matrices(NamedTuple):
-    """A parameter under a matrix rule. Without a layout, this rank has it whole and to itself."""
+    """A parameter under a matrix rule. Without a layout, no other rank holds any of it."""
 
     shape: tuple[int, ...]
     view: MatrixView
     ns: NewtonSchulz
     layout: Layout | None
     is_orthogonal: bool = True
-    """Whether the update is Newton-Schulz's result, which can return in that dtype."""
+    """Whether the update is Newton-Schulz's own result, and so can be sent back in its dtype."""
 
 
 class Part(NamedTuple):
-    """A box of a block, and the column of the grid that holds it."""
+    """A box of a block, and the shard that holds it."""
 
     shard: int
     box: Box
@@ -40,6 +40,8 @@ class Part(NamedTuple):
 
 @dataclass
 class Task:
+    """A block, the multiply-adds that it costs, and the dtype in which its update is sent back."""
+
     block: Block
     parts: Sequence[Part]
     cost: int
@@ -51,8 +53,8 @@ class Task:
 class Round:
     """Blocks that travel together: one bucket in to their owners, then buckets back out.
 
-    Owners gather from their own row of the grid. The updates go back by shifts: under shift k each
-    owner sends to the row k below its own, so that no row is swamped however many replicas exist.
+    An owner gathers from the shards of its own replica. The updates go back in shifts: under shift
+    k, an owner in replica r sends to replica r + k. So no replica receives from all owners at once.
     """
 
     grid: Grid
@@ -65,8 +67,8 @@ class Round:
     def outbound(self) -> torch.dtype:
         return functools.reduce(torch.promote_types, {task.dtype for task in self.tasks})
 
-    def waves(self, cap: int) -> list[range]:
-        """The shifts of each outbound bucket."""
+    def outbound_shifts(self, cap: int) -> list[range]:
+        """The shifts that each outbound bucket carries: as many as fit in `cap` bytes."""
         count, width = self.grid.replicas, max(1, cap // (self.peak * self.outbound.itemsize))
         return [range(first, min(first + width, count)) for first in range(0, count, width)]
 
@@ -74,7 +76,7 @@ class Round:
 @dataclass
 class ExchangePlan:
     cap: int
-    """The most bytes in a bucket. One with a large block may hold twice that block."""
+    """The most bytes in a bucket, unless twice its largest block is more."""
     private: list[Block] = field(default_factory=list)
     """Blocks that no other rank has a part or a copy of."""
     resident: list[Task] = field(default_factory=list)
@@ -135,7 +137,7 @@ def _parts(layout: Layout, box: Box) -> list[Part]:
 def _assign(
     tasks: Sequence[Task], grid: Grid, is_expert: Callable[[Task], bool]
 ) -> tuple[list[Task], list[Task]]:
-    """Costliest first, each to the least loaded rank that may own it: (resident, moving)."""
+    """Gives each task, costliest first, to the least loaded rank. Returns (resident, moving)."""
 
     def stays(task: Task) -> bool:
         return grid.replicas == len(task.parts) == 1
@@ -143,7 +145,7 @@ def _assign(
     load = dict.fromkeys(sorted(grid.position), 0)
     ordered = sorted(tasks, key=lambda task: (not stays(task), -task.cost))
     for task in ordered:
-        # Experts, and what one shard holds whole, stay among their holders.
+        # Experts, and blocks within one shard, are owned by a rank that already holds them.
         shards = dict.fromkeys(part.shard for part in task.parts)
         near = len(shards) == 1 or is_expert(task)
         candidates = [row[shard] for row in grid.ranks for shard in shards] if near else load
@@ -153,7 +155,7 @@ def _assign(
 
 
 def _rounds(tasks: Sequence[Task], grid: Grid, inbound: torch.dtype, cap: int) -> Iterator[Round]:
-    """Fill rounds in the order of assignment, which takes the owners in turn."""
+    """Fills rounds in the order of assignment, so that each round has work for many owners."""
     round, largest = Round(grid, inbound), 0
     owned, held = Counter[int](), Counter[int]()
     for task in tasks:

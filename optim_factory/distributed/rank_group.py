@@ -10,14 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory._compat import device_types
-from optim_factory.distributed.layouts import Layout
 from optim_factory.errors import listed
 from optim_kernels.backends.devices import made_current
 
 T = TypeVar("T")
-
-# Gradients that each replica computed for itself may differ by rounding, and by no more.
-_REPLICA_TOLERANCE = 1e-3
 
 
 class RankGroup:
@@ -53,6 +49,7 @@ class RankGroup:
         return shared
 
     def agree(self, facts: Mapping[str, object], fix: str) -> None:
+        """Raises if any rank's `facts` differ from rank 0's, and lists the differences."""
         mine = {key: repr(value) for key, value in facts.items()}
         first, *others = self.share(mine)
         for rank, theirs in enumerate(others, 1):
@@ -64,21 +61,3 @@ class RankGroup:
             ]
             if differences:
                 raise RuntimeError(f"The ranks disagree on{listed(differences)}\n{fix}")
-
-    def differing(self, tensors: Mapping[str, tuple[Tensor, Layout]]) -> list[str]:
-        """The names of the tensors that are not equal among their replicas."""
-        own = torch.cat([_checksum(tensor).to(self.device) for tensor, _ in tensors.values()])
-        sums = self.gather(own).cpu().view(self.size, -1, 2)
-        differing = []
-        for place, (name, (_, layout)) in enumerate(tensors.items()):
-            copies = sums[:, place][torch.tensor(layout.grid.ranks, device="cpu")]
-            if ((copies - copies[0]).norm(dim=-1) > _REPLICA_TOLERANCE * copies[0, :, 0]).any():
-                differing.append(name)
-        return differing
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The norm, and a projection that also sees signs and order."""
-    flat = tensor.detach().flatten().float()
-    probe = torch.arange(len(flat), device=flat.device).remainder_(1021).float().sin_()
-    return torch.stack([flat.norm(), (flat * probe).sum()])

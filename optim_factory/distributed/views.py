@@ -1,4 +1,4 @@
-"""Views and copies that are laid out once, on the meta device, and made quickly at each step."""
+"""Views into buckets and batches, planned once on the meta device and recreated at each step."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ class Views(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """The same parts, in a bucket and in a batch."""
+    """The parts of some matrices: where they lie in a bucket, and where in a batch."""
 
     bucket: Views
     batch: Views
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> Copies:
-        """From each part's two views, in the bucket's order. Evenly spaced parts become one."""
+        """Takes each part's two views, in the bucket's order. Evenly spaced parts are one copy."""
         by_matrix = sorted(pairs, key=lambda pair: int(pair[1].storage_offset()))
         fewest = min((list(map(_stacked, _runs(order))) for order in (pairs, by_matrix)), key=len)
         return cls(Views.of(view for view, _ in fewest), Views.of(view for _, view in fewest))

@@ -1,4 +1,4 @@
-"""What a model's wrappers say about its ranks, and so which group steps together."""
+"""Reads a model's DDP and FSDP wrappers, to find the process group that steps together."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from optim_factory.distributed.layouts import FlatShards, Layout, find_layouts, 
 
 @dataclass(frozen=True, eq=False)
 class Wrapping:
-    """The hints that the parameters alone do not give."""
+    """What the parameters alone do not tell. Old pickles give these fields by position."""
 
     group: dist.ProcessGroup | None = None
     assume_replicas: bool = False
@@ -27,14 +27,14 @@ class Wrapping:
     replicated: tuple[Tensor, ...] = ()
     """The parameters that DDP keeps equal."""
     private: tuple[Tensor, ...] = ()
-    """Those that DDP leaves alone: each rank has its own."""
+    """The parameters that DDP ignores: each rank has its own."""
     ddps: tuple[DistributedDataParallel, ...] = ()
     flat: tuple[tuple[Tensor, FlatShards], ...] = ()
-    """Those of which each rank holds a range of elements."""
+    """The parameters that FSDP1 or ZeRO has flattened: each rank holds a range of elements."""
     local_names: frozenset[str] = frozenset()
-    """The names of those that the config says each rank has its own of."""
+    """The parameters that `local_params` names: each rank has its own."""
     norm_group: dist.ProcessGroup | None = None
-    """Ranks that hold other parameters, and share the norm and the skip."""
+    """Ranks that hold other parameters, and share only the gradient norm and the skip."""
     clips: bool = False
     """Whether the update depends on which ranks the gradient norm covers."""
 
@@ -142,7 +142,7 @@ class Wrapping:
 
 
 def flattened(name: str) -> ValueError:
-    """For a slice of a flat buffer whose place in its parameter we were not told."""
+    """The error for a slice of a flat buffer whose position in its parameter is unknown."""
     return ValueError(
         f"{name!r} was flattened by a wrapper. Under FSDP1, set use_orig_params=True and give "
         "build_optimizer the wrapped model. Under DeepSpeed, use "
@@ -157,7 +157,7 @@ def check_group(argument: str, group: object) -> None:
 
 
 def reshard(model: nn.Module) -> None:
-    """Drop the gathered weights that FSDP2 keeps after a forward pass, so it reads the shards."""
+    """Makes FSDP2 drop the weights that it gathered for a forward pass, and expose its shards."""
     for module in model.modules():
         if _is_fsdp(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]
@@ -177,6 +177,7 @@ def _ranks(meshes: Iterable[Any]) -> list[int]:
 
 
 def _spanning_group(params: Mapping[str, Tensor], needs_all: bool) -> dist.ProcessGroup | None:
+    """The group of the ranks in the parameters' meshes. With `needs_all` it must be the world."""
     if not (meshes := _meshes(params.values())):
         return None
     if len(ranks := _ranks(meshes)) == dist.get_world_size():

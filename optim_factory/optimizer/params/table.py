@@ -15,7 +15,7 @@ from torch import Tensor
 
 from optim_factory._compat import all_local, dtensor_grads, is_zero_tensor, local
 from optim_factory.distributed import boxes
-from optim_factory.distributed.gradients import Placer
+from optim_factory.distributed.gradients import GradientPlacer
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.distributed.wrapping import Wrapping, flattened
@@ -49,7 +49,7 @@ class Backends(dict[torch.device, Backend]):
 
 
 class ParamTable:
-    """Made without communication, and made again whenever it no longer `matches` the groups."""
+    """Facts about all parameters, found without communication. Valid while it `matches`."""
 
     def __init__(
         self,
@@ -85,16 +85,18 @@ class ParamTable:
         }
         """(device, replicas) → the indices of the parameters of which this rank holds something."""
         self.sharded = [i for i, p in enumerate(self.params) if p.layout and p.layout.cut_dims]
+        """The indices of the parameters of which ranks hold different parts."""
         self.first_replicas = [
             i for i, p in enumerate(self.params) if group and p.is_first_replica(group.rank())
         ]
+        """The indices of the parameters whose part on this rank counts in a sum over the ranks."""
         self.has_dtensors = any(map(is_dtensor, self._tensors))
         self.has_flat = any(info.is_flat for info in self.params)
         self.devices = list(dict.fromkeys(info.device for info in self.params))
         self.home = min(self.devices or [torch.device("cpu")], key=lambda d: d.type != "cpu")
-        """Where the step is decided: on the CPU if any parameter is, as that waits anyway."""
+        """Where the clip and the skip are decided: on the CPU if any parameter is there."""
         self.wide = torch.float64 if self.home.type in ("cpu", "cuda") else torch.float32
-        """The widest dtype that `home` has."""
+        """The widest floating-point dtype that `home` supports."""
         self.dtypes = {param.dtype for param in self._tensors}
         self.has_complex = any(dtype.is_complex for dtype in self.dtypes)
         self.ranks = RankGroup(group, self.home) if group else None
@@ -109,7 +111,7 @@ class ParamTable:
         ]
         self._elsewhere = [index for index, info in enumerate(self.params) if info.is_elsewhere]
         self._backends, self._wrapping = backends, wrapping
-        self._placer = Placer(self._tensors)
+        self._placer = GradientPlacer(self._tensors)
         self.memory = WeightMemory(self.params, self.home)
         self.digest = digest(self.describe()) if group else 0
 
@@ -129,7 +131,7 @@ class ParamTable:
         )
 
     def states(self, state: Mapping[Tensor, T]) -> list[T]:
-        """Each parameter's entry."""
+        """Each parameter's state, in the table's order."""
         if len(state) == len(self._tensors) and all(map(is_, state, self._tensors)):
             return list(state.values())  # A look-up would hash the tensor, in Python.
         return list(map(state.__getitem__, self._tensors))
@@ -144,7 +146,8 @@ class ParamTable:
         grads = (
             dtensor_grads(self._tensors) if self.has_dtensors else list(map(_GRAD, self._tensors))
         )
-        for index in self._elsewhere:  # Only its holders know, so this rank takes part anyway.
+        # FSDP1 gives no gradient where a rank holds no element, but the rank must take part.
+        for index in self._elsewhere:
             param = self._tensors[index]
             grads[index] = param.detach() if param.requires_grad else None
         if self.has_dtensors:
@@ -152,7 +155,7 @@ class ParamTable:
         return grads
 
     def describe(self) -> dict[str, object]:
-        """What every rank must see alike."""
+        """The facts about the shared parameters that must be equal on every rank."""
         shared = [(info, info.layout) for info in self.params if info.layout]
         layouts = {layout for _, layout in shared}
         digests = {layout: digest((layout.grid.ranks, layout.boxes)) for layout in layouts}
@@ -163,7 +166,7 @@ class ParamTable:
         return {**facts, "the order of the parameters": digest(list(facts))}
 
     def describe_gradients(self, grads: Sequence[Tensor | None] | None = None) -> dict[str, object]:
-        """The step's `grads` spare a look at every parameter."""
+        """Which shared parameters lack a gradient. It is faster with the step's `grads`."""
         absent = self.params if grads is None else pick(self.params, where_none(grads))
         missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
         return {"which parameters have no gradient": missing}
@@ -178,7 +181,7 @@ def _indices(keys: Iterable[K]) -> dict[K, Sequence[int]]:
 
 
 def with_storage(grad: Tensor | None) -> Tensor | None:
-    """Autograd may give a gradient of zeros that has none."""
+    """Autograd may give a zero gradient without storage, which no kernel could read."""
     if grad is None or not is_zero_tensor(grad):
         return grad
     return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
@@ -203,7 +206,7 @@ def digest(facts: object) -> int:
 def _named(
     groups: Sequence[Group], previous: ParamTable | None
 ) -> Iterator[tuple[str, Tensor, int]]:
-    """A parameter keeps its name; one that was swapped in takes that of its place."""
+    """Yields (name, parameter, group). A parameter that replaces another takes over its name."""
     known = {id(info.param): info.name for info in previous.params} if previous else {}
     taken, position = set(known.values()), 0
     for index, group in enumerate(groups):

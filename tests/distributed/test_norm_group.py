@@ -159,8 +159,8 @@ def muon_with_sharded_state(is_sharded):
         with pytest.raises(ValueError, match=r'cannot hold both.*"algorithm": "muon"'):
             ZeroRedundancyOptimizer(model.parameters(), Muon)
     optimizer = ZeroRedundancyOptimizer(groups, Muon) if is_sharded else Muon(groups)
-    for group, rate in zip(optimizer.param_groups, (0.1, 0.2), strict=True):
-        group["lr"] = rate
+    for group, lr in zip(optimizer.param_groups, (0.1, 0.2), strict=True):
+        group["lr"] = lr
     zoo.train(model, optimizer, [0])
     return zoo.weights(model)
 

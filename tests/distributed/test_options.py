@@ -1,4 +1,4 @@
-"""A recipe gives on several ranks what it gives on one."""
+"""Staged groups, spike skipping, averaging and stats give on several ranks what they do on one."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from tests.versions import needs
 
 FSDP2_BACKWARD = needs("torch", "2.7", "a backward pass through nested FSDP2 on a CPU")
 TOWER = {"name": "tower", "match": "up|conv", "lr_scale": 0.1, "start_step": 3}
-RECIPE = {
+OPTIONS = {
     "lr_groups": [{**TOWER, "scheduler": {"scheduler_type": "linear", "num_warmup_steps": 2}}],
     "weight_average": {"decay": 0.8},
     "skip_spikes": {"window": 4, "sigma": 30},
@@ -20,7 +20,7 @@ RECIPE = {
 
 
 def measured(layout, rule):
-    keys = RECIPE | ({"clip_scope": "algorithm"} if "muon" in rule else {})
+    keys = OPTIONS | ({"clip_scope": "algorithm"} if "muon" in rule else {})
     model, optimizer = zoo.start(layout, rule, **keys)
     for step in range(8):
         zoo.set_gradients(model, step)
@@ -51,7 +51,7 @@ def test_weights_averages_skips_and_stats_are_those_of_one_process(size, layouts
 
 def staged_run(layout, folder, stop):
     """With real backward passes, so that the wrapper's own hooks run."""
-    tower = {**RECIPE["lr_groups"][0], "match": "up"}
+    tower = {**OPTIONS["lr_groups"][0], "match": "up"}
     section = config("muon", lr_groups=[tower])
     cfg = {"optimizer": section, "scheduler": {"num_training_steps": 8}}
 
