@@ -2,6 +2,7 @@
 
 import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -198,6 +199,22 @@ def other_kernels():
 
 def test_ranks_with_different_back_ends_keep_their_replicas_equal():
     assert_same_bits(*world.run(2, other_kernels))
+
+
+def other_hardware():
+    """`ns_dtype: auto` would choose bfloat16 on one rank and float32 on the other."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+    optimizer = build_optimizer(model, config("muon"), process_group=dist.group.WORLD)
+    with mock.patch("optim_kernels._compat.has_amx", odd_one):
+        for step in range(2):
+            zoo.set_gradients(model, step)
+            optimizer.step()
+    return zoo.weights(model)
+
+
+def test_ranks_that_would_choose_different_dtypes_agree_before_their_first_exchange():
+    assert_same_bits(*world.run(2, other_hardware))
 
 
 def fsdp1_steps(wrap, use_orig_params=True):

@@ -63,7 +63,7 @@ class GradientClipper:
         self._steps_left_out, self._watch.limit = 0, options.max_grad_norm
         self._raise_mismatch(table)
         measures = options.max_grad_norm > 0 or options.skip_nonfinite or bool(options.skip_spikes)
-        is_shared = table.ranks is not None or table.stages is not None
+        is_shared = table.ranks is not None or table.norm_group is not None
         if not (measures or is_shared or loss.overflows is not None or loss.scale is not None):
             progress.grad_norm = None
             return [StepDecision()] * len(groups)
@@ -81,8 +81,8 @@ class GradientClipper:
                 table.ranks, by_scope, skip, fingerprint, groups
             )
         restarts = torch.full_like(skip, self._trains_other_parameters(table, groups))
-        if table.stages:
-            by_scope, skip, restarts = self._ranks.gather_stages(
+        if table.norm_group:
+            by_scope, skip, restarts = self._ranks.gather_norm_group(
                 table, options, by_scope, skip, restarts
             )
         if is_shared and loss.overflows is not None:

@@ -19,7 +19,7 @@ from optim_factory.optimizer.run import AnyRun
 Fingerprint = dict[str, object]
 """What must be equal on every rank for a step to mean the same."""
 
-_SHARED_BY_STAGES = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")
+_SHARED_BY_NORM_GROUP = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")
 _FIX = (
     "Nothing was changed. Give every rank the same config, model, schedule and checkpoint, and a "
     "gradient for the same parameters (under DDP, set find_unused_parameters=True)."
@@ -30,7 +30,7 @@ class RankChecks:
     def __init__(self) -> None:
         self._mismatch: Fingerprint | None = None
         self._was_applied = True
-        self._stages_agree = False
+        self._norm_group_agrees = False
         self._replicas = ReplicaWatch()
 
     def gather(
@@ -51,17 +51,17 @@ class RankChecks:
         skip = (rows[:, 0] > 0).any() | ranks_differ
         return _by_scope(rows[:, 3 : 3 + len(norms)]), skip, ranks_differ
 
-    def gather_stages(
+    def gather_norm_group(
         self, table: ParamTable, options: Options, norms: Tensor, skip: Tensor, restarts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """One all-gather in the `norm_group`, whose ranks hold other parameters."""
-        assert table.stages
-        if not self._stages_agree:
-            facts = {key: getattr(options, key) for key in _SHARED_BY_STAGES}
-            table.stages.agree(facts, "Give every rank of the norm_group the same values.")
-            self._stages_agree = True
+        assert table.norm_group
+        if not self._norm_group_agrees:
+            facts = {key: getattr(options, key) for key in _SHARED_BY_NORM_GROUP}
+            table.norm_group.agree(facts, "Give every rank of the norm_group the same values.")
+            self._norm_group_agrees = True
         flags = torch.stack([skip, restarts]).to(norms)
-        rows = table.stages.gather(torch.cat([flags, norms * table.ranks_in_stage**-0.5]))
+        rows = table.norm_group.gather(torch.cat([flags, norms * table.norm_copies**-0.5]))
         return _by_scope(rows[:, 2:]), (rows[:, 0] > 0).any(), (rows[:, 1] > 0).any()
 
     def note(self, was_applied: bool, mismatch: Fingerprint | None) -> None:

@@ -105,7 +105,6 @@ class ParamTable:
         """The ranks that hold other parameters, and share only the gradient norm and the skip."""
         self.norm_copies = _shared_ranks(group, wrapping.norm_group)
         """How many ranks of `norm_group` are among `ranks`, and so contribute the same norm."""
-        self.stages, self.ranks_in_stage = self.norm_group, self.norm_copies
         self.assumed_replicas = [
             i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
         ]
