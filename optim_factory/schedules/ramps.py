@@ -143,7 +143,7 @@ class RampWriter:
             for notes, group in zip(self._notes, groups, strict=True):
                 notes.group = group  # torch's load replaces every group by a copy.
             return
-        self._notes = [known.pop(id(group), None) or _Notes(group) for group in groups]
+        self._notes = [known.pop(id(g)) if id(g) in known else _Notes(g) for g in groups]
         for removed in known.values():
             removed.undo()
 

@@ -73,8 +73,10 @@ def take_over_count(scheduler: LRScheduler) -> None:
 
 def set_update_count(scheduler: LRScheduler) -> None:
     """As an update begins. The counts differ where the schedule held, jumped or was not stepped."""
-    if (run := run_of(scheduler.optimizer)) and _LAST_MOVED[run.progress]() in (scheduler, None):
-        run.progress.update = scheduler.last_epoch
+    if run := run_of(scheduler.optimizer):
+        last_moved = _LAST_MOVED.get(run.progress)
+        if last_moved is None or last_moved() in (scheduler, None):
+            run.progress.update = scheduler.last_epoch
 
 
 class AppliedUpdates:
