@@ -76,10 +76,6 @@ class Registry:
 
     def builder(self, name: str) -> Callable[..., Any]:
         """What was registered to build this type: a function, a rule or an optimizer class."""
-        if self.kind == "optimizer" and (self.rule(name) or "." in name):
-            from optim_factory.optimizer.building import make_optimizer
-
-            return (lambda *args: make_optimizer(*args)) if self.rule(name) else make_optimizer
         if name not in self._builders:
             self._load_plugins()
         if name in self._builders:

@@ -74,26 +74,24 @@ class LRGroupConfig(Settings):
             problem = f"is not after start_step ({self.start_step}), so the group would never train"
             raise ConfigError(problem, fix="Raise it.", key="stop_step", value=self.stop_step)
         if not self.settings:  # Otherwise one of them may be a misspelt selector.
-            _refuse_no_selector(self)
+            self._refuse_no_selector()
+
+    def with_settings(self, settings: dict[str, Any]) -> LRGroupConfig:
+        """The group with its `settings` as the optimizer's config has checked and spelled them."""
+        self._refuse_no_selector()
+        # A change goes into a copy, since this object may be part of another config too.
+        group = self if settings == self.settings else copy.copy(self)
+        object.__setattr__(group, "settings", settings)
+        return group
+
+    def _refuse_no_selector(self) -> None:
+        if not (self.include or self.include_1d or self.match or self.roles):
+            fix = "List parts of the parameters' names, or give `match` or `roles`."
+            raise ConfigError("selects nothing", fix=fix, key="include", value=self.include)
 
 
 OWN_GROUP_KEYS = tuple(key for key in field_types(LRGroupConfig) if key != "settings")
 """The keys that a file's group has under every optimizer type."""
-
-
-def with_settings(group: LRGroupConfig, settings: dict[str, Any]) -> LRGroupConfig:
-    """The group with its `settings` as the optimizer's config has checked and spelled them."""
-    _refuse_no_selector(group)
-    if settings != group.settings:
-        group = copy.copy(group)  # The given object may be part of another config too.
-    group._respell("settings", settings)
-    return group
-
-
-def _refuse_no_selector(group: LRGroupConfig) -> None:
-    if not (group.include or group.include_1d or group.match or group.roles):
-        fix = "List parts of the parameters' names, or give `match` or `roles`."
-        raise ConfigError("selects nothing", fix=fix, key="include", value=group.include)
 
 
 def _long_forms(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import Settings, at_most_one, setting
 from optim_factory.errors import ConfigError
-from optim_factory.registry import OPTIMIZERS
 from optim_kernels.newton_schulz import coefficients
 
 
@@ -94,9 +93,3 @@ class MatrixKeys(OptimizerConfig):
 
     def _check_group(self, group: LRGroupConfig) -> None:
         """Every key of a group applies, `adamw_lr` included."""
-
-    def _algorithms(self) -> tuple[str, str]:
-        rule = OPTIMIZERS.rule(self.optimizer_type)
-        if not hasattr(rule, "fallback"):
-            return "muon", "adamw"
-        return rule.name, getattr(OPTIMIZERS.rule(rule.fallback), "name", rule.fallback)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, replace
 from typing import Any, ClassVar
 
-from optim_factory.config.groups import OWN_GROUP_KEYS, LRGroupConfig, with_settings
+from optim_factory.config.groups import OWN_GROUP_KEYS, LRGroupConfig
 from optim_factory.config.settings import (
     Settings,
     at_most_one,
@@ -179,7 +179,7 @@ class OptimizerConfig(Settings):
         for index, group in enumerate(groups):
             with under(f"lr_groups[{index}]"):
                 self._check_group(group)
-                groups[index] = with_settings(group, self._checked_settings(group))
+                groups[index] = group.with_settings(self._checked_settings(group))
 
     def _check_group(self, group: LRGroupConfig) -> None:
         """Refuses a key of `LRGroupConfig` that means nothing under this optimizer type."""
@@ -221,19 +221,6 @@ class OptimizerConfig(Settings):
             raise unknown_key(key, given[key], [*OWN_GROUP_KEYS, *fields])
         own = replace(self, lr_groups=None, **{fields[name]: given[name] for name in given})
         return {name: getattr(own, fields[name]) for name in given}
-
-    @classmethod
-    def _group_keys(cls) -> dict[str, str]:
-        return {name: key for name, key in group_keys(cls).items() if name != "weight_decay"}
-
-    def _algorithms(self) -> tuple[str, ...]:
-        """What a plan calls the rule. A matrix rule's fallback comes second."""
-        return (self.optimizer_type,)
-
-    def _refuse_idle_keys(self, has_groups: bool) -> None:
-        from optim_factory.config.normalize import normalize, refuse_idle_keys
-
-        refuse_idle_keys(normalize(self))
 
 
 def group_keys(cls: type[OptimizerConfig], rule: type | None = None) -> dict[str, str]:

@@ -10,10 +10,6 @@ from typing import Any, NamedTuple
 from optim_factory.config.settings import (
     Settings,
     default_of,
-    derived_keys,
-    given_keys,
-    provenance_of,
-    set_provenance,
 )
 from optim_factory.config.tree import Origin, Origins, next_layer, split_key
 from optim_factory.errors import ConfigError
@@ -133,26 +129,26 @@ def remember(config: Settings, origins: Origins) -> None:
             remember(value, {(): origins[()]} | inner)
         else:
             values[field.name] = repr(value)
-    set_provenance(config, origins, values)
+    config.mark_loaded(origins, values)
 
 
 def origins_of(config: Settings) -> Origins:
     """Where each key of a config object was set. A key edited since loading was set in code."""
-    loaded, values = provenance_of(config)
+    loaded, values = config.loaded_origins()
     in_code = Origin(type(config).__name__, layer=next_layer(loaded))
     origins: Origins = {(): loaded.get((), in_code)} | {(name,): in_code for name in vars(config)}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)
         if isinstance(value, Settings):
             origins |= {(name, *key): at for key, at in origins_of(value).items()}
-        elif name in given_keys(config):
+        elif name in config.given_keys():
             origins[(name,)] = in_code
         elif values.get(name) == repr(value):
             origins[(name,)] = Origin(origins[()].place, is_default=True)
             origins |= {key: at for key, at in loaded.items() if key[:1] == (name,)}
         else:  # A list was edited in place, or the config is from a pickle without origins.
             is_untouched = repr(value) == repr(default_of(field))
-            is_derived = name in derived_keys(config)
+            is_derived = name in config.derived_keys()
             origins[(name,)] = in_code._replace(is_default=is_untouched or is_derived)
     return origins
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optim_factory.config.scheduler import SchedulerConfig
-from optim_factory.config.settings import check_fields, state_only, type_name
+from optim_factory.config.settings import check_fields, type_name
 from optim_factory.config.subclassing import ensure_dataclass
 from optim_factory.config.tree import Origin
 from optim_factory.config.values import build, coerce, field_types, under
@@ -81,7 +81,7 @@ class Section(NamedTuple):
             data = self._without_other_types(cls, name, data, origins)
             config = build(cls, {**data, type_key: name})
             check_fields(config)  # A user's __post_init__ may not call ours.
-            state_only(config, data)
+            config.mark_given(data)
         return config
 
     def _without_other_types(

@@ -68,7 +68,7 @@ class Settings:
     __slots__ = ("__dict__", "__weakref__", "_derived", "_given", "_provenance")
     _type_keys: ClassVar[tuple[str, ...]] = ()
     if TYPE_CHECKING:
-        _provenance: Any = dataclasses.field(init=False)
+        _provenance: tuple[Any, dict[str, str]] = dataclasses.field(init=False)
         _given: frozenset[str] = dataclasses.field(init=False)
         _derived: frozenset[str] = dataclasses.field(init=False)
     else:
@@ -91,21 +91,42 @@ class Settings:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         ensure_dataclass(cls)
-        config = super().__new__(cls)
+        self = super().__new__(cls)
         # A key that the caller names is stated, even at its default. A class states its type.
         fields = [field for field in dataclasses.fields(cls) if field.init]
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
-        config._given = frozenset([*positional, *kwargs, *cls._type_keys])
-        config._derived, config._provenance = frozenset(), ({}, {})
+        self._given = frozenset([*positional, *kwargs, *cls._type_keys])
+        self._derived, self._provenance = frozenset(), ({}, {})
         original = replaced_object() if len(kwargs) >= len(fields) else None
         if isinstance(original, Settings):
             changed = (key for key in kwargs if kwargs[key] is not getattr(original, key))
-            config._given = original._given.union(changed)
-            config._derived, config._provenance = original._derived, original._provenance
-        return config
+            self._given = original.given_keys().union(changed)
+            self._derived, self._provenance = original.derived_keys(), original.loaded_origins()
+        return self
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    def given_keys(self) -> frozenset[str]:
+        """The keys that were passed to the constructor, or assigned since the config was loaded."""
+        return self._given
+
+    def derived_keys(self) -> frozenset[str]:
+        """The keys whose defaults were worked out from other keys."""
+        return self._derived
+
+    def loaded_origins(self) -> tuple[Any, dict[str, str]]:
+        """What `mark_loaded` was given, or two empty dicts for a config that was not loaded."""
+        return self._provenance
+
+    def mark_loaded(self, origins: Any, values: dict[str, str]) -> None:
+        """Records where each key was set, and the `repr` of its value then."""
+        self._provenance, self._given = (origins, values), frozenset()
+
+    def mark_given(self, keys: Iterable[str]) -> None:
+        """Marks these keys as stated and no others. dacite passes the defaults as arguments too."""
+        self._given = frozenset(keys)
+        self._derive_defaults()
 
     def _respell(self, key: str, value: Any) -> None:
         """Replaces a value by its standard spelling, without marking the key as stated."""
@@ -122,32 +143,6 @@ class Settings:
     def _default_to(self, key: str, value: Any) -> None:
         self._respell(key, value)
         self._derived |= {key}
-
-
-def given_keys(config: Settings) -> frozenset[str]:
-    """The keys that were passed to the constructor or assigned, since the config was loaded."""
-    return config._given
-
-
-def derived_keys(config: Settings) -> frozenset[str]:
-    """The keys whose defaults were worked out from other keys."""
-    return config._derived
-
-
-def provenance_of(config: Settings) -> tuple[Any, dict[str, str]]:
-    """What `set_provenance` was given, or two empty dicts for a config that was not loaded."""
-    return config._provenance  # type: ignore[no-any-return]
-
-
-def set_provenance(config: Settings, origins: Any, values: dict[str, str]) -> None:
-    """Marks a config as loaded: where each key was set, and the `repr` of its value then."""
-    config._provenance, config._given = (origins, values), frozenset()
-
-
-def state_only(config: Settings, keys: Iterable[str]) -> None:
-    """Marks these keys as stated and no others. dacite passes the defaults as arguments too."""
-    config._given = frozenset(keys)
-    config._derive_defaults()
 
 
 def check_fields(config: Any) -> None:

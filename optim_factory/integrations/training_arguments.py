@@ -14,7 +14,7 @@ from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams
 from optim_factory.config.classes import ClassConfig
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.provenance import blame, origins_of, remember, stated, stated_keys
-from optim_factory.config.settings import Settings, default_of, given_keys
+from optim_factory.config.settings import Settings, default_of
 from optim_factory.config.tree import KeyPath, Origin
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed, logger, warn
@@ -89,7 +89,7 @@ def with_edits(
 
     def edited(old: Settings, new: Settings) -> dict[str, Any]:
         changed = (key for key in stated_keys(new) if getattr(new, key) != vars(old).get(key, ...))
-        return {key: getattr(new, key) for key in {*changed, *given_keys(new)} - SECTIONS.keys()}
+        return {key: getattr(new, key) for key in {*changed, *new.given_keys()} - SECTIONS.keys()}
 
     sections = {kind: edited(getattr(before, kind), getattr(after, kind)) for kind in SECTIONS}
     if not ((loop := edited(before, after)) or any(sections.values())):

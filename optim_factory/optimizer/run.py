@@ -18,7 +18,7 @@ from optim_factory.optimizer.run_start import RunStart
 from optim_factory.optimizer.torch_schedulers import rebase_schedulers
 from optim_factory.plan import MatrixView
 from optim_factory.plan.records import BASE_GROUP
-from optim_factory.rules.base import backend_selector
+from optim_kernels.selection import select
 
 Rules = TypeVar("Rules", bound=GroupRules | None, covariant=True)
 _OUTPUTS_FIRST = MatrixView()
@@ -49,7 +49,7 @@ class Run(Generic[Rules]):
 
     def __post_init__(self) -> None:
         self.backends = Backends(
-            backend_selector(self.rules.main if isinstance(self.rules, GroupRules) else None)
+            self.rules.main.select_backend if isinstance(self.rules, GroupRules) else select
         )
 
     def view(self, name: str) -> MatrixView:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from optim_factory.config.provenance import origins_of, stated_keys
-from optim_factory.config.settings import Settings, derived_keys
+from optim_factory.config.settings import Settings
 from optim_factory.config.sources import plain
 from optim_factory.optimizer.params.groups import comparable_settings
 from optim_factory.optimizer.params.table import Group
@@ -46,7 +46,7 @@ class RunStart:
     def of(cls, section: Settings, **stated: Any) -> RunStart:
         """`stated` are further values, from outside the section."""
         keys = stated_keys(section)
-        derived = derived_keys(section) - keys
+        derived = section.derived_keys() - keys
         values = {key: value for key, value in plain(section).items() if key not in derived}
         overridden = {key[0] for key, at in origins_of(section).items() if key and at.is_override}
         values = as_json(values | stated)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from optim_factory.config import LRGroupConfig, OptimizerConfig
-from optim_factory.config.normalize import normalize
+from optim_factory.config import OptimizerConfig
 from optim_factory.plan.matching import Candidates, by_regex, report
 from optim_factory.plan.structure.tree import Param
 
@@ -47,17 +46,3 @@ def width_factors(
     else:
         power = 1.0
     return n**-power, n ** (power - 1)
-
-
-def lr_groups(config: OptimizerConfig) -> Mapping[str, LRGroupConfig]:
-    return normalize(config).groups
-
-
-def starting_values(
-    config: OptimizerConfig, algorithm: str, group: LRGroupConfig | None, *, has_groups: bool
-) -> tuple[float, float | None]:
-    return next(each[1:] for each in normalize(config).algorithms_in(group) if each[0] == algorithm)
-
-
-def only_reader(config: OptimizerConfig, key: str) -> str | None:
-    return normalize(config).only_reader(key)

@@ -38,5 +38,5 @@ class Adagrad(Rule):
         g = p.grad.add(p.weight, alpha=decay) if decay else p.grad
         return g / p.state["sum"].addcmul_(g, g).sqrt().add_(self.config.eps)
 
-    def _fused(self) -> updates.Adagrad:
+    def fused_update(self) -> updates.Adagrad:
         return updates.Adagrad(self.config.eps, self.config.weight_decay)

@@ -32,5 +32,5 @@ class Adam(AdamW):
     def direction(self, p: ParamView) -> Tensor:
         return self.follow(p.grad.add(p.weight, alpha=self.config.weight_decay), p)
 
-    def _fused(self) -> updates.Adam:
-        return super()._fused()._replace(l2=self.config.weight_decay)
+    def fused_update(self) -> updates.Adam:
+        return super().fused_update()._replace(l2=self.config.weight_decay)

@@ -35,10 +35,10 @@ class AdamW(Rule):
     """m ← β₁m + (1−β₁)g; v ← β₂v + (1−β₂)g²; u = m̂/(√v̂ + eps), with m̂ and v̂ debiased."""
 
     config: AdamWConfig
-    _has_amsgrad = True
+    has_amsgrad = True
 
     def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
-        peak = {"max_exp_avg_sq": StateSpec()} if self._amsgrad else {}
+        peak = {"max_exp_avg_sq": StateSpec()} if self.uses_amsgrad else {}
         return {"exp_avg": StateSpec(), "exp_avg_sq": StateSpec(), **peak}
 
     def direction(self, p: ParamView) -> Tensor:
@@ -48,18 +48,18 @@ class AdamW(Rule):
         beta1, beta2 = self.config.betas
         m = p.state["exp_avg"].lerp_(g, 1 - beta1)
         v = p.state["exp_avg_sq"].mul_(beta2).addcmul_(g, g, value=1 - beta2)
-        if self._amsgrad:
+        if self.uses_amsgrad:
             v = p.state["max_exp_avg_sq"].clamp_min_(v)
         root = (v / debias(beta2, p.step)).sqrt_().add_(self.config.eps)
         return m / root.mul_(debias(beta1, p.step))
 
-    def _fused(self) -> updates.Adam:
+    def fused_update(self) -> updates.Adam:
         beta1, beta2 = map(float, self.config.betas)
         return updates.Adam(beta1, beta2, self.config.eps)
 
-    def _backend(self, device: torch.device) -> Backend:
+    def select_backend(self, device: torch.device) -> Backend:
         fused, foreach = self.config.fused, self.config.foreach
         if fused and not foreach:
-            return super()._backend(device)
+            return super().select_backend(device)
         foreach = device.type != "cpu" if foreach is None else foreach
         return Backend(device, "foreach" if foreach else "loop")

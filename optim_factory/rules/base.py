@@ -60,7 +60,7 @@ class ParamView:
         sums: What the earlier passes of this step added up.
     """
 
-    __slots__ = ("_add", "_tensors", "_view", "lr", "shape", "state", "sums")
+    __slots__ = ("_add", "_view", "lr", "shape", "state", "stored", "sums")
 
     def __init__(
         self,
@@ -71,11 +71,8 @@ class ParamView:
         sums: Mapping[str, Tensor],
         add: Callable[[str, Tensor, Axes | None], None] | None = None,
     ) -> None:
-        self._view, self._tensors, self._add = view, state, add
+        self._view, self.stored, self._add = view, state, add
         self.state, self.shape, self.lr, self.sums = dict(state), shape, lr, sums
-
-    def _keep_assignments(self) -> None:
-        keep_assignments(self)
 
     @property
     def grad(self) -> Tensor:
@@ -109,10 +106,10 @@ class ParamView:
 def keep_assignments(p: ParamView) -> None:
     """Copies into the stored state what a rule has assigned with `p.state[name] = ...`."""
     for name, value in p.state.items():
-        if name not in p._tensors:
+        if name not in p.stored:
             raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
-        if value is not p._tensors[name]:
-            p._tensors[name].copy_(value)
+        if value is not p.stored[name]:
+            p.stored[name].copy_(value)
 
 
 class Rule:
@@ -137,8 +134,8 @@ class Rule:
     # These three are for built-in rules.
     average_key: ClassVar[str | None] = None
     """The config key with the decay of a weight average that the rule always keeps."""
-    _has_amsgrad: ClassVar[bool] = False
-    _amsgrad = False
+    has_amsgrad: ClassVar[bool] = False
+    uses_amsgrad = False
     """Whether the group that is being stepped asks for AMSGrad."""
 
     def __init__(self, config: Any) -> None:
@@ -167,13 +164,16 @@ class Rule:
         """
         raise NotImplementedError
 
-    # These two are for built-in rules.
-
-    def _fused(self) -> Fused | None:
-        """The kernel that equals this class's formula. A subclass does not inherit it."""
+    def fused_update(self) -> Fused | None:
+        """For built-in rules: the kernel that equals this class's formula. It is not inherited."""
         return None
 
-    def _backend(self, device: torch.device) -> Backend:
+    def select_backend(self, device: torch.device) -> Backend:
+        """For built-in rules: the kernels to step with.
+
+        Args:
+            device: Where the parameters are.
+        """
         return select(device)
 
 
@@ -202,7 +202,7 @@ class MatrixRule(Rule):
         """
         return orthogonalize(x)
 
-    def _backend(self, device: torch.device) -> Backend:
+    def select_backend(self, device: torch.device) -> Backend:
         return select(device, self.config.ns_kernel)
 
 
@@ -234,25 +234,21 @@ def register_rule(*names: str) -> Callable[[RuleClass], RuleClass]:
 
 def fused_kernel(rule: Rule) -> Fused | None:
     """The kernel for this rule, or None where its `direction` has to run."""
-    return rule._fused() if "_fused" in vars(type(rule)) and not rule._amsgrad else None
+    return (
+        rule.fused_update()
+        if "fused_update" in vars(type(rule)) and not rule.uses_amsgrad
+        else None
+    )
 
 
 def make_rule(cls: type[Rule], config: Any, amsgrad: bool) -> Rule:
     """The rule of one group. `amsgrad` is that group's key."""
     rule = cls(config)
-    if amsgrad and has_amsgrad(rule):
-        rule._amsgrad = True
+    if amsgrad and rule.has_amsgrad:
+        rule.uses_amsgrad = True
     return rule
-
-
-def has_amsgrad(rule: Rule) -> bool:
-    return rule._has_amsgrad
 
 
 def own_average_decay(rule: Rule) -> float | None:
     """The decay of the weight average that a rule keeps even without `weight_average`."""
     return getattr(rule.config, rule.average_key) if rule.average_key else None
-
-
-def backend_selector(rule: Rule | None) -> Callable[[torch.device], Backend]:
-    return rule._backend if rule else select

@@ -27,5 +27,5 @@ class EmaAdamW(AdamW):
     config: EmaAdamWConfig
     average_key = "ema_decay"
 
-    def _fused(self) -> updates.Adam:
-        return super()._fused()
+    def fused_update(self) -> updates.Adam:
+        return super().fused_update()

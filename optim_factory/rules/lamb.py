@@ -81,6 +81,6 @@ class Lamb(Rule):
             root = v.sqrt().add_(self.config.eps)
         return (m / root).add_(p.weight, alpha=self.config.weight_decay)
 
-    def _fused(self) -> updates.Lamb:
+    def fused_update(self) -> updates.Lamb:
         c, cap = self.config, self.config.max_weight_norm or torch.inf
         return updates.Lamb(*c.betas, c.eps, c.weight_decay, c.bias_correction, cap)

@@ -40,5 +40,5 @@ class Lion(Rule):
         m.lerp_(p.grad, 1 - beta2)
         return u
 
-    def _fused(self) -> updates.Lion:
+    def fused_update(self) -> updates.Lion:
         return updates.Lion(*self.config.betas)

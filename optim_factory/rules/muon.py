@@ -43,5 +43,5 @@ class Muon(MatrixRule):
         torch.add(p.grad, buffer, alpha=momentum, out=buffer)
         return p.grad.add(buffer, alpha=momentum) if self.config.nesterov else buffer
 
-    def _fused(self) -> updates.Muon:
+    def fused_update(self) -> updates.Muon:
         return updates.Muon(self.config.momentum, self.config.nesterov)

@@ -51,5 +51,5 @@ class Sgd(Rule):
         torch.add(g, buffer, alpha=momentum, out=buffer)
         return g.add(buffer, alpha=momentum) if self.config.nesterov else buffer
 
-    def _fused(self) -> updates.Sgd:
+    def fused_update(self) -> updates.Sgd:
         return updates.Sgd(self.config.momentum, self.config.nesterov, self.config.weight_decay)

@@ -127,7 +127,7 @@ def test_fused_lamb_equals_the_rule_as_written(kernel, monkeypatch, rule, keys, 
 
     limit = 1e-2 if state_dtype == "int8" else 1e-4  # A rule as written is encoded after each pass.
     fused, ran = run()
-    monkeypatch.delattr(Lamb, "_fused")
+    monkeypatch.delattr(Lamb, "fused_update")
     written, _ = run()
     assert ran["lamb_measure"] == ran["lamb_descend"] == {kernel: 12}
     assert max(relative_error(fused[name], written[name].double()) for name in fused) < limit

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from optim_factory.optimizer.params.table import Group
-from optim_factory.rules.base import MatrixRule, Rule, has_amsgrad
+from optim_factory.rules.base import MatrixRule, Rule
 
 SWITCHES = ("amsgrad", "maximize")
 """A group has these keys only where they were given: DCP would miss them in older checkpoints."""
@@ -36,7 +36,7 @@ def _is_honoured(key: str, group: Group, rule: Rule) -> bool:
         return not isinstance(rule, MatrixRule)
     if key == "maximize" and not isinstance(rule, MatrixRule):
         return True
-    return not group[key] or (key == "amsgrad" and has_amsgrad(rule))
+    return not group[key] or (key == "amsgrad" and rule.has_amsgrad)
 
 
 def translate_muon(keys: Group) -> Group:
