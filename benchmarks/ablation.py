@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks.runs import BATCH, HORIZON, RECIPE, Settings, command, read_settings, spread
+from benchmarks.runs import BATCH, RECIPE, TOTAL_STEPS, Settings, command, read_settings, spread
 
 GROUPS = "optimizer.lr_groups"
 
@@ -14,7 +14,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3))
     with command(parser, argv, steps=320, batch=16) as (args, runs):
-        recipe = read_settings(RECIPE) | {HORIZON: args.steps, BATCH: args.batch}
+        recipe = read_settings(RECIPE) | {TOTAL_STEPS: args.steps, BATCH: args.batch}
 
         def losses(settings: Settings) -> list[float]:
             return [runs.loss(settings | {"seed": seed}, args.width) for seed in args.seeds]

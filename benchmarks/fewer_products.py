@@ -11,7 +11,7 @@ import rich
 import torch
 from torch import Tensor
 
-from benchmarks.runs import BATCH, HORIZON, Runs, command, spread
+from benchmarks.runs import BATCH, TOTAL_STEPS, Runs, command, spread
 from benchmarks.shapes import SETS
 from benchmarks.tuning import START, settings_at
 from optim_factory.cli.bench import BenchSettings, Case, measure, step_case
@@ -91,12 +91,14 @@ def losses(runs: Runs, width: int, steps: int, batch: int, seeds: Sequence[int])
     }
 
     def final(name: str, total_steps: int) -> list[float]:
-        settings = contenders[name] | {HORIZON: total_steps}
+        settings = contenders[name] | {TOTAL_STEPS: total_steps}
         return [runs.loss(settings | {"seed": seed}, width) for seed in seeds]
 
     fewer = max(1, int(SHORTER * steps))
     long, short = final(DEFAULT, steps), final(DEFAULT, fewer)
-    timed = {name: each | {HORIZON: min(steps, TIMED_STEPS)} for name, each in contenders.items()}
+    timed = {
+        name: each | {TOTAL_STEPS: min(steps, TIMED_STEPS)} for name, each in contenders.items()
+    }
     seconds = runs.step_seconds(timed, width)
     yield f"{DEFAULT}, in a run of {fewer}: loss {spread(short, '.3f')}"
     for name in contenders:

@@ -6,8 +6,9 @@
 A turn is the mean of 30 steps, so it includes the garbage collector's pauses.
 """
 
+import gc
 import statistics
-import time
+import timeit
 
 import torch
 import torch.distributed as dist
@@ -42,23 +43,27 @@ def torchs(model):
 
 
 def turn(step):
-    start = time.perf_counter()
-    for _ in range(STEPS):
-        step()
-    return (time.perf_counter() - start) / STEPS
+    return timeit.timeit(step, setup=gc.enable, number=STEPS) / STEPS
+
+
+def in_turns(steps, clock, rounds):
+    """Each step's name, its median seconds, and each round's ratio to the first step's time.
+
+    Unlike `optim_factory.cli.bench.measure`, it makes the same number of calls on every rank.
+    """
+    turns = [list(map(clock, steps.values())) for _ in range(rounds)]
+    for name, seconds in zip(steps, zip(*turns, strict=True), strict=True):
+        ratios = [own / each[0] for own, each in zip(seconds, turns, strict=True)]
+        yield name, statistics.median(seconds), ratios
 
 
 def race(steps):
-    """One line for each step function: its time, and the ratio to the first function's time."""
     for step in steps.values():
         step()
-    turns = [list(map(turn, steps.values())) for _ in range(ROUNDS)]
-    for index, name in enumerate(steps):
-        seconds = statistics.median(each[index] for each in turns)
-        low, *_, high = ratios = sorted(each[index] / each[0] for each in turns)
+    for name, seconds, ratios in in_turns(steps, turn, ROUNDS):
         ratio = statistics.median(ratios)
-        spread = f"{ratio:.3f} ({low:.3f} to {high:.3f}), or {1 / ratio:.2f}× as fast"
-        yield f"{name:28} {1e3 * seconds:7.2f} ms  {spread}"
+        spread = f"({min(ratios):.3f} to {max(ratios):.3f}), or {1 / ratio:.2f}× as fast"
+        yield f"{name:28} {1e3 * seconds:7.2f} ms  {ratio:.3f} {spread}"
 
 
 def beside_torch():

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import shapes
+from benchmarks.host_time import in_turns
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import probes
 from optim_kernels.backends.devices import default_device
@@ -60,18 +61,16 @@ def main(overrides):
     if device.type != "cpu":
         torch.accelerator.set_device_index(dist.get_node_local_rank())
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    contenders = {name: contender(wrap, settings.blocks, device) for name, wrap in WRAPPERS.items()}
-    turns = [
-        [probes.clock(step, device) for step, _ in contenders.values()]
-        for _ in range(settings.rounds)
-    ]
+    steps, peaks = {}, {}
+    for name, wrap in WRAPPERS.items():
+        steps[name], peaks[name] = contender(wrap, settings.blocks, device)
+    results = list(in_turns(steps, lambda step: probes.clock(step, device), settings.rounds))
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} ranks, {probes.describe_machine(device)}")
-        for index, (name, (_, peak)) in enumerate(contenders.items()):
-            seconds = statistics.median(turn[index] for turn in turns)
-            low, ratio, high = statistics.quantiles(turn[index] / turn[0] for turn in turns)
-            spread = f"{ratio:.3f}× (quartiles {low:.3f}, {high:.3f})"
-            print(f"{name:16} {1e3 * seconds:6.0f} ms  {spread}  extra {peak / 2**20:.0f} MiB")
+        for name, seconds, ratios in results:
+            low, ratio, high = statistics.quantiles(ratios)
+            spread, extra = f"{ratio:.3f}× (quartiles {low:.3f}, {high:.3f})", peaks[name] / 2**20
+            print(f"{name:16} {1e3 * seconds:6.0f} ms  {spread}  extra {extra:.0f} MiB")
     dist.destroy_process_group()
 
 

@@ -27,7 +27,7 @@ from byte_transformer import WIDTH as WIDTH
 Settings = dict[str, Any]
 """A whole config by dotted key, such as `optimizer.learning_rate`."""
 
-HORIZON = "scheduler.num_training_steps"
+TOTAL_STEPS = "scheduler.num_training_steps"
 BATCH = "batch_size_per_gpu"
 RECIPE = CONFIGS / "pretrain.yaml"
 HELD_OUT_WINDOWS = 512
@@ -45,12 +45,12 @@ class Runs:
         self.losses = {_key(record["run"]): record["loss"] for record in records}
 
     def loss(self, settings: Settings, width: int) -> float:
-        """The loss at the horizon; infinite if the run diverged."""
+        """The loss after the last step; infinite if the run diverged."""
         identity = {**settings, "model_width": width, "text": self.text_id}
         if (key := _key(identity)) not in self.losses:
             run = self._start(settings, width)
             label = f"run {len(self.losses) + 1}"
-            for _ in trange(settings[HORIZON], desc=label, leave=False, disable=None):
+            for _ in trange(settings[TOTAL_STEPS], desc=label, leave=False, disable=None):
                 run.step()
             loss = run.held_out_loss()
             self.losses[key] = math.inf if math.isnan(loss) else loss
@@ -62,7 +62,7 @@ class Runs:
         """The median CPU time of a whole step. The contenders take turns, one step each."""
         runs = {name: self._start(settings, width) for name, settings in contenders.items()}
         seconds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(min(settings[HORIZON] for settings in contenders.values())):
+        for _ in range(min(settings[TOTAL_STEPS] for settings in contenders.values())):
             for name, run in runs.items():
                 start = time.process_time()
                 run.step()

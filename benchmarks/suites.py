@@ -21,9 +21,9 @@ from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.selection import select
 
 _SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "offload", "int8", "scaling")
-_UNGUARDED = {"max_grad_norm": 0, "skip_nonfinite": False}
+_NO_CLIP_OR_SKIP = {"max_grad_norm": 0, "skip_nonfinite": False}
 _RULES: dict[str, dict[str, Any]] = {
-    "adamw, unguarded": {"optimizer_type": "adamw", **_UNGUARDED},
+    "adamw, unguarded": {"optimizer_type": "adamw", **_NO_CLIP_OR_SKIP},
     "ema_adamw": {"optimizer_type": "ema_adamw"},
     "adam": {"optimizer_type": "adam"},
     "sgd": {"optimizer_type": "sgd"},
@@ -148,10 +148,10 @@ def _precision(settings: SuiteSettings) -> Iterator[Case]:
 
 
 def _offload(settings: SuiteSettings) -> Iterator[Case]:
-    """The bare AdamW step that an engine runs on the host, having clipped for itself."""
+    """The bare AdamW step that DeepSpeed runs on the host, after its own clipping."""
     peers = deepspeed_baselines(settings.torch_device)
     for name, (dtype, precision) in itertools.product(settings.sets or ["gpt2"], _OFFLOADED):
-        title, keys = f"{dtype} {precision} on {name}", {"precision": precision, **_UNGUARDED}
+        title, keys = f"{dtype} {precision} on {name}", {"precision": precision, **_NO_CLIP_OR_SKIP}
         case = _step("offload", title, SETS[name], settings, dtype, peers, **keys)
         yield case._replace(contenders=[c for c in case.contenders if "foreach" not in c.name])
 

@@ -17,7 +17,16 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.runs import BATCH, HORIZON, RECIPE, Runs, Settings, command, read_settings, spread
+from benchmarks.runs import (
+    BATCH,
+    RECIPE,
+    TOTAL_STEPS,
+    Runs,
+    Settings,
+    command,
+    read_settings,
+    spread,
+)
 from benchmarks.tuning import AXES, START, best, search, settings_at
 
 RACES = {"muon": "adamw", "recipe": "muon"}
@@ -31,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3))
     with command(parser, argv, steps=400, batch=16) as (args, runs):
-        shared = {HORIZON: args.steps, BATCH: args.batch, "seed": 0}
+        shared = {TOTAL_STEPS: args.steps, BATCH: args.batch, "seed": 0}
         recipe = read_settings(args.recipe) | shared
         trials = {
             name: search(
@@ -53,19 +62,19 @@ def main(argv: list[str] | None = None) -> None:
 def race(
     runs: Runs, contenders: dict[str, Settings], width: int, seeds: Sequence[int]
 ) -> dict[str, Any]:
-    full = contenders["adamw"][HORIZON]
-    horizons = sorted({max(1, full * tenths // 10) for tenths in range(1, 11)})
+    full = contenders["adamw"][TOTAL_STEPS]
+    lengths = sorted({max(1, full * tenths // 10) for tenths in range(1, 11)})
     losses: dict[str, dict[int, dict[int, float]]] = {
         name: {seed: {} for seed in seeds} for name in contenders
     }
 
     def loss(name: str, seed: int, steps: int) -> float:
-        settings = contenders[name] | {HORIZON: steps, "seed": seed}
+        settings = contenders[name] | {TOTAL_STEPS: steps, "seed": seed}
         return losses[name][seed].setdefault(steps, runs.loss(settings, width))
 
     def needed(name: str, seed: int) -> float | None:
         target = loss(RACES[name], seed, full)
-        return steps_to(target, lambda steps: loss(name, seed, steps), horizons)
+        return steps_to(target, lambda steps: loss(name, seed, steps), lengths)
 
     return {
         "full": full,
@@ -76,17 +85,17 @@ def race(
     }
 
 
-def steps_to(target: float, loss: Callable[[int], float], horizons: Sequence[int]) -> float | None:
-    """The horizon whose run ends at `target`, by bisection and then linear interpolation.
+def steps_to(target: float, loss: Callable[[int], float], lengths: Sequence[int]) -> float | None:
+    """The length of the run that ends at `target`, by bisection and linear interpolation.
 
     None if the longest misses it, and the shortest if that already reaches it.
     """
-    at = bisect.bisect_left(horizons, True, key=lambda steps: loss(steps) <= target)
-    if at == len(horizons):
+    at = bisect.bisect_left(lengths, True, key=lambda steps: loss(steps) <= target)
+    if at == len(lengths):
         return None
     if at == 0:
-        return horizons[0]
-    short, long = horizons[at - 1 : at + 1]
+        return lengths[0]
+    short, long = lengths[at - 1 : at + 1]
     return long - (long - short) * (target - loss(long)) / (loss(short) - loss(long))
 
 

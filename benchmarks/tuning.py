@@ -23,30 +23,30 @@ SCHEDULES: dict[str, Settings] = {
     for share in (0.2, 0.4, 0.6, 0.8)
 }
 AXES: dict[str, Sequence[Any]] = {
-    "rate": [float(f"{1e-3 * 2 ** (half / 2):.2g}") for half in range(15)],
+    "learning rate": [float(f"{1e-3 * 2 ** (half / 2):.2g}") for half in range(15)],
     "warm-up": [0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6],
     "beta1": [0.3, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.98],
     "schedule": list(SCHEDULES),
-    "decay": [0, 0.01, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 1],
+    "weight decay": [0, 0.01, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 1],
     "beta2": [0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999],
 }
 START: Point = {
-    "rate": 8e-3,
+    "learning rate": 8e-3,
     "warm-up": 0.05,
     "beta1": 0.9,
     "schedule": "linear",
-    "decay": 0.1,
+    "weight decay": 0.1,
     "beta2": 0.95,
 }
 
 
 def settings_at(point: Point, optimizer: str) -> Settings:
-    """Muon has one rate and one decay for both halves, and `beta1` is its momentum too."""
+    """Under Muon, its AdamW parameters share these settings, and `beta1` is also the momentum."""
     settings = {
         "optimizer.optimizer_type": optimizer,
-        "optimizer.learning_rate": point["rate"],
+        "optimizer.learning_rate": point["learning rate"],
         "optimizer.betas": [point["beta1"], point["beta2"]],
-        "optimizer.weight_decay": point["decay"],
+        "optimizer.weight_decay": point["weight decay"],
         "optimizer.no_decay_1d": True,
         "scheduler.warmup_ratio": point["warm-up"],
         **SCHEDULES[point["schedule"]],

@@ -1,4 +1,4 @@
-"""The best rate of the demo's model at each width, with and without `optimizer.width`."""
+"""The best learning rate of the demo's model at each width, with and without `optimizer.width`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from benchmarks.runs import BATCH, HORIZON, WIDTH, Runs, Settings, command
+from benchmarks.runs import BATCH, TOTAL_STEPS, WIDTH, Runs, Settings, command
 from benchmarks.tuning import START, settings_at
 
 RATES = {
@@ -17,14 +17,14 @@ RATES = {
 }
 
 Curves = dict[int, dict[float, float]]
-"""The final loss by width and by rate."""
+"""The final loss by width and by learning rate."""
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", default=(32, 64, 128, 256))
     with command(parser, argv, steps=120, batch=8) as (args, runs):
-        shared = {HORIZON: args.steps, BATCH: args.batch, "seed": 0}
+        shared = {TOTAL_STEPS: args.steps, BATCH: args.batch, "seed": 0}
         panels = {
             f"{name}, {'with' if scaled else 'without'} width": sweep(
                 runs, name, shared, args.widths, scaled=scaled
@@ -40,7 +40,7 @@ def sweep(
     runs: Runs, optimizer: str, shared: Settings, widths: Sequence[int], *, scaled: bool
 ) -> Curves:
     def loss(width: int, rate: float) -> float:
-        settings = settings_at(START | {"rate": rate, "warm-up": 0.2}, optimizer) | shared
+        settings = settings_at(START | {"learning rate": rate, "warm-up": 0.2}, optimizer) | shared
         if scaled and width != WIDTH:  # At the base, both panels show the same runs.
             settings["optimizer.width"] = {"base": WIDTH, "model": width}
         return runs.loss(settings, width)

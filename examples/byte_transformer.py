@@ -45,7 +45,7 @@ class ByteTransformer(nn.Module):
     """At any width, a head's size and the spread of the tables and of the output layer are alike.
 
     Hidden matrices start with a variance of 1/(3 inputs), and the logits are scaled by 1/width.
-    That is the model's part in keeping the best rate the same under `optimizer.width`.
+    That is the model's part in keeping the best learning rate the same under `optimizer.width`.
     """
 
     def __init__(self, width: int = WIDTH, depth: int = 3) -> None:
@@ -91,7 +91,7 @@ class Text:
 
 @dataclass
 class History:
-    """One entry for each evaluation, but one rate for each step."""
+    """One entry for each evaluation, but one learning rate for each step."""
 
     steps: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
@@ -140,14 +140,14 @@ def train(cfg: TrainHyperParams, text: Text, label: str) -> History:
         history.losses.append(run.held_out_loss())
 
     evaluate(0)
-    horizon = cfg.scheduler.horizon()
-    progress = tqdm(range(1, horizon + 1), desc=label, unit="step", mininterval=0.5)
+    total_steps = cfg.scheduler.horizon()
+    progress = tqdm(range(1, total_steps + 1), desc=label, unit="step", mininterval=0.5)
     for step in progress:
         history.rates.append(run.scheduler.get_last_lr()[0])
         start = time.perf_counter()
         run.step()
         seconds += time.perf_counter() - start
-        if step % STEPS_BETWEEN_EVALUATIONS == 0 or step == horizon:
+        if step % STEPS_BETWEEN_EVALUATIONS == 0 or step == total_steps:
             evaluate(step)
             progress.set_postfix_str(f"held-out loss {history.losses[-1]:.3f}", refresh=False)
     return history

@@ -1,12 +1,12 @@
 # Pre-training from scratch: the fewest steps found for the demo's model. See docs/training.md.
-# The rates suit that tiny model and a run of a few hundred updates, so tune them for yours.
+# The learning rates suit that tiny model and a run of a few hundred updates, so tune them for yours.
 optimizer:
   optimizer_type: normuon # Muon, with the updates of a matrix's outputs evened out.
   learning_rate: 0.032
   momentum: 0.8
   betas: [0.8, 0.95]
   weight_decay: 0.2
-  cautious_weight_decay: true # Spares some weights in each update, hence twice the usual decay.
+  cautious_weight_decay: true # Spares some weights in each update, hence twice the usual value.
   no_decay_1d: true
   splits:
     - {match: .*qkv, parts: 3}

@@ -6,5 +6,5 @@ optimizer:
   learning_rate: 0.05
   max_grad_norm: 8.0
 scheduler:
-  scheduler_type: cosine # No horizon: each trainer knows the length of its run.
+  scheduler_type: cosine # No num_training_steps: each trainer knows the length of its run.
   num_warmup_steps: 3

@@ -21,7 +21,7 @@ def benchmark(script):
 @pytest.fixture
 def settings(benchmark):
     runs = benchmark("runs")
-    return runs.read_settings(runs.RECIPE) | {runs.HORIZON: 10, runs.BATCH: 4, "seed": 0}
+    return runs.read_settings(runs.RECIPE) | {runs.TOTAL_STEPS: 10, runs.BATCH: 4, "seed": 0}
 
 
 def test_the_search_finds_the_bottom_of_a_bowl_and_tries_no_point_twice(benchmark):
