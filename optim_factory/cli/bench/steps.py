@@ -16,7 +16,7 @@ from optim_factory.config import MatrixKeys
 from optim_factory.factory import build_optimizer, explain
 from optim_factory.loading import load_for_optimizer
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.step.matrix import recipe_of
+from optim_factory.optimizer.step.matrix_plan import newton_schulz_of
 from optim_factory.plan import param_groups
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, multiply_adds
@@ -73,7 +73,7 @@ def step_case(
     contenders = [Contender("optim-factory", ours, "ours")]
     contenders += map(rival, [*baselines_of(config), *extra_baselines])
     if isinstance(config, MatrixKeys):
-        contenders.append(floor(shapes, recipe_of(config), device))
+        contenders.append(floor(shapes, newton_schulz_of(config), device))
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 

@@ -26,7 +26,6 @@ from optim_factory.optimizer.step.matrix_plan import (
     RoundPlan,
     ScatterPlan,
 )
-from optim_factory.optimizer.step.matrix_plan import newton_schulz_of as recipe_of  # noqa: F401
 from optim_factory.optimizer.step.matrix_state import TransformState
 from optim_factory.rules.base import MatrixRule
 from optim_kernels.newton_schulz.iteration import direction_dtype
