@@ -229,6 +229,12 @@ def model_of(dtype):
     return model
 
 
+def has_stats(optimizer):
+    with contextlib.suppress(RuntimeError):  # Without `track_stats`.
+        return bool(optimizer.stats())
+    return False
+
+
 @functools.cache
 def trained(section, dtype=torch.float32, resumes=False):
     """What a short run with an overflow in it shows, by aspect."""
@@ -253,7 +259,7 @@ def trained(section, dtype=torch.float32, resumes=False):
         "skips": int(optimizer.skipped_steps),
         "kernels": {(op, kernel) for op, ran in optimizer.kernels.items() for kernel in ran},
         "products": optimizer.kernels.get("symmetric"),
-        "stats": optimizer._stats is not None,
+        "stats": has_stats(optimizer),
         "names": [group["name"] for group in optimizer.param_groups],
     }
 
