@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from omegaconf import ListConfig
@@ -15,7 +15,7 @@ from omegaconf import ListConfig
 from optim_factory.config import building, files, merging, saving
 from optim_factory.config.hyperparams import TrainHyperParams
 from optim_factory.config.ignoring import ignoring
-from optim_factory.config.provenance import blame_origins
+from optim_factory.config.provenance import blame
 from optim_factory.config.sources import read_file, read_source
 from optim_factory.config.tree import Document, Origin
 from optim_factory.config.values import choose, under
@@ -102,7 +102,7 @@ def _load_for(kind: str, cfg: object) -> TrainHyperParams:
 
         if detection.is_our_section(document, kind):
             document = document.nested(kind)
-    return _build(merging.merge(Document({merging.ROOT: {}}), _layers([document], (), "auto")[0]))
+    return _build(_merged([document], (), "auto"))
 
 
 def _read(source: object, dialect: str = "auto") -> Document:
@@ -118,12 +118,12 @@ def _document(source: object) -> Document:
     if isinstance(source, list | tuple | ListConfig):
         from optim_factory.frameworks.command_line import read_argv
 
-        with blame_origins({(): Origin(type(source).__name__)}):
+        with blame(type(source).__name__):
             return read_argv(list(source))
     if not isinstance(source, str | os.PathLike):
         return read_source(source)
     path = Path(source)
-    with blame_origins({(): Origin(str(source))}):
+    with blame(str(source)):
         text = files.read_text(path)
         if not files.is_script(path, text):
             return read_file(path, text)
@@ -132,24 +132,22 @@ def _document(source: object) -> Document:
         return read_script(path.expanduser())
 
 
-def _layers(documents: list[Document], overrides: Sequence[str], dialect: str) -> list[Document]:
-    if dialect in _OWN_DIALECTS and all(map(merging.is_plain, documents)):
-        return [merging.as_layer(document) for document in documents]
-    from optim_factory import frameworks
-
-    return frameworks.as_layers(documents, overrides, dialect)
-
-
 def _merged(documents: list[Document], overrides: Iterable[str] | None, dialect: str) -> Document:
     overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    if dialect not in _OWN_DIALECTS or not all(map(merging.is_plain, documents)):
+        from optim_factory import frameworks
+
+        layers = frameworks.as_layers(documents, overrides, dialect)
+    else:
+        layers = [merging.as_layer(document) for document in documents]
     empty = Document({merging.ROOT: {}}, {(): Origin("load_config")})
-    merged = functools.reduce(merging.merge, _layers(documents, overrides, dialect), empty)
+    merged = functools.reduce(merging.merge, layers, empty)
     return functools.reduce(merging.apply_override, overrides, merged)
 
 
 def _build(merged: Document) -> TrainHyperParams:
     config = building.resolved(merged)
-    with blame_origins(config.origins):
+    with blame(config.origins):
         if any(origin.is_wall_x for origin in config.origins.values()):
             from optim_factory.frameworks.dialects import wall_x
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.merging import ROOT, own_origins, resolve_own
-from optim_factory.config.provenance import blame_origins, remember
+from optim_factory.config.provenance import blame, remember
 from optim_factory.config.tree import Document, KeyPath, children, lookup
 from optim_factory.config.values import build, field_types, under, unknown_key
 from optim_factory.errors import ConfigError
@@ -15,7 +15,7 @@ from optim_factory.errors import ConfigError
 def resolved(merged: Document) -> Document:
     """The `hyperparams` section of merged sources, with every `${...}` replaced by its value."""
     origins = own_origins(merged)
-    with blame_origins(origins):
+    with blame(origins):
         data = _as_section(resolve_own(merged.data, (ROOT,)), ROOT)
     classes = {path[1:]: cls for path, cls in merged.classes.items() if path[:1] == (ROOT,)}
     return Document(data, origins, classes)
@@ -41,7 +41,12 @@ def unknown_top_level_key(config: Document) -> ConfigError | None:
 def build_config(config: Document) -> TrainHyperParams:
     """The config objects for a `resolved` document. They remember where each key was set."""
     data, origins = config.data, config.origins
-    _build_group_schedules(config)
+    # A group could build its own schedule, but would not know its class or its source file.
+    for index, group in children(lookup(data, ("optimizer", "lr_groups"))).items():
+        if isinstance(keys := lookup(group, ("scheduler",)), dict):
+            with under(f"optimizer.lr_groups[{index}]"):
+                path = ("optimizer", "lr_groups", index, "scheduler")
+                group["scheduler"] = _build_section(config, path, keys)
     for kind in SECTIONS:
         keys = _as_section(data.get(kind, {}), kind)
         data[kind] = _build_section(config, (kind,), keys)
@@ -60,15 +65,6 @@ def _build_section(config: Document, path: KeyPath, keys: dict[str, Any]) -> Any
     defaults = {key for key, at in origins.items() if at.is_default} - {f"{kind}_type"}
     stated = {key: value for key, value in keys.items() if key not in defaults}
     return SECTIONS[kind].build(stated, config.classes.get(path), origins)
-
-
-def _build_group_schedules(config: Document) -> None:
-    """A group could build its own schedule, but would not know its class or its source file."""
-    for index, group in children(lookup(config.data, ("optimizer", "lr_groups"))).items():
-        if isinstance(keys := lookup(group, ("scheduler",)), dict):
-            with under(f"optimizer.lr_groups[{index}]"):
-                path = ("optimizer", "lr_groups", index, "scheduler")
-                group["scheduler"] = _build_section(config, path, keys)
 
 
 def _as_section(value: object, key: str) -> dict[str, Any]:

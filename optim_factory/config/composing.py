@@ -7,101 +7,80 @@ and a file's `hydra.searchpath` makes it import packages of that file's choosing
 from __future__ import annotations
 
 import difflib
+import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+from optim_factory.config.files import read_text
 from optim_factory.config.ignoring import Remark
-from optim_factory.config.tree import Document, SizeGuard, split_key
+from optim_factory.config.provenance import blame
+from optim_factory.config.tree import Document, KeyPath, SizeGuard, split_key
 
 _ENTRY = re.compile(r"(?:(override|optional) +)?(/?)([\w./-]*)(?:@([\w.]*))?")
 _PACKAGE = re.compile(r"#\s*@package\s+([\w.]+)")
+_TOP_COMMENTS = re.compile(r"^(?:[ \t]*(?:#.*)?\n)*")
 _OURS = re.compile(r"(?i)optim|sched|hyperparams")
 _USE_HYDRA = "Compose the config with Hydra, and pass the node."
 
 
-class _File(NamedTuple):
-    path: Path
-    group: tuple[str, ...]
-    package: str | None
-    """What the entry says after `@`."""
+def compose(document: Document, path: Path, read: Callable[[Path, str], Document]) -> Document:
+    """Merges the file at `path` with its defaults. `read` gives one file's own keys."""
+    if not _has_list(document):
+        return document
+    root, guard = path.parent, SizeGuard("Look for files that list each other under `defaults`.")
+    overridden: dict[tuple[Path, str | None], object] = {}  # Options, by group and package.
 
-
-def declared_package(text: str) -> str | None:
-    """The `# @package` among the comments at the top of a file."""
-    header = re.match(r"(?:[ \t]*(?:#.*)?\n)*", text)
-    found = _PACKAGE.search(header[0] if header else "")
-    return found[1] if found else None
-
-
-class Composer:
-    """Merges a file with its defaults. `read` gives one file's own keys and its `@package`."""
-
-    def __init__(self, path: Path, read: Callable[[Path], tuple[Document, str | None]]) -> None:
-        self._path, self._read = path.expanduser(), read
-        self._choices: dict[tuple[Path, str | None], object] = {}
-        """The options that `override` entries have picked, by group and package."""
-        self._guard = SizeGuard("Look for files that list each other under `defaults`.")
-
-    def composed(self, document: Document) -> Document:
-        if not _has_list(document):
-            return document
-        merged = Document({}, {(): document.origins[()]})
-        for layer in reversed(self._layers(document, self._path.parent, (), 0)):
-            merged = merged.merged(layer)
-        merged.origins[()] = document.origins[()]
-        return merged
-
-    def _layers(
-        self, document: Document, folder: Path, package: tuple[str, ...], depth: int
-    ) -> list[Document]:
+    def layers(own: Document, folder: Path, package: KeyPath, depth: int) -> Iterator[Document]:
         """The documents to merge, last first, so that an `override` is seen before its target."""
-        self._guard.count(100 + len(document.origins), depth)
-        entries = document.data.pop("defaults") if _has_list(document) else []
-        layers = [] if "_self_" in entries else [document.nested(*package)]
+        guard.count(100 + len(own.origins), depth)
+        entries = own.data.pop("defaults") if _has_list(own) else []
+        if "_self_" not in entries:
+            entries.append("_self_")
         for index, entry in reversed(list(enumerate(entries))):
             if entry == "_self_":
-                layers.append(document.nested(*package))
+                yield own.nested(*package)
                 continue
-            place = document.origins["defaults", str(index)].place
-            self._guard.count(10, depth)
-            for path, implied, written in reversed(self._files(entry, folder, place)):
-                inner, declared = self._read(path)
-                if written is None and declared is not None:
-                    where = _moved((), declared, implied)
+            guard.count(10, depth)
+            place = own.origins["defaults", str(index)].place
+            for file, group, written in reversed(list(files(entry, folder, place))):
+                with blame(str(file)):
+                    inner = read(file, text := read_text(file))
+                declared = _PACKAGE.search(_TOP_COMMENTS.findall(text)[0])
+                if written is None and declared:
+                    where = _moved((), declared[1], group)
                 else:
-                    where = _moved(package, "_group_" if written is None else written, implied)
-                layers += self._layers(inner, path.parent, where, depth + 1)
-        return layers
+                    where = _moved(package, "_group_" if written is None else written, group)
+                yield from layers(inner, file.parent, where, depth + 1)
 
-    def _files(self, entry: object, folder: Path, place: str) -> list[_File]:
-        is_group = isinstance(entry, dict) and len(entry) == 1
-        key, option = (
-            next(iter(entry.items())) if isinstance(entry, dict) and entry else (entry, "")
-        )
+    def files(entry: Any, folder: Path, place: str) -> Iterator[tuple[Path, KeyPath, str | None]]:
+        """The files that an entry names, each with its group and the package after `@`."""
+        key, option = next(iter(entry.items() if isinstance(entry, dict) else ()), (entry, ""))
         if not (parts := _ENTRY.fullmatch(str(key))):
-            problem = f"{entry!r:.200} under `defaults` is not read"
             name = f"{key!s:.200}" if _OURS.search(str(key)) else ""
-            Remark(place, problem, _USE_HYDRA, name).report()
-            return []
+            Remark(place, f"{entry!r:.200} under `defaults` is not read", _USE_HYDRA, name).report()
+            return
         keyword, is_absolute, name, package = parts.groups()
-        base = (self._path.parent if is_absolute else folder) / name
-        if name.partition("/")[0] == "hydra":
-            return []
+        base = (root if is_absolute else folder) / name
         if keyword == "override":
-            self._choices.setdefault((base, package), option)
-            return []
-        option = self._choices.get((base, package), option)
+            overridden.setdefault((base, package), option)
+        if keyword == "override" or name.partition("/")[0] == "hydra":
+            return
+        option = overridden.get((base, package), option)
         options = option if isinstance(option, list) else [] if option is None else [option]
-        found, group = [], (Path(name) if is_group else Path(name).parent).parts
+        is_group = isinstance(entry, dict) and len(entry) == 1
         for stem in (base / str(each) for each in options) if is_group else [base]:
-            if os.path.isfile(path := Path(f"{str(stem).removesuffix('.yaml')}.yaml")):
-                found.append(_File(path, group, package))
+            if os.path.isfile(file := Path(f"{str(stem).removesuffix('.yaml')}.yaml")):
+                yield file, (Path(name) if is_group else Path(name).parent).parts, package
             elif keyword != "optional":
-                _not_found(path, name, place).report()
-        return found
+                _not_found(file, name, place).report()
+
+    last_first = [*layers(document, root, (), 0), Document({}, {(): document.origins[()]})]
+    merged = functools.reduce(Document.merged, reversed(last_first))
+    merged.origins[()] = document.origins[()]
+    return merged
 
 
 def _not_found(path: Path, name: str, place: str) -> Remark:
@@ -117,7 +96,7 @@ def _has_list(document: Document) -> bool:
     return isinstance(document.data.get("defaults"), list)
 
 
-def _moved(package: tuple[str, ...], written: str, group: tuple[str, ...]) -> tuple[str, ...]:
+def _moved(package: KeyPath, written: str, group: KeyPath) -> KeyPath:
     """`package`, followed by a written one, with Hydra's keywords in it resolved."""
     for part in split_key(written):
         if part == "_global_":

@@ -7,11 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
-from optim_factory.config.tree import MAX_DEPTH, Deferred, KeyPath, SizeGuard
+from optim_factory.config.tree import MAX_DEPTH, Deferred, KeyPath, Origin, Origins, SizeGuard
 from optim_factory.errors import ConfigError, did_you_mean, warn
 
 MAX_BYTES = 2**20
@@ -37,12 +37,6 @@ _SECOND_MERGE = (
 _SURROGATE_PAIR = re.compile(r"(?i)(\\\\)|\\ud[89ab]\w\w\\ud[c-f]\w\w")
 _UNDECODED = "\ufffd"
 _ODD_SPACE = re.compile("[\xa0\u2000-\u200d\u202f\u3000]")
-
-
-class Layout(NamedTuple):
-    lines: dict[KeyPath, int]
-    anchors: dict[KeyPath, list[KeyPath]]
-    """For a key with an alias or a `<<`, the keys whose anchors it names."""
 
 
 def read_text(path: Path) -> str:
@@ -76,7 +70,7 @@ def is_script(path: Path, text: str) -> bool:
     return path.suffix.lower() in SCRIPT_SUFFIXES or bool(re.match(r"#!.*\b(ba|z)?sh\b", text))
 
 
-def parse_file(path: Path, text: str) -> tuple[Any, Layout]:
+def parse_file(path: Path, text: str) -> tuple[Any, Origins]:
     """The data in a file's text, and where its keys are."""
     if unread := _UNREAD.get(path.suffix.lower()):
         fix = f"{unread[1]} and pass the dict, or write the settings as YAML."
@@ -88,11 +82,11 @@ def parse_file(path: Path, text: str) -> tuple[Any, Layout]:
     return parse(text, str(path))
 
 
-def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, Layout]:
+def parse(text: str, name: str, *, numbered: bool = True) -> tuple[Any, Origins]:
     """The data in YAML text, and where its keys are. Aliases share their objects."""
     builder = _Builder(text, name, numbered)
     try:
-        return builder.document(), builder.layout
+        return builder.document(), builder.origins
     except (yaml.YAMLError, UnicodeError) as error:
         raise builder.error(*_diagnose(text, error)) from None
 
@@ -158,15 +152,17 @@ class _Builder:
     """Builds data from the YAML parser's events, to record each key's line and limit the size."""
 
     def __init__(self, text: str, name: str, numbered: bool) -> None:
-        self.layout = Layout({}, {})
+        self.origins: Origins = {(): Origin(name)}
         self._name, self._numbered = name, numbered
         self._events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
         self._anchors: dict[str, tuple[KeyPath, Any]] = {}
         self._guard = SizeGuard()
 
+    def _place(self, line: int) -> str:
+        return f"{self._name}, line {line}" if self._numbered else self._name
+
     def error(self, line: int, problem: str, fix: str, **details: Any) -> ConfigError:
-        source = f"{self._name}, line {line}" if self._numbered else self._name
-        return ConfigError(problem, fix=fix, source=source, **details)
+        return ConfigError(problem, fix=fix, source=self._place(line), **details)
 
     def document(self) -> Any:
         found = None
@@ -188,7 +184,8 @@ class _Builder:
                 raise self.error(_line(event), f"*{event.anchor} has no anchor", fix)
             anchor, shared = self._anchors[event.anchor]
             user = path[: path.index("<<")] if "<<" in path else path
-            self.layout.anchors.setdefault(user, []).append(anchor)
+            if at := self.origins.get(user):
+                self.origins[user] = at._replace(anchors=(*at.anchors, anchor))
             return shared
         value: Any
         if isinstance(event, yaml.MappingStartEvent):
@@ -196,8 +193,7 @@ class _Builder:
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             for item in self._until_end():
-                self.layout.lines[item_path := (*path, str(len(value)))] = _line(item)
-                value.append(self._value(item, item_path))
+                value.append(self._item(item, (*path, str(len(value))), _line(item)))
         else:
             is_text = event.tag.endswith(":str") if event.tag else event.style
             value = event.value if is_text else scalar(event.value)
@@ -215,6 +211,10 @@ class _Builder:
             self._anchors[event.anchor] = path, value
         return value
 
+    def _item(self, event: Any, path: KeyPath, line: int) -> Any:
+        self.origins[path] = Origin(self._place(line))
+        return self._value(event, path)
+
     def _until_end(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
@@ -222,13 +222,14 @@ class _Builder:
     def _mapping(self, path: KeyPath) -> dict[str, Any]:
         own: dict[str, Any] = {}
         inherited: dict[str, Any] = {}
+        lines: dict[str, int] = {}
         for key_event in self._until_end():
             key, line = self._key(key_event, path), _line(key_event)
             event = next(self._events)
-            value = self._value(event, (*path, key))
+            value = self._item(event, (*path, key), line)
             if key == "<<":
                 if inherited:  # Parsers differ: some merge both, and some drop the first.
-                    warn(f"{self._name}, line {line}: {_SECOND_MERGE}")
+                    warn(f"{self._place(line)}: {_SECOND_MERGE}")
                 inherited |= self._inherit(value, line)
                 continue
             if value is None and _NO_SPACE.match(key):
@@ -236,11 +237,11 @@ class _Builder:
             if value is None and own and _FLOAT.fullmatch(key) and _line(event) == line:
                 raise self.error(line, "a comma splits a number", "Write a decimal point.")
             if key in own:
-                problem = f"repeats the key on line {self.layout.lines[(*path, key)]}"
+                problem = f"repeats the key on line {lines[key]}"
                 value = _if_read(self.error(line, problem, "Keep one of them."))
             elif _line(event) > line and isinstance(value, str) and _NO_SPACE.match(value):
                 value = _if_read(self.error(_line(event), *_NO_SPACE_ERROR, value=value))
-            own[key], self.layout.lines[(*path, key)] = value, line
+            own[key], lines[key] = value, line
         return inherited | own
 
     def _key(self, event: Any, path: KeyPath) -> str:

@@ -56,6 +56,13 @@ def is_allowed(text: str) -> bool:
     return all(_FORMS.match(text, start) for start in _starts(text))
 
 
+def referred_keys(value: object) -> set[KeyPath]:
+    """The keys that an interpolation names."""
+    text = value.text if isinstance(value, Interpolation) else ""
+    forms = (_FORMS.match(text, start) for start in _starts(text))
+    return {split_key(form[form.lastindex]) for form in forms if form and form.lastindex} - {()}
+
+
 def evaluate(node: Any, *path: Any) -> Any:
     """The resolved value at `path` in an OmegaConf node."""
     try:

@@ -13,10 +13,10 @@ from omegaconf.errors import OmegaConfBaseException
 from optim_factory.config import files
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.interpolation import resolve
-from optim_factory.config.provenance import blame_origins
+from optim_factory.config.provenance import blame
 from optim_factory.config.scheduler import SPELLINGS
 from optim_factory.config.settings import default_of
-from optim_factory.config.sources import plain, read_source
+from optim_factory.config.sources import plain, read_object
 from optim_factory.config.tree import (
     Deferred,
     Document,
@@ -110,7 +110,7 @@ def _expand(document: Document, path: KeyPath, context: dict[str, Any]) -> None:
     """Resolves a section given as `${preset}`, so that other keys can merge into it."""
     parent = lookup(document.data, path[:-1])
     if isinstance(lookup(document.data, path), Interpolation | Deferred):
-        with blame_origins(own_origins(document)):
+        with blame(own_origins(document)):
             parent[path[-1]] = plain(resolve_own(context, path))
 
 
@@ -124,7 +124,7 @@ def apply_override(merged: Document, override: object) -> Document:
     origin = Origin(f"override {override!r:.100}", is_override=True)
     key, text = split_override(override)
     path = (ROOT, *split_key(key))
-    with blame_origins({(): origin}):
+    with blame(origin.place):
         if not isinstance(override, str) or len(path) == 1 or not text.strip():
             fix = "Write key.path=value, such as optimizer.learning_rate=3e-4."
             raise ConfigError("not an assignment", fix=fix)
@@ -133,7 +133,7 @@ def apply_override(merged: Document, override: object) -> Document:
         for length in range(1, len(path)):
             _expand(merged, path[:length], merged.data)
         _write_out_default(merged, path)
-        assignment = read_source(Document({path[-1]: value}, {(): origin}).nested(*path[:-1]).data)
+        assignment = read_object({path[-1]: value}, origin.place).nested(*path[:-1])
         assignment.origins = {
             key: origin
             for key in assignment.origins
@@ -160,17 +160,16 @@ def _write_out_default(merged: Document, path: KeyPath) -> None:
         return
     kind, key = path[1:3]
     keys, section = lookup(merged.data, path[:2]) or {}, SECTIONS[kind]
-    if not isinstance(keys, dict) or not isinstance(merged.data[ROOT], dict):
+    if not isinstance(keys, dict) or not isinstance(merged.data[ROOT], dict) or key in keys:
         return
-    if key not in keys:
-        name = keys.get(f"{kind}_type", getattr(section.base, f"{kind}_type"))
-        if isinstance(name, Interpolation | Deferred):
-            name = resolve_own(merged.data, (ROOT, kind, f"{kind}_type"))
-        cls = section.config_class(section.registry.spelling(str(name).strip()))
-        field = cls.__dataclass_fields__.get(key)
-        if field and isinstance(default := default_of(field), list | tuple):
-            merged.data[ROOT][kind] = keys | {key: plain(default)}
-            merged.origins[path[:3]] = Origin(merged.place, is_default=True)
+    name = getattr(section.base, f"{kind}_type")
+    if f"{kind}_type" in keys:
+        name = resolve_own(merged.data, (ROOT, kind, f"{kind}_type"))
+    cls = section.config_class(section.registry.spelling(str(name).strip()))
+    field = cls.__dataclass_fields__.get(key)
+    if field and isinstance(default := default_of(field), list | tuple):
+        merged.data[ROOT][kind] = keys | {key: plain(default)}
+        merged.origins[path[:3]] = Origin(merged.place, is_default=True)
 
 
 def resolve_own(data: dict[str, Any], path: KeyPath) -> Any:

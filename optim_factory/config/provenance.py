@@ -66,36 +66,26 @@ def as_error_of(entry: Entry, error: ConfigError) -> ConfigError:
 
 
 @contextlib.contextmanager
-def blame(config: Settings) -> Iterator[None]:
-    """Fills in the `source` of a `ConfigError` raised inside, from its `key`."""
+def blame(where: Settings | Origins | str) -> Iterator[None]:
+    """Fills in the `source` of a `ConfigError` raised inside.
+
+    `where` is that source's name, or a config or its origins, in which the error's key is looked
+    up. An error about a translated key is reworded to name the framework's key.
+    """
     try:
         yield
     except ConfigError as error:
-        _locate(error, origins_of(config))
+        if isinstance(where, str) or error.source:
+            error.source = error.source or str(where)
+            raise
+        origins = origins_of(where) if isinstance(where, Settings) else where
+        path = split_key(error.key)
+        reading = origins[path].reading if path in origins else None
+        if entry := reading and reading.theirs.get(".".join(path)):
+            error.value = entry.value
+            raise as_error_of(entry, error) from None
+        error.source = place_of(error.key, origins)
         raise
-
-
-@contextlib.contextmanager
-def blame_origins(origins: Origins) -> Iterator[None]:
-    """Like `blame`, for use during loading, before there is a config object."""
-    try:
-        yield
-    except ConfigError as error:
-        _locate(error, origins)
-        raise
-
-
-def _locate(error: ConfigError, origins: Origins) -> None:
-    """Fills in an error's source. For a translated key, raises one that names the original key."""
-    if error.source:
-        return
-    path = split_key(error.key)[:2]
-    reading = origins[path].reading if path in origins else None
-    entry = reading and reading.theirs.get(".".join(path))
-    if entry and path == split_key(error.key):
-        error.value = entry.value
-        raise as_error_of(entry, error) from None
-    error.source = place_of(error.key, origins)
 
 
 def readings_of(config: Settings) -> list[Reading]:

@@ -53,7 +53,9 @@ def as_layers(documents: list[Document], overrides: Sequence[str], dialect: str)
             if name := detection.detect(foreign) if dialect == "auto" else dialect:
                 run[:end] = [_translated(foreign, name)]
                 _refuse_reset(run[0], name, layers)
-        layers += (as_layer(unread.judge_beside_root(document)) for document in run)
+        for document in run:
+            unread.judge_beside_root(document)
+            layers.append(as_layer(document))
     return layers
 
 
@@ -62,14 +64,14 @@ def _translated(document: Document, name: str) -> Document:
     claimant = detection.claimant(document)
     if claimant and name in DIALECTS[claimant].variant_of:
         name = claimant
-    table = DIALECTS[name].of(source := Source(document, dashes=DIALECTS[name].dashes))
+    table = DIALECTS[name](source := Source(document, dashes=DIALECTS[name].dashes))
     with table.blamed():
         translation = read_source(table.translate())
     sources, verdict = [source, *source.linked], f"is not read by {name}"
     passed_over: list[str] = []
     for each in sources:
         paths = unread.passed_over(each)
-        unread.judge(each, paths, verdict, type(table) if each is source else None)
+        unread.judge(each, paths, verdict, table if each is source else None)
         passed_over += (each.entry(path).label for path in (*dict.fromkeys(each.ignored), *paths))
     messages = [message for each in sources for message in each.warnings]
     if claimant not in (None, name):
@@ -104,7 +106,7 @@ def _finds_nothing(table: Dialect, document: Document) -> bool:
 
 def _refuse_reset(translation: Document, dialect: str, earlier: list[Document]) -> None:
     """Raises where a framework's defaults would overwrite what an earlier source stated."""
-    defaults = DIALECTS[dialect]().translate()
+    defaults = DIALECTS[dialect](Source(Document({}, translation.origins))).translate()
     entries = translation.origins[()].reading.read
     flags = (command_line.flag_name(entry.key.rpartition(".")[2]) for entry in entries)
     written = {command_line.OUR_KEY.get(flag) for flag in flags}

@@ -5,125 +5,117 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
-
-from typing_extensions import Self
 
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import as_error_of
-from optim_factory.config.settings import Settings, setting
+from optim_factory.config.settings import check_fields, setting
 from optim_factory.config.tree import KeyPath, split_key
-from optim_factory.config.values import build, choose, coerce, field_types, is_none, under
+from optim_factory.config.values import choose, coerce, is_none, under
 from optim_factory.errors import ConfigError
 from optim_factory.frameworks.source import Source, ignore_name
 
 Keys = dict[str, Any]
+JORDAN_MUON: Keys = {"optimizer_type": "muon", "ns_coefficients": "jordan"}
+"""The Muon that MindSpeed-MM, MindSpeed-LLM, LLaMA-Factory and ms-swift ship."""
+_HOW_TO_REGISTER = (
+    "To bring your own, register it with @register_{0}_config and @register_{0}, "
+    "and select it with the override {0}.{0}_type=NAME."
+)
 
 
-def key(default: Any, gives: str = "", *, at: str = "", **limits: Any) -> Any:
+def key(default: Any, gives: str = "", *, at: str = "", minor: bool = False, **limits: Any) -> Any:
     """One of a framework's settings.
 
     Args:
         default: The framework's own default.
         gives: The key of ours that it is translated to, so that an error in that key can name this
-            setting. A top-level key, such as `seed`, takes the value unchanged.
+            setting. A top-level key, such as `seed`, takes the value unchanged, and is `minor`.
         at: Its path in the source, where that is not its name.
+        minor: It seldom affects the updates, so a value that only running a script would tell is
+            an error only where it is `needed`.
         limits: As for `setting`.
     """
-    checks = setting(default, "", **limits).metadata
-    return field(default=default, metadata={**checks, "gives": gives, "at": at})
+    spec = {"gives": gives, "at": at, "minor": minor or len(split_key(gives)) == 1}
+    return dataclasses.field(default=default, metadata=setting(0, "", **limits).metadata | spec)
 
 
-@dataclass
-class Table(Settings):
-    """A framework's settings under their own names."""
+def refused(*harmless: Any) -> Any:
+    """A setting that we cannot follow: an error, unless it is null or one of these values."""
+    return dataclasses.field(default=None, metadata=key(None).metadata | {"harmless": harmless})
 
-    sections: ClassVar[tuple[str, ...]] = ()
-    """The headings that the settings may be under."""
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """Settings that we cannot follow, each with the values besides null that are harmless."""
-    incidental: ClassVar[frozenset[str]] = frozenset()
-    """Settings that seldom matter, so an unknown value is an error only where it is `needed`."""
+
+class Table:
+    """A framework's settings under their own names. The source records which were taken from it.
+
+    Attributes:
+        paths: Where the source has each setting that it gives a value.
+        blanks: Where it has each setting whose value is `blank`.
+        unknown: For each minor setting whose value could not be read, the error that says why.
+    """
+
+    section: ClassVar[str] = ""
+    """The heading that the settings may be under."""
     blank: ClassVar[str] = ""
     """A value that leaves a setting to another program, such as DeepSpeed's "auto"."""
+    specs: ClassVar[dict[str, Mapping[str, Any]]]
+    lacking: ClassVar[list[str]]
+    """The settings that are `refused`."""
 
-    source: Source = field(default_factory=Source, init=False, repr=False, compare=False)
-    paths: dict[str, KeyPath] = field(default_factory=dict, init=False)
-    """Where the source has each setting that it gives a value."""
-    blanks: dict[str, KeyPath] = field(default_factory=dict, init=False)
-    unknown: dict[str, ConfigError] = field(default_factory=dict, init=False)
-    """For each setting whose value could not be read, the error that says why."""
+    def __init_subclass__(cls) -> None:
+        fields = dataclasses.fields(dataclasses.dataclass(init=False)(cls))  # type: ignore[arg-type]
+        cls.specs = {field.name: field.metadata for field in fields}
+        cls.lacking = [name for name, spec in cls.specs.items() if "harmless" in spec]
 
-    @classmethod
-    def heading(cls, source: Source) -> KeyPath:
-        return next(((name,) for name in cls.sections if name in source.data), ())
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.heading: KeyPath = (self.section,) if self.section in source.data else ()
+        self.paths: dict[str, KeyPath] = {}
+        self.blanks: dict[str, KeyPath] = {}
+        self.unknown: dict[str, ConfigError] = {}
+        with self.blamed():
+            if self.heading and not source.keys(self.section):
+                with under(self.section):
+                    coerce(source.data[self.section], dict)
+            for name in self.specs:
+                self._take(name)
+            for name in self.lacking:
+                self._refuse_unless_harmless(name)
+            check_fields(self)
 
-    @classmethod
-    def of(cls, source: Source) -> Self:
-        """The table with a source's values. The source records what was taken."""
-        table = cls()
-        values: Keys = {}
-        table.source = source
-        with table.blamed():
-            if (heading := cls.heading(source)) and not source.keys(*heading):
-                with under(heading[0]):
-                    coerce(source.data[heading[0]], dict)
-            for name in (*field_types(cls), *cls.lacking):
-                values |= table._take(name)
-            for name, harmless in cls.lacking.items():
-                table._refuse_unless_harmless(name, values.pop(name, None), harmless)
-            filled = build(cls, values)
-        vars(table).update({name: getattr(filled, name) for name in values})
-        return table
-
-    def _take(self, name: str) -> Keys:
-        source, path = self.source, self.source.find(self.path_of(name))
-        gives = self._metadata(name).get("gives")
-        if path is None:
-            if name not in self.lacking and getattr(self, name) is not None:
-                path = self.path_of(name)
-                source.defaulted[path] = source.entry(path, getattr(self, name))
+    def _take(self, name: str) -> None:
+        gives = self.specs[name]["gives"]
+        if (path := self.source.find(self.path_of(name))) is None:
+            if getattr(self, name) is not None:
+                self.set_default(name, getattr(self, name))
                 if gives and gives != "scheduler.num_training_steps":
-                    source.theirs[gives] = source.defaulted[path]
-            return {}
+                    self.source.theirs[gives] = self.source.defaulted[self.path_of(name)]
+            return
         self.paths[name] = path
         try:
-            value = source.value(path)
+            value = self.source.take(path, gives)
         except ConfigError as error:
-            if name not in self.incidental and not self._gives_top_level_key(name):
+            if not self.specs[name]["minor"]:
                 raise
-            self.unknown[name], source.read[path] = error, source.entry(path)
-            return {}
-        source.read[path] = source.entry(path, value)
-        if gives:
-            source.theirs[gives] = source.read[path]
+            self.unknown[name] = error
+            return
         if self.blank and value == self.blank:
             self.blanks[name] = self.paths.pop(name)
-            return {}
-        return {name: value}
+        else:
+            setattr(self, name, value)
 
-    def _refuse_unless_harmless(self, name: str, value: Any, harmless: tuple[Any, ...]) -> None:
+    def _refuse_unless_harmless(self, name: str) -> None:
+        value, harmless = getattr(self, name), self.specs[name]["harmless"]
         with under(name):
             if is_none(value) or any(coerce(value, type(each)) == each for each in harmless):
                 return
         problem = "changes the optimizer or the schedule in a way that optim-factory lacks"
-        fix = f"Remove it. {_how_to_register('optimizer')}"
-        self._drop(name, ConfigError(problem, fix=fix, key=name, value=value))
-
-    @classmethod
-    def _metadata(cls, name: str) -> Mapping[str, Any]:
-        return next((each.metadata for each in dataclasses.fields(cls) if each.name == name), {})
-
-    @classmethod
-    def _gives_top_level_key(cls, name: str) -> bool:
-        return len(split_key(cls._metadata(name).get("gives", ""))) == 1
+        self.decline(name, problem, f"Remove it. {_HOW_TO_REGISTER.format('optimizer')}")
 
     def path_of(self, name: str) -> KeyPath:
         """Where the source has a setting, or would have it."""
-        inside = split_key(self._metadata(name).get("at") or name)
-        return self.paths.get(name) or (*self.heading(self.source), *inside)
+        return self.paths.get(name) or (*self.heading, *split_key(self.specs[name]["at"] or name))
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -132,25 +124,23 @@ class Table(Settings):
             yield
         except ConfigError as error:
             name = next(iter(split_key(error.key)), "")
-            if name not in field_types(type(self)) and name not in self.lacking:
+            if error.source or name not in self.specs:
                 error.source = error.source or self.source.entry(split_key(error.key)).place
                 raise
-            entry = self.source.entry(self.path_of(name))
-            key = entry.key + error.key.removeprefix(name) if not error.source else error.key
-            place = self.source.entry(split_key(key)).place
-            flag = entry.flag and entry.flag + key.removeprefix(entry.key)
-            raise as_error_of(entry._replace(key=key, flag=flag, place=place), error) from None
+            entry = self.source.entry(self.path_of(name), inside=error.key.removeprefix(name))
+            raise as_error_of(entry, error) from None
 
     def needed(self, name: str) -> Any:
-        """The value of an incidental setting that matters here. Raises if it is unknown."""
+        """The value of a minor setting that matters here. Raises if it is unknown."""
         if name in self.unknown:
             raise self.unknown[name]
         return getattr(self, name)
 
     def set_default(self, name: str, value: Any) -> None:
-        """Gives an omitted setting a default that depends on other settings."""
-        setattr(self, name, value)
-        self.source.defaulted[self.path_of(name)] = self.source.entry(self.path_of(name), value)
+        """Gives a setting this value if the source omits it or leaves it null."""
+        if name not in self.paths or getattr(self, name) is None:
+            setattr(self, name, value)
+            self.source.defaulted[self.path_of(name)] = self.source.entry(self.path_of(name), value)
 
     def refusal(self, name: str, problem: str, fix: str) -> ConfigError:
         value = getattr(self, name) if name in self.paths else ...
@@ -158,39 +148,32 @@ class Table(Settings):
 
     def decline(self, name: str, problem: str, fix: str) -> None:
         """Refuses a setting that would not take effect. If the user ignores it, it is reset."""
-        self._drop(name, self.refusal(name, problem, fix))
+        refuse(ignore_name(self.path_of(name), self.heading), self.refusal(name, problem, fix))
+        self.source.ignored.append(self.path_of(name))
+        delattr(self, name)
 
-    def _drop(self, name: str, error: ConfigError) -> None:
-        path = self.path_of(name)
-        refuse(ignore_name(path, self.heading(self.source)), error)
-        self.source.ignored.append(path)
-        vars(self).pop(name, None)
-
-    def one_of(self, name: str, options: Collection[str], kind: str) -> str:
+    def one_of(self, name: str, options: Collection[str], kind: str = "optimizer") -> str:
         """The optimizer or schedule that the key `name` picks; an error where we lack it.
 
         If the user ignores that error, the result is the key's default, or "" if there is none.
         """
         try:
-            with under(name):
-                return choose(getattr(self, name), list(options))
+            return choose(getattr(self, name), list(options))
         except ConfigError as error:
-            error.problem = f"optim-factory has no such {kind}"
-            error.fix += f" {_how_to_register(kind)}"
-            self._drop(name, error)
+            fix = f"{error.fix} {_HOW_TO_REGISTER.format(kind)}"
+        self.decline(name, f"optim-factory has no such {kind}", fix)
         return getattr(self, name) or ""
 
-    def not_above(self, name: str, limit: str) -> None:
-        if getattr(self, name) > getattr(self, limit):
-            problem = f"is above {limit} = {getattr(self, limit)}"
-            raise ConfigError(problem, fix="Lower it.", key=name, value=getattr(self, name))
+    def not_above(self, limit: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) > getattr(self, limit):
+                raise self.refusal(name, f"is above {limit} = {getattr(self, limit)}", "Lower it.")
 
 
-@dataclass
 class Dialect(Table):
     """A table that translates into a whole config."""
 
-    companions: ClassVar[frozenset[str]] = frozenset()
+    companions: ClassVar[tuple[str, ...]] = ()
     """Keys that are not about the optimizer, but help to recognize the framework."""
     dashes: ClassVar[bool] = False
     """Whether its flags are written with dashes rather than underscores."""
@@ -202,36 +185,29 @@ class Dialect(Table):
         """Whether a source has keys or a program name that only this framework uses."""
         return False
 
-    @classmethod
-    def is_idle(cls, name: str, value: Any) -> bool:
+    def is_idle(self, name: str, value: Any) -> bool:
         """Whether an unread key only sounds like an optimizer setting, and needs no warning."""
         return False
 
     @classmethod
-    def keys(cls) -> set[str]:
-        """Every key that the dialect knows."""
-        return {*field_types(cls), *cls.lacking, *cls.companions}
-
-    @classmethod
-    def plain_keys(cls) -> list[str]:
-        """The settings that a source writes under their own names."""
-        return [name for name in field_types(cls) if not cls._metadata(name)["at"]]
+    def plain_keys(cls) -> set[str]:
+        """The settings that we read and that a source writes under their own names."""
+        return {name for name, spec in cls.specs.items() if not spec["at"]} - {*cls.lacking}
 
     @classmethod
     def settings(cls) -> set[str]:
         """The keys that are about the optimizer or the schedule."""
-        names = {*field_types(cls), *cls.lacking} - cls.incidental - cls.companions
-        return {name for name in names if not cls._gives_top_level_key(name)}
+        return {name for name, spec in cls.specs.items() if not spec["minor"]} - {*cls.companions}
 
     def translate(self) -> Keys:
         """The same settings in our own format."""
-        names = [name for name in field_types(type(self)) if self._gives_top_level_key(name)]
-        for name in (name for name in names if name in self.unknown):
-            self.source.warn(self.path_of(name), f"is not read: it {self.unknown[name].problem}.")
-        given = (name for name in names if getattr(self, name) is not None)
-        loop = {self._metadata(name)["gives"]: getattr(self, name) for name in given}
-        if "num_epoch" in loop:
-            loop["num_epoch"] = max(1, math.ceil(loop["num_epoch"]))
+        loop = {}
+        for name, spec in self.specs.items():
+            if len(split_key(ours := spec["gives"])) == 1:
+                if error := self.unknown.get(name):
+                    self.source.warn(self.path_of(name), f"is not read: it {error.problem}.")
+                if (value := getattr(self, name)) is not None:
+                    loop[ours] = max(1, math.ceil(value)) if ours == "num_epoch" else value
         return loop | {"optimizer": self.optimizer_keys(), "scheduler": self.scheduler_keys()}
 
     def optimizer_keys(self) -> Keys:
@@ -245,13 +221,22 @@ class Dialect(Table):
         return {}
 
 
-def _how_to_register(kind: str) -> str:
-    return (
-        f"To bring your own, register it with @register_{kind}_config and @register_{kind}, "
-        f"and select it with the override {kind}.{kind}_type=NAME."
-    )
+def shared_keys(lr: float, weight_decay: float, max_grad_norm: float) -> Keys:
+    """The keys that every optimizer has."""
+    return {"learning_rate": lr, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
 
 
-def muon_with_jordan_coefficients(**keys: Any) -> Keys:
-    """The Muon that MindSpeed-MM, MindSpeed-LLM, LLaMA-Factory and ms-swift ship."""
-    return {"optimizer_type": "muon", "ns_coefficients": "jordan", **keys}
+def adamw(betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8) -> Keys:
+    """AdamW's keys. Muon has the same for the parameters that it leaves to AdamW."""
+    return {"optimizer_type": "adamw", "betas": list(betas), "eps": eps}
+
+
+def schedule(name: str, total_steps: int | None, **keys: Any) -> Keys:
+    """A schedule that warms up from a learning rate of 0."""
+    keys = {"scheduler_type": name, "lr_start": 0.0} | keys
+    return keys | {"num_training_steps": positive(total_steps)}
+
+
+def positive(total_steps: int | None) -> int | None:
+    """Frameworks write 0 or -1 where the trainer works out the total steps."""
+    return max(total_steps or 0, 0) or None

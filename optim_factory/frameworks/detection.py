@@ -8,7 +8,7 @@ from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.merging import ROOT, lone_section
-from optim_factory.config.tree import Deferred, Document, Interpolation, children, lookup
+from optim_factory.config.tree import Deferred, Document, Interpolation, children
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.frameworks.base import Dialect
@@ -41,7 +41,8 @@ DIALECTS: dict[str, type[Dialect]] = {  # The first that claims a source gets it
     "hf": hf.HuggingFace,
 }
 # A source that no dialect claims goes to one of these, by its keys. The rest reuse these keys.
-_KEYS = {name: DIALECTS[name].keys() for name in ("mindspeed_mm", "mindspeed", "archai", "hf")}
+_BY_KEYS = "mindspeed_mm", "mindspeed", "archai", "hf"
+_KEYS = {name: {*DIALECTS[name].specs, *DIALECTS[name].companions} for name in _BY_KEYS}
 _ALL_KEYS = set[str]().union(*_KEYS.values())
 # Any program may have these flags, so they do not show that it is built on a framework.
 _GENERIC_FLAG = re.compile(
@@ -58,12 +59,7 @@ _UNSUPPORTED: dict[str, Callable[[dict[str, Any]], object]] = {
     "torchtune": lambda data: any(_has(data, name, "_component_") for name in data),
     "LitGPT": lambda data: "out_dir" in data and _has(data, "train", "lr_warmup_steps"),
     "LightningCLI": lambda data: "trainer" in data and _has(data, "optimizer", "class_path"),
-    "verl": lambda data: (
-        "actor_rollout_ref" in data
-        or any(
-            str(lookup(data, (*path, "_target_"))).startswith("verl.") for path in ((), ("optim",))
-        )
-    ),
+    "verl": lambda data: "actor_rollout_ref" in data or _targets_verl(data, data.get("optim")),
     "torchtitan": lambda data: _has(data, "job", "dump_folder"),
     "MMEngine": lambda data: data.keys() & {"optim_wrapper", "param_scheduler"},
     "NeMo": lambda data: "exp_manager" in data and _has(data, "model", "optim"),
@@ -88,12 +84,10 @@ def is_ours(document: Document) -> bool:
     data = document.data
     if ROOT in data:
         return True
-    if _is_deepspeed(document):
-        return False
-    if document.from_command_line and not any(isinstance(data.get(k), dict) for k in SECTIONS):
-        return False
-    has_section = any(isinstance(data.get(k), dict | Interpolation | Deferred) for k in SECTIONS)
-    return has_section or bool(lone_section(document))
+    forms = dict if document.from_command_line else dict | Interpolation | Deferred
+    has_section = any(isinstance(data.get(kind), forms) for kind in SECTIONS)
+    is_lone = lone_section(document) and not document.from_command_line
+    return bool(has_section or is_lone) and not _is_deepspeed(document)
 
 
 def is_our_section(document: Document, kind: str) -> bool:
@@ -121,20 +115,20 @@ def claimant(document: Document) -> str | None:
 
 def detect(document: Document) -> str | None:
     """The dialect of a source, or None where it has no key of another framework."""
-    if name := claimant(document):
+    if (name := claimant(document)) or not (foreign := _foreign_keys(document)):
         return name
-    name = _by_keys(document)
-    if name and document.program and document.from_command_line and _is_generic(document):
-        warn(
-            f"{document.place}: nothing shows that its program is built on {name}, "
-            f"whose defaults stand in. If it is, pass dialect={name!r}. {_OWN_LOOP}"
-        )
+    name, keys = _by_keys(document, foreign), document.data.keys() & _ALL_KEYS
+    if document.program and document.from_command_line:
+        is_megatron = re.match("(pre|post)train", document.program[-1])
+        if not is_megatron and all(map(_GENERIC_FLAG.fullmatch, keys)):
+            warn(
+                f"{document.place}: nothing shows that its program is built on {name}, "
+                f"whose defaults stand in. If it is, pass dialect={name!r}. {_OWN_LOOP}"
+            )
     return name
 
 
-def _by_keys(document: Document) -> str | None:
-    if not (foreign := _foreign_keys(document)):
-        return None
+def _by_keys(document: Document, foreign: set[str]) -> str:
     present = document.data.keys() & _ALL_KEYS
     evidence = {name: present & keys for name, keys in _KEYS.items() if keys & foreign}
     # A framework drops out when another one explains all the keys that it does, and more.
@@ -179,13 +173,12 @@ def _is_deepspeed(document: Document) -> bool:
     return deepspeed.DeepSpeed.claims(Source(document))
 
 
-def _is_generic(document: Document) -> bool:
-    is_megatron = re.match("(pre|post)train", document.program[-1])
-    return not is_megatron and all(map(_GENERIC_FLAG.fullmatch, document.data.keys() & _ALL_KEYS))
-
-
 def _has(data: dict[str, Any], section: str, key: str) -> bool:
     return key in children(data.get(section))
+
+
+def _targets_verl(*sections: Any) -> bool:
+    return any(str(children(each).get("_target_")).startswith("verl.") for each in sections)
 
 
 def _choice(names: list[str]) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.interpolation import resolve
-from optim_factory.config.provenance import Entry, blame_origins, place_of
-from optim_factory.config.tree import Deferred, Document, Interpolation, KeyPath, Origin, lookup
+from optim_factory.config.provenance import Entry, as_error_of, place_of
+from optim_factory.config.tree import Deferred, Document, Interpolation, KeyPath, lookup
+from optim_factory.errors import ConfigError
 
 
 class Source:
@@ -25,9 +26,9 @@ class Source:
         linked: The files that this one points to.
     """
 
-    def __init__(self, document: Document | None = None, *, dashes: bool = False) -> None:
-        document = document or Document({}, {(): Origin("")})
+    def __init__(self, document: Document, *, dashes: bool = False) -> None:
         self.data, self.origins = dict(document.data), dict(document.origins)
+        self.place = document.place
         self.is_command = document.from_command_line
         self.program = [p for word in document.program for p in re.split(r"[/.]", word)]
         self.read: dict[KeyPath, Entry] = {}
@@ -55,10 +56,6 @@ class Source:
         section[last] = self.data.pop(flag)
         self.origins[path] = self.origins.get((flag,), self.origins[()])
 
-    @property
-    def place(self) -> str:
-        return self.origins[()].place
-
     def runs(self, *words: str) -> bool:
         """Whether the program has these words in a row, also as parts of a path or a module."""
         return any(self.program[i : i + len(words)] == [*words] for i in range(len(self.program)))
@@ -81,14 +78,27 @@ class Source:
         return found
 
     def value(self, path: KeyPath) -> Any:
-        with blame_origins(self.origins):
+        try:
             return resolve(self.data, path)
+        except ConfigError as error:
+            inside = error.key.removeprefix(".".join(path))
+            raise as_error_of(self.entry(path, inside=inside), error) from None
 
-    def entry(self, path: KeyPath, value: Any = ...) -> Entry:
+    def take(self, path: KeyPath, gives: str = "") -> Any:
+        """The value at `path`, which counts as read even if it cannot be resolved."""
+        self.read[path] = self.entry(path)
+        self.read[path] = entry = self.entry(path, self.value(path))
+        if gives:
+            self.theirs[gives] = entry
+        return entry.value
+
+    def entry(self, path: KeyPath, value: Any = ..., inside: str = "") -> Entry:
+        """A key as the user wrote it. `inside` addresses a part of its value, as `[0]` does."""
         key = ".".join(path)
-        flag = key.replace("_", "-") if self._dashes else key
+        flag = f"--{key.replace('_', '-') if self._dashes else key}{inside}"
         is_flag = self.is_command and len(path) == 1
-        return Entry(key, f"--{flag}" if is_flag else "", value, place_of(key, self.origins))
+        key += inside
+        return Entry(key, flag if is_flag else "", value, place_of(key, self.origins))
 
     def warn(self, path: KeyPath, text: str) -> None:
         entry = self.entry(path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import math
 import re
@@ -11,16 +10,15 @@ from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.ignoring import is_ignored, refuse
+from optim_factory.config.interpolation import referred_keys
 from optim_factory.config.merging import ROOT
 from optim_factory.config.provenance import Reading, as_error_of
 from optim_factory.config.tree import (
     Deferred,
     Document,
-    Interpolation,
     KeyPath,
     children,
     lookup,
-    split_key,
 )
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean, folded, warn
@@ -42,7 +40,6 @@ _HARMLESS_ARGUMENTS = frozenset(
 )
 # Hydra's own keys, and the copy of the file that wall-x keeps in a saved config.
 _NOT_SETTINGS = ("defaults", "hydra", "_raw_yaml")
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select\s*:\s*['\"]?)?([^${}:,'\"\s]+)")
 
 
 def passed_over(source: Source) -> list[KeyPath]:
@@ -58,19 +55,15 @@ def passed_over(source: Source) -> list[KeyPath]:
     return list(walk(()))
 
 
-def judge(
-    source: Source, paths: list[KeyPath], verdict: str, dialect: type[Dialect] | None = None
-) -> None:
+def judge(source: Source, paths: list[KeyPath], verdict: str, dialect: Dialect | None) -> None:
     """Refuses each key under `paths` that is surely meant to be read, and warns if it may be."""
-    heading = dialect.heading(source) if dialect else ()
 
     def visit(path: KeyPath, value: Any, is_in_suspect: bool = False) -> None:
-        name = ignore_name(path, heading)
-        if is_ignored(name) or is_noise_schedule(value):
+        name = ignore_name(path, dialect.heading if dialect else ())
+        is_idle = dialect and dialect.is_idle(name_of(path[-1]), value)
+        if is_idle or is_ignored(name) or is_noise_schedule(value):
             return
-        if dialect and dialect.is_idle(name_of(path[-1]), value):
-            return
-        advice = _advice(dialect, heading, path, value) if dialect else ""
+        advice = _advice(dialect, path, value) if dialect else ""
         advice = advice or _beside_read_keys(source, path, value)
         if advice and not source.origins.get(path, source.origins[()]).is_declared:
             error = ConfigError(verdict, fix=advice, value=value)
@@ -86,10 +79,10 @@ def judge(
         visit(path, lookup(source.data, path), any(map(speaks_of_optimizer, around)))
 
 
-def judge_beside_root(document: Document) -> Document:
+def judge_beside_root(document: Document) -> None:
     """Judges the keys that stand beside `hyperparams`, and records them as passed over."""
     if ROOT not in document.data or len(document.data) == 1:
-        return document
+        return
     source = Source(document)
     source.read[ROOT,] = source.entry((ROOT,))
     paths, verdict = passed_over(source), f"is outside {ROOT}, so it is not read"
@@ -99,12 +92,12 @@ def judge_beside_root(document: Document) -> Document:
             if (kind,) in paths and _is_misplaced_section(source, kind):
                 fix, place = f"Move it to {ROOT}.{kind}.", source.entry((kind,)).place
                 refuse(kind, ConfigError(verdict, fix=fix, key=kind, source=place))
-        judge(source, [path for path in paths if path[0] not in _NOT_SETTINGS], verdict)
+        judge(source, [path for path in paths if path[0] not in _NOT_SETTINGS], verdict, None)
     for message in source.warnings:
         warn(message)
     reading = Reading(source.place, tuple(source.entry(path).label for path in paths))
     origin = document.origins[()]._replace(reading=reading)
-    return dataclasses.replace(document, origins=document.origins | {(): origin, (ROOT,): origin})
+    document.origins |= {(): origin, (ROOT,): origin}
 
 
 def _is_misplaced_section(source: Source, kind: str) -> bool:
@@ -116,26 +109,24 @@ def _is_misplaced_section(source: Source, kind: str) -> bool:
     return kind == "optimizer" or (bool(has_our_keys) and not is_noise_schedule(section))
 
 
-def _advice(dialect: type[Dialect], heading: KeyPath, path: KeyPath, value: Any) -> str:
+def _advice(dialect: Dialect, path: KeyPath, value: Any) -> str:
     """The fix for an unread key among the dialect's keys or beside their section, or ""."""
     name = name_of(path[-1])
     if value is None or name in dialect.companions:
         return ""
-    if path[:-1] == heading:
+    if path[:-1] == dialect.heading:
         return _near_miss(name, dialect) or _only_ours(name, value)
-    if len(path) == 1:
-        is_theirs = name in field_types(dialect) or name in dialect.lacking
-        return f"Put it under {heading[0]}." if is_theirs else _only_ours(name, value)
-    return ""
+    if len(path) > 1:
+        return ""
+    return f"Put it under {dialect.section}." if name in dialect.specs else _only_ours(name, value)
 
 
 def _beside_read_keys(source: Source, path: KeyPath, value: Any) -> str:
     """The fix for an unread key in an optimizer's section, such as `optimizer.params`, or ""."""
     section = path[:-1]
     is_read = any(each[:-1] == section for each in source.read)
-    if not (is_read and section and speaks_of_optimizer(section[:1])) or _is_off(value):
-        return ""
-    if name_of(path[-1]) in _HARMLESS_ARGUMENTS:
+    is_harmless = _is_off(value) or name_of(path[-1]) in _HARMLESS_ARGUMENTS
+    if is_harmless or not (is_read and section and speaks_of_optimizer(section[:1])):
         return ""
     return f"Remove it. {did_you_mean(path[-1], source.sought[section])}".rstrip()
 
@@ -153,8 +144,7 @@ def _used(source: Source) -> set[KeyPath]:
     used, waiting = set(source.read), list(source.read)
     while waiting:
         for leaf in _leaves(lookup(source.data, waiting.pop())):
-            references = _REFERENCE.findall(leaf.text) if isinstance(leaf, Interpolation) else ()
-            fresh = set(map(split_key, references)) - used - {()}
+            fresh = referred_keys(leaf) - used
             used |= fresh
             waiting += fresh
     sections = _around(used)
@@ -168,12 +158,10 @@ def _around(paths: Iterable[KeyPath]) -> set[KeyPath]:
     return {path[:length] for path in paths for length in range(len(path))}
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> list[Any]:
     if isinstance(value, dict | list):
-        for item in children(value).values():
-            yield from _leaves(item)
-    else:
-        yield value
+        return [leaf for item in children(value).values() for leaf in _leaves(item)]
+    return [value]
 
 
 def _only_ours(key: str, value: Any) -> str:
@@ -187,7 +175,7 @@ def _only_ours(key: str, value: Any) -> str:
     return f"Set {paths[0]} in a later source or an override." if paths else ""
 
 
-def _near_miss(key: str, dialect: type[Dialect]) -> str:
+def _near_miss(key: str, dialect: Dialect) -> str:
     spelled = folded(key).replace("-", "_")
     cutoff = min(0.87, 0.999 - 1 / max(len(spelled), 4))  # Allows one typo, even in a short key.
     names = [*dialect.plain_keys(), *dialect.lacking]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
+from optim_factory.frameworks.base import (
+    Dialect,
+    Keys,
+    key,
+    schedule,
+)
 
-from optim_factory.frameworks.base import Dialect, Keys, key
 
-
-@dataclass
 class Archai(Dialect):
-    companions: ClassVar[frozenset[str]] = frozenset(
-        {"iterator_roll", "mixed_qat", "per_device_global_batch_size", "fp16"}
-    )
+    companions = ("iterator_roll", "mixed_qat", "per_device_global_batch_size", "fp16")
 
     optim: str = key("jitlamb")
     learning_rate: float = key(0.01, ge=0)
@@ -24,7 +23,7 @@ class Archai(Dialect):
     lr_scheduler_warmup_steps: int = key(1000, "scheduler.num_warmup_steps", ge=0)
     lr_scheduler_min_lr: float = key(0.001, "scheduler.min_lr", ge=0)
     lr_scheduler_max_steps: int | None = key(None, "scheduler.decay_end_step", ge=0)
-    lr_scheduler_patience: float = key(0, "scheduler.patience", ge=0)
+    lr_scheduler_patience: float = key(0.0, "scheduler.patience", ge=0)
     lr_scheduler_decay_rate: float = key(0.5, "scheduler.factor", ge=0, lt=1)
     qat: bool = key(False)
     lr_qat_scheduler_type: str = key("cosine")
@@ -32,37 +31,29 @@ class Archai(Dialect):
     seed: int = key(42, "seed", ge=0)
 
     def optimizer_keys(self) -> Keys:
-        lamb = {"optimizer_type": "jitlamb", "weight_decay": self.weight_decay}
+        decay: Keys = {"weight_decay": self.weight_decay}
         rules: dict[str, Keys] = {
-            "sgd": {"optimizer_type": "sgd", "momentum": self.momentum},
-            "adam": {"optimizer_type": "adam", "weight_decay": self.weight_decay},
-            "adagrad": {"optimizer_type": "adagrad"},
-            "lamb": lamb,
-            "jitlamb": lamb,
+            "sgd": {"momentum": self.momentum},
+            "adam": decay,
+            "adagrad": {},
+            "lamb": decay | {"optimizer_type": "jitlamb"},
+            "jitlamb": decay,
         }
-        name = self.one_of("optim", rules, "optimizer")
+        name = self.one_of("optim", rules)
         for unused in ("weight_decay", "momentum"):
             if getattr(self, unused) and unused not in rules[name]:
                 self.decline(unused, f"has no effect under archai's {name}", "Remove it.")
         common = {"learning_rate": self.learning_rate, "max_grad_norm": self.max_grad_norm}
-        return rules[name] | common
+        return {"optimizer_type": name} | rules[name] | common
 
     def scheduler_keys(self) -> Keys:
         warmup, floor = self.lr_scheduler_warmup_steps, self.lr_scheduler_min_lr
+        first_lr = 0.01 * self.learning_rate
         schedules: dict[str, Keys] = {
-            "constant": {"scheduler_type": "constant"},
-            "cosine": {
-                "scheduler_type": "cosine",
-                "min_lr": floor,
-                "decay_end_step": self.lr_scheduler_max_steps or None,
-            },
+            "constant": {},
+            "cosine": {"min_lr": floor, "decay_end_step": self.lr_scheduler_max_steps or None},
             "inv_sqrt": {"scheduler_type": "inverse_sqrt", "peak_scale": max(warmup, 1) ** -0.5},
-            "cyclic_cosine": {
-                "scheduler_type": "cyclic_cosine",
-                "min_lr": floor,
-                "warmup_shape": "cosine",
-                "lr_start": 0.01 * self.learning_rate,
-            },
+            "cyclic_cosine": {"min_lr": floor, "warmup_shape": "cosine", "lr_start": first_lr},
             "dev_perf": {
                 "scheduler_type": "reduce_on_plateau",
                 "min_lr": floor,
@@ -71,8 +62,8 @@ class Archai(Dialect):
             },
         }
         chosen_by = "lr_qat_scheduler_type" if self.qat else "lr_scheduler_type"
-        common = {"num_training_steps": self.max_steps, "num_warmup_steps": warmup, "lr_start": 0.0}
-        return common | schedules[self.one_of(chosen_by, schedules, "scheduler")]
+        name = self.one_of(chosen_by, schedules, "scheduler")
+        return schedule(name, self.max_steps, num_warmup_steps=warmup) | schedules[name]
 
     def shares_of_default_horizon(self) -> dict[str, float]:
         return {} if "max_steps" in self.paths else {"num_training_steps": 1.0}

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from optim_factory.frameworks.base import Dialect, Keys, key
+from optim_factory.frameworks.base import (
+    Dialect,
+    Keys,
+    adamw,
+    key,
+    refused,
+    schedule,
+    shared_keys,
+)
 from optim_factory.frameworks.source import Source
 
 # The DreamBooth scripts from SDXL on have a smaller default weight decay.
 _LATER_DREAMBOOTH = re.compile(r"train_dreambooth_(lora_)?(?!lora$|flax$)\w+")
 
 
-@dataclass
 class Diffusers(Dialect):
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"scale_lr": (False,)}
-
     optimizer: str = key("adamw")
     use_8bit_adam: bool = key(False)
     learning_rate: float = key(1e-4, ge=0)
@@ -37,6 +40,7 @@ class Diffusers(Dialect):
     train_batch_size: int | None = key(None, "batch_size_per_gpu", gt=0)
     gradient_accumulation_steps: int = key(1, "gradient_accumulation_steps", gt=0)
     seed: int | None = key(None, "seed", ge=0)
+    scale_lr: Any = refused(False)
 
     @classmethod
     def claims(cls, source: Source) -> bool:
@@ -50,27 +54,22 @@ class Diffusers(Dialect):
             problem = "is for a model whose parameters' names optim-factory cannot know"
             fix = "Give the text encoder a group in optimizer.lr_groups, and remove this flag."
             self.decline("text_encoder_lr", problem, fix)
-        is_later = any(map(_LATER_DREAMBOOTH.fullmatch, self.source.program))
-        if is_later and "adam_weight_decay" not in self.paths:
+        if any(map(_LATER_DREAMBOOTH.fullmatch, self.source.program)):
             self.set_default("adam_weight_decay", 1e-4)
-        return ({"state_dtype": "int8"} if self.use_8bit_adam else {}) | {
-            "optimizer_type": self.one_of("optimizer", ("adamw",), "optimizer"),
-            "learning_rate": self.learning_rate,
-            "weight_decay": self.adam_weight_decay,
-            "betas": [self.adam_beta1, self.adam_beta2],
-            "eps": self.adam_epsilon,
-            "max_grad_norm": self.max_grad_norm,
-        }
+        self.one_of("optimizer", ("adamw",))
+        keys = adamw((self.adam_beta1, self.adam_beta2), self.adam_epsilon)
+        keys |= shared_keys(self.learning_rate, self.adam_weight_decay, self.max_grad_norm)
+        return keys | {"state_dtype": "int8"} if self.use_8bit_adam else keys
 
     def scheduler_keys(self) -> Keys:
         shape = self.lr_num_cycles, self.lr_power
-        return schedule(self, self.lr_warmup_steps, self.max_train_steps, *shape)
+        return get_scheduler(self, self.lr_warmup_steps, self.max_train_steps, *shape)
 
 
-def schedule(
+def get_scheduler(
     table: Dialect, warmup: int, total_steps: int | None, cycles: int = 1, power: float = 1.0
 ) -> Keys:
-    """What diffusers' `get_scheduler` makes of the table's `lr_scheduler`."""
+    """What diffusers' function of this name makes of the table's `lr_scheduler`."""
     own: dict[str, Keys] = {
         "constant": {"num_warmup_steps": 0},
         "constant_with_warmup": {"scheduler_type": "constant"},
@@ -80,9 +79,4 @@ def schedule(
         "polynomial": {"min_lr": 1e-7, "power": power},
     }
     name = table.one_of("lr_scheduler", own, "scheduler")
-    return {
-        "scheduler_type": name,
-        "lr_start": 0.0,
-        "num_warmup_steps": warmup,
-        "num_training_steps": total_steps,
-    } | own[name]
+    return schedule(name, total_steps, num_warmup_steps=warmup) | own[name]

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from optim_factory.config.values import is_none
-from optim_factory.frameworks.base import Dialect, Keys, key
-from optim_factory.frameworks.dialects.batch_growth import BatchGrowth, Growth
+from optim_factory.frameworks.base import (
+    Dialect,
+    Keys,
+    adamw,
+    key,
+    refused,
+)
+from optim_factory.frameworks.dialects.batch_growth import Growth, ramped, stepped
 from optim_factory.frameworks.source import Source
 
-_ADAM_TYPES = {"fused_adamw": "adamw", "fused_torch_adamw": "adamw", "fused_ema_adamw": "ema_adamw"}
+_ADAM_KERNELS = "fused_adamw", "fused_torch_adamw", "fused_ema_adamw"
 _SCHEDULE_TYPES = {
     "constant": "constant",
     "linear": "linear",
@@ -43,20 +47,10 @@ _IDLE = (
 )
 
 
-@dataclass
 class MindSpeed(Dialect):
-    sections: ClassVar[tuple[str, ...]] = ("MODEL_ARGS",)
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "head_lr_mult": (1.0,),
-        "decoupled_weight_decay": (True,),
-        "qk_clip": (False,),
-        "use_mup": (False,),
-        "lr_mult_router": (1.0,),
-        "lu_lora_final_layer_index": (),
-    }
-    companions: ClassVar[frozenset[str]] = frozenset({"tensor_model_parallel_size", "bf16", "fp16"})
-    incidental: ClassVar[frozenset[str]] = frozenset({"global_batch_size"})
-    dashes: ClassVar[bool] = True
+    section = "MODEL_ARGS"
+    companions = ("tensor_model_parallel_size", "bf16", "fp16")
+    dashes = True
 
     optimizer: str = key("adam")
     optimizer_selection: str = key("fused_adamw")
@@ -106,17 +100,22 @@ class MindSpeed(Dialect):
         "exponential", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
     micro_batch_size: int | None = key(None, "batch_size_per_gpu", gt=0)
-    global_batch_size: int | None = key(None, gt=0)
+    global_batch_size: int | None = key(None, minor=True, gt=0)
     rampup_batch_size: Any = key(None)
     step_batch_size_schedule: Any = key(None)
     seed: int = key(1234, "seed", ge=0)
+    head_lr_mult: Any = refused(1.0)
+    decoupled_weight_decay: Any = refused(True)
+    qk_clip: Any = refused(False)
+    use_mup: Any = refused(False)
+    lr_mult_router: Any = refused(1.0)
+    lu_lora_final_layer_index: Any = refused()
 
     @classmethod
     def claims(cls, source: Source) -> bool:
         return bool(source.keys("MODEL_ARGS"))
 
-    @classmethod
-    def is_idle(cls, name: str, value: Any) -> bool:
+    def is_idle(self, name: str, value: Any) -> bool:
         is_full_precision = name.endswith("_dtype") and str(value).endswith("32")
         return is_full_precision or bool(re.fullmatch(_IDLE, name))
 
@@ -124,39 +123,35 @@ class MindSpeed(Dialect):
         if self.reuse_fp32_param and self.fp16:
             raise self.refusal("reuse_fp32_param", "is for bf16 only", "Use --bf16, or remove it.")
         # Megatron updates 16-bit weights through fp32 masters; the flag only saves their memory.
-        has_masters = any(
-            (self.reuse_fp32_param, self.bf16, self.fp16, self.yaml_bf16, self.yaml_fp16)
-        )
+        has_masters = self.reuse_fp32_param or self.bf16 or self.fp16
         keys = self._rule() | self.no_decay_keys()
-        keys["weight_decay"] = self.weight_decay
-        keys["max_grad_norm"] = self.clip_grad
-        if has_masters:
+        keys |= {"weight_decay": self.weight_decay, "max_grad_norm": self.clip_grad}
+        if has_masters or self.yaml_bf16 or self.yaml_fp16:
             keys["precision"] = "master"
         if self.lr is not None:
-            self.not_above("min_lr", "lr")
-            self.not_above("lr_warmup_init", "lr")
+            self.not_above("lr", "min_lr", "lr_warmup_init")
             keys["learning_rate"] = self.lr
         if self.decoupled_lr is not None:
             keys["lr_groups"] = [*keys.get("lr_groups", ()), self._decoupled(self.decoupled_lr)]
         return keys
 
     def _rule(self) -> Keys:
-        name = self.one_of("optimizer", ("adam", "sgd", "muon", "dist_muon"), "optimizer")
-        adam = {"betas": [self.adam_beta1, self.adam_beta2], "eps": self.adam_eps}
+        name = self.one_of("optimizer", ("adam", "sgd", "muon", "dist_muon"))
+        adam = adamw((self.adam_beta1, self.adam_beta2), self.adam_eps)
         if name == "sgd":
             return {"optimizer_type": "sgd", "momentum": self.sgd_momentum}
         if name != "adam":
-            return self.muon() | adam
-        name = _ADAM_TYPES[self.one_of("optimizer_selection", _ADAM_TYPES, "optimizer")]
-        average = {"ema_decay": self.ema_decay} if name == "ema_adamw" else {}
-        return {"optimizer_type": name, **adam, **average}
+            return adam | self.muon()
+        if self.one_of("optimizer_selection", _ADAM_KERNELS) == "fused_ema_adamw":
+            return adam | {"optimizer_type": "ema_adamw", "ema_decay": self.ema_decay}
+        return adam
 
     def muon(self) -> Keys:
-        self.one_of("muon_scalar_optimizer", ("adam",), "optimizer")
-        table = self.one_of("muon_coefficient_type", ("quintic", *_COEFFICIENTS), "optimizer")
+        self.one_of("muon_scalar_optimizer", ("adam",))
+        table = self.one_of("muon_coefficient_type", ("quintic", *_COEFFICIENTS))
         quintic = [_QUINTIC[step % len(_QUINTIC)] for step in range(self.muon_num_ns_steps)]
         scale: Keys = {"matched_adamw_rms": self.muon_extra_scale_factor}
-        if self.one_of("muon_scale_mode", ("spectral", "shape_scaling"), "optimizer") != "spectral":
+        if self.one_of("muon_scale_mode", ("spectral", "shape_scaling")) != "spectral":
             if self.muon_extra_scale_factor != 1:
                 problem, fix = "is read only beside spectral", "Fold it into the learning rate."
                 raise self.refusal("muon_extra_scale_factor", problem, fix)
@@ -179,8 +174,7 @@ class MindSpeed(Dialect):
     def _decoupled(self, rate: float) -> Keys:
         """The group of the word embedding and the output layer, with a schedule of its own."""
         floor = "min_lr" if self.decoupled_min_lr is None else "decoupled_min_lr"
-        for name in (floor, "lr_warmup_init"):
-            self.not_above(name, "decoupled_lr")
+        self.not_above("decoupled_lr", floor, "lr_warmup_init")
         return {
             "name": "decoupled",
             "roles": ["embedding", "head"],
@@ -190,18 +184,22 @@ class MindSpeed(Dialect):
         }
 
     def scheduler_keys(self) -> Keys:
-        length = self._updates("train_iters", "train_samples")
-        keys = self.curve(self.lr, self.min_lr) | self._weight_decay_ramp(length)
+        keys = self.curve(self.lr, self.min_lr) | self._weight_decay_ramp()
         return keys | {"num_training_steps": self._total_steps()}
 
     @functools.cached_property
     def _growth(self) -> Growth | None:
-        if self.train_samples:
-            return BatchGrowth.of(self.source).over(self.train_samples)
-        if not is_none(self.rampup_batch_size):
+        steps, ramp = self.step_batch_size_schedule, self.rampup_batch_size
+        has_steps = steps and not is_none(steps)
+        if self.train_samples and has_steps:
+            path = self.source.find((*self.heading, "seq_length"))
+            return stepped(steps, path and self.source.take(path), self.train_samples)
+        if not is_none(ramp):
+            if self.train_samples:
+                return ramped(ramp, self.needed("global_batch_size"), self.train_samples)
             problem = "needs a run that is counted in samples, as it does in Megatron"
             raise self.refusal("rampup_batch_size", problem, "Use --train-samples, or remove it.")
-        if self.step_batch_size_schedule and not is_none(self.step_batch_size_schedule):
+        if has_steps:
             problem = "changes the schedule, and is read only in a run that is counted in samples"
             self.decline("step_batch_size_schedule", problem, "Use --train-samples.")
         return None
@@ -267,7 +265,7 @@ class MindSpeed(Dialect):
         scale = (start + (peak - start) * whole / steps) / peak if peak else 1.0
         return {"num_warmup_steps": whole, "peak_scale": scale, "lr_start": start / scale}
 
-    def _weight_decay_ramp(self, length: float | None) -> Keys:
+    def _weight_decay_ramp(self) -> Keys:
         start, end = self.start_weight_decay, self.end_weight_decay
         if self.weight_decay_incr_style == "constant":
             for name in ("start_weight_decay", "end_weight_decay"):
@@ -280,6 +278,7 @@ class MindSpeed(Dialect):
         if start is None or end is None:
             fix = "Add --start-weight-decay and --end-weight-decay."
             raise self.refusal("weight_decay_incr_style", "needs both ends", fix)
+        length = self._updates("train_iters", "train_samples")
         reached = int(length) / length if length else 1.0  # A last, partial batch never runs.
         if self.weight_decay_incr_style == "linear":
             heights = {0.0: 0.0, 1.0: reached}

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from optim_factory.config.tree import children
-from optim_factory.frameworks.base import Dialect, Keys, key, muon_with_jordan_coefficients
-from optim_factory.frameworks.dialects.mindspeed_mm import MindSpeedMM
+from optim_factory.frameworks.base import (
+    JORDAN_MUON,
+    Dialect,
+    Keys,
+    adamw,
+    key,
+    schedule,
+    shared_keys,
+)
+from optim_factory.frameworks.dialects.mindspeed_mm import MindSpeedMM, warmup_share
 from optim_factory.frameworks.source import Source
 
 
-@dataclass
 class MindSpeedLLM(Dialect):
-    sections: ClassVar[tuple[str, ...]] = ("training",)
-    variant_of: ClassVar[tuple[str, ...]] = ("mindspeed",)
+    section = "training"
+    variant_of = ("mindspeed",)
 
     optimizer: str = key("adamw")
     lr: float = key(1e-5, ge=0)
@@ -35,33 +39,22 @@ class MindSpeedLLM(Dialect):
     @classmethod
     def claims(cls, source: Source) -> bool:
         """MindSpeed-MM also has `training:`. The dialect that knows more of its keys wins."""
-        if not cls.heading(source):  # The trainer's own arguments object has every key.
-            return source.keys() >= {*cls.plain_keys()} and "learning_rate" not in source.data
+        if cls.section not in source.data:  # The trainer's own arguments object has every key.
+            return source.keys() >= cls.plain_keys() and "learning_rate" not in source.data
         keys = source.keys("training")
         if "learning_rate" in keys:
             return False
-        ours, theirs = (len(keys & {*each.plain_keys()}) for each in (cls, MindSpeedMM))
+        ours, theirs = (len(keys & each.plain_keys()) for each in (cls, MindSpeedMM))
         is_marked = "stage" in keys or "fsdp_modules" in children(source.data.get("parallel"))
         return ours > theirs or (ours == theirs > 0 and is_marked)
 
     def optimizer_keys(self) -> Keys:
-        name = self.one_of("optimizer", ("adamw", "fused_adamw", "muon"), "optimizer")
-        rule = muon_with_jordan_coefficients() if name == "muon" else {"optimizer_type": "adamw"}
-        return rule | {
-            "learning_rate": self.lr,
-            "weight_decay": self.weight_decay,
-            "betas": [self.adam_beta1, self.adam_beta2],
-            "eps": self.adam_epsilon,
-            "max_grad_norm": self.max_grad_norm,
-        }
+        name = self.one_of("optimizer", ("adamw", "fused_adamw", "muon"))
+        keys = adamw((self.adam_beta1, self.adam_beta2), self.adam_epsilon)
+        keys |= shared_keys(self.lr, self.weight_decay, self.max_grad_norm)
+        return keys | JORDAN_MUON if name == "muon" else keys
 
     def scheduler_keys(self) -> Keys:
         name = self.one_of("lr_scheduler_type", ("constant", "linear", "cosine"), "scheduler")
-        floor: Keys = {"min_lr": self.min_lr} if name == "cosine" else {}
-        return floor | {
-            "scheduler_type": name,
-            "warmup_ratio": self.warmup_ratio,
-            "warmup_rounding": "down",
-            "lr_start": 0.0,
-            "num_training_steps": self.max_steps if self.max_steps > 0 else None,
-        }
+        keys = schedule(name, self.max_steps) | warmup_share(self.warmup_ratio)
+        return keys | {"min_lr": self.min_lr} if name == "cosine" else keys

@@ -6,14 +6,23 @@ The examples borrow other frameworks' flags, so each is known by the name of its
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from optim_factory.config.optimizer import LRScaleConfig
 from optim_factory.config.settings import Settings
-from optim_factory.frameworks.base import Dialect, Keys, Table, key, muon_with_jordan_coefficients
-from optim_factory.frameworks.dialects.diffusers import schedule
+from optim_factory.frameworks.base import (
+    JORDAN_MUON,
+    Dialect,
+    Keys,
+    Table,
+    adamw,
+    key,
+    refused,
+    schedule,
+    shared_keys,
+)
+from optim_factory.frameworks.dialects.diffusers import get_scheduler
 from optim_factory.frameworks.dialects.mindspeed import MindSpeed
 from optim_factory.frameworks.source import Source
 
@@ -36,7 +45,6 @@ class _WarmupLR(Settings):
     warmup_steps: int = key(25_000, gt=0)
 
 
-@dataclass
 class _Muon(Table):
     """The Muon that both trainers have."""
 
@@ -45,22 +53,15 @@ class _Muon(Table):
     ns_steps: int = key(5, ge=1, le=100)
 
     def muon(self) -> Keys:
-        return muon_with_jordan_coefficients(
-            momentum=self.muon_momentum,
-            ns_steps=self.ns_steps,
-            matched_adamw_rms=self.matched_adamw_rms,
-        )
+        keys = {"momentum": self.muon_momentum, "ns_steps": self.ns_steps}
+        return JORDAN_MUON | keys | {"matched_adamw_rms": self.matched_adamw_rms}
 
 
-@dataclass
 class MindSpeedMM(_Muon, Dialect):
     """The FSDP trainer: the `training:` section of its YAML files."""
 
-    sections: ClassVar[tuple[str, ...]] = ("training",)
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {"clip_norm_type": (2.0,)}
-    companions: ClassVar[frozenset[str]] = frozenset(
-        {"clip_grad_foreach", "init_model_with_meta_device"}
-    )
+    section = "training"
+    companions = ("clip_grad_foreach", "init_model_with_meta_device")
 
     optimizer: str = key("adamw")
     lr: float = key(5e-5, ge=0)
@@ -85,77 +86,60 @@ class MindSpeedMM(_Muon, Dialect):
     gradient_accumulation_steps: int | None = key(None, "gradient_accumulation_steps", gt=0)
     train_epochs: int | None = key(None, "num_epoch", gt=0)
     seed: int = key(42, "seed", ge=0)
+    clip_norm_type: Any = refused(2.0)
 
     @classmethod
     def claims(cls, source: Source) -> bool:
-        if not cls.heading(source):
+        if cls.section not in source.data:
             return {"adam_fused", "lr_warmup_ratio"} <= source.keys()
-        known = {*cls.plain_keys(), *cls.lacking, *cls.companions}
-        return bool(source.keys("training") & (known - _GENERIC_KEYS))
+        return bool(source.keys("training") & ({*cls.specs, *cls.companions} - _GENERIC_KEYS))
 
     def optimizer_keys(self) -> Keys:
-        return self._rule() | self._common()
-
-    def scheduler_keys(self) -> Keys:
-        self.not_above("lr_start", "lr")
-        self.not_above("lr_min", "lr")
-        is_funasr = self.scheduler and self.one_of("scheduler", ("warmuplr",), "scheduler")
-        schedule = self._funasr_schedule() if is_funasr else self._schedule()
-        return schedule | {"num_training_steps": self.train_iters}
-
-    def shares_of_default_horizon(self) -> dict[str, float]:
-        shares = {"num_training_steps": 1.0, "decay_end_step": self.lr_decay_ratio}
-        return {} if "train_iters" in self.paths else shares
-
-    def _rule(self) -> Keys:
-        if self.one_of("optimizer", ("adamw", "muon"), "optimizer") == "adamw":
-            return {"optimizer_type": "adamw", "fused": self.adam_fused}
-        return self.muon()
-
-    def _common(self) -> Keys:
+        is_muon = self.one_of("optimizer", ("adamw", "muon")) == "muon"
+        keys = adamw((self.adam_beta1, self.adam_beta2), self.adam_eps)
+        keys |= self.muon() if is_muon else {"fused": self.adam_fused}
+        keys |= shared_keys(self.lr, self.weight_decay, self.clip_grad)
         scales = [asdict(rule) | {"fail_on_empty": False} for rule in self.lr_scaling_plan or ()]
-        return {
-            "learning_rate": self.lr,
-            "weight_decay": self.weight_decay,
-            "betas": [self.adam_beta1, self.adam_beta2],
-            "eps": self.adam_eps,
-            "max_grad_norm": self.clip_grad,
+        return keys | {
             "no_decay_modules": self.no_decay_modules or [],
             "no_decay_params": self.no_decay_params or [],
             "no_decay_fail_on_empty": False,
             "lr_scaling_plan": scales or None,
         }
 
-    def _schedule(self) -> Keys:
-        decay_end = int(self.train_iters * self.lr_decay_ratio)
+    def scheduler_keys(self) -> Keys:
+        self.not_above("lr", "lr_start", "lr_min")
+        total = self.train_iters
+        if self.scheduler and self.one_of("scheduler", ("warmuplr",), "scheduler"):
+            # The FunASR trainer runs min(k/W, √(W/k)) with k = t + 1.
+            steps = (self.scheduler_conf or _WarmupLR()).warmup_steps
+            keys = {"num_warmup_steps": steps - 1, "timescale": steps, "num_training_steps": total}
+            return {"scheduler_type": "inverse_sqrt", **keys}
+        end = int(total * self.lr_decay_ratio)
         styles: dict[str, Keys] = {
             "constant": {},
             "linear": {"min_lr": min(_LINEAR_FLOOR, self.lr), "clip_at_min_lr": True},
-            "cosine": {
-                "min_lr": self.lr_min,
-                "decay_end_step": None if decay_end == self.train_iters else decay_end,
-            },
+            "cosine": {"min_lr": self.lr_min, "decay_end_step": None if end == total else end},
         }
         style = self.one_of("lr_decay_style", styles, "scheduler")
-        return styles[style] | {
-            "scheduler_type": style,
-            "warmup_ratio": self.lr_warmup_ratio,
-            "warmup_rounding": "down",
-            "lr_start": self.lr_start,
-        }
+        warmup = warmup_share(self.lr_warmup_ratio)
+        return schedule(style, total, lr_start=self.lr_start) | warmup | styles[style]
 
-    def _funasr_schedule(self) -> Keys:
-        """min(k/W, √(W/k)) with k = t+1, which the FunASR trainer runs instead."""
-        steps = (self.scheduler_conf or _WarmupLR()).warmup_steps
-        return {"scheduler_type": "inverse_sqrt", "num_warmup_steps": steps - 1, "timescale": steps}
+    def shares_of_default_horizon(self) -> dict[str, float]:
+        shares = {"num_training_steps": 1.0, "decay_end_step": self.lr_decay_ratio}
+        return {} if "train_iters" in self.paths else shares
 
 
-@dataclass
+def warmup_share(ratio: float) -> Keys:
+    """MindSpeed's FSDP trainers round the length of the warm-up down."""
+    return {"warmup_ratio": ratio, "warmup_rounding": "down"}
+
+
 class MindSpeedMMMegatron(_Muon, MindSpeed):
     """The Megatron trainer: flags beside `--mm-model`, or a `gpt_args:` section."""
 
-    sections: ClassVar[tuple[str, ...]] = ("gpt_args",)
-    variant_of: ClassVar[tuple[str, ...]] = ("mindspeed", "mindspeed_mm")
+    section = "gpt_args"
+    variant_of = ("mindspeed", "mindspeed_mm")
 
     weight_decay_exclude_modules: str | list[str] | None = key(None)
     lr_scale_modules: str | list[str] | None = key(None)
@@ -183,12 +167,11 @@ def _words(value: str | list[str] | None) -> list[str]:
     return value.split() if isinstance(value, str) else value or []
 
 
-@dataclass
 class Finetune(Dialect):
     """DeepSeek-OCR, DeepSeek-OCR-2, and Ming's language model."""
 
-    dashes: ClassVar[bool] = True
-    variant_of: ClassVar[tuple[str, ...]] = ("mindspeed", "mindspeed_mm", "mindspeed_mm_megatron")
+    dashes = True
+    variant_of = ("mindspeed", "mindspeed_mm", "mindspeed_mm_megatron")
 
     lr: float = key(1e-4, ge=0)
     weight_decay: float = key(0.01, ge=0)
@@ -205,19 +188,16 @@ class Finetune(Dialect):
         return is_alike and any(map(source.runs, _FINETUNERS))
 
     def optimizer_keys(self) -> Keys:
-        return _adamw(self.lr, self.weight_decay, self.clip_grad)
+        return adamw() | shared_keys(self.lr, self.weight_decay, self.clip_grad)
 
     def scheduler_keys(self) -> Keys:
-        warmup = {"warmup_ratio": self.warmup_ratio, "warmup_rounding": "down", "lr_start": 0.0}
-        curve = {"scheduler_type": "cosine", "min_lr": 0.0, "num_training_steps": self.train_iters}
-        return curve | warmup
+        return schedule("cosine", self.train_iters, min_lr=0.0) | warmup_share(self.warmup_ratio)
 
 
-@dataclass
 class TextToImage(Dialect):
     """Ming's image generator."""
 
-    variant_of: ClassVar[tuple[str, ...]] = ("diffusers", "mindspeed_mm")
+    variant_of = ("diffusers", "mindspeed_mm")
 
     learning_rate: float = key(1e-4, ge=0)
     weight_decay: float = key(0.01, ge=0)
@@ -238,19 +218,18 @@ class TextToImage(Dialect):
         return source.runs("finetune_t2i") and bool(source.keys() & marks)
 
     def optimizer_keys(self) -> Keys:
-        keys = _adamw(self.learning_rate, self.weight_decay, self.clip_grad)
-        return keys | {"betas": [self.beta1, self.beta2], "eps": self.eps}
+        keys = shared_keys(self.learning_rate, self.weight_decay, self.clip_grad)
+        return keys | adamw((self.beta1, self.beta2), self.eps)
 
     def scheduler_keys(self) -> Keys:
-        return schedule(self, self.lr_warmup_steps, self.max_train_steps)
+        return get_scheduler(self, self.lr_warmup_steps, self.max_train_steps)
 
 
-@dataclass
 class DanceGRPO(Dialect):
     """DanceGRPO. Its `--train-iters` counts rounds of sampling, not updates, and is not read."""
 
-    variant_of: ClassVar[tuple[str, ...]] = Finetune.variant_of
-    companions: ClassVar[frozenset[str]] = frozenset({"train_sp_batch_size"})
+    variant_of = Finetune.variant_of
+    companions = ("train_sp_batch_size",)
 
     lr: float = key(1e-4, ge=0)
     weight_decay: float = key(0.01, ge=0)
@@ -268,19 +247,8 @@ class DanceGRPO(Dialect):
         return source.runs("posttrain_flux_dancegrpo")
 
     def optimizer_keys(self) -> Keys:
-        return _adamw(self.lr, self.weight_decay, self.max_grad_norm)
+        return adamw() | shared_keys(self.lr, self.weight_decay, self.max_grad_norm)
 
     def scheduler_keys(self) -> Keys:
         shape = self.lr_num_cycles, self.lr_power
-        return schedule(self, self.lr_warmup_steps, _GRPO_TOTAL_STEPS, *shape)
-
-
-def _adamw(lr: float, weight_decay: float, max_grad_norm: float) -> Keys:
-    return {
-        "optimizer_type": "adamw",
-        "learning_rate": lr,
-        "weight_decay": weight_decay,
-        "betas": [0.9, 0.999],
-        "eps": 1e-8,
-        "max_grad_norm": max_grad_norm,
-    }
+        return get_scheduler(self, self.lr_warmup_steps, _GRPO_TOTAL_STEPS, *shape)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from optim_factory.errors import folded
-from optim_factory.frameworks.base import Keys, Table, key, muon_with_jordan_coefficients
+from optim_factory.frameworks.base import (
+    JORDAN_MUON,
+    Keys,
+    Table,
+    adamw,
+    key,
+    refused,
+)
 from optim_factory.frameworks.dialects.deepspeed import TrainerWithDeepSpeed
 from optim_factory.frameworks.dialects.hf import lora_plus
 from optim_factory.frameworks.dialects.mindspeed import MindSpeed
@@ -30,7 +35,6 @@ _TOWERS = (
 )
 
 
-@dataclass
 class _Common(Table):
     """The keys and the defaults that ms-swift has under both of its commands."""
 
@@ -59,13 +63,8 @@ class _Common(Table):
         ]
 
 
-@dataclass
 class Swift(_Common, TrainerWithDeepSpeed):
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "use_galore": (False,),
-        **TrainerWithDeepSpeed.lacking,
-    }
-    stock_files: ClassVar[str] = r"zero\d(_offload)?"
+    stock_files = r"zero\d(_offload)?"
 
     sft_type: str | None = key(None)
     learning_rate: float = key(1e-4, ge=0)
@@ -73,6 +72,7 @@ class Swift(_Common, TrainerWithDeepSpeed):
     optimizer: str | None = key(None)
     lorap_lr_ratio: float | None = key(None, ge=0)
     per_device_train_batch_size: int = key(1, "batch_size_per_gpu", gt=0)
+    use_galore: Any = refused(False)
 
     @classmethod
     def claims(cls, source: Source) -> bool:
@@ -80,12 +80,12 @@ class Swift(_Common, TrainerWithDeepSpeed):
 
     def rule(self) -> Keys:
         if folded(self.optimizer) == "muon":
-            return muon_with_jordan_coefficients(**self.adam_keys())
+            return adamw(self.betas, self.adam_epsilon) | JORDAN_MUON
         return super().rule()
 
     def optimizer_keys(self) -> Keys:
         """ms-swift uses one optimizer plug-in, so LoRA+ excludes `vit_lr` and `aligner_lr`."""
-        plugin = self.optimizer and self.one_of("optimizer", _PLUGINS, "optimizer")
+        plugin = self.optimizer and self.one_of("optimizer", _PLUGINS)
         plugin = plugin or ("lorap" if self.lorap_lr_ratio else "multimodal")
         for name, reader in _PLUGIN_OF.items():
             if getattr(self, name) is not None and plugin != reader:
@@ -97,22 +97,20 @@ class Swift(_Common, TrainerWithDeepSpeed):
         return keys | {"lr_groups": groups} if groups else keys
 
     def translate(self) -> Keys:
-        if "learning_rate" not in self.paths:
-            self.set_default("learning_rate", self.default_lr(self.sft_type or "lora"))
+        self.set_default("learning_rate", self.default_lr(self.sft_type or "lora"))
         return super().translate()
 
 
-@dataclass
 class SwiftMegatron(_Common, MindSpeed):
-    dashes: ClassVar[bool] = False
-    variant_of: ClassVar[tuple[str, ...]] = ("swift", "mindspeed")
+    dashes = False
+    variant_of = ("swift", "mindspeed")
 
     ray_tuner_type: str | None = key(None, at="train.tuner_type")
     lr_decay_style: str = key("cosine")
     bf16: bool | None = key(True)
     muon_lr: float | None = key(None, ge=0)
     muon_min_lr: float | None = key(None, ge=0)
-    global_batch_size: int | None = key(16, gt=0)
+    global_batch_size: int | None = key(16, minor=True, gt=0)
     max_epochs: int | None = key(None, "num_epoch", gt=0)
     num_train_epochs: int | None = key(None, "num_epoch", gt=0)
     seed: int = key(42, "seed", ge=0)
@@ -134,8 +132,7 @@ class SwiftMegatron(_Common, MindSpeed):
         return keys | {"lr_groups": groups} if groups else keys
 
     def translate(self) -> Keys:
-        if self.lr is None:
-            self.set_default("lr", self.default_lr(self.ray_tuner_type or "full"))
+        self.set_default("lr", self.default_lr(self.ray_tuner_type or "full"))
         return super().translate()
 
 

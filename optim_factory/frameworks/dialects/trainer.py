@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.values import coerce, field_types, is_none, under, unknown_key
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.base import Dialect, Keys, key
+from optim_factory.frameworks.base import (
+    Dialect,
+    Keys,
+    adamw,
+    key,
+    positive,
+    refused,
+    shared_keys,
+)
 
 _RULES = {
     name: ours
@@ -26,53 +32,36 @@ _RULES = {
     }.items()
     for name in names.split()
 }
-_COSINE_KWARGS = {"num_cycles": "num_cycles", "min_lr": "min_lr", "min_lr_rate": "min_lr_ratio"}
-_PLATEAU_KWARGS = "mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps"
-
-# For each `lr_scheduler_type`: our keys with its defaults, and our names for its kwargs.
-_SCHEDULES: dict[str, tuple[Keys, dict[str, str]]] = {
-    "constant": ({"scheduler_type": "constant"}, {}),
-    "constant_with_warmup": ({"scheduler_type": "constant"}, {}),
-    "linear": ({"scheduler_type": "linear"}, {}),
-    "cosine": ({"scheduler_type": "cosine", "min_lr": 0.0}, {"num_cycles": "num_cycles"}),
-    "cosine_with_min_lr": ({"scheduler_type": "cosine"}, _COSINE_KWARGS),
-    "cosine_warmup_with_min_lr": (
-        {"scheduler_type": "cosine_from_one"},
-        _COSINE_KWARGS | {"warmup_lr_rate": "lr_start"},
-    ),
-    "cosine_with_restarts": (
-        {"scheduler_type": "cosine_with_restarts"},
-        {"num_cycles": "num_cycles"},
-    ),
-    "polynomial": (
-        {"scheduler_type": "polynomial", "min_lr": 1e-7},
-        {"lr_end": "min_lr", "power": "power"},
-    ),
-    "inverse_sqrt": ({"scheduler_type": "inverse_sqrt"}, {"timescale": "timescale"}),
-    "warmup_stable_decay": (
-        {"scheduler_type": "warmup_stable_decay"},
-        {
-            "num_decay_steps": "num_decay_steps",
-            "num_stable_steps": "num_stable_steps",
-            "warmup_type": "warmup_shape",
-            "decay_type": "decay_shape",
-            "min_lr_ratio": "min_lr_ratio",
-        },
-    ),
-    "reduce_lr_on_plateau": (
-        {"scheduler_type": "reduce_on_plateau"},
-        {name: name for name in (*_PLATEAU_KWARGS, "min_lr")},
-    ),
+# For each `lr_scheduler_type`, the `lr_scheduler_kwargs` that it takes.
+_SCHEDULES = {
+    "constant": "",
+    "constant_with_warmup": "",
+    "linear": "",
+    "cosine": "num_cycles",
+    "cosine_with_min_lr": "num_cycles min_lr min_lr_rate",
+    "cosine_warmup_with_min_lr": "num_cycles min_lr min_lr_rate warmup_lr_rate",
+    "cosine_with_restarts": "num_cycles",
+    "polynomial": "lr_end power",
+    "inverse_sqrt": "timescale",
+    "warmup_stable_decay": "num_decay_steps num_stable_steps warmup_type decay_type min_lr_ratio",
+    "reduce_lr_on_plateau": "mode factor patience threshold threshold_mode cooldown eps min_lr",
 }
+# The schedules and the arguments that we call otherwise.
+_OUR_NAMES = {
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
+    "cosine_warmup_with_min_lr": "cosine_from_one",
+    "reduce_lr_on_plateau": "reduce_on_plateau",
+    "min_lr_rate": "min_lr_ratio",
+    "warmup_lr_rate": "lr_start",
+    "lr_end": "min_lr",
+    "warmup_type": "warmup_shape",
+    "decay_type": "decay_shape",
+}
+_DEFAULT_MIN_LR = {"cosine": 0.0, "polynomial": 1e-7}
 
 
-@dataclass
 class Trainer(Dialect):
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "optim_args": ("",),
-        "optim_target_modules": (),
-    }
-
     optim: str = key("adamw_torch_fused")
     adafactor: bool | None = key(None)
     learning_rate: float = key(5e-5, ge=0)
@@ -90,22 +79,22 @@ class Trainer(Dialect):
     per_device_train_batch_size: int = key(8, "batch_size_per_gpu", gt=0)
     gradient_accumulation_steps: int | None = key(1, "gradient_accumulation_steps", gt=0)
     seed: int = key(42, "seed", ge=0)
+    optim_args: Any = refused("")
+    optim_target_modules: Any = refused()
+
+    @property
+    def betas(self) -> list[float]:
+        return [self.adam_beta1, self.adam_beta2]
 
     def optimizer_keys(self) -> Keys:
-        return self.rule() | {
-            "learning_rate": self.learning_rate,
-            "weight_decay": self.weight_decay,
-            "max_grad_norm": max(self.max_grad_norm or 0.0, 0.0),
-        }
-
-    def adam_keys(self) -> Keys:
-        return {"betas": [self.adam_beta1, self.adam_beta2], "eps": self.adam_epsilon}
+        limit = max(self.max_grad_norm or 0.0, 0.0)
+        return self.rule() | shared_keys(self.learning_rate, self.weight_decay, limit)
 
     def rule(self) -> Keys:
-        theirs = "adafactor" if self.adafactor else self.one_of("optim", _RULES, "optimizer")
+        theirs = "adafactor" if self.adafactor else self.one_of("optim", _RULES)
         own: dict[str, Keys] = {
-            "adamw": self.adam_keys(),
-            "lion": {"betas": self.adam_keys()["betas"]},
+            "adamw": adamw(self.betas, self.adam_epsilon),
+            "lion": {"betas": self.betas},
             "adafactor": {"scale_parameter": False, "relative_step": False, "eps": [1e-30, 1e-3]},
         }
         name = _RULES[theirs]
@@ -115,13 +104,10 @@ class Trainer(Dialect):
 
     def scheduler_keys(self) -> Keys:
         name = self.one_of("lr_scheduler_type", _SCHEDULES, "scheduler")
+        kwargs = self.from_json("lr_scheduler_kwargs", "Write it as a section, or as JSON.")
         with under("lr_scheduler_kwargs"):
-            keys = _SCHEDULES[name][0] | self._kwargs(name)
-            if name.endswith("with_min_lr") and len(keys.keys() & {"min_lr", "min_lr_ratio"}) != 1:
-                raise ConfigError(f"{name} needs min_lr or min_lr_rate here", fix="Give one.")
-            if name == "warmup_stable_decay":
-                keys |= self.stable_part(keys)
-        keys["num_training_steps"] = self.total_steps()
+            keys = self._schedule(name, {} if is_none(kwargs) else coerce(kwargs, dict))
+        keys["num_training_steps"] = positive(self.max_steps)
         if name in ("constant", "reduce_lr_on_plateau"):
             return keys
         if name == "inverse_sqrt" and not (self.warmup_steps or self.warmup_ratio):
@@ -132,43 +118,44 @@ class Trainer(Dialect):
             keys["lr_start"] *= self.learning_rate
         return keys | self.warmup()
 
-    def total_steps(self) -> int | None:
-        return self.max_steps if self.max_steps > 0 else None
-
     def warmup(self) -> Keys:
         warmup = self.warmup_steps or self.warmup_ratio or 0
         if (self.warmup_steps or 0) >= 1 or not warmup:
             return {"num_warmup_steps": int(warmup)}
         return {"warmup_ratio": warmup}
 
-    def stable_part(self, given: Keys) -> Keys:
-        """Without `num_decay_steps`, a third of the updates are stable, as in LLaMA-Factory."""
-        if "num_decay_steps" in given:
-            return {}
-        if "num_stable_steps" in given:
-            raise ConfigError("num_stable_steps needs num_decay_steps beside it", fix="Add it.")
-        return {"stable_ratio": 1 / 3}
+    def is_llamafactory(self) -> bool:
+        return False
 
-    def _kwargs(self, name: str) -> Keys:
-        kwargs = {} if is_none(self.lr_scheduler_kwargs) else self.lr_scheduler_kwargs
-        if isinstance(kwargs, str):
-            try:
-                kwargs = json.loads(kwargs)
-            except (ValueError, RecursionError):
-                fix = "Write it as a section, or as JSON."
-                raise ConfigError("not valid JSON", fix=fix, value=kwargs) from None
-        defaults, ours = _SCHEDULES[name]
-        hints = field_types(SECTIONS["scheduler"].config_class(defaults["scheduler_type"]))
-        keys = {}
-        for theirs, value in coerce(kwargs, dict).items():
-            if theirs not in ours:
-                error = unknown_key(theirs, value, ours)
-                error.problem = f"optim-factory has no such argument of {name}"
-                error.fix = error.fix if ours else "Remove it."
-                raise error
+    def from_json(self, name: str, fix: str) -> Any:
+        """A setting that is a section, which a command line gives as JSON."""
+        value = getattr(self, name)
+        try:
+            return json.loads(value) if isinstance(value, str) and not is_none(value) else value
+        except (ValueError, RecursionError):
+            raise self.refusal(name, "not valid JSON", fix) from None
+
+    def _schedule(self, name: str, kwargs: Keys) -> Keys:
+        """Our keys for the schedule `name` with these `lr_scheduler_kwargs`."""
+        keys: Keys = {"scheduler_type": _OUR_NAMES.get(name, name)}
+        if name in _DEFAULT_MIN_LR:
+            keys["min_lr"] = _DEFAULT_MIN_LR[name]
+        hints = field_types(SECTIONS["scheduler"].config_class(keys["scheduler_type"]))
+        for theirs, value in kwargs.items():
+            if theirs not in (known := _SCHEDULES[name].split()):
+                fix = unknown_key(theirs, value, known).fix if known else "Remove it."
+                problem = f"optim-factory has no such argument of {name}"
+                raise ConfigError(problem, fix=fix, key=theirs, value=value)
             if not is_none(value):
+                ours, path = _OUR_NAMES.get(theirs, theirs), self.path_of("lr_scheduler_kwargs")
                 with under(theirs):
-                    keys[ours[theirs]] = coerce(value, hints[ours[theirs]])
-                entry = self.source.entry((*self.path_of("lr_scheduler_kwargs"), theirs), value)
-                self.source.theirs[f"scheduler.{ours[theirs]}"] = entry
+                    keys[ours] = coerce(value, hints[ours])
+                self.source.theirs[f"scheduler.{ours}"] = self.source.entry((*path, theirs), value)
+        if name.endswith("with_min_lr") and len(keys.keys() & {"min_lr", "min_lr_ratio"}) != 1:
+            raise ConfigError(f"{name} needs min_lr or min_lr_rate here", fix="Give one.")
+        if name == "warmup_stable_decay" and "num_stable_steps" not in keys:
+            if self.is_llamafactory() or "num_decay_steps" not in keys:
+                keys["stable_ratio"] = 1 / 3  # LLaMA-Factory's default.
+        elif name == "warmup_stable_decay" and "num_decay_steps" not in keys:
+            raise ConfigError("num_stable_steps needs num_decay_steps beside it", fix="Add it.")
         return keys
