@@ -45,7 +45,7 @@ def read_text(path: Path) -> str:
         with path.expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) <= MAX_BYTES:
-            encoding = json.detect_encoding(raw)
+            encoding: str = json.detect_encoding(raw)
             if encoding == "utf-8" and not _is_text(raw, encoding) and _is_text(raw, "gb18030"):
                 encoding = "gb18030"  # GBK, in which Chinese Windows saves files.
             return io.TextIOWrapper(io.BytesIO(raw), encoding, errors="surrogateescape").read()

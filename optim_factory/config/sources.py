@@ -146,7 +146,7 @@ class _Copier:
 def _fields(config: Any) -> dict[str, Any]:
     """A dataclass's keys, as a file would write them."""
     keys = (field.name for field in dataclasses.fields(config) if field.init)
-    fields = {key: getattr(config, key, None) for key in keys}
+    fields: dict[str, Any] = {key: getattr(config, key, None) for key in keys}
     if isinstance(config, LRGroupConfig) and isinstance(config.settings, Mapping):
         fields |= fields.pop("settings")
     for kind, section in SECTIONS.items():

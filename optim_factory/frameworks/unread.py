@@ -13,13 +13,7 @@ from optim_factory.config.ignoring import is_ignored, refuse
 from optim_factory.config.interpolation import referred_keys
 from optim_factory.config.merging import ROOT
 from optim_factory.config.provenance import Reading, as_error_of
-from optim_factory.config.tree import (
-    Deferred,
-    Document,
-    KeyPath,
-    children,
-    lookup,
-)
+from optim_factory.config.tree import Deferred, Document, KeyPath, children, lookup
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean, folded, warn
 from optim_factory.frameworks.base import Dialect

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from optim_factory.frameworks.base import (
-    Dialect,
-    Keys,
-    key,
-    schedule,
-)
+from optim_factory.frameworks.base import Dialect, Keys, key, schedule
 
 
 class Archai(Dialect):

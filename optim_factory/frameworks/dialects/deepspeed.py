@@ -12,12 +12,7 @@ from optim_factory.config.ignoring import is_ignored, refuse
 from optim_factory.config.sources import read_file, read_object
 from optim_factory.config.values import is_none
 from optim_factory.errors import ConfigError, listed
-from optim_factory.frameworks.base import (
-    Keys,
-    Table,
-    key,
-    schedule,
-)
+from optim_factory.frameworks.base import Keys, Table, key, schedule
 from optim_factory.frameworks.dialects.trainer import Trainer
 from optim_factory.frameworks.source import Source
 
@@ -131,7 +126,8 @@ class DeepSpeed(Trainer):
 
     def translate(self) -> Keys:
         blocks, place = Blocks(self.source), self.source.place
-        blocks.apply(translation := super().translate(), self)
+        translation = super().translate()
+        blocks.apply(translation, self)
         if self.paths.keys() & self.settings():
             return translation
         fix = "Load the trainer's own file, or pass its settings as a second source."
@@ -164,7 +160,8 @@ class TrainerWithDeepSpeed(Trainer):
         if source is None or is_ignored("deepspeed"):
             return translation
         has_own_rule = translation["optimizer"].keys() & {"lr_groups", "ns_coefficients"}
-        (blocks := Blocks(source)).apply(translation, self)
+        blocks = Blocks(source)
+        blocks.apply(translation, self)
         if blocks.optimizer and has_own_rule:
             problem = "has an optimizer block, which would take the place of Muon or of the groups"
             self.decline("deepspeed", problem, "Remove that block.")

@@ -5,15 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from optim_factory.frameworks.base import (
-    Dialect,
-    Keys,
-    adamw,
-    key,
-    refused,
-    schedule,
-    shared_keys,
-)
+from optim_factory.frameworks.base import Dialect, Keys, adamw, key, refused, schedule, shared_keys
 from optim_factory.frameworks.source import Source
 
 # The DreamBooth scripts from SDXL on have a smaller default weight decay.

@@ -8,13 +8,7 @@ import re
 from typing import Any
 
 from optim_factory.config.values import is_none
-from optim_factory.frameworks.base import (
-    Dialect,
-    Keys,
-    adamw,
-    key,
-    refused,
-)
+from optim_factory.frameworks.base import Dialect, Keys, adamw, key, refused
 from optim_factory.frameworks.dialects.batch_growth import Growth, ramped, stepped
 from optim_factory.frameworks.source import Source
 

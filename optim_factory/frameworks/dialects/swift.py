@@ -5,14 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from optim_factory.errors import folded
-from optim_factory.frameworks.base import (
-    JORDAN_MUON,
-    Keys,
-    Table,
-    adamw,
-    key,
-    refused,
-)
+from optim_factory.frameworks.base import JORDAN_MUON, Keys, Table, adamw, key, refused
 from optim_factory.frameworks.dialects.deepspeed import TrainerWithDeepSpeed
 from optim_factory.frameworks.dialects.hf import lora_plus
 from optim_factory.frameworks.dialects.mindspeed import MindSpeed

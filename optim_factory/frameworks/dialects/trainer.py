@@ -8,15 +8,7 @@ from typing import Any
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.values import coerce, field_types, is_none, under, unknown_key
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.base import (
-    Dialect,
-    Keys,
-    adamw,
-    key,
-    positive,
-    refused,
-    shared_keys,
-)
+from optim_factory.frameworks.base import Dialect, Keys, adamw, key, positive, refused, shared_keys
 
 _RULES = {
     name: ours
@@ -125,6 +117,7 @@ class Trainer(Dialect):
         return {"warmup_ratio": warmup}
 
     def is_llamafactory(self) -> bool:
+        """LLaMA-Factory has its own default for the stable part of `warmup_stable_decay`."""
         return False
 
     def from_json(self, name: str, fix: str) -> Any:
