@@ -71,3 +71,8 @@ def test_what_cannot_be_followed_is_refused_by_name(flags, key):
 def test_bad_sizes_are_refused(sizes):
     section = {"scheduler_type": "growing_batch", "batch_sizes": sizes}
     assert refusal({"scheduler": section}).key == "scheduler.batch_sizes"
+
+
+def test_a_ramp_under_ms_swift_ends_at_its_default_batch_size():
+    flags = {"train_samples": 640, "rampup_batch_size": [8, 8, 20]}
+    assert load_config(flags, dialect="swift_megatron").scheduler.batch_sizes == [[0, 8], [3, 16]]
