@@ -7,6 +7,7 @@ import nothing from here, so their operators are listed in `optim_kernels._compa
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice, repeat
@@ -202,15 +203,22 @@ def save_with_hooks(optimizer: Optimizer, save: Callable[[], dict[str, Any]]) ->
 
 
 def load_with_hooks(
-    optimizer: Optimizer, packed: dict[str, Any], load: Callable[[dict[str, Any]], None]
-) -> None:
-    """Likewise the hooks of `load_state_dict`."""
-    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+    optimizer: Optimizer, packed: dict[str, Any], load: Callable[[dict[str, Any]], Any]
+) -> Any:
+    """Likewise the hooks of `load_state_dict`. If `load` calls torch's method, that finds none."""
+    names = hook_attribute("load_state_dict_pre"), hook_attribute("load_state_dict_post")
+    before, after = hooks = [getattr(optimizer, name, {}) for name in names]
+    for hook in before.values():
         packed = dict(packed)  # A hook may edit it in place.
         packed = hook(optimizer, packed) or packed
-    load(packed)
-    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
-        after(optimizer)
+    try:
+        vars(optimizer).update({name: OrderedDict() for name in names})
+        result = load(packed)
+    finally:
+        vars(optimizer).update(zip(names, hooks, strict=True))
+    for hook in after.values():
+        hook(optimizer)
+    return result
 
 
 def hook_attribute(kind: str) -> str:

@@ -55,6 +55,15 @@ def planned_dcp_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
     return (given["state_dict"], stored) if stored and "state_dict" in given else None
 
 
+def in_dcps_dummy_step() -> bool:
+    """Whether DCP is filling an optimizer's empty state, by a step that must not count as one.
+
+    Its zero learning rates and gradients prove nothing: a real first step may have them too, on
+    one rank alone.
+    """
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in _frames())
+
+
 def replaced_object() -> Any:
     """Called from a `__new__`: the object that `dataclasses.replace` is copying, or None.
 

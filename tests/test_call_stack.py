@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from optim_factory import AdamW, OptimFactoryWarning, call_stack
+from optim_factory import OptimFactoryWarning, build_optimizer, call_stack
 from tests.distributed import world
 from tests.test_layout import SOURCES
 
@@ -64,6 +65,15 @@ def test_dcps_planner(tmp_path):
     assert (root["outer"] is state["outer"], list(stored)) == (True, ["outer.x"])
 
 
+def test_dcps_dummy_step():
+    model, seen = nn.Linear(2, 2), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: seen.append(call_stack.in_dcps_dummy_step()))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.step()
+    assert seen == [True, False]
+
+
 def test_dataclasses_replace():
     seen = []
 
@@ -80,9 +90,8 @@ def test_dataclasses_replace():
 
 
 def test_a_warning_points_at_the_users_line():
-    optimizer = AdamW([nn.Parameter(torch.ones(1))])
     with pytest.warns(OptimFactoryWarning) as caught:
-        optimizer._params.watch.check([], [])
+        build_optimizer(nn.Linear(2, 2).bfloat16(), {"optimizer_type": "torch.optim.SGD"})
     assert caught[0].filename == __file__
 
 

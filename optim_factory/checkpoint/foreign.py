@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 import json
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from optim_factory.checkpoint import record
@@ -31,15 +31,22 @@ def keep_record_in(groups: Sequence[Group]) -> None:
         group[RECORD] = LIVE_RECORD
 
 
-def with_record(packed: dict[str, Any], run: AnyRun) -> dict[str, Any]:
-    """`packed` is what the optimizer's own `state_dict()` returned."""
-    if not {"state", "param_groups"} <= packed.keys():
-        return packed
-    groups = [dict(group) for group in packed["param_groups"]]
-    packed, records = {**packed, "param_groups": groups}, list(record.write(run, groups))
-    for group, fields in zip(groups, records, strict=True):
+def has_torchs_keys(packed: Mapping[str, Any]) -> bool:
+    return {"state", "param_groups"} <= packed.keys()
+
+
+def save(run: AnyRun, live: Sequence[Group], own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Calls `own`, the optimizer's own `state_dict`, which copies the record with the groups."""
+    run.progress.require_whole()
+    records = list(record.write(run, live))
+    for group, fields in zip(live, records, strict=True):
         if RECORD in group:
             group[RECORD] = json.dumps(fields)
+    if not has_torchs_keys(packed := own()):
+        return packed
+    groups = [dict(group) for group in packed["param_groups"]]
+    packed = {**packed, "param_groups": groups}
+    for group in groups:
         if all(map(dataclasses.is_dataclass, views := group.get("matrices", [None]))):
             group["matrices"] = list(map(dataclasses.astuple, views))  # For `weights_only`.
     if not all(RECORD in group for group in groups):
@@ -58,7 +65,7 @@ def prepare(
 ) -> tuple[list[Group], ResumedSettings, Record]:
     """The saved groups for the optimizer to load, with the settings that the run goes on with."""
     saved = unpack_groups(packed["param_groups"])[0]
-    recorded = _read_record(packed["state"], saved)
+    recorded = read_record(packed["state"], saved)
     parts = _split_as(live, saved) or list(enumerate(saved))
     if len(parts) != len(live):
         raise CheckpointError(
@@ -88,7 +95,7 @@ def restore_keys(loaded: Sequence[Group], live: Sequence[Group]) -> None:
         new.update({key: old[key] for key in old.keys() & {"matrices", RECORD}})
 
 
-def _read_record(state: Any, groups: Sequence[Group]) -> Record:
+def read_record(state: Any, groups: Sequence[Group]) -> Record:
     if hasattr(state, "records"):
         return record.read(json.loads(state.records))
     beside = {"skipped_steps": getattr(state, "skipped_steps", 0)}  # Where formats 1 to 3 have it.

@@ -85,7 +85,6 @@ def load(
         params.name_apart(groups)
         store.load(table, groups, states, written)
         store.held.update(copy.deepcopy(dict(saved.extras)))
-        store.is_fresh = not steps
 
 
 def _refuse(problems: list[str]) -> None:

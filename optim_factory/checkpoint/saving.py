@@ -29,6 +29,8 @@ def save(run: RuleRun, groups: list[Group], store: StateStore) -> dict[str, Any]
     run.progress.require_whole()
     table = store.current_table(groups)
     run.follow_edits(groups)
+    store.part_from_snapshots()
+    is_fresh = store.is_fresh
     store.average.start_missing(store.held)
     if store.is_allocated:
         states = [store.held[info.param] for info in table.params]
@@ -53,13 +55,10 @@ def save(run: RuleRun, groups: list[Group], store: StateStore) -> dict[str, Any]
     for place, (info, state) in enumerate(zip(table.params, states, strict=True)):
         if state and not info.is_elsewhere:
             stored = _unified(state, unified, info.param) if unified else _stored(state)
-            is_lent = store.is_fresh and store.is_allocated
-            packed[place] = (
-                {k: store.lent.lend(v) for k, v in stored.items()} if is_lent else stored
-            )
+            packed[place] = store.snapshot(stored) if is_fresh and store.is_allocated else stored
 
     checkpoint = {"state": packed, "param_groups": packed_groups}
-    if not store.is_fresh:
+    if not is_fresh:
         return checkpoint
     optional = range(len(groups)) if run.options.resume_partial else ()
     return as_template(checkpoint, optional, can_regroup=True)

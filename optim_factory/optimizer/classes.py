@@ -50,6 +50,8 @@ def extend(optimizer: Any, run: AnyRun) -> None:
     """Turns another package's optimizer, as a builder returned it, into one that has a run."""
     optimizer.__class__ = extended_class(type(optimizer))
     optimizer.optim_factory_step = step = ForeignStep(run)
+    if "step" in vars(optimizer):
+        step.wrap_own_step(optimizer)
     if run.options.skip_spikes or run.progress.has_stages:
         keep_record_in(optimizer.param_groups)
     step.params.note_groups(optimizer.param_groups)

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from optim_factory._compat import SchedulerBase, had_torchs_scheduler
+from optim_factory.call_stack import in_dcps_dummy_step
 from optim_factory.errors import logger
-from optim_factory.optimizer.foreign.step import is_dcps_dummy_step
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.run import lr_group_names, run_of
 from optim_factory.optimizer.torch_schedulers import innermost, schedulers_of
@@ -72,7 +72,7 @@ class LearningRates:
         """A warm-up may start at zero as DCP's step does, but with the very object we wrote."""
         lr = self._optimizer.param_groups[0]["lr"]
         is_replaced = lr is not self._first_lr and _read(lr) == 0
-        return is_replaced and is_dcps_dummy_step(self._optimizer)
+        return is_replaced and in_dcps_dummy_step()
 
     def end_update(self) -> None:
         self._edits_in_a_row = self._edits_in_a_row + 1 if self._has_new_edit else 0

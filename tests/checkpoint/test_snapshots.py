@@ -38,8 +38,15 @@ LOOKS = {
     "not at all": lambda model, optimizer: optimizer.state_dict(),
     "at the state": lambda model, optimizer: optimizer.state and optimizer.state_dict(),
     "at the snapshot": lambda model, optimizer: through_disk(s := optimizer.state_dict()) and s,
+    "after an overflow": lambda *run: train(*run, range(1), scale=torch.inf) or run[1].state_dict(),
+    "through views": lambda model, optimizer: optimizer.state and detached(optimizer.state_dict()),
     "through DCP": lambda *run: get_optimizer_state_dict(*run) and run[1].state_dict(),
 }
+
+
+def detached(checkpoint):
+    states = checkpoint["state"].items()
+    return checkpoint | {"state": {k: {n: t.detach() for n, t in s.items()} for k, s in states}}
 
 
 def tensors_of(checkpoint):
@@ -68,7 +75,7 @@ def test_it_holds_no_memory_while_the_run_goes_on(look):
     model, optimizer = build("adamw")
     fresh = LOOKS[look](model, optimizer)
     train(model, optimizer, range(2))
-    assert all(is_blank(t) or t.untyped_storage().nbytes() <= 8 for t in tensors_of(fresh))
+    assert all(map(is_blank, tensors_of(fresh)))
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -81,18 +88,29 @@ def test_a_load_adopts_what_dcp_wrote_and_a_second_optimizer_copies_it(tmp_path,
     train(models[0], source, range(2))
     dcp.save(source.state_dict(), checkpoint_id=tmp_path)
     dcp.load(template := first.state_dict(), checkpoint_id=tmp_path)
-    written = {tensor.data_ptr() for tensor in tensors_of(template) if tensor.ndim}
+    written = {tensor.data_ptr() for tensor in tensors_of(template)}
 
     for optimizer, model in zip((first, second), models[1:], strict=True):
         optimizer.load_state_dict(template)
         model.load_state_dict(models[0].state_dict())
-        held = {
-            t.data_ptr() for state in optimizer.state.values() for t in state.values() if t.ndim
-        }
+        held = {t.data_ptr() for state in optimizer.state.values() for t in state.values()}
         assert held == written if optimizer is first else held.isdisjoint(written)
     for model, optimizer in zip(models, (source, first, second), strict=True):
         train(model, optimizer, range(2, 4))
     assert_same_bits([weights(model) for model in models[1:]], [weights(models[0])] * 2)
+
+
+def test_dcp_loads_in_place_through_its_helper_and_spares_an_earlier_snapshot(tmp_path):
+    source, (model, optimizer) = build("adamw"), build("adamw")
+    train(*source, range(2))
+    dcp.save(get_optimizer_state_dict(*source), checkpoint_id=tmp_path)
+    fresh = get_optimizer_state_dict(model, optimizer)
+    dcp.load(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    model.load_state_dict(source[0].state_dict())
+    train(*source, range(2, 3))
+    train(model, optimizer, range(2, 3))
+    assert_same_bits(weights(model), weights(source[0]))
+    assert not any(tensor.any() for tensor in tensors_of(fresh))
 
 
 @pytest.mark.parametrize("is_in_place", [False, True])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from optim_factory import (
     ConfigError,
@@ -17,9 +16,9 @@ from optim_factory import (
     build_optimizer,
     build_scheduler,
     register_optimizer,
+    register_optimizer_class,
     register_optimizer_config,
 )
-from optim_factory.optimizer.foreign.step import is_dcps_dummy_step
 from optim_factory.registry import OPTIMIZERS
 from tests.config.helpers import isolate
 from tests.optimizer.support import (
@@ -167,18 +166,73 @@ def test_the_checkpoint_of_a_subclass_of_muons_config_is_plain_data(monkeypatch)
     assert [view.splits for view in optimizer.param_groups[0]["matrices"]] == [(), (3, 3)]
 
 
-def test_dcps_dummy_step_is_told_from_a_real_one_at_a_learning_rate_of_zero():
-    model, seen = net(), []
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
-    optimizer.register_step_pre_hook(lambda *_: seen.append(is_dcps_dummy_step(optimizer)))
-    get_optimizer_state_dict(model, optimizer)
-    optimizer.state.clear()
-    train(model, optimizer, range(1))
-    assert seen == [True, False]
-
-
 def test_it_is_a_subclass_and_nothing_on_the_instance_or_its_class_is_replaced():
     optimizer = build_optimizer(net(), {"optimizer_type": "torch.optim.RMSprop"})
     assert type(optimizer).__bases__ == (torch.optim.RMSprop,)
     assert not any(map(callable, vars(optimizer).values()))
     assert type(type(optimizer)(net().parameters())) is torch.optim.RMSprop
+
+
+def registered(monkeypatch, builder):
+    isolate(monkeypatch, OPTIMIZERS)
+    register_optimizer_config("mine")(type("Mine", (OptimizerConfig,), {}))
+    register_optimizer("mine")(lambda groups, _: builder(groups))
+    return (model := net()), build_optimizer(model, {"optimizer_type": "mine"})
+
+
+def test_a_builder_that_attaches_one_of_torchs_schedulers_still_skips(monkeypatch):
+    def builder(groups):
+        torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD(groups), 10)
+        return optimizer
+
+    model, optimizer = registered(monkeypatch, builder)
+    before = weights(model)
+    train(
+        model, optimizer, range(1), torch.optim.lr_scheduler.StepLR(optimizer, 5), scale=torch.nan
+    )
+    assert optimizer.skipped_steps == 1
+    assert_same_bits(weights(model), before)
+
+
+def test_a_real_step_with_zero_gradients_at_a_learning_rate_of_zero_is_measured():
+    optimizer = build_optimizer(model := net(), {"optimizer_type": "torch.optim.AdamW"})
+    optimizer.param_groups[0]["lr"] = 0.0
+    train(model, optimizer, range(1), scale=0.0)
+    assert optimizer.grad_norm == 0
+
+
+def test_the_classs_own_refusal_leaves_it_usable():
+    model = nn.Embedding(3, 2, sparse=True)
+    optimizer = build_optimizer(model, {"optimizer_type": "torch.optim.AdamW"})
+    model(torch.tensor([1])).sum().backward()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    model.weight.grad = model.weight.grad.to_dense()
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"] == 1
+
+
+def test_load_hooks_run_once_and_before_our_checks():
+    optimizer, calls = build_optimizer(net(), {"optimizer_type": "torch.optim.AdamW"}), []
+    saved = optimizer.state_dict()
+    optimizer.register_load_state_dict_pre_hook(lambda *_: calls.append("before") or saved)
+    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("after"))
+    optimizer.load_state_dict({"state": {}, "param_groups": []})
+    assert calls == ["before", "after"]
+
+
+def test_a_class_with_a_format_of_its_own_keeps_the_count_of_skips(monkeypatch):
+    class Nesting(torch.optim.SGD):
+        def state_dict(self):
+            return {"inner": super().state_dict()}
+
+        def load_state_dict(self, state_dict):
+            super().load_state_dict(state_dict["inner"])
+            return "loaded"
+
+    isolate(monkeypatch, OPTIMIZERS)
+    register_optimizer_class("nesting", Nesting)
+    model = net()
+    first, second = (build_optimizer(model, {"optimizer_type": "nesting"}) for _ in "ab")
+    train(model, second, range(1), scale=torch.nan)
+    assert (first.load_state_dict(second.state_dict()), first.skipped_steps) == ("loaded", 1)

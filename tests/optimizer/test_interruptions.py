@@ -78,6 +78,20 @@ def test_a_step_that_is_refused_for_freed_state_changes_nothing(rule, keys, kern
     assert optimizer.state_dict()["param_groups"] == control.state_dict()["param_groups"]
 
 
+@pytest.mark.parametrize("key", ["lr", "weight_decay", "betas", "eps"])
+@pytest.mark.parametrize("rule", ["adamw", "muon", "lamb"])
+def test_a_step_that_is_refused_for_a_setting_that_is_no_number_changes_nothing(rule, key):
+    (model, optimizer), (twin, control) = build(rule), build(rule)
+    group = optimizer.param_groups[-1]
+    group[key], value = None, group[key]
+    with pytest.raises((TypeError, ValueError)):
+        train(model, optimizer, range(1))
+    group[key] = value
+    train(model, optimizer, range(1))
+    train(twin, control, range(1))
+    assert_same_bits(snapshot(model, optimizer), snapshot(twin, control))
+
+
 @pytest.mark.parametrize("call", ["step", "load_state_dict"])
 @pytest.mark.parametrize("rule", ["adamw", "muon", "adafactor", "torch.optim.AdamW"])
 def test_after_ctrl_c_the_run_is_old_or_new_or_refuses_to_go_on(rule, call):
@@ -144,7 +158,7 @@ def test_an_error_in_the_closure_or_a_refused_load_leaves_the_optimizer_usable(r
     "keys",
     [
         {"start_step": 5},
-        {"stop_step": 5},
+        {"stop_step": 0},
         {"scheduler": {"scheduler_type": "constant"}},
         {"max_grad_norm": 0.5},
         {"precision": "master"},

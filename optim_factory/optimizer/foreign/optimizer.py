@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
-from optim_factory._compat import unhooked, without_hooks
+from optim_factory._compat import load_with_hooks, unhooked, without_hooks
 from optim_factory.checkpoint import foreign as checkpoint
 from optim_factory.checkpoint.pickling import pickled_run, unpickled_run
 from optim_factory.optimizer.foreign import average
@@ -61,32 +62,13 @@ def subclass_of(cls: Any) -> type[Any]:
             self.optim_factory_step.params.note_groups(self.param_groups, first)
 
         def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-            self.optim_factory_run.progress.require_whole()
-            return checkpoint.with_record(
-                super().state_dict(*args, **kwargs), self.optim_factory_run
-            )
+            own = functools.partial(super().state_dict, *args, **kwargs)
+            return checkpoint.save(self.optim_factory_run, self.param_groups, own)
 
-        def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            run, live = self.optim_factory_run, self.param_groups
-            if not {"state", "param_groups"} <= state_dict.keys():  # It has a format of its own.
-                super().load_state_dict(state_dict, *args, **kwargs)
-                run.progress.unfinished = None
-                return
-            groups, settings, record = checkpoint.prepare(state_dict, live, run)
-            state_dict, before = {**state_dict, "param_groups": groups}, run.progress.unfinished
-            with run.progress.changing("load_state_dict()"):
-                try:
-                    super().load_state_dict(state_dict, *args, **kwargs)
-                except ValueError:  # That is how torch refuses a checkpoint, before any change.
-                    run.progress.unfinished = before
-                    raise
-                checkpoint.restore_keys(self.param_groups, live)
-                settings.record(self.param_groups)
-                run.progress.resume({"update": run.progress.update, **record.progress}, 0)
-                if run.options.weight_average:
-                    average.restore(self, state_dict)
-                else:
-                    average.drop(self)
+        def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            own = super().load_state_dict
+            load = functools.partial(_load, self, lambda packed: own(packed, *args, **kwargs))
+            return load_with_hooks(self, state_dict, load)
 
         def __getstate__(self) -> dict[str, Any]:
             state = {k: v for k, v in super().__getstate__().items() if k != "optim_factory_step"}
@@ -101,3 +83,29 @@ def subclass_of(cls: Any) -> type[Any]:
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(Extended, name, getattr(cls, name))
     return Extended
+
+
+def _load(optimizer: Any, load: Callable[[dict[str, Any]], Any], packed: dict[str, Any]) -> Any:
+    """`load` is the class's own method."""
+    run, live, settings = optimizer.optim_factory_run, optimizer.param_groups, None
+    if checkpoint.has_torchs_keys(packed):
+        groups, settings, record = checkpoint.prepare(packed, live, run)
+        packed = {**packed, "param_groups": groups}
+    before = run.progress.unfinished
+    with run.progress.changing("load_state_dict()"):
+        try:
+            result = load(packed)
+        except Exception:  # More likely the class's own refusal than a load that stopped midway.
+            run.progress.unfinished = before
+            raise
+        if settings:
+            settings.record(optimizer.param_groups)
+        else:
+            record = checkpoint.read_record(None, optimizer.param_groups)
+        checkpoint.restore_keys(optimizer.param_groups, live)
+        run.progress.resume({"update": run.progress.update, **record.progress}, 0)
+        if not run.options.weight_average:
+            average.drop(optimizer)
+        elif settings:
+            average.restore(optimizer, packed)
+    return result

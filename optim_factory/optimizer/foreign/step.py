@@ -6,14 +6,17 @@
 from __future__ import annotations
 
 import functools
+import types
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import local
+from optim_factory._compat import disable_dynamo, local
+from optim_factory.call_stack import in_dcps_dummy_step
 from optim_factory.optimizer.foreign import average
 from optim_factory.optimizer.grads.clipper import GradientClipper
 from optim_factory.optimizer.grads.loss_scaling import read_loss_scale
@@ -36,6 +39,7 @@ class ForeignStep:
         self._clipper = GradientClipper(run)
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._groups_before: list[tuple[Group, Group]] = []
+        self._is_writing = False
         self._starts: average.Starts = {}
         self._measuring: tuple[NormMeter, list[Tensor]] | None = None
 
@@ -58,7 +62,7 @@ class ForeignStep:
         self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Calls `step`, the optimizer's own method, with these arguments."""
-        if is_dcps_dummy_step(optimizer):  # It only makes the state, and is no update.
+        if not optimizer.state and in_dcps_dummy_step():
             params = (p for group in optimizer.param_groups for p in group["params"])
             stepped = [p for p in params if p.grad is not None and self.run.options.weight_average]
             starts, loss = average.starts(optimizer, stepped), step(optimizer, *args, **kwargs)
@@ -67,13 +71,30 @@ class ForeignStep:
         try:
             args, kwargs = self.begin(optimizer, args, kwargs)
             loss = step(optimizer, *args, **kwargs)
+            self.finish(optimizer)
+        except (KeyboardInterrupt, SystemExit):  # An error is more likely the class's own refusal.
+            if self._is_writing:
+                self.run.progress.unfinished = "step()"
+            raise
         finally:
             self._reveal()
-        self.finish(optimizer)
         return loss
+
+    def wrap_own_step(self, optimizer: Optimizer) -> None:
+        """A `step` on the instance, such as one of torch's schedulers sets, hides the class's."""
+        own, alive = optimizer.step, weakref.ref(optimizer)
+
+        @functools.wraps(own)
+        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return self.take(
+                cast(Optimizer, alive()), lambda _, *a, **k: own(*a, **k), args, kwargs
+            )
+
+        vars(optimizer)["step"] = types.MethodType(step, weakref.proxy(optimizer))
 
     def begin(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Clips now or, where there is a closure, returns the arguments with one that clips."""
+        self._is_writing = False
         self.run.progress.require_whole()
         self._average.before_step(optimizer.state)
         self._measuring = None
@@ -87,6 +108,7 @@ class ForeignStep:
         self._clip_or_hide(optimizer)
         return args, kwargs
 
+    @disable_dynamo
     def finish(self, optimizer: Optimizer) -> None:
         self._reveal()
         progress, starts, self._starts = self.run.progress, self._starts, {}
@@ -105,6 +127,7 @@ class ForeignStep:
         self._clip_or_hide(optimizer)
         return loss
 
+    @disable_dynamo
     @torch.no_grad()
     def _clip_or_hide(self, optimizer: Optimizer) -> None:
         run, groups, table = self.run, optimizer.param_groups, self.params.table
@@ -138,7 +161,7 @@ class ForeignStep:
         if run.options.weight_average:
             stepped = (info.param for info in table.params if info.param.grad is not None)
             self._starts = average.starts(optimizer, stepped)
-        run.progress.unfinished = "step()"
+        self._is_writing = True
 
     def _hide(self, groups: Sequence[Group]) -> None:
         self._groups_before = [(group, dict(group)) for group in groups]
@@ -156,15 +179,6 @@ class ForeignStep:
                 del group[key]
             group.update({key: before[key] for key in before.keys() - _SCHEDULED})
         self._hidden, self._groups_before = [], []
-
-
-def is_dcps_dummy_step(optimizer: Optimizer) -> bool:
-    """DCP fills an empty state by a step with every learning rate and every gradient at zero."""
-    groups = optimizer.param_groups
-    if any(group["lr"] for group in groups) or optimizer.state:
-        return False
-    grads = [_values(p.grad) for group in groups for p in group["params"] if p.grad is not None]
-    return bool(grads) and not any(grad.any() for grad in grads if grad is not None)
 
 
 def _values(grad: Tensor | None) -> Tensor | None:

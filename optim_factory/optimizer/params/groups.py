@@ -27,7 +27,7 @@ LIVE_RECORD = '{"format": 1}'
 """A live group holds that key too, since DCP's flat form restores only the keys that it finds."""
 
 _NOT_SETTINGS = ("norm_group", "matrices", "params", "param_names", "name", RECORD)
-_SCHEDULE_KEYS = ("start_step", "stop_step", "scheduler")
+_SCHEDULE_KEYS = {"start_step": 0, "stop_step": None, "scheduler": None}
 
 
 class GroupRules:
@@ -53,8 +53,11 @@ class GroupRules:
 
     def of_each(self, groups: Iterable[Group]) -> list[Rule]:
         """The rules of a step. Anyone may have edited the groups, so their keys are checked."""
-        rules = []
+        rules, config = [], self.main.config
+        numeric = [key for key in self.keys if field_types(type(config))[key] is float]
         for group in groups:
+            for key in (key for key in numeric if not hasattr(group[key], "__float__")):
+                raise TypeError(f"A group's {key} must be a number, not {group[key]!r}.")
             rules.append(rule := self.of(group))
             refuse_unknown(group, rule, self.keys)
         return rules
@@ -161,7 +164,7 @@ def with_views(groups: Sequence[Group], beside: Sequence[Group] = ()) -> list[Gr
 def refuse_run_keys(given: Group, options: Options, own_keys: Collection[str]) -> None:
     """Refuses config keys that would do nothing in a group. `own_keys` are those that it reads."""
     given = {key: value for key, value in given.items() if key not in own_keys}
-    for key in filter(given.get, _SCHEDULE_KEYS):
+    for key in (key for key, unset in _SCHEDULE_KEYS.items() if given.get(key, unset) != unset):
         raise ConfigError(
             "only an entry of lr_groups has it, and a parameter group would ignore it",
             fix="Give these parameters an entry in the config's lr_groups, with fail_on_empty: "

@@ -7,7 +7,6 @@ And later steps must never show in them, so that loading them again resets the o
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -94,34 +93,17 @@ def unwrapped(value: Any, written: list[BlankTensor]) -> Any:
     part = local(value) if isinstance(value, Tensor) else None
     if not isinstance(part, BlankTensor) or part.stored is None:
         return value
-    if not part.is_adopted and _is_zero(part.stored):  # It was only read, as by torch.save.
+    if not part.is_adopted and is_zero(part.stored):  # It was only read, as by torch.save.
         part.stored = None
         return value
     written.append(part)
     return like(part.stored, value)
 
 
-class LentZeros:
-    """For state that was allocated before the first step, as DCP's helpers cause by reading it.
-
-    A checkpoint shares that memory, so that DCP loads in place. Before the first step, each of its
-    tensors that is still zero is parted from the state.
-    """
-
-    def __init__(self) -> None:
-        self._lent: list[weakref.ref[Tensor]] = []
-
-    def lend(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        self._lent.append(weakref.ref(alias := local(value).detach()))
-        return like(alias, value)
-
-    def take_back(self) -> None:
-        while self._lent:
-            if (alias := self._lent.pop()()) is not None and _is_zero(alias):
-                alias.data = alias.new_zeros(()).expand(alias.shape)
+def blank_like(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    part = local(tensor)
+    return like(BlankTensor(part, device or part.device), tensor)
 
 
-def _is_zero(tensor: Tensor) -> bool:
-    return tensor.is_meta or not tensor.any()
+def is_zero(tensor: Tensor) -> bool:
+    return tensor.is_meta or is_blank(tensor) or not local(tensor).any()

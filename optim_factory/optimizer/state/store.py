@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optim_factory._compat import is_fsdp1_parameter, local
-from optim_factory.distributed.layouts import is_dtensor, like
+from optim_factory._compat import is_fsdp1_parameter
+from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.wrapping import flattened
 from optim_factory.optimizer.params.param import ParamInfo, can_train, check_dtype, is_frozen
 from optim_factory.optimizer.params.parameters import Parameters
@@ -18,7 +19,7 @@ from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state import int8, tensors
 from optim_factory.optimizer.state.average import AveragedWeights
-from optim_factory.optimizer.state.blank import BlankTensor, LentZeros, is_blank
+from optim_factory.optimizer.state.blank import BlankTensor, blank_like, is_blank, is_zero
 from optim_factory.optimizer.state.specs import AVERAGE, Specs, State, param_specs, wants_int8
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.ops.operands import Noise
@@ -30,23 +31,48 @@ class StateStore:
     Attributes:
         held: What `optimizer.state` gives.
         is_complete: False once a group is added.
-        is_fresh: Whether no step has written to the state.
         noises: For each parameter in the table, the noise of its stochastic rounding.
     """
 
     def __init__(self, run: RuleRun, params: Parameters) -> None:
         self._run, self._params = run, params
         self.held: defaultdict[Tensor, Any] = defaultdict(dict)
-        self.average, self.lent = AveragedWeights(), LentZeros()
-        self.is_complete, self.is_fresh, self.has_int8 = False, True, False
+        self.average = AveragedWeights()
+        self.is_complete = self.has_int8 = False
         self.noises: list[Noise | None] | None = None
         self._int8: dict[str, bool] = {}
         """By name. Only a step or a load follows a group's new `state_dtype`, never a save."""
         self._state_dtypes: list[str | None] = []
+        self._snapshots: list[weakref.ref[State]] = []
 
     @property
     def is_allocated(self) -> bool:
         return self._params.table is not None or bool(self.held)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no parameter has had an update."""
+        states = (state for key, state in self.held.items() if isinstance(key, Tensor))
+        return all(is_zero(state["step"]) for state in states if "step" in state)
+
+    def snapshot(self, state: State) -> State:
+        """A checkpoint's entry for state that is fresh but allocated, as DCP's helpers leave it.
+
+        It shares the memory, so that DCP loads in place, until `part_from_snapshots`.
+        """
+        self._snapshots.append(weakref.ref(state := OrderedDict(state)))
+        return state
+
+    @torch.inference_mode(False)
+    def part_from_snapshots(self) -> None:
+        """Unless DCP has loaded into them, they become blanks, and the state moves elsewhere."""
+        snapshots, self._snapshots = self._snapshots, []
+        if not (snapshots and self.is_fresh):
+            return
+        for state in filter(None, (alive() for alive in snapshots)):
+            state.update({n: blank_like(t) for n, t in _tensors(state) if is_zero(t)})
+        for state in (state for key, state in self.held.items() if isinstance(key, Tensor)):
+            state.update({name: tensor.clone() for name, tensor in _tensors(state)})
 
     def completed(self, groups: Sequence[Group]) -> defaultdict[Tensor, Any]:
         table = self._params.table
@@ -62,8 +88,8 @@ class StateStore:
         if table is None or not table.matches(groups):
             table = self.lay_out(groups)
         self.average.before_step(self.held)
-        self.lent.take_back()
-        self.is_fresh = False
+        if self._snapshots:
+            self.part_from_snapshots()
         return table
 
     def current_table(self, groups: Sequence[Group]) -> ParamTable:
@@ -99,7 +125,7 @@ class StateStore:
         for info, specs in self._specs(table, groups):
             names = ("step", *specs) if self._needs_state(info) else ()
             wholes = {n: tensors.zeros(info, specs.get(n), torch.device("meta")) for n in names}
-            yield {n: like(BlankTensor(local(t), info.device), t) for n, t in wholes.items()}
+            yield {n: blank_like(t, info.device) for n, t in wholes.items()}
 
     def load(
         self,
@@ -198,3 +224,7 @@ class StateStore:
         """`model.parameters()` may hold a frozen backbone; a plan holds only what is to train."""
         is_planned = self._run.planner.config is not None
         return not is_frozen(info.param) or (is_planned and can_train(info.param))
+
+
+def _tensors(state: State) -> list[tuple[str, Tensor]]:
+    return [(name, value) for name, value in state.items() if isinstance(value, Tensor)]

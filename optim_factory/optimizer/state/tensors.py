@@ -106,7 +106,11 @@ def reusable(
         if isinstance(own, Tensor) and _is_same_memory(local(own), part):
             if spec is None or own.dtype == spec.dtype:
                 kept[name] = own
-        elif spec and adoptable and part.untyped_storage().data_ptr() in adoptable:
+        elif (
+            (spec or name == "step")
+            and adoptable
+            and part.untyped_storage().data_ptr() in adoptable
+        ):
             wanted = zeros(info, spec, torch.device("meta"))
             if part.device == info.device and _layout(tensor) == _layout(wanted):
                 kept[name] = tensor
