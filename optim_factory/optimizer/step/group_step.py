@@ -209,9 +209,10 @@ def _screened(shards: Shards, device: torch.device) -> tuple[Shards, list[int]]:
 
     shards = replace(shards.with_state(described), grads=described(shards.grads))
     weights = read(shards.weights, device)
+    required: list[Sequence[Tensor | None]] = [shards.grads, *shards.moments]
     suspects = chain(
         invalid_steps(read(shards.steps, device)),
-        *(read(each, device).misfits(weights, USABLE) for each in (shards.grads, *shards.moments)),
+        *(read(each, device).misfits(weights, USABLE) for each in required),
         read(shards.masters, device).misfits(weights, _OPTIONAL) if shards.masters else (),
         *(read(each, device).outside(_OPTIONAL) for each in shards.scales),
     )
