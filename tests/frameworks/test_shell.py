@@ -80,6 +80,13 @@ SCRIPTS = [
     "X=1; cat > job.sh <<END\ntrain $X \\$1\nEND\nbash -e -o pipefail job.sh 2",
     "readonly A=1; declare -r B=2\nA=3\nB=4\nf() { local -r C=$1; train $A $B $C; }; f 5; f 6",
     "export A=1 B=2; export -n A; bash -c 'train ${A:-no} $B'; train $A",
+    "G=({0..7}); N=$((80000/${#G[@]})); train $N ${G[3]}; for i in '{1..2}'; do train $i; done",
+    'A=(--data none/*.bin "*"); B=("*" "{a,b}"); train "${A[@]}" ${#B[@]} "${B[1]}"',
+    "A=(1 2); i=0; ((A[i+1]+=5, ++i)); train ${A[@]} $((i++)) $((i--*2)) $((1--2)) $((--i))",
+    "i=0; case $((i++)) in 1) X=a;; 2|0) X=b;; esac; train $X $i",
+    '[ 010 -eq 10 ] && A=1; [[ 010 -eq 8 ]] && B=1; O=-a; [ "$O" = -a ] && C=1; train $A $B $C',
+    "[[ a = a || a = b && a = c ]] && A=1; [[ ! (a =~ b) && a = c ]] || B=1; train $A $B",
+    "A=; until [[ $A == xx ]]; do A+=x; done; train $A $'a\\tb' $\"c\" ${A/x/y} ${#A} ${A,,}",
 ]
 
 
@@ -184,6 +191,11 @@ GROWING = {
 def test_growth_is_refused(tmp_path, name):
     path = write(tmp_path, GROWING[name] + "\npython a.py --lr 1", "run.sh")
     assert "limit" in refusal(path).problem
+
+
+def test_arithmetic_that_refers_to_itself_is_refused(tmp_path):
+    text = f"A='{'(' * 28}B[A]{')' * 28}'; python a.py --lr $((A)) --train-iters 9"
+    assert "no whole number" in refusal(write(tmp_path, text, "run.sh")).problem
 
 
 def test_endless_branching_is_refused(tmp_path):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from optim_factory.frameworks.scripts.shell import MARK, Call
+from optim_factory.frameworks.scripts.shell.trace import Call, Trace, Write
+from optim_factory.frameworks.scripts.shell.unknowns import MARK
 
 _TOOLS = ("swift", "megatron", "llamafactory-cli", "lmf")
 _TRAINING_VERBS = ("sft", "pt", "rlhf", "train", "dpo", "rm")
@@ -19,6 +20,7 @@ TRAINING_FLAG = re.compile(
 
 
 class Launch(NamedTuple):
+    trace: Trace
     call: Call
     program: tuple[str, ...]
     words: list[str]
@@ -27,15 +29,20 @@ class Launch(NamedTuple):
     likelihood: int
     """2 for a command that plainly trains, 1 for one that is given a config file, else 0."""
 
+    def file(self, name: str) -> tuple[Write | None, Path | None]:
+        """Where the script last wrote a file that this command is given, and its path on disk."""
+        site = self.call.site
+        return self.trace.last_write(site, name, self.call.writes), site.find(name)
 
-def launches(calls: list[Call]) -> list[Launch]:
+
+def launches(trace: Trace) -> list[Launch]:
     """The calls that are most likely to train."""
-    found = [_launch(call) for call in calls]
+    found = [_launch(trace, call) for call in trace.calls if not call.words[0].startswith("--")]
     best = max((launch.likelihood for launch in found), default=0)
     return [launch for launch in found if launch.likelihood == best > 0]
 
 
-def _launch(call: Call) -> Launch:
+def _launch(trace: Trace, call: Call) -> Launch:
     program, start = _program(call.words)
     is_tool, words, config = program[0] in _TOOLS, call.words[start:], ""
     if start:
@@ -45,7 +52,8 @@ def _launch(call: Call) -> Launch:
     else:
         is_named = bool(config and re.search("train|tune|sft", program[-1]))
         trains = is_named or any(map(TRAINING_FLAG.match, words))
-    return Launch(call, program, words, config, 2 if trains else int(bool(config) and not is_tool))
+    likelihood = 2 if trains else int(bool(config) and not is_tool)
+    return Launch(trace, call, program, words, config, likelihood)
 
 
 def _program(words: list[str]) -> tuple[tuple[str, ...], int]:

@@ -15,14 +15,10 @@ from optim_factory.frameworks import command_line
 from optim_factory.frameworks.command_line import ABOUT_UPDATES, flag_name
 from optim_factory.frameworks.scripts import shell, side_files
 from optim_factory.frameworks.scripts.launches import TRAINING_FLAG, Launch, launches
-from optim_factory.frameworks.scripts.shell import MARK, Question, Unknown
+from optim_factory.frameworks.scripts.shell.trace import FROM_ITS_FOLDER, Call, Trace
+from optim_factory.frameworks.scripts.shell.unknowns import MARK, Question, Unknown
 
 _ABOUT_TRAINING = re.compile(r"OPTIM|(?<![A-Z])LR(?![A-Z])|SCHED|TRAIN|HYPER|GPT", re.IGNORECASE)
-_HOLDS_SETTING = re.compile(
-    r"(?<![A-Z])(LR|WD|OPTIM|OPTIMIZER|ADAM|MUON)(?![A-Z])|LEARNING|DECAY|WARMUP|SCHED|HYPER"
-    r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
-    re.IGNORECASE,
-)
 _FLAG_AND_VALUE = re.compile(r"\s*--[\w-]+\s")
 _HYDRA_RATE = re.compile(r"\+{0,2}([\w.]{1,100}\.)?(lr|learning_rate)=")
 
@@ -36,44 +32,41 @@ class _Command(NamedTuple):
     """The config file, and its text where the script writes it."""
     flipped: Question | None
     """The last unknown test that was answered the other way to get here."""
-    trace: shell.Trace
 
 
 def read_script(path: Path) -> Document:
     """The flags of the training command, over the config file that it is given."""
     commands: list[_Command] = []
     remarks: list[Remark] = []
-    failed: list[shell.Trace] = []
-    for trace, flipped in shell.traces(path, lambda trace: bool(launches(trace.calls))):
-        if not (found := launches(trace.calls)):
+    failed: list[Trace] = []
+    for trace, flipped in shell.traces(path, lambda trace: bool(launches(trace))):
+        if not (found := launches(trace)):
             failed = failed or [trace]
             continue
-        commands += (_command(launch, trace, flipped) for launch in found)
-        remarks += trace.remarks + _broken_continuations(trace) + _unread_code(trace)
+        commands += (_command(launch, flipped) for launch in found)
+        remarks += trace.remarks + _broken_continuations(trace)
         if error := trace.error:
-            remarks.append(
-                Remark(error.source, error.problem, f"{error.fix} The rest is not read.")
-            )
+            fix = f"{error.fix} The rest is not read."
+            remarks.append(Remark(error.source, error.problem, fix))
     if not commands:
         raise _no_training(failed[0])
     best = max(command.launch.likelihood for command in commands)
     first, *others = (command for command in commands if command.launch.likelihood == best)
     for other in others:
         if other.config != first.config:
-            unknown = _difference(first, other)
-            fix = "Load the config file that you mean."
-            problem = f"the config file depends on {unknown.cause}"
-            raise ConfigError(problem, fix=fix, source=unknown.place)
+            raise _unknown_config(_difference(first, other))
     flags = _document(path, first, others)
     if first.config:
         flags = _over_config(flags, read_file(*first.config), remarks)
-    remarks += side_files.Survey(first.launch, first.trace, flags.data).remarks()
+    remarks += side_files.remarks(first.launch, flags.data)
+    errors = {remark._replace(name="") for remark in remarks if remark.name}
     for remark in dict.fromkeys(remarks):
-        remark.report()
+        if remark not in errors:  # An error takes the place of a warning with the same words.
+            remark.report()
     return flags
 
 
-def _no_training(trace: shell.Trace) -> ConfigError:
+def _no_training(trace: Trace) -> ConfigError:
     if trace.error:
         return ConfigError(trace.error.problem, fix=trace.error.fix, source=trace.error.source)
     fix = "Load the script or the config file that holds the learning rate."
@@ -83,47 +76,24 @@ def _no_training(trace: shell.Trace) -> ConfigError:
             fix = "Load that config, as a file or as Hydra's node."
             return ConfigError(problem, fix=fix, source=call.place)
     problem = "starts no command with optimizer settings or a config file"
-    remarks = [
-        *trace.missing,
-        *trace.unsourced.values(),
-        *trace.remarks,
-        *_broken_continuations(trace),
-    ]
+    missing = ((call.place, trace.unknowns.shown(call.missing)) for call in trace.calls)
+    remarks = [Remark(place, f"{script} is not found") for place, script in missing if script]
+    remarks += trace.remarks + _broken_continuations(trace)
     return ConfigError(problem, fix=" ".join([*map(str, remarks[:3]), fix]))
 
 
-def _broken_continuations(trace: shell.Trace) -> list[Remark]:
+def _broken_continuations(trace: Trace) -> list[Remark]:
+    problem = "starts a new command, so the flags from here on are not passed"
+    fix = "End the line above with a backslash, and no space or comment after it."
     return [
-        Remark(
-            place,
-            f"{words[0].partition('=')[0]:.60} starts a new command, so the flags from here on "
-            "are not passed",
-            "End the line above with a backslash, and no space or comment after it.",
-            flag_name(words[0]),
-        )
-        for place, words, *_ in trace.orphans
-        if any(map(ABOUT_UPDATES.match, words))
+        Remark(place, f"{words[0].partition('=')[0]:.60} {problem}", fix, flag_name(words[0]))
+        for place, words, *_ in trace.calls
+        if words[0].startswith("--") and any(map(ABOUT_UPDATES.match, words))
     ]
 
 
-def _unread_code(trace: shell.Trace) -> list[Remark]:
-    """Reports unread code. A missing file is an error if a variable like `$LR` is used after it."""
-    remarks = {code: remark._replace(name="") for code, remark in trace.unsourced.items()}
-    doubts = []
-    for name, code in trace.maybe_set.items():
-        if not _HOLDS_SETTING.search(name):
-            continue
-        if code in remarks:
-            remarks[code] = trace.unsourced[code]
-        else:
-            problem = f"${trace.unknowns.shown(name):.60} may be set by {code.cause}"
-            fix = "It is read without that: set it in the script, below this line."
-            doubts.append(Remark(code.place, problem, fix))
-    return [*remarks.values(), *doubts]
-
-
-def _command(launch: Launch, trace: shell.Trace, flipped: Question | None) -> _Command:
-    call, unknowns = launch.call, trace.unknowns
+def _command(launch: Launch, flipped: Question | None) -> _Command:
+    call, trace, unknowns = launch.call, launch.trace, launch.trace.unknowns
 
     def is_stray(word: str, flag: str, has_value: bool) -> bool:
         if unknown := unknowns.first(word) if MARK.fullmatch(word) else None:
@@ -149,10 +119,9 @@ def _command(launch: Launch, trace: shell.Trace, flipped: Question | None) -> _C
             problem = f"the training command may get more flags from {unknown.cause}"
             trace.remarks.append(_unexpanded(unknown, problem))
     if call.missing and len(launch.program) == 1:
-        script = f"{unknowns.shown(call.missing):.200}"
+        script = unknowns.shown(call.missing)
         problem = f"{script} is not found, so only the flags that it is given can be read"
-        fix = "Load the script from the folder that it is started in."
-        trace.remarks.append(Remark(call.place, problem, fix, Path(script).name))
+        trace.remarks.append(Remark(call.place, problem, FROM_ITS_FOLDER, Path(script).name))
     values: dict[str, Any] = {}
     for flag, value in flags.values.items():
         if unknown := unknowns.first(flag):
@@ -160,8 +129,8 @@ def _command(launch: Launch, trace: shell.Trace, flipped: Question | None) -> _C
         else:
             values[flag] = unknowns.first(str(value)) or value
     if isinstance(values.get("deepspeed"), str):
-        values["deepspeed"] = _deepspeed_file(values["deepspeed"], call, trace)
-    return _Command(launch, values, _config_file(launch, trace), flipped, trace)
+        values["deepspeed"] = _deepspeed_file(launch, values["deepspeed"])
+    return _Command(launch, values, _config_file(launch), flipped)
 
 
 def _unexpanded(unknown: Unknown, problem: str) -> Remark:
@@ -172,13 +141,14 @@ def _unexpanded(unknown: Unknown, problem: str) -> Remark:
     return Remark(unknown.place, problem, f"Write the flags in the script{way}.", name)
 
 
-def _deepspeed_file(name: str, call: shell.Call, trace: shell.Trace) -> str | Unknown:
+def _deepspeed_file(launch: Launch, name: str) -> str | Unknown:
     """The path as the command would find it, or the file's text if the script writes it."""
-    if not (write := trace.written(call, name)):
-        return str(call.site.find(name) or name)
+    write, path = launch.file(name)
+    if not write:
+        return str(path or name)
     if write.text is None:
         return Unknown(write.place, "what the script writes to that file")
-    return trace.unknowns.first(write.text) or write.text
+    return launch.trace.unknowns.first(write.text) or write.text
 
 
 def _may_matter(unknown: Unknown) -> bool:
@@ -188,23 +158,27 @@ def _may_matter(unknown: Unknown) -> bool:
     return unknown.presumed is None or bool(_ABOUT_TRAINING.search(unknown.variable))
 
 
-def _config_file(launch: Launch, trace: shell.Trace) -> tuple[Path, str | None] | None:
+def _config_file(launch: Launch) -> tuple[Path, str | None] | None:
     if not (name := launch.config):
         return None
     fix = "Load the config file itself, and then any flags."
-    if write := trace.written(launch.call, name):
+    (write, path), shown = launch.file(name), launch.trace.unknowns.shown(name)
+    if write:
         if write.text is not None and not MARK.search(write.text):
-            return Path(trace.unknowns.shown(name)), write.text
-        problem = f"writes {trace.unknowns.shown(name):.200}, which the training command reads"
+            return Path(shown), write.text
+        problem = f"writes {shown}, which the training command reads"
         raise ConfigError(problem, fix=fix, source=write.place)
-    if path := launch.call.site.find(name):
+    if path:
         return path, None
-    if unknown := trace.unknowns.first(name):
-        problem = f"the config file depends on {unknown.cause}"
-        raise ConfigError(problem, fix=fix, source=unknown.place)
-    fix = f"Load the script from the folder that it is started in. Or {fix[0].lower()}{fix[1:]}"
-    problem = f"passes {trace.unknowns.shown(name):.200}, which is not found"
-    raise ConfigError(problem, fix=fix, source=launch.call.place)
+    if unknown := launch.trace.unknowns.first(name):
+        raise _unknown_config(unknown)
+    fix = f"{FROM_ITS_FOLDER} Or {fix[0].lower()}{fix[1:]}"
+    raise ConfigError(f"passes {shown}, which is not found", fix=fix, source=launch.call.place)
+
+
+def _unknown_config(unknown: Unknown) -> ConfigError:
+    fix = "Load the config file that you mean, and then any flags."
+    return ConfigError(f"the config file depends on {unknown.cause}", fix=fix, source=unknown.place)
 
 
 def _difference(first: _Command, other: _Command) -> Unknown:
@@ -249,7 +223,7 @@ def _put(data: dict[str, Any], path: KeyPath, value: Any) -> None:
     data[path[-1]] = value
 
 
-def _place(call: shell.Call, flag: str, value: object) -> str:
+def _place(call: Call, flag: str, value: object) -> str:
     """Of the lines that spell a flag, the latest that also has its value, or else the latest."""
     mentions = call.mentions.get(flag, [])
     exact = [each for each in mentions if re.findall(r"[^\s=\"')]+", each.rest)[:1] == [value]]
@@ -258,15 +232,9 @@ def _place(call: shell.Call, flag: str, value: object) -> str:
 
 def _over_config(flags: Document, config: Document, remarks: list[Remark]) -> Document:
     if "hyperparams" in config.data:
-        remarks += (
-            Remark(
-                flags.origins[key,].place,
-                f"--{key} is not read beside a file with `hyperparams`",
-                "Set it in that file, or in an override.",
-                key,
-            )
-            for key in flags.data
-            if TRAINING_FLAG.match(f"--{key}")
-        )
+        for key in (key for key in flags.data if TRAINING_FLAG.match(f"--{key}")):
+            problem = f"--{key} is not read beside a file with `hyperparams`"
+            fix = "Set it in that file, or in an override."
+            remarks.append(Remark(flags.origins[key,].place, problem, fix, key))
     flags.from_command_line = False
     return config.merged(flags)

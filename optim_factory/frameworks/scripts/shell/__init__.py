@@ -7,26 +7,25 @@ the next command, and `$A/$B-$C.log` as two words, without an error. bashlex is 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+from optim_factory.config import files
 from optim_factory.config.tree import MAX_VALUES
 from optim_factory.errors import ConfigError
-from optim_factory.frameworks.scripts.shell.interpreter import Interpreter, Library
-from optim_factory.frameworks.scripts.shell.trace import Call, Trace
-from optim_factory.frameworks.scripts.shell.unknowns import MARK, Answers, Question, Unknown
+from optim_factory.frameworks.scripts.shell.expansion import Shell
+from optim_factory.frameworks.scripts.shell.interpreter import run_to_exit
+from optim_factory.frameworks.scripts.shell.parser import parse
+from optim_factory.frameworks.scripts.shell.syntax import Node, Unreadable
+from optim_factory.frameworks.scripts.shell.trace import Guard, Site, Trace
+from optim_factory.frameworks.scripts.shell.unknowns import MARK, Question, Unknowns
 
-__all__ = ["MARK", "Call", "Question", "Trace", "Unknown", "traces"]
-
-MAX_WORK = 3 * MAX_VALUES
+_MAX_WORK = 3 * MAX_VALUES
 _COMBINATIONS = 64
 
-
-class _Way(NamedTuple):
-    given: dict[str, bool]
-    flips: tuple[Question, ...]
-    """The tests that it answers differently from the first way."""
+_Way = tuple[dict[str, bool], tuple[Question, ...]]
+"""The answers to start with, and the questions that they answer differently from the first way."""
 
 
 def traces(path: Path, trains: Callable[[Trace], bool]) -> Iterator[tuple[Trace, Question | None]]:
@@ -35,32 +34,44 @@ def traces(path: Path, trains: Callable[[Trace], bool]) -> Iterator[tuple[Trace,
     Each such test is taken both ways, and in combination with others while that is cheap. An unset
     variable or argument is presumed empty, unless the script then stops before it `trains`.
     """
-    library, work = Library(), 0
-    needed, optional = collections.deque([_Way({}, ())]), collections.deque[_Way]()
-    tried: set[tuple[str, bool]] = set()
+    unknowns, parsing, work = Unknowns(), Guard("Check that this is the launch script."), 0
+
+    @functools.cache
+    def parse_file(file: Path) -> Node:
+        # The files under /proc claim to be empty, and reading one may block.
+        is_empty = file.is_file() and not file.stat().st_size
+        text = "" if is_empty else MARK.sub("?", files.read_text(file))
+        return parse(parsing.counted(text), str(file), parsing, numbered=True)
+
+    needed, optional = collections.deque[_Way]([({}, ())]), collections.deque[_Way]()
+    tried: set[str] = set()
     seen: set[frozenset[tuple[str, bool]]] = set()
     while needed or (optional and len(seen) < _COMBINATIONS and work < MAX_VALUES // 2):
-        way = (needed or optional).popleft()
-        if (given := frozenset(way.given.items())) in seen:
+        answers, flips = (needed or optional).popleft()
+        if (given := frozenset(answers.items())) in seen:
             continue
         seen.add(given)
-        answers = Answers(way.given)
-        trace = Interpreter(path, library, answers).follow()
-        flipped = {question.key for question in way.flips}
-        asked = {q.key: q for q in answers.asked if q.key not in flipped}
-        work += trace.guard.values + len(asked) ** 2 // 20
-        if work > MAX_WORK:
-            fix = "Trace the training command's flags as a list."
+        guard = Guard("Look for a loop or a variable that keeps growing.")
+        trace = Trace(unknowns, parse_file, guard, answers)
+        shell = Shell(trace, run_to_exit, Site(str(path), "."))
+        shell.set("BASH_SOURCE", str(path))
+        try:
+            run_to_exit(shell, parse_file(path))
+        except Unreadable as error:
+            trace.error = error
+        flipped = {question.key for question in flips}
+        asked = {q.key: q for q in trace.asked if q.key not in flipped}
+        if (work := work + guard.values + len(asked) ** 2 // 20) > _MAX_WORK:
+            fix = "Pass the training command's flags as a list."
             raise ConfigError("has too many branches that depend on how it is run", fix=fix)
-        yield trace, way.flips[-1] if way.flips else None
+        yield trace, flips[-1] if flips else None
         has_training = trains(trace)
         for key, question in asked.items():
-            answer = not answers.given[key]
-            other = _Way(answers.given | {key: answer}, (*way.flips, question))
-            if not has_training and question.key == answers.asked[-1].key:
+            other = answers | {key: not answers[key]}, (*flips, question)
+            if not has_training and key == trace.asked[-1].key:
                 needed.appendleft(other)
+            elif question.presumed is None and has_training and key not in tried:
+                needed.append(other)
+                tried.add(key)
             elif question.presumed is None:
-                is_new = has_training and (key, answer) not in tried
-                (needed if is_new else optional).append(other)
-                if has_training:
-                    tried |= {(key, True), (key, False)}
+                optional.append(other)

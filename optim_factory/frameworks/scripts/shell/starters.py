@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from optim_factory.config.files import SCRIPT_SUFFIXES
-from optim_factory.frameworks.scripts.shell.scanner import NAME
+from optim_factory.frameworks.scripts.shell.syntax import NAME
 
 _SHELLS = ("bash", "sh", "zsh")
 _STARTERS = (*_SHELLS, "sbatch", "srun", "mpirun", "nohup", "setsid", "env", "exec")
@@ -16,15 +16,12 @@ _SETTING = re.compile(rf"(?:--env=)?({NAME})=(.*)", re.DOTALL)
 
 
 class Start(NamedTuple):
-    script: str
-    """The file that is started, or "" where the code is in `text`."""
-    text: str | None
-    """None where the code comes from a file or from the standard input."""
+    """Without a `script` or a `text`, the code comes from the standard input."""
+
+    options: list[str]
     arguments: list[str]
-    variables: dict[str, str]
-    """What the starter adds to the environment."""
-    inherited: list[str] | None
-    """The only variables that it passes on, where it does not pass all."""
+    script: str = ""
+    text: str = ""
 
 
 def start_of(words: list[str]) -> Start | None:
@@ -35,19 +32,18 @@ def start_of(words: list[str]) -> Start | None:
         if word.endswith(".py") or re.fullmatch(r"python[\d.]*|torchrun", name):
             return None
         if starter in _SHELLS and re.fullmatch(r"-[a-z]*c", word):
-            return Start("", "".join(rest[:1]), rest[2:], *_environment(words[:index]))
+            return Start(words[:index], rest[2:], text="".join(rest[:1]))
         if starter == "sbatch" and word.partition("=")[0] == "--wrap":
-            text = word.partition("=")[2] or "".join(rest[:1])
-            return Start("", text, [], *_environment(words))
+            return Start(words, [], text=word.partition("=")[2] or "".join(rest[:1]))
         is_script = word.endswith(SCRIPT_SUFFIXES) and not re.match(rf"-|{NAME}=", word)
         if is_script and (not index or (starter and not _HOOK.fullmatch(words[index - 1]))):
-            return Start(word, None, rest, *_environment(words[:index]))
+            return Start(words[:index], rest, script=word)
         starter = name if name in _STARTERS else starter
-    return Start("", None, [], *_environment(words)) if starter in (*_SHELLS, "sbatch") else None
+    return Start(words, []) if starter in (*_SHELLS, "sbatch") else None
 
 
-def _environment(options: list[str]) -> tuple[dict[str, str], list[str] | None]:
-    """From `env A=1`, `docker run -e A=1` and Slurm's `--export=ALL,A=1`."""
+def environment(options: list[str]) -> tuple[dict[str, str], list[str] | None]:
+    """The variables that `env A=1` or the like adds, and those that `--export` limits it to."""
     settings: list[str] = []
     inherited = None
     for before, word in zip(["", *options], options, strict=False):

@@ -5,6 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from optim_factory.errors import ConfigError
+from optim_factory.frameworks.scripts.shell.unknowns import Unknown
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+DECLARERS = ("export", "local", "declare", "typeset", "readonly")
+
+
+class Unreadable(ConfigError):
+    """Text at which reading stops, such as a syntax error. A shell runs the lines above it."""
 
 
 class Quoted(NamedTuple):
@@ -12,20 +20,14 @@ class Quoted(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """`$name`, or `${prefix name[index] operator operand}` without the spaces."""
+    """`$name`, or `${prefix name[subscript] operator operand}` without the spaces."""
 
     place: str
     name: str
-    prefix: str = ""
     subscript: Word | None = None
+    prefix: str = ""
     operator: str = ""
     operand: Word = ()
-
-
-class Substitution(NamedTuple):
-    """`$(body)`."""
-
-    body: Node
 
 
 class Arithmetic(NamedTuple):
@@ -35,15 +37,11 @@ class Arithmetic(NamedTuple):
     expression: Word
 
 
-class Unread(NamedTuple):
-    """A placeholder such as `<your path>`, or a form of expansion that we do not follow."""
+class Subshell(NamedTuple):
+    """`$(body)` in a word. As a command: `(body)`, `body &` or a stage of a pipeline."""
 
-    place: str
-    text: str
-
-
-Part: TypeAlias = "str | Quoted | Parameter | Substitution | Arithmetic | Unread"
-Word: TypeAlias = "tuple[Part, ...]"
+    body: Node
+    is_piped: bool = False
 
 
 class Assignment(NamedTuple):
@@ -57,6 +55,7 @@ class Assignment(NamedTuple):
 class Mention(NamedTuple):
     """Where a flag is written, and what follows it on that line."""
 
+    flag: str
     place: str
     rest: str
 
@@ -64,36 +63,20 @@ class Mention(NamedTuple):
 class Command(NamedTuple):
     place: str
     assignments: list[Assignment]
-    words: list[Word | Assignment]
-    """`export` and its kin take assignments as arguments."""
+    words: list[Word]
+    declared: list[Assignment]
+    """The assignments that follow one of the `DECLARERS`."""
     outputs: list[tuple[str, Word]]
     """Each with its operator, such as `>>`."""
-    inputs: list[Word]
-    """Its here-documents."""
-    mentions: list[tuple[str, Mention]]
+    here_documents: list[Word]
+    mentions: list[Mention]
 
 
 class Test(NamedTuple):
-    """`[[ words ]]`."""
+    """One comparison in `[[ ... ]]`, or one pattern of a `case`."""
 
     place: str
     words: list[Word]
-
-
-class Block(NamedTuple):
-    nodes: list[Node]
-
-
-class Subshell(NamedTuple):
-    body: Node
-
-
-class Not(NamedTuple):
-    body: Node
-
-
-class Pipeline(NamedTuple):
-    stages: list[Node]
 
 
 class Chain(NamedTuple):
@@ -104,14 +87,10 @@ class Chain(NamedTuple):
 
 
 class If(NamedTuple):
+    """Runs the body of the first branch whose test holds. It also stands for `case` and `!`."""
+
     branches: list[tuple[Node, Node]]
     otherwise: Node
-
-
-class Case(NamedTuple):
-    place: str
-    subject: Word
-    arms: list[tuple[list[Word], Node]]
 
 
 class For(NamedTuple):
@@ -124,7 +103,7 @@ class For(NamedTuple):
 class While(NamedTuple):
     test: Node
     body: Node
-    step: Node
+    step: Node = True
 
 
 class Function(NamedTuple):
@@ -132,13 +111,11 @@ class Function(NamedTuple):
     body: Node
 
 
-class Broken(NamedTuple):
-    """A syntax error. A shell runs the lines above it first."""
-
-    error: ConfigError
-
-
+Expansion: TypeAlias = "Parameter | Arithmetic | Subshell | Unknown"
+Part: TypeAlias = "str | Quoted | Expansion"
+Word: TypeAlias = "tuple[Part, ...]"
+# A list runs in order, and a bool is a command that only succeeds or fails.
 Node: TypeAlias = (
-    "Command | Test | Arithmetic | Block | Subshell | Not | Pipeline | Chain | If | Case | For"
-    " | While | Function | Broken"
+    "Command | Test | Arithmetic | Subshell | Chain | If | For | While | Function | Unreadable"
+    " | list[Node] | bool"
 )

@@ -2,15 +2,79 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from optim_factory.config.ignoring import Remark
 from optim_factory.config.tree import CHARACTERS_PER_VALUE, SizeGuard
-from optim_factory.errors import ConfigError
-from optim_factory.frameworks.scripts.shell.paths import Site, Write, last_write
-from optim_factory.frameworks.scripts.shell.syntax import Mention
-from optim_factory.frameworks.scripts.shell.unknowns import Unknown, Unknowns
+from optim_factory.frameworks.scripts.shell.syntax import Mention, Node, Unreadable
+from optim_factory.frameworks.scripts.shell.unknowns import MARK, Question, Status, Unknowns
+
+FROM_ITS_FOLDER = "Load the script from the folder that it is started in."
+_SETTING = re.compile(
+    r"(?<![A-Z])(LR|WD|OPTIM|OPTIMIZER|ADAM|MUON)(?![A-Z])|LEARNING|DECAY|WARMUP|SCHED|HYPER"
+    r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
+    re.IGNORECASE,
+)
+
+
+class Guard(SizeGuard):
+    """Limits the work and the nesting, so that no script can hang the reader."""
+
+    _depth = 0
+
+    def spend(self, values: int) -> None:
+        self.count(values, self._depth)
+
+    def counted(self, text: str) -> str:
+        self.spend(1 + len(text) // CHARACTERS_PER_VALUE)
+        return text
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            self.spend(1)
+            yield
+        finally:
+            self._depth -= 1
+
+
+class Site(NamedTuple):
+    """The script that holds a command, and the working directory there."""
+
+    script: str
+    folder: str
+
+    def find(self, name: str) -> Path | None:
+        """The regular file that the command means by `name`.
+
+        A script is started from its own folder or from one above it, so all of those are tried.
+        A `cd` to a folder that this machine lacks is passed over.
+        """
+        if len(name) >= 4096 or "\0" in name or MARK.search(name):
+            return None
+        roots = [Path(), *Path(os.path.abspath(self.script)).parents]
+        folders = [root / self.folder for root in roots if os.path.isdir(root / self.folder)]
+        paths = (folder / os.path.expanduser(name) for folder in folders or roots)
+        return next(filter(os.path.isfile, paths), None)
+
+    def identify(self, name: str) -> str:
+        """The same text for each spelling of one file, whether or not it exists yet."""
+        return os.path.abspath(self.find(name) or os.path.join(self.folder, name))
+
+
+class Write(NamedTuple):
+    place: str
+    site: Site
+    name: str
+    text: str | None = None
+    """The whole of the file, where a here-document gives it."""
 
 
 class Call(NamedTuple):
@@ -29,22 +93,38 @@ class Call(NamedTuple):
 @dataclass
 class Trace:
     unknowns: Unknowns
-    guard: SizeGuard
-    maybe_set: dict[str, Unknown]
-    """Each variable that unread code may have set before its use, with that code."""
+    parse_file: Callable[[Path], Node]
+    guard: Guard
+    answers: dict[str, bool]
+    """By the question's key."""
+    asked: list[Question] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    orphans: list[Call] = field(default_factory=list)
-    """Flags that a broken line continuation has turned into a command of their own."""
     writes: list[Write] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    """A sentence for each script that it starts and that is not found."""
+    mentions: dict[str, list[Mention]] = field(default_factory=dict)
+    """For each flag, the last few lines that spell it, the latest first."""
     remarks: list[Remark] = field(default_factory=list)
-    unsourced: dict[Unknown, Remark] = field(default_factory=dict)
-    """The files that it sources and that are not read, each with its error."""
-    error: ConfigError | None = None
-    """The syntax error at which it stops."""
+    unread_code: Remark | None = None
+    """The latest code that is run and not read: an error, or else just the place and the code."""
+    set_since: set[str] = field(default_factory=set)
+    """The variables that are assigned after `unread_code`."""
+    error: Unreadable | None = None
 
-    def written(self, call: Call, name: str) -> Write | None:
-        """Where the script last wrote a file that `call` is given."""
-        self.guard.count(call.writes // CHARACTERS_PER_VALUE, 0)
-        return last_write(self.writes[: call.writes], call.site, name)
+    def decide(self, status: Status) -> bool:
+        if isinstance(status, bool):
+            return status
+        self.asked.append(status)
+        return self.answers.setdefault(status.key, status.presumed is not False)
+
+    def note_use(self, name: str) -> None:
+        """Reports a variable such as `$LR` that unread code may have set."""
+        if (code := self.unread_code) and name not in self.set_since and _SETTING.search(name):
+            problem = f"${self.unknowns.shown(name):.60} may be set by {code.problem}"
+            fix = "It is read without that: set it in the script, below this line."
+            self.remarks.append(code if code.name else Remark(code.place, problem, fix))
+
+    def last_write(self, site: Site, name: str, before: int | None = None) -> Write | None:
+        """Where the script last wrote the file `name`, among its first `before` writes."""
+        writes, base = self.writes[:before], os.path.basename(name)
+        self.guard.spend(len(writes))
+        alike = (write for write in reversed(writes) if os.path.basename(write.name) == base)
+        return next((w for w in alike if w.site.identify(w.name) == site.identify(name)), None)

@@ -23,6 +23,20 @@ class Unknown(NamedTuple):
     """The variable or the argument that is unset."""
     presumed: str | None = None
     """What it is when the script is started with nothing more given."""
+    is_pattern: bool = False
+    """Whether it follows an array's item, such as `*.bin`, that may stand for several items."""
+
+
+class Question(NamedTuple):
+    """A test that could go either way. Tests with the same `key` get the same answer."""
+
+    key: str
+    unknown: Unknown
+    presumed: bool | None = None
+    """The answer where it only asks whether an argument or a variable was given."""
+
+
+Status = bool | Question
 
 
 class Unknowns:
@@ -35,25 +49,27 @@ class Unknowns:
         """The environment's variables that the script has used."""
 
     def mark(self, unknown: Unknown) -> str:
-        if unknown not in self._marks:
-            if len(self._marks) >= MAX_VALUES:
-                raise ConfigError(f"expands past the limit of {MAX_VALUES:,} values")
-            self._marks[unknown] = chr(_FIRST_MARK + len(self._marks))
-            self._unknowns[self._marks[unknown]] = unknown
-        return self._marks[unknown]
+        if len(self._marks) >= MAX_VALUES:
+            raise ConfigError(f"expands past the limit of {MAX_VALUES:,} values")
+        mark = self._marks.setdefault(unknown, chr(_FIRST_MARK + len(self._marks)))
+        self._unknowns[mark] = unknown
+        return mark
 
     def first(self, text: str) -> Unknown | None:
         found = MARK.search(text)
         return self._unknowns[found[0]] if found else None
 
+    def derived(self, text: str) -> str:
+        """The mark for a result that is computed from `text`, or "" if all of `text` is known."""
+        unknown = self.first(text)
+        return self.mark(unknown._replace(presumed=None, is_pattern=False)) if unknown else ""
+
     def presumed(self, text: str) -> str:
         """`text` with each unset variable empty, as a shell has it."""
+        return MARK.sub(lambda m: m[0] if (p := self._unknowns[m[0]].presumed) is None else p, text)
 
-        def replace(mark: re.Match[str]) -> str:
-            presumed = self._unknowns[mark[0]].presumed
-            return mark[0] if presumed is None else presumed
-
-        return MARK.sub(replace, text)
+    def without_pattern_marks(self, text: str) -> str:
+        return MARK.sub(lambda mark: "" if self._unknowns[mark[0]].is_pattern else mark[0], text)
 
     def named(self, text: str) -> str:
         """`text` with each unset variable by name, so that a test asked twice has one answer."""
@@ -69,30 +85,4 @@ class Unknowns:
         for name, value in sorted(self.environment.items(), key=lambda item: -len(item[1])):
             if len(value) >= _SHORTEST_SECRET:
                 text = text.replace(value, f"${name}")
-        return self.named(text)
-
-
-class Question(NamedTuple):
-    """A test that could go either way."""
-
-    key: str
-    unknown: Unknown
-    presumed: bool | None = None
-    """The answer where it only asks whether an argument or a variable was given."""
-
-
-Status = bool | Question
-
-
-class Answers:
-    """The answer that one trace takes for each question, and the questions that it met."""
-
-    def __init__(self, given: dict[str, bool]) -> None:
-        self.given = dict(given)
-        self.asked: list[Question] = []
-
-    def decide(self, status: Status) -> bool:
-        if isinstance(status, bool):
-            return status
-        self.asked.append(status)
-        return self.given.setdefault(status.key, status.presumed is not False)
+        return self.named(text)[:200]
