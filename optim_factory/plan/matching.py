@@ -39,7 +39,7 @@ class Candidates:
     def refuse_unused(self, error: ConfigError) -> None:
         """Reports a part of a key that has no effect. It is an error if the user chose the key."""
         is_chosen = re.split(r"\W", error.key)[1] in self.chosen
-        report(error, fatal=is_chosen, is_stage=self.is_pipeline_stage)
+        report(error, fatal=is_chosen, is_pipeline_stage=self.is_pipeline_stage)
 
     def dead_regex(
         self, key: str, pattern: str, taken: str = "", fix: str = "", *, can_be_empty: bool = False
@@ -105,12 +105,12 @@ def _anywhere(pattern: str) -> str:
     return f"{flags}.*({rest})" if "|" in rest else f"{flags}.*{rest}"
 
 
-def report(error: ConfigError, *, fatal: bool, is_stage: bool = False) -> None:
+def report(error: ConfigError, *, fatal: bool, is_pipeline_stage: bool = False) -> None:
     """Raises or logs for a setting without effect. A pipeline stage warns: another may use it."""
     if not fatal:
         unused = ConfigError(error.problem, key=error.key, value=error.value)
         logger.warning("%s. It is passed over.", unused)
-    elif is_stage:
+    elif is_pipeline_stage:
         warn(f"Unless another pipeline stage uses it, {error}")
     else:
         raise error

@@ -1,4 +1,4 @@
-"""What a rule states: its state and its formula. The engine does all the rest."""
+"""What a rule states: its state and its formula. The optimizer does all the rest."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class ParamView:
 
     @property
     def weight(self) -> Tensor:
-        """The weight, or its float32 master. Do not change it: the engine does."""
+        """The weight, or its float32 master. Do not change it: the optimizer does."""
         return self._view.weight
 
     @property
@@ -115,9 +115,9 @@ def keep_assignments(p: ParamView) -> None:
 class Rule:
     """An update rule: w ← w(1 − lr·weight_decay) − lr·direction. See `register_rule`.
 
-    The engine clips, skips, decays, keeps master weights, shards and saves. A rule sees a part of a
-    parameter at a time, so its arithmetic is elementwise: anything that spans the parameter, such
-    as a norm, goes through `passes`.
+    The optimizer does the clipping, skipping, weight decay, master weights, sharding and saving. A
+    rule sees a part of a parameter at a time, so its arithmetic is elementwise: anything that spans
+    the parameter, such as a norm, goes through `passes`.
 
     Attributes:
         config: The rule's config, with the values of the group that is being stepped. The
@@ -142,7 +142,7 @@ class Rule:
         self.config = config
 
     def state(self, shape: tuple[int, ...]) -> Mapping[str, StateSpec]:
-        """The state of a parameter, by name. The engine adds `step`.
+        """The state of a parameter, by name. The optimizer adds `step`.
 
         Args:
             shape: The whole parameter's shape.

@@ -80,7 +80,7 @@ def check_followed(optimizer: Optimizer, schedule: RunSchedule, followers: Follo
             continue
         is_chosen = "ramps" in chosen_keys(schedule.schedule_of(owner).scheduler or schedule.config)
         error = ConfigError(problem, fix=fix, key=ramp.config_key)
-        report(error, fatal=is_chosen, is_stage=_may_be_a_pipeline_stage(optimizer))
+        report(error, fatal=is_chosen, is_pipeline_stage=_may_be_a_pipeline_stage(optimizer))
 
 
 def _may_be_a_pipeline_stage(optimizer: Optimizer) -> bool:

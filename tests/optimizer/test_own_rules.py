@@ -266,7 +266,7 @@ def rule_with(**members):
         (type("Needy", (Centered,), {"fallback": "lamb"}), MuonConfig, "reads bias_correction"),
         (type("Twice", (Centered,), {"passes": lambda self: []}), MuonConfig, "drop `passes`"),
         (type("Cut", (Centered,), {"transform": lambda _, x, *r: x[:, :1]}), MuonConfig, "shape"),
-        (rule_with(state=lambda *_: {"step": StateSpec()}), OptimizerConfig, "engine keeps"),
+        (rule_with(state=lambda *_: {"step": StateSpec()}), OptimizerConfig, "optimizer keeps"),
         (rule_with(state=lambda *_: {"v": StateSpec("out")}), OptimizerConfig, "axes are"),
         (
             rule_with(direction=lambda _, p: p.add_up("x", p.grad) or p.grad),

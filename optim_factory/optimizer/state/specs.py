@@ -62,10 +62,10 @@ def average_decay(rule: Rule, options: Options) -> float | None:
 
 
 def declared_state(rule: Rule, shape: tuple[int, ...], options: Options) -> Mapping[str, StateSpec]:
-    """The rule's own state, then the average that the engine keeps for it."""
+    """The rule's own state, then the average that the optimizer keeps for it."""
     specs = rule.state(shape)
     if taken := specs.keys() & {"step", AVERAGE, *MASTERS, *(name + SCALES for name in specs)}:
-        raise ValueError(f"The engine keeps the state {min(taken)!r}. Rename {rule.name}'s.")
+        raise ValueError(f"The optimizer keeps the state {min(taken)!r}. Rename {rule.name}'s.")
     if average_decay(rule, options) is None:
         return specs
     return {**specs, AVERAGE: StateSpec(dtype=torch.float32)}  # In 16 bits it would never move.
