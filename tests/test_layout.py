@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 KERNELS = "_compat errors ops newton_schulz backends self_check selection api"
 CORE = """
     _compat call_stack errors registry config frameworks loading plan distributed rules optimizer
-    checkpoint optimizer.optimizer optimizer.foreign optimizer.classes optimizer.rule_check
+    checkpoint optimizer.optimizer optimizer.foreign optimizer.classes
     optimizer.building schedules factory drop_in old_pickles
 """
 EDGES = ["optim_factory.integrations", "optim_factory.cli"]
