@@ -39,7 +39,7 @@ _CHOICES = {
 
 _LOOP_ARGUMENTS: dict[str, str] = {
     key: field.name
-    for field in dataclasses.fields(HuggingFace)
+    for field in dataclasses.fields(HuggingFace)  # type: ignore[arg-type]
     if (key := field.metadata.get("gives")) in field_types(TrainHyperParams)
 }
 """For each top-level key of a config, such as `seed`, the argument that it is read from."""

@@ -86,7 +86,7 @@ def _build_partitioned(
             value=config.optimizer_type,
         )
     built, groups = plain.optim_factory_run, plain.param_groups
-    run: RuleRun = dataclasses.replace(started, rules=built.rules, views=built.views)  # type: ignore[arg-type]
+    run: RuleRun = dataclasses.replace(started, rules=built.rules, views=built.views)  # type: ignore[assignment]
     _refuse_unsupported_keys(config, run, groups)
     if is_flat:
         _refuse_factored_state(plan, run, groups)
