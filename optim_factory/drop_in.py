@@ -218,5 +218,5 @@ def _run(
     if group is None and (zero := calling_zero()):
         group = zero.process_group
     options = Options(**keys)
-    wrapping = Wrapping(norm_group=group, clips=options.max_grad_norm > 0)
+    wrapping = Wrapping(norm_group=group, clips=options.clips)
     return Run(GroupRules(rule, config), options, wrapping)

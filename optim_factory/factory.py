@@ -90,7 +90,7 @@ def build_optimizer(
         optimizer.defaults["lr"] = config.learning_rate  # A schedule's `min_lr` is relative to it.
 
         wrapping = _wrapping(model, config, process_group, norm_group)
-        run.wrapping = dataclasses.replace(wrapping, clips=run.options.max_grad_norm > 0)
+        run.wrapping = dataclasses.replace(wrapping, clips=run.options.clips)
         _refuse_partial_depths(model, config, is_pipeline_stage)
         if isinstance(optimizer, RuleOptimizer):
             optimizer.attach(run)

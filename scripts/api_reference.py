@@ -27,7 +27,8 @@ RETURNED = {
     "The scheduler": (Scheduler, "step multiplier should_stop state_dict load_state_dict"),
 }
 WITH_MEMBERS = (optim_factory.Rule, optim_factory.MatrixRule, optim_factory.ParamView)
-MADE_BY_THE_ENGINE = (*WITH_MEMBERS, RuleOptimizer, Scheduler)
+FOR_BUILT_IN_RULES = ("fused_update", "select_backend")
+NEVER_CONSTRUCTED_BY_USERS = (*WITH_MEMBERS, RuleOptimizer, Scheduler)
 
 
 def is_config(value):
@@ -45,7 +46,8 @@ def entries():
             continue
         yield 2, f"`{name}`", value
         for key, member in vars(value).items() if value in WITH_MEMBERS else ():
-            if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
+            is_public = key[0] != "_" and key not in FOR_BUILT_IN_RULES
+            if is_public and (inspect.isfunction(member) or isinstance(member, property)):
                 yield 3, f"`{name}.{key}`", member
     for title, (cls, members) in RETURNED.items():
         yield 2, title, cls
@@ -54,7 +56,7 @@ def entries():
 
 
 def arguments(value):
-    if isinstance(value, property) or value in MADE_BY_THE_ENGINE:
+    if isinstance(value, property) or value in NEVER_CONSTRUCTED_BY_USERS:
         return []
     try:
         parameters = inspect.signature(value).parameters.values()

@@ -20,7 +20,7 @@ class Record(NamedTuple):
     """What a checkpoint says of its run. The defaults are those of one that torch wrote.
 
     Attributes:
-        progress: What `Progress.resume` takes.
+        progress: All fields, from which `Progress.resume` takes its own.
         config: The config at the run's last start. Formats 1 to 3 lack it.
         groups: The fields of each group's own record.
     """

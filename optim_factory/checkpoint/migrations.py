@@ -68,7 +68,7 @@ def _has_the_same_lr_groups(saved: Saved, live: Live) -> bool:
     plans = live.run.planner.plans
     if saved.is_torchs or saved.record.algorithm != live.algorithm:
         return False
-    if not plans:  # A class has no lr groups, but `Muon` routes.
+    if not plans:  # Without a config, only a move between Muon and AdamW can matter.
         return bool(_moved(saved, live))
     return all(
         f"{param.group.name}/".startswith(f"{plans[info.name].group}/")

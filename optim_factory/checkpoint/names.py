@@ -35,7 +35,7 @@ def match_groups(
     if not any(isinstance(key, str) for key in keys):
         return groups, listed or _by_position(groups, live)
 
-    # DCP's form: its own names for the live parameters, in their groups, beside saved settings.
+    # DCP puts its names for the live parameters into `params`. All other keys are the saved ones.
     if all(canonical_name(key) in ours for key in keys):
         found = [translate(group["params"]) for group in groups]
     else:

@@ -55,7 +55,7 @@ def read(groups: Iterable[Fields]) -> Record:
     return Record(
         fields.get("algorithm"),
         fields.get("options", {}),
-        {k: fields[k] for k in ("update", "skipped_steps", "streak", "spikes") if k in fields},
+        fields,
         fields.get("ramped", ()),
         {name: (start, stop) for name, (start, stop) in stages.items()},
         fields.get("config"),

@@ -121,7 +121,7 @@ def _by_owner(stored: Mapping[str, Any], owns: Callable[[str], bool]) -> dict[st
 
 
 def _fit_keys(wanted: dict[str, Any], stored: Mapping[str, Any], by_position: bool = False) -> None:
-    """Leaves a target for each stored key, and no other.
+    """Gives `wanted` exactly the stored keys, each with something for DCP to load into.
 
     Under other groups, a position may stand for another parameter, with another shape and dtype.
     """

@@ -66,6 +66,11 @@ class Options:
         checked = OptimizerConfig(**keys)
         vars(self).update({key: getattr(checked, key) for key in keys})
 
+    @property
+    def clips(self) -> bool:
+        """Whether the update depends on the norm of the gradients."""
+        return self.max_grad_norm > 0
+
     def saved(self) -> dict[str, object]:
         return {key: v for key, v in dataclasses.asdict(self).items() if key not in _UNSAVED}
 

@@ -29,7 +29,7 @@ def schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
 
 
 def rebase_schedulers(optimizer: Optimizer) -> None:
-    """After a load that changed the groups or their learning rates: torch's keep lists."""
+    """Refreshes the `base_lrs` and `lr_lambdas` of torch's schedulers after a load."""
     rates: list[Any] = [group.get("initial_lr") for group in optimizer.param_groups]
     for each in schedulers_of(optimizer) if None not in rates else ():
         if "base_lrs" in vars(each):

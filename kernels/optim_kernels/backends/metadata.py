@@ -25,7 +25,7 @@ from optim_kernels.ops.columns import (
     Described,
     repeated,
 )
-from optim_kernels.ops.operands import PLAIN_TYPES, is_plain, outruns_storage
+from optim_kernels.ops.operands import PLAIN_TYPES, is_plain
 
 _GETTERS = "dtype device_type device_index dim storage_offset storage_size data_ptr sizes strides"
 
@@ -53,21 +53,16 @@ def _read_in_python(tensors: Sequence[Tensor | None], like: Tensor) -> Column:
     addresses, sizes, formats, shapes = (repeated(0, len(tensors)) for _ in range(4))
     device = like.device if type(like) is Tensor else None  # Under a fake mode nothing is usable.
     for i, tensor in enumerate(tensors):
-        if tensor is None or not _is_array(tensor, device):
-            formats[i] = ABSENT if tensor is None else UNUSABLE
+        formats[i] = ABSENT if tensor is None else UNUSABLE
+        if tensor is None or not (is_plain(tensor) and tensor.device == device):
             continue
-        addresses[i], sizes[i] = tensor.data_ptr(), tensor.numel()
-        formats[i], shapes[i] = FORMATS[tensor.dtype], hash(tensor.shape)
+        code, size = FORMATS.get(tensor.dtype), tensor.numel()
+        if code is None or not (size and tensor.is_contiguous()) or tensor.is_neg():
+            continue
+        end = (tensor.storage_offset() + size) * tensor.itemsize
+        if end <= tensor.untyped_storage().nbytes() and (address := tensor.data_ptr()):
+            addresses[i], sizes[i], formats[i], shapes[i] = address, size, code, hash(tensor.shape)
     return Column(addresses, sizes, formats, shapes, frozenset(formats))
-
-
-def _is_array(tensor: Tensor, device: torch.device | None) -> bool:
-    return (
-        is_plain(tensor)
-        and (tensor.device == device and tensor.dtype in FORMATS)
-        and (tensor.is_contiguous() and not tensor.is_neg())
-        and (tensor.numel() > 0 and not outruns_storage(tensor) and tensor.data_ptr() != 0)
-    )
 
 
 @functools.cache

@@ -19,7 +19,7 @@ Starts = dict[Tensor, Tensor | None]
 
 
 def starts(optimizer: Optimizer, stepped: Iterable[Tensor]) -> Starts:
-    """They enter the state only after the step: many optimizers start where the state is empty."""
+    """Kept aside until after the step, since many optimizers initialize only an empty state."""
     return {p: None if AVERAGE in optimizer.state.get(p, ()) else _widened(p) for p in stepped}
 
 

@@ -171,7 +171,7 @@ class ForeignStep:
                 param.grad = None
 
     def _reveal(self) -> None:
-        """Also undoes what the step did to the hidden groups, where some keep their step count."""
+        """Restores the hidden gradients, and their groups, in which some classes count steps."""
         for param, grad in self._hidden:
             param.grad = grad
         for group, before in self._groups_before:

@@ -40,9 +40,10 @@ class GradientClipper:
         run = self._run
         config = run.rules and run.rules.main.config
         is_fused = getattr(config, "fused", True) and not getattr(config, "foreach", False)
-        if (run.options.max_grad_norm > 0 and is_fused) or must_unscale(groups, run.wrapping):
+        if (run.options.clips and is_fused) or must_unscale(groups, run.wrapping):
             return True
-        if calling_scaler():  # After an overflow it calls no step(), so count its questions.
+        # After an overflow the scaler still asks this, but calls no step(). So count the calls.
+        if calling_scaler():
             check_streak(self._steps_left_out, run.options)
             self._steps_left_out += 1
         return False
@@ -62,7 +63,7 @@ class GradientClipper:
         options, progress = self._run.options, self._run.progress
         self._steps_left_out, self._watch.limit = 0, options.max_grad_norm
         self._raise_mismatch(table)
-        measures = options.max_grad_norm > 0 or options.skip_nonfinite or bool(options.skip_spikes)
+        measures = options.clips or options.skip_nonfinite or bool(options.skip_spikes)
         is_shared = table.ranks is not None or table.norm_group is not None
         if not (measures or is_shared or loss.overflows is not None or loss.scale is not None):
             progress.grad_norm = None

@@ -16,7 +16,7 @@ _TOLERANCE = 1e-4
 
 
 class Scopes(NamedTuple):
-    """The sets of parameter groups whose gradients are clipped together."""
+    """The sets of parameter groups whose gradients are clipped together: one or two."""
 
     number: int
     of_group: Sequence[int]

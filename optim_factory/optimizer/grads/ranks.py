@@ -105,7 +105,7 @@ def fingerprint_of(
 
 
 def _sum_of_device_lrs(groups: Sequence[Group], like: Tensor) -> Tensor:
-    """Of the learning rates that are tensors on an accelerator, which no fingerprint has."""
+    """The sum of the learning rates on an accelerator, which ranks compare without waiting."""
     total = torch.zeros_like(like)
     for lr in (group.get("lr") for group in groups):
         if isinstance(lr, Tensor) and not lr.is_cpu:

@@ -41,7 +41,7 @@ class GroupEdits:
         return self._calls.get(id(group["params"][0])) if group["params"] else None
 
     def restore(self, groups: Sequence[Group], calls: Sequence[int | None]) -> None:
-        """After a load, which is no edit. A checkpoint that links nothing keeps the live links."""
+        """After a load: restores the links between split groups, if the checkpoint has any."""
         if any(calls):
             pairs = sorted(zip(calls, map(_key, groups), strict=True), key=lambda p: p[0] or 0)
             self._calls = {key: call for call, key in pairs if call and key}

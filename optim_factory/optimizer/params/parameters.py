@@ -49,7 +49,7 @@ class Parameters:
         return ParamTable(groups, self._run.wrapping, self._run.backends, self.table)
 
     def add_group(self, given: Group, groups: list[Group], defaults: Group) -> None:
-        """Appends a rule's group, split as the plan has it. torch's method walks all groups."""
+        """Appends a group, split as the plan has it. torch's method would rescan every group."""
         run, rules, first = self._run, self._run.rules, len(groups)
         assert rules
         given = grouping.listed_group(given)

@@ -77,7 +77,7 @@ class WeightMemory:
         return weights if self._unread else Described(weights, self._device, self._now)
 
     def aliased(self) -> frozenset[str]:
-        """The names of those that shared memory when last read. Sought anew once one has moved."""
+        """The names of the parameters that share memory. Recomputed when an address changes."""
         unread = (self._tensors[index] for index in self._now.outside(USABLE))
         addresses = self._now.addresses, [local(t).data_ptr() for t in unread if t is not None]
         if addresses != self._addresses:

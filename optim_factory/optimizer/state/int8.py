@@ -54,7 +54,7 @@ def _keeps_blocks(shape: tuple[int, ...], dim: int, edges: Iterable[int]) -> boo
 
 
 def check_layout(info: ParamInfo) -> None:
-    """A shard must hold whole blocks, and as many of each row as DTensor would deal it."""
+    """Raises if the sharding cuts through a block of quantized values, or cuts rows unevenly."""
     for dim in info.layout.cut_dims if info.layout else ():
         sizes = {boxes.extents(box)[dim] for box in info.layout.boxes}  # type: ignore[union-attr]
         is_even = dim < row_start(info.shape) or len(sizes) == 1

@@ -32,7 +32,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     reduced: tuple[int, ...] | None = None
-    """The dimensions of size 1. None where the tensor is shaped like the parameter."""
+    """The parameter's dimensions that it is reduced over. None if it is shaped like that."""
     is_scales: bool = False
     """Whether it has one value for each block of a quantized moment."""
 

@@ -65,7 +65,10 @@ class StateStore:
 
     @torch.inference_mode(False)
     def part_from_snapshots(self) -> None:
-        """Unless DCP has loaded into them, they become blanks, and the state moves elsewhere."""
+        """Stops sharing memory with the checkpoints from `snapshot`, so that no step shows in them.
+
+        It does nothing where DCP has loaded a run into them.
+        """
         snapshots, self._snapshots = self._snapshots, []
         if not (snapshots and self.is_fresh):
             return
@@ -170,7 +173,7 @@ class StateStore:
             )
 
     def _check_layout(self, run: RuleRun, info: ParamInfo, rule: Rule, group: Group) -> None:
-        """A range of a parameter's elements must never pass for a whole tensor."""
+        """Raises if the rule or the state's format cannot serve this shape or this sharding."""
         is_matrix_rule, is_int8 = isinstance(rule, MatrixRule), wants_int8(group, run.options)
         is_slice = is_fsdp1_parameter(info.param) and not info.is_flat and run.wrapping.group
         if (is_slice and (is_matrix_rule or rule.passes())) or (
