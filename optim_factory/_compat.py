@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
@@ -116,6 +117,54 @@ def fsdp1_slices(model: nn.Module) -> Iterator[Fsdp1Slice]:
             yield Fsdp1Slice(param, tuple(shape), offset, flat._sharded_size.numel())
 
 
+def _sharded_fsdp1_handles(model: nn.Module) -> list[Any]:
+    """Those of every unit under the same root as the model's. There are none before a first use."""
+    orders = {vars(module).get("_exec_order_data") for module in model.modules()}
+    handles = (handle for order in orders if order for handle in order.all_handles)
+    return [handle for handle in handles if handle.uses_sharded_strategy]
+
+
+def in_summon_full_params(model: nn.Module) -> bool:
+    states = (handle._training_state.name for handle in _sharded_fsdp1_handles(model))
+    return "SUMMON_FULL_PARAMS" in states
+
+
+@torch.inference_mode(False)
+def free_fsdp1_gathers(model: nn.Module) -> None:
+    """FSDP1 keeps some gathered weights until a backward pass, and does not gather those again."""
+    for handle in _sharded_fsdp1_handles(model):
+        from torch.distributed.fsdp._common_utils import _no_dispatch_record_stream
+        from torch.distributed.utils import _free_storage
+
+        # The second serves evaluation in full precision.
+        for name in ("_full_param_padded", "_full_prec_full_param_padded"):
+            gathered = getattr(handle.flat_param, name, None)
+            if gathered is not None and gathered.untyped_storage().size():
+                handle.reshard(free_unsharded_flat_param=False)
+                handle._prefetched = False
+                _no_dispatch_record_stream(gathered, handle._device_handle.current_stream())
+                _free_storage(gathered)
+
+
+def fsdp2_modules(params: Iterable[Tensor]) -> Iterator[Any]:
+    """The modules that shard any of these parameters. A parameter does not know its module."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    wanted = set(map(id, params))
+    for module in list(_module_state_mapping):
+        if get_state := getattr(module, "_get_fsdp_state", None):
+            state = get_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            shards = (p.sharded_param for group in groups if group for p in group.fsdp_params)
+            if not wanted.isdisjoint(map(id, shards)):
+                yield module
+
+
+def clear_parametrization_cache() -> None:
+    """Inside `parametrize.cached()`, a weight such as `weight_norm`'s is computed only once."""
+    parametrize._cache.clear()
+
+
 def wrap_shard(part: Tensor, mesh: Any, placements: Sequence[Any], whole: Tensor) -> Tensor:
     """`DTensor.from_local`, but the part stays on its device, as under FSDP2's CPU offload."""
     from torch.distributed.tensor import DTensor
@@ -166,10 +215,32 @@ def scaler_overflows(scaler: Any, optimizer: Optimizer) -> tuple[bool, list[Tens
     return record["stage"].name != "READY", list(record["found_inf_per_device"].values())
 
 
+def check_overflows(scaler: Any, optimizer: Optimizer) -> Tensor:
+    """Has a GradScaler look for overflows, as torch's does for a fused step. Returns the scale.
+
+    Unlike `unscale_`, it leaves the gradients scaled, and so accepts float16.
+    """
+    scaler._check_inf_per_device(optimizer)
+    scale: Tensor = scaler._get_scale_async()
+    return scale
+
+
 def report_overflow(scaler: Any, optimizer: Optimizer, overflow: Tensor) -> None:
-    """Has a GradScaler's next `update()` back off where `overflow` is true."""
-    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
-    found[overflow.device] = found.get(overflow.device, 0) + overflow.float().reshape(1)
+    """Replaces what a GradScaler found for this optimizer. If true, its `update()` backs off."""
+    records = scaler._per_optimizer_states
+    found = records[id(optimizer)]["found_inf_per_device"]
+    found.clear()
+    found[overflow.device] = flag = overflow.float().reshape(())
+    # `update()` adds all optimizers' flags in place to the first. Theirs have the shape () or (1,).
+    if next(f for r in records.values() for f in r["found_inf_per_device"].values()) is flag:
+        found[overflow.device] = flag.reshape(1)
+    if hasattr(scaler, "_has_overflow"):  # torch-npu's `update()` reads only this.
+        scaler._has_overflow = scaler._has_overflow or bool(overflow)
+
+
+def scaler_iteration(scaler: Any) -> object:
+    """An object that a GradScaler replaces in each `update()`."""
+    return scaler._per_optimizer_states
 
 
 class _AskedEachTime:

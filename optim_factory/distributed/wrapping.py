@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -161,6 +162,21 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if _is_fsdp(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]
+
+
+def drop_gathered(params: Collection[Tensor], model: nn.Module | None) -> None:
+    """Before these shards are overwritten: makes FSDP gather them anew. It runs no collective."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    if model is not None:
+        reshard(model)
+        _compat.free_fsdp1_gathers(model)
+    for module in _compat.fsdp2_modules(params):  # The optimizer may know no model, or only a part.
+        module.reshard()
+    # Under CPU offload, the device may not yet have read the shards for a queued forward pass.
+    shards = (_compat.local(p) for p in params if is_dtensor(p) or _compat.is_fsdp1_parameter(p))
+    if any(shard.is_cpu and shard.is_pinned() for shard in shards):
+        torch.accelerator.synchronize()
 
 
 def _is_fsdp(module: nn.Module, wrapper: str) -> bool:

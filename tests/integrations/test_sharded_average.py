@@ -28,10 +28,10 @@ def one_process():
         yield result
 
 
-def averaging(stack, folder, cfg):
+def averaging(stack, folder, cfg, when=WORST):
     if stack.startswith("zero"):
         task.import_deepspeed()
-    evaluating = {"eval_strategy": "steps", "eval_steps": task.HALFWAY, **WORST}
+    evaluating = {"eval_strategy": "steps", "eval_steps": task.HALFWAY, **when}
     keys = {"per_device_eval_batch_size": task.BATCH // 2, **copy.deepcopy(STACKS.get(stack, {}))}
     data = {"train_dataset": task.samples(), "eval_dataset": task.samples()[: task.BATCH]}
     args = trainers.arguments(folder, **evaluating, **keys)
@@ -54,6 +54,21 @@ def evaluates_and_ends_on_the_average(stack, folder):
 @pytest.mark.parametrize("stack", ["ddp", "fsdp2 sharded", "fsdp2 full", "fsdp1 sharded", "zero0"])
 def test_the_average_is_that_of_one_process(stack, tmp_path):
     world.run(2, evaluates_and_ends_on_the_average, stack, tmp_path)
+
+
+def leaves_the_run_alone(folder):
+    with trainers.as_on_an_accelerator():
+        cfg = trainers.config("muon", **AVERAGE)
+        trainer = averaging("fsdp1 sharded", folder, cfg, {"eval_steps": 1, "save_strategy": "no"})
+        trainer.train()
+        task.assert_close(test_fsdp1.weights(trainer.model), task.one_process("muon"))
+        first, second = (trainer.evaluate()["eval_loss"] for _ in range(2))
+        assert first == second == pytest.approx(list(one_process())[-1][1], rel=1e-4)
+        task.assert_close(test_fsdp1.weights(trainer.model), task.one_process("muon"))
+
+
+def test_evaluations_under_fsdp1_leave_the_live_weights_as_they_were(tmp_path):
+    world.run(2, leaves_the_run_alone, tmp_path)
 
 
 def under_zero(folder):

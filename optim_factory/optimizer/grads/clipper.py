@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from optim_factory._compat import scaler_iteration
 from optim_factory.call_stack import calling_scaler
 from optim_factory.optimizer.grads import clipping, norms
 from optim_factory.optimizer.grads.loss_scaling import LossScale, must_unscale
@@ -31,6 +32,7 @@ class GradientClipper:
         self._ranks = RankChecks()
         self._watch = clipping.ClipWatch()
         self._steps_left_out = 0
+        self._counted_iteration: object = None
 
     def answer_scaler(self, groups: Sequence[Group]) -> bool:
         """Whether `step()` unscales the gradients itself.
@@ -42,10 +44,12 @@ class GradientClipper:
         is_fused = getattr(config, "fused", True) and not getattr(config, "foreach", False)
         if (run.options.clips and is_fused) or must_unscale(groups, run.wrapping):
             return True
-        # After an overflow the scaler still asks this, but calls no step(). So count the calls.
-        if calling_scaler():
+        # After an overflow the scaler still asks this, but calls no step(). So count the iterations
+        # in which it asks. torch-npu's scaler asks twice in each.
+        scaler = calling_scaler()
+        if scaler and (iteration := scaler_iteration(scaler)) is not self._counted_iteration:
             check_streak(self._steps_left_out, run.options)
-            self._steps_left_out += 1
+            self._steps_left_out, self._counted_iteration = self._steps_left_out + 1, iteration
         return False
 
     def decide(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import report_overflow, scaler_overflows
+from optim_factory._compat import check_overflows, report_overflow, scaler_overflows
 from optim_factory.call_stack import calling_scaler
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.optimizer.params.table import Group
@@ -34,10 +34,11 @@ def read_loss_scale(optimizer: Optimizer, grad_scaler: Any = None) -> LossScale:
     if grad_scaler is None:
         scale, overflows = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
         return LossScale(scale, overflows, None if overflows is None else optimizer)
-    if not scaler_overflows(grad_scaler, optimizer)[0]:
-        grad_scaler.unscale_(optimizer)  # Otherwise that scaler never learns of an overflow.
+    is_unscaled, _ = scaler_overflows(grad_scaler, optimizer)
+    scale = None if is_unscaled else check_overflows(grad_scaler, optimizer)
     _, found = scaler_overflows(grad_scaler, optimizer)
-    return LossScale(None, sum(found[1:], found[0]) if found else None, optimizer, grad_scaler)
+    overflows = sum((flag.to(found[0]) for flag in found[1:]), found[0]) if found else None
+    return LossScale(scale, overflows, optimizer, grad_scaler)
 
 
 def must_unscale(groups: Sequence[Group], wrapping: Wrapping) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optim_factory._compat import local
-from optim_factory.distributed.wrapping import reshard
+from optim_factory._compat import clear_parametrization_cache, in_summon_full_params, local
+from optim_factory.distributed.wrapping import drop_gathered
 from optim_factory.optimizer.state.specs import AVERAGE
 
 AVERAGE_COUNT = "ema_updates"
@@ -40,24 +40,26 @@ class AveragedWeights:
 
     @contextmanager
     def swapped_in(self, optimizer: Optimizer, model: nn.Module | None) -> Iterator[None]:
-        if model is not None:
-            reshard(model)
+        if model is not None and in_summon_full_params(model):
+            raise RuntimeError(
+                "ema_weights() swaps this rank's shards, which summon_full_params() has replaced "
+                "by whole weights. Enter ema_weights() first, and summon_full_params() inside it."
+            )
         if not self._depth:
             self.start_missing(optimizer.state)
         held = optimizer.state.items()
         states = {key: s for key, s in held if isinstance(key, Tensor) and AVERAGE in s}
+        drop_gathered(states, model)  # A prefetch may have left a flat parameter whole.
         live = [local(param).detach().clone() for param in states]
         self._depth += 1
         try:
-            _write(states, map(_average, states.values(), live))
+            _write(states, map(_average, states.values(), live), model)
             yield
         finally:
             interrupt = None
             while True:  # Ctrl-C waits for the live weights, which exist only in `live`.
                 try:
-                    if model is not None:
-                        reshard(model)
-                    _write(states, live)
+                    _write(states, live, model)
                     break
                 except (KeyboardInterrupt, SystemExit) as error:
                     interrupt = error
@@ -73,6 +75,10 @@ def _average(state: Mapping[str, Any], weight: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _write(params: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+def _write(params: Collection[Tensor], values: Iterable[Tensor], model: nn.Module | None) -> None:
+    """Also drops every copy that torch keeps of the old weights, so that the model uses the new."""
+    drop_gathered(params, model)
+    torch.clear_autocast_cache()
+    clear_parametrization_cache()
     for param, value in zip(params, values, strict=True):
         local(param).copy_(value)

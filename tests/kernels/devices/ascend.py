@@ -103,18 +103,27 @@ QUIRKS[aten.baddbmm.default] = _baddbmm
 
 
 class GradScaler(torch.amp.GradScaler):
-    """torch-npu's convention: it passes itself to `step`, and backs off only after `unscale_`."""
+    """Behaves as torch-npu's does on a chip that has inf and NaN, where it tells no other rank.
 
-    overflowed = False
+    It asks twice whether the optimizer unscales, and passes itself to `step`. It keeps one flag
+    on the host for all optimizers, and `update` reads only that.
+    """
+
+    _has_overflow = False
+
+    def _unscale_grads_(self, *args):
+        found = super()._unscale_grads_(*args)
+        self._has_overflow |= any(flag.item() for flag in found.values())
+        return {device: flag + self._has_overflow for device, flag in found.items()}
 
     def step(self, optimizer):
-        return optimizer.step(grad_scaler=self)
-
-    def unscale_(self, optimizer):
-        super().unscale_(optimizer)
-        found = self._found_inf_per_device(optimizer).values()
-        self.overflowed = any(flag.item() for flag in found)
+        name = "_step_supports_amp_scaling"
+        if hasattr(optimizer, name) and getattr(optimizer, name):
+            return optimizer.step(grad_scaler=self)
+        if self._per_optimizer_states[id(optimizer)]["stage"].name == "READY":
+            self.unscale_(optimizer)
+        return None if self._has_overflow else optimizer.step()
 
     def update(self):
-        super().update(self.get_scale() * (0.5 if self.overflowed else 1.0))
-        self.overflowed = False
+        super().update(self.get_scale() * (0.5 if self._has_overflow else 1.0))
+        self._has_overflow = False
