@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory._compat import SHARD_PLACEMENTS, local, wrap_shard
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.regions import Region
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -76,30 +77,35 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A grid of ranks, and the box that each shard holds. Equal layouts are one object."""
+    """A grid of ranks, and the region that each shard holds. Equal layouts are one object."""
 
     grid: Grid
-    boxes: tuple[Box, ...]
+    regions: tuple[Region, ...]
     assumed: bool = False
     """Whether the replicas are only assumed to be equal: no wrapper or placement says so."""
     flattened: tuple[int, ...] | None = None
-    """The true shape, where the boxes are ranges of the flattened tensor, as in FSDP1 and ZeRO."""
+    """The true shape, where each region is a range of the flattened tensor (FSDP1, ZeRO)."""
 
-    def box(self, rank: int) -> Box:
-        return self.boxes[self.grid.position[rank][1]]
+    def region(self, rank: int) -> Region:
+        return self.regions[self.grid.position[rank][1]]
 
     @cached_property
     def tiles(self) -> tuple[tuple[Box, ...], ...]:
         """What each shard holds, as boxes of the tensor in its true shape."""
         if (shape := self.flattened) is None:
-            return tuple((box,) for box in self.boxes)
-        return tuple(tuple(boxes.tiles(*box[0], shape)) for box in self.boxes)
+            return tuple(tuple(tile.box for tile in regions.tiles(held)) for held in self.regions)
+        return tuple(tuple(boxes.tiles(*span, shape)) for ((span,),) in self.regions)
 
     @cached_property
     def cut_dims(self) -> frozenset[int]:
         """The dimensions along which the shards differ."""
-        spans = enumerate(zip(*self.boxes, strict=True))
+        spans = enumerate(zip(*self.regions, strict=True))
         return frozenset(dim for dim, each in spans if len(set(each)) > 1)
+
+    @cached_property
+    def interleaves(self) -> bool:
+        """Whether a shard holds several ranges of one dimension."""
+        return any(len(ranges) > 1 for region in self.regions for ranges in region)
 
     def cuts_any(self, dims: Iterable[int]) -> bool:
         """Whether a sum along `dims` spans more than one shard."""
@@ -137,7 +143,7 @@ class Layouts:
     def flat(self, shards: FlatShards) -> Layout:
         if shards not in self._layouts:
             table = (tuple(range(self.size)),)
-            ranges = tuple((shards.range_of(rank),) for rank in range(self.size))
+            ranges = tuple(regions.of((shards.range_of(rank),)) for rank in range(self.size))
             grid = self._grids.setdefault(table, Grid(table))
             self._layouts[shards] = Layout(grid, ranges, flattened=shards.shape)
         return self._layouts[shards]
@@ -164,9 +170,10 @@ class Layouts:
                 for row in rows
             )
             sized = [(*cut, size) for cut, size in zip(cuts, mesh_shape, strict=True) if cut]
+            order = _in_order(sized)
             self._layouts[key] = Layout(
                 self._grids.setdefault(table, Grid(table)),
-                tuple(_box(shape, sized, shard) for shard in shards),
+                tuple(_region(shape, order, shard) for shard in shards),
                 assumed or len(ranks) < self.size,
             )
         return self._layouts[key]
@@ -183,21 +190,36 @@ class Layouts:
         return shifts
 
 
-def _box(shape: tuple[int, ...], cuts: list[tuple[int, int, int]], shard: tuple[int, ...]) -> Box:
-    """Chunk by each (dimension, split factor, mesh size) in turn, as `torch.chunk` does.
+class _Chunking(NamedTuple):
+    """How the `axis`-th sharding dimension of a mesh cuts a tensor: see `regions.chunk`."""
 
-    A strided shard (FSDP2 over tensor parallel) cuts what the mesh dimensions after it leave.
+    axis: int
+    dim: int
+    chunks: int
+    packs: int
+
+
+def _in_order(cuts: Sequence[tuple[int, int, int]]) -> list[_Chunking]:
+    """Each (dimension, split factor, mesh size), in the order in which they cut the tensor.
+
+    A split factor has two meanings. FSDP2 over tensor parallel sets it to the number of shards that
+    the later mesh dimensions make, and chunks what those leave. Any other factor counts the packed
+    projections, of which each shard gets one chunk each.
     """
-    box = boxes.whole(shape)
-    for index in sorted(range(len(cuts)), key=lambda index: cuts[index][1]):
-        dim, factor, count = cuts[index]
-        if factor not in (1, math.prod(size for d, _, size in cuts[index + 1 :] if d == dim)):
-            raise ValueError("its shards interleave")
-        start, stop = box[dim]
-        chunk = -(-(stop - start) // count)
-        first = min(start + shard[index] * chunk, stop)
-        box = boxes.narrowed(box, dim, first, min(first + chunk, stop))
-    return box
+    order: list[_Chunking] = []
+    for axis, (dim, factor, size) in reversed(list(enumerate(cuts))):
+        if 1 < factor == math.prod(later.chunks for later in order if later.dim == dim):
+            order.append(_Chunking(axis, dim, size, packs=1))
+        else:
+            order.insert(0, _Chunking(axis, dim, size, packs=factor))
+    return order
+
+
+def _region(shape: tuple[int, ...], order: Sequence[_Chunking], shard: tuple[int, ...]) -> Region:
+    region = list(regions.of(boxes.whole(shape)))
+    for axis, dim, chunks, packs in order:
+        region[dim] = regions.chunk(region[dim], chunks, shard[axis], packs)
+    return tuple(region)
 
 
 def find_layouts(
@@ -220,7 +242,7 @@ def find_layouts(
         shape = tuple(param.shape)
         if id(param) in flat:
             found[name] = layouts.flat(flat[id(param)])
-            if boxes.extents(found[name].box(group.rank())) != shape:
+            if regions.extents(found[name].region(group.rank())) != shape:
                 raise RuntimeError(
                     f"{name!r} is not this rank's flat shard. Use the optimizer outside "
                     "summon_full_params, and not between a forward pass and its backward pass."
@@ -238,7 +260,7 @@ def find_layouts(
                 mesh_ranks[mesh] = tuple(in_group[rank] for rank in ranks)
             cuts = tuple(_cut(placement) for placement in param.placements)
             found[name] = layouts.on_mesh(shape, mesh_ranks[mesh], tuple(mesh.shape), cuts)
-            if boxes.extents(found[name].box(group.rank())) != local(param).shape:
+            if regions.extents(found[name].region(group.rank())) != local(param).shape:
                 raise ValueError("its shards are not those that `torch.chunk` cuts")
         except ValueError as error:
             raise ValueError(

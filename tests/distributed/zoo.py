@@ -119,11 +119,15 @@ def start(layout, rule="muon", dtype=torch.float32, **keys):
     return model, build_optimizer(model, section(rule, **keys), process_group=group)
 
 
+def placed_like(tensor, param):
+    if not isinstance(param, DTensor):
+        return tensor
+    return distribute_tensor(tensor, param.device_mesh, param.placements, **_CUT_LOCALLY)
+
+
 def set_gradients(model, step, without=()):
     for name, param in named_parameters(model).items():
-        grad = gradient(name, param.shape, step).to(param.dtype)
-        if isinstance(param, DTensor):
-            grad = distribute_tensor(grad, param.device_mesh, param.placements, **_CUT_LOCALLY)
+        grad = placed_like(gradient(name, param.shape, step).to(param.dtype), param)
         param.grad = None if name in without else grad
 
 

@@ -38,6 +38,7 @@ class Fp32View:
         self._grad: Tensor | None = None
         self._moments: tuple[Tensor, ...] | None = None
         self._words: Tensor | None = None
+        self._hidden_skip: Tensor | None = None
         self.step: float | Tensor = (
             float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
         )
@@ -75,7 +76,19 @@ class Fp32View:
                 self._grad = grad * scale.view((1,) * grad.ndim)  # A 0-d scale would not upcast.
             else:
                 self._grad = grad.to(self._dtype) * scale
+            if self._hidden_skip is not None:
+                self._grad = torch.where(self._hidden_skip, self._grad.new_ones(()), self._grad)
         return self._grad
+
+    def hide_skip(self) -> None:
+        """Make a skipped step look ordinary, for a formula that may raise on NaN or inf.
+
+        Its gradient is then all ones, which is safe to divide by, and its `step` is at least 1.
+        Call this before `grad` is first read.
+        """
+        if self._skip is not None:
+            self._hidden_skip, step = self._skip, self.step
+            self.step = step.clamp_min(1) if isinstance(step, Tensor) else max(step, 1.0)
 
     def shrink_weight(self, factor: float | Tensor) -> None:
         """Multiply the weight by `factor`, in the same pass as its upcast where possible."""

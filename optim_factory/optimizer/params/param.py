@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.layouts import Layout
+from optim_factory.distributed.regions import Region
 from optim_factory.errors import ConfigError
 
 NARROW = (torch.bfloat16, torch.float16)
@@ -25,7 +25,7 @@ class ParamInfo(NamedTuple):
     """The whole parameter's."""
     layout: Layout | None
     """None where no other rank holds any of it."""
-    box: Box
+    region: Region
     """The part that this rank holds: for a flat one, a range of its elements."""
 
     @property
@@ -41,7 +41,7 @@ class ParamInfo(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """The shape that `box` is a part of."""
+        """The shape that `region` is a part of."""
         return (math.prod(self.shape),) if self.is_flat else self.shape
 
     @property

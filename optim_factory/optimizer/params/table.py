@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory._compat import all_local, dtensor_grads, is_zero_tensor, local
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.gradients import GradientPlacer
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.distributed.rank_group import RankGroup
@@ -71,10 +71,11 @@ class ParamTable:
         self.params = []
         for name, param, index in named:
             layout, shape = layouts.get(name), tuple(param.shape)
-            box = layout.box(group.rank()) if layout and group else boxes.whole(shape)
+            whole = regions.of(boxes.whole(shape))
+            held = layout.region(group.rank()) if layout and group else whole
             shape = shape if layout is None or layout.flattened is None else layout.flattened
             device = local(param).device
-            self.params.append(ParamInfo(name, param, index, device, shape, layout, box))
+            self.params.append(ParamInfo(name, param, index, device, shape, layout, held))
         self.empty = {i for i, param in enumerate(self._tensors) if not local(param).numel()}
         """The indices of the parameters of which this rank holds nothing."""
         self.by_group = _indices((info.group, info.device) for info in self.params)
@@ -157,7 +158,7 @@ class ParamTable:
         """The facts about the shared parameters that must be equal on every rank."""
         shared = [(info, info.layout) for info in self.params if info.layout]
         layouts = {layout for _, layout in shared}
-        digests = {layout: digest((layout.grid.ranks, layout.boxes)) for layout in layouts}
+        digests = {layout: digest((layout.grid.ranks, layout.regions)) for layout in layouts}
         facts: dict[str, object] = {
             f"parameter {p.name}": (p.shape, p.param.dtype, f"group {p.group}", digests[layout])
             for p, layout in shared

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optim_factory.distributed import boxes
-from optim_factory.distributed.boxes import Box
+from optim_factory.distributed.regions import Region
 from optim_factory.errors import ConfigError
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.plan import MatrixView
@@ -55,8 +54,10 @@ def _keeps_blocks(shape: tuple[int, ...], dim: int, edges: Iterable[int]) -> boo
 
 def check_layout(info: ParamInfo) -> None:
     """Raises if the sharding cuts through a block of quantized values, or cuts rows unevenly."""
-    for dim in info.layout.cut_dims if info.layout else ():
-        sizes = {boxes.extents(box)[dim] for box in info.layout.boxes}  # type: ignore[union-attr]
+    if info.layout is None:
+        return
+    for dim in info.layout.cut_dims:
+        sizes = {stop - start for held in info.layout.regions for start, stop in held[dim]}
         is_even = dim < row_start(info.shape) or len(sizes) == 1
         if not (is_even and _keeps_blocks(info.shape, dim, sizes)):
             raise refusal(
@@ -77,10 +78,12 @@ def flat_refusal(stack: str) -> ConfigError:
     )
 
 
-def scales_box(info: ParamInfo) -> Box:
+def scales_region(info: ParamInfo) -> Region:
     """The part of a moment's scales that this rank holds."""
-    index = boxes.slices(info.box, boxes.whole(info.shape))
-    return tuple((s.start, s.stop) for s in scales_index(index, info.shape, row_start(info.shape)))
+    dim = row_start(info.shape)
+    inner = math.prod(info.shape[dim + 1 :])
+    blocks = ((a * inner // BLOCK, -(-b * inner // BLOCK)) for a, b in info.region[dim])
+    return (*info.region[:dim], tuple(blocks))
 
 
 def convert(source: Tensor, scales: Tensor | None, out: Tensor, out_scales: Tensor | None) -> None:

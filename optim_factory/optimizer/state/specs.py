@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim_factory.distributed import boxes
-from optim_factory.distributed.boxes import Box
+from optim_factory.distributed import boxes, regions
+from optim_factory.distributed.regions import Region
 from optim_factory.errors import ConfigError
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.run import AnyRun
-from optim_factory.optimizer.state.int8 import SCALES, scales_box, suits_int8
+from optim_factory.optimizer.state.int8 import SCALES, scales_region, suits_int8
 from optim_factory.plan import MatrixView
 from optim_factory.rules.base import Axes, MatrixRule, Rule, StateSpec, own_average_decay
 from optim_kernels.ops.quantization import scales_shape
@@ -36,11 +36,11 @@ class TensorSpec(NamedTuple):
     is_scales: bool = False
     """Whether it has one value for each block of a quantized moment."""
 
-    def box(self, info: ParamInfo) -> Box:
+    def region(self, info: ParamInfo) -> Region:
         """The part that this rank holds."""
         if self.is_scales:
-            return scales_box(info)
-        return boxes.collapsed(info.box, self.reduced or ())
+            return scales_region(info)
+        return regions.collapsed(info.region, self.reduced or ())
 
 
 Specs = Mapping[str, TensorSpec]

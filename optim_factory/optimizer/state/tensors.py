@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optim_factory._compat import local
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.layouts import is_dtensor, like, placements_of
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.blank import is_blank
@@ -35,7 +35,8 @@ def noise(info: ParamInfo, seed: int) -> Noise | None:
     if info.param.dtype != torch.bfloat16:
         return None
     key = zlib.crc32(f"{seed}:{info.name}".encode())
-    return Noise(key, boxes.first_index(info.box, boxes.whole(info.stored_shape)))
+    first = regions.first_box(info.region)
+    return Noise(key, boxes.first_index(first, boxes.whole(info.stored_shape)))
 
 
 def fits(state: State, info: ParamInfo, specs: Specs) -> bool:
@@ -136,7 +137,7 @@ def zeros(info: ParamInfo, spec: TensorSpec | None, device: torch.device | None 
     if spec.reduced is None and not (spec.is_scales or spec.dtype == torch.int8):
         part = torch.zeros_like(local(info.param), dtype=spec.dtype, device=device)
         return like(part, info.param)
-    part = torch.zeros(boxes.extents(spec.box(info)), dtype=spec.dtype, device=device)
+    part = torch.zeros(regions.extents(spec.region(info)), dtype=spec.dtype, device=device)
     return like(part, info.param, spec.shape, spec.reduced or ())
 
 
@@ -144,8 +145,7 @@ def _own_part(source: Tensor, info: ParamInfo, spec: TensorSpec | None) -> Tenso
     if spec is None:
         return local(source)
     if not is_dtensor(source):
-        is_cut = is_dtensor(info.param)
-        return source[boxes.slices(spec.box(info), boxes.whole(spec.shape))] if is_cut else source
+        return regions.take(source, spec.region(info)) if is_dtensor(info.param) else source
     if source.device_mesh.size() > 1 and not is_own_shard(source, info.param, spec):
         raise ValueError(
             f"Parameter {info.name!r} was resharded during training. Build a new optimizer, and "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_factory._compat import local
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import State, reduced_dims
@@ -122,6 +122,7 @@ class _ParamStep:
     def _call(
         self, formula: Callable[[ParamView], T], index: Index | None, view: Fp32View, add_up: Any
     ) -> T:
+        view.hide_skip()
         state = dict(zip(self._moment_names, view.moments, strict=True))
         state |= {name: each.part(index).clone() for name, each in self._reduced.items()}
         sums = {name: each.part(index).to(self._dtype) for name, each in self.sums.items()}
@@ -145,10 +146,10 @@ class _ParamStep:
     ) -> None:
         if axes is not None and self.info.is_flat:
             raise RuntimeError(f"FSDP1's and ZeRO's flat shards have no axes {axes}. Use FSDP2.")
-        dims = reduced_dims(axes, len(self.info.box))
+        dims = reduced_dims(axes, len(self.info.region))
         part = wide_sum(terms.expand(shape), dims)
         if name not in sums:
-            held = boxes.extents(boxes.collapsed(self.info.box, dims))
+            held = regions.extents(regions.collapsed(self.info.region, dims))
             sums[name] = _Reduced(part.new_zeros(() if axes is None else held), dims)
         sums[name].part(index).add_(part)
 
@@ -162,11 +163,11 @@ def _add_up_over_ranks(
         for part, dims in named.values():
             if info.layout and info.layout.cuts_any(dims):
                 box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
-                held = boxes.slices(boxes.collapsed(info.box, dims), box)
+                held = regions.collapsed(info.region, dims)
                 wholes.append(whole := part.new_zeros(boxes.extents(box)))
                 if info.is_first_replica(ranks.rank):
-                    whole[held] = part
+                    regions.put(whole, held, part.view(regions.extents(held)))
                 parts.append((part, held))
     if wholes:
         for total, (part, held) in zip(ranks.totals(wholes), parts, strict=True):
-            part.copy_(total[held].view(part.shape))
+            part.copy_(regions.take(total, held).view(part.shape))

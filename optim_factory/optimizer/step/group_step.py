@@ -86,10 +86,13 @@ class GroupStep:
         if self.update.fused:
             return [self.update] * len(self.indices)
 
+        def direction(shape: Shape, view: Fp32View) -> Tensor:
+            view.hide_skip()
+            return _direction(self.rule, self.state_names, self.update.lr, shape, view)
+
         @functools.cache
         def update_for(shape: Shape) -> Update:
-            arguments = self.rule, self.state_names, self.update.lr, shape
-            return self.update._replace(direction=functools.partial(_direction, *arguments))
+            return self.update._replace(direction=functools.partial(direction, shape))
 
         return [update_for(table.params[index].shape) for index in self.indices]
 

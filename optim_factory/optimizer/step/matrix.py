@@ -127,6 +127,10 @@ class _MatrixStep:
             copy = matrices.new_empty(matrices.shape, dtype=x.dtype).copy_(matrices)
             return self._backend.orthogonalize(copy, key.ns).to(x.dtype)
 
+        if (skip := self._decision.skip) is not None:
+            # The host cannot know of a skip without waiting, so the rule runs anyway. It then gets
+            # identity matrices, on which no decomposition raises, and its result is discarded.
+            torch.where(skip, x.new_zeros(()), x, out=x).diagonal(dim1=-2, dim2=-1).add_(skip)
         rule, given = self._rules[key.transform_group], x.mT if key.inputs_first else x
         with self._state.batched(blocks, x.dtype) as state:
             result = rule.transform(given, state, orthogonalize)

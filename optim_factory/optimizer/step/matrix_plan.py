@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from optim_factory.config import MatrixKeys
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.exchange import Packing, Route, Transfer, routes
@@ -74,9 +74,11 @@ class BatchKey(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """A box of a parameter that this rank holds. A flat shard has several, any other shard one."""
+    """A box of a parameter that this rank holds. A flat or an interleaved shard has several."""
 
     box: Box
+    frame: Box
+    """See `regions.Tile`."""
     flat_start: int | None
     """Where the box starts in a flat shard."""
 
@@ -102,12 +104,12 @@ class LocalBlocks(NamedTuple):
     def _cut(self, entry: int, shard: ParamShard) -> ParamShard:
         if entry not in self.cuts:
             return shard
-        block, (part, (held, start)) = self.blocks[entry], self.cuts[entry]
+        block, (part, (held, frame, start)) = self.blocks[entry], self.cuts[entry]
         if start is not None:
             flat, extents = slice(start, start + boxes.volume(held)), boxes.extents(held)
             shard = shard.view(lambda tensor: tensor[flat].view(extents), start)
-        if part != held:
-            shard = shard.take(boxes.slices(part, held))
+        if part != frame:
+            shard = shard.take(boxes.slices(part, frame))
         return shard.view(block.as_matrices) if block.swapped else shard
 
 
@@ -272,17 +274,17 @@ class MatrixPlanner:
             local.indices.append(index)
             local.shards.append(shard)
             local.scales.append(settings.scale(block))
-            if block.swapped or tile != (box, None):
+            if block.swapped or tile != (box, box, None):
                 local.cuts[entry] = box, tile
         return local
 
 
 def _tiles(info: ParamInfo, ranks: RankGroup | None) -> list[_Tile]:
     if not (info.is_flat and info.layout and ranks):
-        return [_Tile(info.box, None)]
-    whole, ((first, _),) = boxes.whole(info.shape), info.box
+        return [_Tile(*tile, None) for tile in regions.tiles(info.region)]
+    whole, ((first, _),) = boxes.whole(info.shape), regions.first_box(info.region)
     held = info.layout.tiles[ranks.rank]
-    return [_Tile(box, boxes.first_index(box, whole) - first) for box in held]
+    return [_Tile(box, box, boxes.first_index(box, whole) - first) for box in held]
 
 
 def _copies(packing: Packing, blocks: Sequence[Block], shape: tuple[int, int, int]) -> Copies:

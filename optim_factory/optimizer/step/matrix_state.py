@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from optim_factory._compat import local
-from optim_factory.distributed import boxes
+from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.distributed.regions import Region
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import State
 from optim_kernels.ops.operands import StepDecision
@@ -30,22 +31,23 @@ class ReducedState(NamedTuple):
 
     @property
     def travels(self) -> bool:
-        """False only where each part is held by one rank, which also owns its matrices."""
+        """False only where each part is one box, and its only holder also owns its matrices."""
         layout = self.info.layout
-        return self.matrices_travel or (layout is not None and layout.cuts_any(self.dims))
+        is_spread = layout is not None and (layout.interleaves or layout.cuts_any(self.dims))
+        return self.matrices_travel or is_spread
 
     @property
-    def held(self) -> Box:
-        return boxes.collapsed(self.info.box, self.dims)
+    def held(self) -> Region:
+        return regions.collapsed(self.info.region, self.dims)
 
     @property
     def box(self) -> Box:
         """The part that this rank works on: the whole tensor, if it travels."""
         whole = boxes.collapsed(boxes.whole(self.info.shape), self.dims)
-        return whole if self.travels else self.held
+        return whole if self.travels else regions.first_box(self.held)
 
     def is_first_holder(self, rank: int) -> bool:
-        is_first_part = not any(self.info.box[dim][0] for dim in self.dims)
+        is_first_part = not any(regions.first_box(self.info.region)[dim][0] for dim in self.dims)
         return is_first_part and self.info.is_first_replica(rank)
 
 
@@ -68,7 +70,7 @@ class TransformState:
             self._after.append(stored.new_zeros(boxes.extents(each.box)))
             self._before.append(torch.zeros_like(self._after[-1]) if each.travels else stored)
             if each.travels and ranks and each.is_first_holder(ranks.rank):
-                self._before[-1][boxes.slices(each.held, each.box)] = stored
+                regions.put(self._before[-1], each.held, stored)
         self._share(self._before)
 
     @contextmanager
@@ -97,7 +99,7 @@ class TransformState:
         self._share(self._after)
         for each, stored, after in zip(self._tensors, self._stored, self._after, strict=True):
             if each.info.name in stepped:
-                decision.write(stored, after[boxes.slices(each.held, each.box)])
+                decision.write(stored, regions.take(after, each.held) if each.travels else after)
 
     def _share(self, side: list[Tensor]) -> None:
         """Each element is zero on all ranks but one, so the sum is exact."""
