@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels.newton_schulz.coefficients import BASIS, CLIP, OCTICS, OPENING, Octic, Row
-from optim_kernels.newton_schulz.products import Products, padded
+from optim_kernels.newton_schulz.products import Products, baddbmm, bmm, padded
 
 MIN_SIDE = 256
 """With a shorter side, clipping the spikes would cost most of the time that it saves."""
@@ -68,10 +68,10 @@ def _clip_spikes(x: Tensor, scale: float) -> Tensor:
     v = _signs(spike_count(x.shape[1]), x.shape[1], x.device).to(wide).expand(len(x), -1, -1)
     v = v * x.shape[1] ** -0.5
     for rows in BASIS:
-        v = torch.bmm(torch.bmm(v.to(x.dtype), x), x.mT).to(wide)
+        v = bmm(bmm(v.to(x.dtype), x), x.mT).to(wide)
         v = _quintics(v / _norm(v).clamp_min(torch.finfo(wide).tiny), rows)
     v = v.to(x.dtype)
-    b = torch.bmm(v, x).to(wide)
+    b = bmm(v, x).to(wide)
     change = (_quintics(b / scale, CLIP) * scale - b).to(x.dtype)
     return _times(v.mT, change, x, beta=1.0)
 
@@ -79,8 +79,8 @@ def _clip_spikes(x: Tensor, scale: float) -> Tensor:
 def _times(a: Tensor, b: Tensor, x: Tensor, beta: float) -> Tensor:
     """ab + beta·x, laid out in memory like `x`."""
     if x.is_contiguous():
-        return torch.baddbmm(x, a, b, beta=beta)
-    return torch.baddbmm(x.mT, b.mT, a.mT, beta=beta).mT
+        return baddbmm(x, a, b, beta=beta)
+    return baddbmm(x.mT, b.mT, a.mT, beta=beta).mT
 
 
 def _signs(count: int, n: int, device: torch.device) -> Tensor:
@@ -92,8 +92,8 @@ def _signs(count: int, n: int, device: torch.device) -> Tensor:
 def _quintics(x: Tensor, rows: tuple[Row, ...]) -> Tensor:
     """Direct steps on a thin matrix, where kernel launches cost more than arithmetic."""
     for a, b, c in rows:
-        r = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(r, r, r, beta=b, alpha=c), x, beta=a)
+        r = bmm(x, x.mT)
+        x = baddbmm(x, baddbmm(r, r, r, beta=b, alpha=c), x, beta=a)
     return x
 
 

@@ -21,6 +21,29 @@ class Products(Protocol):
         """alpha·ab + beta·a, known to be symmetric: one triangle, mirrored exactly."""
 
 
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.bmm`, whose sums are never narrower than float32."""
+    if a.dtype == torch.float16 and sums_in_float16(a.device):
+        return torch.bmm(a.float(), b.float()).half()
+    return torch.bmm(a, b)
+
+
+def baddbmm(addend: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
+    """`torch.baddbmm`, whose sums are never narrower than float32."""
+    if a.dtype == torch.float16 and sums_in_float16(a.device):
+        return torch.baddbmm(addend.float(), a.float(), b.float(), beta=beta, alpha=alpha).half()
+    return torch.baddbmm(addend, a, b, beta=beta, alpha=alpha)
+
+
+def sums_in_float16(device: torch.device) -> bool:
+    """Whether the user lets float16 products accumulate in float16, as torch 2.7 and later can.
+
+    The setting is global, and other threads may rely on it, so it is read and never changed.
+    """
+    flags = torch.backends.cuda.matmul
+    return device.type == "cuda" and getattr(flags, "allow_fp16_accumulation", False)
+
+
 def storage_scale(dtype: torch.dtype, top: float = 1.0) -> float:
     """The power of two by which a stored matrix, of spectral norm up to `top`, is multiplied.
 

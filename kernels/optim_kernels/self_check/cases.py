@@ -78,6 +78,8 @@ def cases() -> Iterator[Case]:
     # Products that round once are off by 0.02. CANN's round each term, and come to 0.05 to 0.09.
     yield Case("Newton-Schulz", suspects, _newton_schulz, 0.15)
     yield Case("Newton-Schulz near float16's subnormals", suspects, _faint_rows, 0.1)
+    # Rounding the result is off by 5e-4. Sums that are kept in float16 are off by 0.015 and 0.027.
+    yield Case("the long sums of a product", ("product", "symmetric", "float16"), _long_sums, 4e-3)
 
 
 def _updates() -> dict[str, tuple[Update, int]]:
@@ -257,6 +259,23 @@ def _newton_schulz(backend: Backend) -> Results:
         batch = torch.stack([sample(rows, cols) * scale for scale in (1e-12, 0.0, 1e12)])
         results[f"{rows} × {cols}"] = backend.orthogonalize(batch.to(backend.device), ns)
     return results
+
+
+def _long_sums(backend: Backend) -> Results:
+    """One large term and then many small ones, all of which a float16 accumulator would drop."""
+    dtype = backend.ns_dtype(NewtonSchulz(resolve("default", 5)), 32, 4096)
+    full = functools.partial(torch.full, dtype=dtype, device=_CPU)
+    wide, tall, ones = (
+        full((1, 32, 4096), 1 / 8),
+        full((1, 1024, 16), 1 / 32),
+        full((1, 1024, 1024), 1),
+    )
+    wide[:, :, 0], tall[:, 0] = 48, 2048
+    wide, tall, ones = (each.to(backend.device) for each in (wide, tall, ones))
+    return {
+        "a symmetric product": backend.symmetric(wide, wide.mT),
+        "a general product": backend.product(ones, tall),
+    }
 
 
 def _faint_rows(backend: Backend) -> Results:

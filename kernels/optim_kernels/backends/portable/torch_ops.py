@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from optim_kernels import _compat
+from optim_kernels.newton_schulz.products import baddbmm
 from optim_kernels.ops.chunks import split
 from optim_kernels.ops.lists import batched
 
@@ -28,7 +29,7 @@ def symmetric(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
     for top in range(0, n, rows):
         end = min(top + rows, n)
         addend = a[:, top:end, :end] if beta else a.new_zeros(())
-        strip = torch.baddbmm(addend, a[:, top:end], b[:, :, :end], beta=beta, alpha=alpha)
+        strip = baddbmm(addend, a[:, top:end], b[:, :, :end], beta=beta, alpha=alpha)
         left, corner = strip[:, :, :top], strip[:, :, top:]
         out[:, top:end, :top] = left
         out[:, :top, top:end] = left.mT
@@ -39,8 +40,8 @@ def symmetric(a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
 def product(a: Tensor, b: Tensor, beta: float) -> Tensor:
     """ab + beta·b for a symmetric `a`, laid out like `b`."""
     if not b.is_contiguous() and b.mT.is_contiguous():
-        return torch.baddbmm(b.mT, b.mT, a, beta=beta).mT
-    return torch.baddbmm(b, a, b, beta=beta)
+        return baddbmm(b.mT, b.mT, a, beta=beta).mT
+    return baddbmm(b, a, b, beta=beta)
 
 
 def norm(tensors: Sequence[Tensor]) -> Tensor:
