@@ -55,11 +55,11 @@ class _GroupSettings(NamedTuple):
         return cls(newton_schulz_of(config), config.update_scale, config.matched_adamw_rms, group)
 
     def scale(self, block: Block) -> float:
-        """The factor on a matrix's update: one that gives it AdamW's RMS, or √max(1, out/in)."""
+        """The factor on a matrix's update: for AdamW's RMS, √(out/in), or √max(1, out/in)."""
         if self.update_scale == "match_adamw":
             return self.matched_adamw_rms * math.sqrt(max(block.rows, block.cols))
         ratio = block.cols / block.rows if block.inputs_first else block.rows / block.cols
-        return math.sqrt(max(1.0, ratio))
+        return math.sqrt(ratio if self.update_scale == "spectral_unclamped" else max(1.0, ratio))
 
 
 class BatchKey(NamedTuple):
