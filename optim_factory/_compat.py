@@ -243,6 +243,10 @@ def scaler_iteration(scaler: Any) -> object:
     return scaler._per_optimizer_states
 
 
+UNSCALES_IN_STEP = "_step_supports_amp_scaling"
+"""Where this attribute is true, a GradScaler calls `step()` as `UnscalesInStep` describes."""
+
+
 class _AskedEachTime:
     """Unlike a property, it lets a program overrule it by assignment."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import check_overflows, report_overflow, scaler_overflows
+from optim_factory._compat import (
+    UNSCALES_IN_STEP,
+    check_overflows,
+    report_overflow,
+    scaler_overflows,
+)
 from optim_factory.call_stack import calling_scaler
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.optimizer.params.table import Group
@@ -43,9 +49,37 @@ def read_loss_scale(optimizer: Optimizer, grad_scaler: Any = None) -> LossScale:
 
 def must_unscale(groups: Sequence[Group], wrapping: Wrapping) -> bool:
     """Whether a scaler would refuse these gradients, or skip the step on some ranks only."""
+    return _skips_alone(wrapping) or _has_float16(groups)
+
+
+def must_unscale_for(optimizer: Optimizer, wrapping: Wrapping) -> bool:
+    """Whether we unscale for another package's optimizer, so that every rank calls `step()`.
+
+    That happens in place, where float16 would underflow, so the scaler still refuses that dtype.
+    """
+    return (
+        _skips_alone(wrapping)
+        and not inspect.getattr_static(optimizer, UNSCALES_IN_STEP, False)
+        and not _has_float16(optimizer.param_groups)
+    )
+
+
+def take_loss_scale(optimizer: Optimizer, step_kwargs: dict[str, Any]) -> LossScale:
+    """Reads what a scaler has handed over, and hides it from a class that does not expect it."""
+    loss = read_loss_scale(optimizer, step_kwargs.pop("grad_scaler", None))
+    if hasattr(optimizer, "found_inf"):  # The scaler deletes both after the step.
+        vars(optimizer).update(grad_scale=None, found_inf=None)
+    return loss
+
+
+def _skips_alone(wrapping: Wrapping) -> bool:
     if wrapping.norm_group or wrapping.local_names or wrapping.private:
         return True
-    if wrapping.fsdp1 and (scaler := calling_scaler()) and not hasattr(scaler, "process_group"):
-        return True  # Only ShardedGradScaler tells the other ranks of an overflow.
+    # Only ShardedGradScaler tells the other ranks of an overflow.
+    scaler = calling_scaler() if wrapping.fsdp1 else None
+    return scaler is not None and not hasattr(scaler, "process_group")
+
+
+def _has_float16(groups: Sequence[Group]) -> bool:
     params = (param for group in groups for param in group["params"])
     return any(param.dtype == torch.float16 and param.requires_grad for param in params)
