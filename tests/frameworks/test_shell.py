@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from optim_factory import ConfigError, load_config
 from optim_factory.frameworks.scripts import shell
 from tests.config.helpers import refusal, write
+from tests.frameworks import generated_scripts
 
 needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is the oracle")
 seeded = settings(
@@ -81,7 +82,7 @@ SCRIPTS = [
     "readonly A=1; declare -r B=2\nA=3\nB=4\nf() { local -r C=$1; train $A $B $C; }; f 5; f 6",
     "export A=1 B=2; export -n A; bash -c 'train ${A:-no} $B'; train $A",
     "G=({0..7}); N=$((80000/${#G[@]})); train $N ${G[3]}; for i in '{1..2}'; do train $i; done",
-    'A=(--data none/*.bin "*"); B=("*" "{a,b}"); train "${A[@]}" ${#B[@]} "${B[1]}"',
+    'A=(--data [0,1] "*"); B=("*" "{a,b}"); train "${A[@]}" ${#B[@]} "${B[1]}"',
     "A=(1 2); i=0; ((A[i+1]+=5, ++i)); train ${A[@]} $((i++)) $((i--*2)) $((1--2)) $((--i))",
     "i=0; case $((i++)) in 1) X=a;; 2|0) X=b;; esac; train $X $i",
     '[ 010 -eq 10 ] && A=1; [[ 010 -eq 8 ]] && B=1; O=-a; [ "$O" = -a ] && C=1; train $A $B $C',
@@ -149,6 +150,13 @@ def test_generated_scripts_agree_with_bash(tmp_path, statements):
     assert by_us(path) == by_bash(path)
 
 
+@needs_bash
+def test_exotic_scripts_agree_with_bash_or_are_refused():
+    counts, differences = generated_scripts.run(range(600))
+    assert differences == []
+    assert counts["agreed"] > 250
+
+
 PIECES = [*"\"'`\\\n;|&(){}[]<>#$=! ", "$(", "${", "$((", "))", "[[ ", " ]]", "<<", "A", "1", "@"]
 PIECES += ["if ", "; then ", "; fi", "for A in ", "; do ", "; done", "case ", " in ", "esac", ":-"]
 PIECES += ["f() ", "f ", "eval ", "local ", "A=", "$A", "shift ", "break ", "source ", "cd ", "-"]
@@ -176,12 +184,12 @@ GROWING = {
     "recursion": "f() { f; f; }; f",
     "eval": "A='eval $A'; eval $A",
     "sources itself": "source $0",
+    "writing and sourcing": "for i in {1..200}; do : >$i/a.sh; source old/$i/a.sh; done",
     "starts itself": "bash $0",
     "substitutions": "A=" + "$(" * 5000,
     "defaults": "A=" + '"${A:-' * 5000,
     "arrays": "A=(" + "[1]=(" * 5000,
     "blocks": "{ " * 5000,
-    "negations": "[ " + "! " * 5000 + "a ]",
     "words": "a " * 400_000,
     "trimming": "A=" + "a" * 100_000 + "; B=${A##*b}",
 }

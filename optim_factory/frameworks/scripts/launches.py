@@ -32,7 +32,7 @@ class Launch(NamedTuple):
     def file(self, name: str) -> tuple[Write | None, Path | None]:
         """Where the script last wrote a file that this command is given, and its path on disk."""
         site = self.call.site
-        return self.trace.last_write(site, name, self.call.writes), site.find(name)
+        return self.trace.last_write(site, name, self.call.writes), self.trace.find(site, name)
 
 
 def launches(trace: Trace) -> list[Launch]:

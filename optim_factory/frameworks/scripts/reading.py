@@ -39,17 +39,24 @@ def read_script(path: Path) -> Document:
     commands: list[_Command] = []
     remarks: list[Remark] = []
     failed: list[Trace] = []
+    errors_after_training: set[str] = set()
     for trace, flipped in shell.traces(path, lambda trace: bool(launches(trace))):
         if not (found := launches(trace)):
-            failed = failed or [trace]
+            failed += [trace] if trace.error or not failed else []
+            remarks += trace.doubts  # This way may train after all.
             continue
+        remarks += (doubt for launch in found for doubt in launch.call.doubts)
         commands += (_command(launch, flipped) for launch in found)
         remarks += trace.remarks + _broken_continuations(trace)
         if error := trace.error:
+            errors_after_training.add(str(error))
             fix = f"{error.fix} The rest is not read."
             remarks.append(Remark(error.source, error.problem, fix))
     if not commands:
         raise _no_training(failed[0])
+    for trace in failed:
+        if trace.error and str(trace.error) not in errors_after_training:
+            raise _no_training(trace)
     best = max(command.launch.likelihood for command in commands)
     first, *others = (command for command in commands if command.launch.likelihood == best)
     for other in others:
@@ -78,7 +85,7 @@ def _no_training(trace: Trace) -> ConfigError:
     problem = "starts no command with optimizer settings or a config file"
     missing = ((call.place, trace.unknowns.shown(call.missing)) for call in trace.calls)
     remarks = [Remark(place, f"{script} is not found") for place, script in missing if script]
-    remarks += trace.remarks + _broken_continuations(trace)
+    remarks += trace.remarks + _broken_continuations(trace) + [*trace.doubts]
     return ConfigError(problem, fix=" ".join([*map(str, remarks[:3]), fix]))
 
 

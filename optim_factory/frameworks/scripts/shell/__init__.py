@@ -1,5 +1,8 @@
 """Finds the commands that a bash script would start, without running any of it.
 
+Only the documented constructs are modelled. Any other makes unknown what it could touch: a value
+(`Unknown`), a variable (`Shell.forget`), or all that follows in its shell (`Shell.give_up`).
+
 The parser is our own. tree-sitter-bash 0.25 reads `A=1 B=2` on a line of its own as the start of
 the next command, and `$A/$B-$C.log` as two words, without an error. bashlex is under the GPL.
 """
@@ -59,6 +62,7 @@ def traces(path: Path, trains: Callable[[Trace], bool]) -> Iterator[tuple[Trace,
             run_to_exit(shell, parse_file(path))
         except Unreadable as error:
             trace.error = error
+        trace.doubts += shell.doubts
         flipped = {question.key for question in flips}
         asked = {q.key: q for q in trace.asked if q.key not in flipped}
         if (work := work + guard.values + len(asked) ** 2 // 20) > _MAX_WORK:

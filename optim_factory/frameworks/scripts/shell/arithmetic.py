@@ -10,7 +10,7 @@ from collections.abc import Callable
 from optim_factory.config.tree import MAX_DEPTH
 from optim_factory.frameworks.scripts.shell.unknowns import MARK
 
-_VARIABLE = r"\b[A-Za-z_]\w*(?:\[[^][]{1,40}\])?"
+_VARIABLE = r"\b[A-Za-z_]\w*(?:\[[^][=@]{1,40}\])?"
 _TOKEN = re.compile(rf"{_VARIABLE}|[\w#]+|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 
 
@@ -22,6 +22,7 @@ def _divide(left: int, right: int) -> int:
 # From the loosest to the tightest. Python's `ast` cannot serve, since it ranks them differently.
 _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
     {",": lambda _, right: right},
+    {},  # An assignment, which is read together with its variable.
     {"?": lambda _, chosen: chosen},
     {"||": lambda left, right: bool(left or right)},
     {"&&": lambda left, right: bool(left and right)},
@@ -40,7 +41,9 @@ _RANKS = {sign: rank for rank, level in enumerate(_LEVELS) for sign in level}
 
 def assigned_variables(text: str) -> list[str]:
     """The variables that an expression may change."""
-    return re.findall(rf"({_VARIABLE})\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)", _without_increments(text))
+    text, sign = _without_increments(text), r"\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)"
+    arrays = re.findall(r"\b[A-Za-z_]\w*\[", text) if re.search(rf"\]{sign}", text) else []
+    return [*re.findall(rf"\b([A-Za-z_]\w*){sign}", text), *(f"{array}0]" for array in arrays)]
 
 
 def evaluate(
@@ -56,8 +59,8 @@ def evaluate(
             raise ArithmeticError
 
     def expression(lowest: int, depth: int, is_live: bool) -> int:
-        """A side that `&&`, `||` or `?` skips is not live: it reads and changes nothing."""
-        value = _wrapped(operand(depth + 1, is_live))
+        """A side that `&&`, `||` or `?` skips is not live: its variables count as 0."""
+        value = _wrapped(operand(depth + 1, is_live, may_assign=lowest < _RANKS["?"]))
         while (rank := _RANKS.get(tokens[-1], -1)) >= lowest:
             if (sign := tokens.pop()) == "?":
                 first = expression(0, depth + 1, is_live and value != 0)
@@ -67,10 +70,10 @@ def evaluate(
             else:
                 is_needed = is_live and sign != ("||" if value else "&&")
                 right = expression(rank + (sign != "**"), depth + 1, is_needed)
-            value = _apply(sign, value, right) if is_live else 0
+            value = _apply(sign, value, right, is_live)
         return value
 
-    def operand(depth: int, is_live: bool) -> int:
+    def operand(depth: int, is_live: bool, may_assign: bool = False) -> int:
         if not (token := tokens.pop()) or depth > MAX_DEPTH:
             raise ArithmeticError
         if token in ("+", "-", "!", "~"):
@@ -82,12 +85,14 @@ def evaluate(
             return value
         if not re.fullmatch(_VARIABLE, token):
             return _number(token)
-        sign = tokens.pop() if tokens[-1] in ("=", "+=", "-=", "*=", "/=", "%=") else ""
+        signs = ("=", "+=", "-=", "*=", "/=", "%=") if may_assign else ()
+        sign = tokens.pop() if tokens[-1] in signs else ""
         value = evaluate(read(token), read, write, depth) if is_live and sign != "=" else 0
         if sign:
-            right = expression(_RANKS["?"], depth, is_live)
+            right = expression(_RANKS["?"] - 1, depth, is_live)
+            value = right if sign == "=" else _apply(sign[0], value, right, is_live)
             if is_live:
-                write(token, str(value := right if sign == "=" else _apply(sign[0], value, right)))
+                write(token, str(value))
         return value
 
     value = expression(0, depth, is_live=True)
@@ -101,16 +106,18 @@ def _without_increments(text: str) -> str:
     return re.sub(rf"([-+])\1\s*({_VARIABLE})", r"(\2\1=1)", text)
 
 
-def _apply(sign: str, left: int, right: int) -> int:
-    if sign == "**" and right < 0:
+def _apply(sign: str, left: int, right: int, is_live: bool) -> int:
+    if sign == "**" and right < 0:  # Bash fails on this even where it is not live.
         raise ArithmeticError
+    if sign in ("/", "%") and not (right or is_live):
+        right = 1
     return _wrapped(_LEVELS[_RANKS[sign]][sign](left, right))
 
 
 def _number(token: str) -> int:
     base, _, digits = token.rpartition("#")
     implied = 16 if token[:2].lower() == "0x" else 8 if token[0] == "0" else 10
-    if re.fullmatch(r"(\d\d?#)?[0-9a-zA-Z]{1,64}", token):
+    if re.fullmatch(r"0[xX][0-9a-fA-F]{1,64}|([1-9]\d?#)?(?!0[a-zA-Z])[0-9a-zA-Z]{1,64}", token):
         with contextlib.suppress(ValueError):
             return int(digits, int(base or implied))
     raise ArithmeticError

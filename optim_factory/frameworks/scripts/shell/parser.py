@@ -21,17 +21,21 @@ _WORD_START = rf"[^ \t\n;&|<>()]|[<>]\(|{_PLACEHOLDER}"
 _CLOSER = rf"(?:then|elif|else|fi|do|done|esac|\}}){_END}|\)|;;|;&|\Z"
 _KEYWORD = rf"(?:if|case|for|while|until|\{{|\[\[){_END}|\(\(?"
 _FUNCTION = r"function[ \t]+([\w.:-]+)(?:[ \t]*\([ \t]*\))?|([\w.:-]{1,200})[ \t]*\([ \t]*\)"
-_REDIRECTION = rf"(?!{_PLACEHOLDER})[0-9]{{0,3}}(?:<<<|<<-?|>>|[<>]&|>\||<>|[<>](?!\())|&>>?"
+_REDIRECTION = (
+    rf"(?!{_PLACEHOLDER})(?:\{{{NAME}\}}|[0-9]{{0,3}})(?:<<<|<<-?|>>|[<>]&|>\||<>|[<>](?!\())|&>>?"
+)
 _COMMENT_OR_FLAG = re.compile(r"(?<!\S)#.*|(?<![\w-])--(\w[\w.-]*)(?=(.{0,80}))")
 _compiled = functools.cache(re.compile)  # The cache of `re` itself is slower.
 
 
 def parse(text: str, name: str, guard: Guard, *, numbered: bool = False) -> list[Node]:
     """The commands in `text`, up to any syntax error. Only a file's text is `numbered` by line."""
-    parser, nodes = _Parser(text, name, guard, numbered), []
+    parser, nodes = _Parser(text, name, guard, numbered), list[Node]()
     try:
         while (node := parser.statement()) is not None:
             nodes.append(node)
+            if parser.peek(r"[ \t]*(#|\n|\Z)"):
+                nodes.append(syntax.EndOfLine())
         if not parser.peek(r"\Z"):
             raise parser.error()
     except Unreadable as error:
@@ -101,7 +105,7 @@ class _Parser:
         if self.peek(_CLOSER):
             return None
         node = self._chain(self._pipeline, r"&&|\|\|")
-        return syntax.Subshell(node) if self._take(r"&|;(?![;&])") == "&" else node
+        return [syntax.Subshell(node), True] if self._take(r"&|;(?![;&])") == "&" else node
 
     def _block(self, closer: str = "") -> Node:
         with self._guard.nested():
@@ -118,29 +122,32 @@ class _Parser:
         return syntax.Chain(first, rest) if rest else first
 
     def _pipeline(self) -> Node:
+        self._take(r"time[ \t]+(?:-p[ \t]+)?")
         is_negated = self._take(r"![ \t]+")
         node, piped = self._command(), []
         while self._take(r"\|(?!\|)&?"):
             self._skip_lines()
             piped.append(syntax.Subshell(node, is_piped=True))
             node = self._command()
-        node = [*piped, syntax.Subshell(node)] if piped else node
+        if piped:  # Under `pipefail`, any of the commands may give the status.
+            node = [*piped, syntax.Subshell(node), Unknown(self._place(), "a pipeline's status")]
         return _negated(node) if is_negated else node
 
     def _command(self) -> Node:
-        self._take(r"time[ \t]+")
+        self._take(r"time[ \t]+(?:-p[ \t]+)?")
         if header := self.peek(_FUNCTION):
             self._at = header.end()
             self._skip_lines()
             with self._guard.nested():
                 return syntax.Function(header[1] or header[2], self._command())
-        command = syntax.Command(self._place(), [], [], [], [], [], [])
+        command = syntax.Command.at(self._place())
         if not (keyword := self._take(_KEYWORD)):
             return self._simple(command)
         node = self._compound(keyword, command.place)
         while self._redirection(command):
             pass
-        return [command, node] if command.outputs else node
+        is_redirected = command.outputs or command.inputs or command.here_documents
+        return syntax.Chain(command, [("&&", node)]) if is_redirected or self._pending else node
 
     def _compound(self, keyword: str, place: str) -> Node:
         match keyword:
@@ -182,7 +189,10 @@ class _Parser:
             if self._take(";;?&|;;").endswith("&"):
                 fix = "End the branch with ;; instead."
                 raise Unreadable("a case that falls through is not read", fix=fix, source=place)
-        return [syntax.Command(place, [assignment], [], [], [], [], []), syntax.If([*branches], [])]
+        return [
+            syntax.Command.at(place)._replace(assignments=[assignment]),
+            syntax.If([*branches], []),
+        ]
 
     def _for(self, place: str) -> Node:
         self._skip_blanks()
@@ -239,6 +249,7 @@ class _Parser:
                 (command.declared if declares else command.assignments).append(assignment)
             elif word := self._next_word():
                 command.words.append(word)
+                command = command._replace(has_late_words=bool(command.declared))
             else:
                 break
         if self._at == start or self.peek(r"\("):
@@ -257,8 +268,10 @@ class _Parser:
         start, target = self._at, self._required_word()
         if operator.lstrip("0123456789") in ("<<", "<<-"):
             self._pending.append((operator, self._text[start : self._at].split()[0], command))
-        elif ">" in operator:
-            command.outputs.append((operator, target))
+        else:
+            (command.inputs if "<" in operator else command.outputs).append((operator, target))
+        if operator[0] == "{" or re.match(r"\d+<<", operator):
+            command.inputs.append((operator, ()))
         return True
 
     def _assignment(self, name_pattern: str) -> syntax.Assignment | None:
@@ -292,8 +305,12 @@ class _Parser:
         parts: list[Part] = []
         while (start := self._at) < len(self._text):
             self._guard.spend(1)
-            if plain := self._take(_PLAIN if ends else r'[^\\$`]+|\\"'):
-                parts.append(plain)
+            has_tildes = ends in (_WORD_ENDS, "}") and not quoted
+            if has_tildes and not parts and self._take(rf"~(?=/|{_END})"):
+                parts.append(Quoted((syntax.Parameter(self._place(), "HOME"),)))
+            elif plain := self._take(_PLAIN if ends else r'[^\\$`]+|\\"'):
+                is_home = has_tildes and (":~" in plain or (plain[0] == "~" and not parts))
+                parts.append(self._unread(start) if is_home else plain)
             elif ends == _WORD_ENDS and (opener := self._take(rf"{_PLACEHOLDER}|[<>]\(")):
                 if opener.endswith("("):
                     self._block(")")
@@ -312,11 +329,11 @@ class _Parser:
         start, depth = self._at, 0
         with self._guard.nested():
             while True:
-                parts += self.word("()" + closer[0])
+                parts += self.word("()[]" + closer[0], quoted=closer != "]")
                 if not depth and self._take(re.escape(closer)):
                     return tuple(parts)
-                bracket = self._take(r"[()\]]")
-                depth += {"(": 1, ")": -1}.get(bracket, 0)
+                bracket = self._take(r"[][()]")
+                depth += 1 if bracket in "([" else -1
                 if not bracket or depth < 0:
                     raise self.error(f"no closing {closer}", start)
                 parts.append(bracket)
@@ -382,6 +399,18 @@ class _Parser:
         operator = self._take(r":?[-=+?]|##?|%%?|//?|\^\^|,,|:")
         operand = self.word("}", quoted=quoted and operator.endswith(("-", "=", "+", "?")))
         self._until("}", start)
-        if not name or (operand and not operator):
-            return self._unread(start)
+        # As in `${#A:-0}`, `${!A[0]}` and `${##}`.
+        is_mixed = (operator and (prefix == "#" or name == "#")) or (
+            operator == ":" and not operand
+        )
+        is_indirect = (
+            prefix == "!" and subscript and (operator or subscript not in syntax.ALL_ITEMS)
+        )
+        sets_no_name = "=" in operator and (prefix or subscript or not name.isidentifier())
+        if not name or (operand and not operator) or is_mixed or is_indirect or sets_no_name:
+            text, unknown = self._text[start : self._at], self._unread(start)
+            unknown = unknown._replace(is_spread="@" in text)
+            if re.fullmatch(rf"\$\{{(\w+(\[[@*]\])?([,^~]|@[QUuL])|!{NAME}[@*]|#\*)\}}", text):
+                return unknown
+            return syntax.Unread(unknown, only_fails=not re.search(r"[=@[(]|\+\+|--", text))
         return syntax.Parameter(self._place(start), name, subscript, prefix, operator, operand)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import NamedTuple
@@ -32,7 +33,7 @@ def start_of(words: list[str]) -> Start | None:
         if word.endswith(".py") or re.fullmatch(r"python[\d.]*|torchrun", name):
             return None
         if starter in _SHELLS and re.fullmatch(r"-[a-z]*c", word):
-            return Start(words[:index], rest[2:], text="".join(rest[:1]))
+            return Start([*words[:index], word[:-1]], rest[2:], text="".join(rest[:1]))
         if starter == "sbatch" and word.partition("=")[0] == "--wrap":
             return Start(words, [], text=word.partition("=")[2] or "".join(rest[:1]))
         is_script = word.endswith(SCRIPT_SUFFIXES) and not re.match(rf"-|{NAME}=", word)
@@ -40,6 +41,21 @@ def start_of(words: list[str]) -> Start | None:
             return Start(words[:index], rest, script=word)
         starter = name if name in _STARTERS else starter
     return Start(words, []) if starter in (*_SHELLS, "sbatch") else None
+
+
+def shell_options(options: list[str]) -> list[str]:
+    """The new shell's options, as `set` takes them, without those for its start-up files."""
+    starts = [index for index, word in enumerate(options) if os.path.basename(word) in _SHELLS]
+    words = options[starts[-1] + 1 :] if starts else []
+    words = [word for word in words if word not in ("--login", "--norc", "--noprofile")]
+    words = [re.sub("[il]", "", word) if re.fullmatch(r"-\w*", word) else word for word in words]
+    return [word for word in words if word != "-"]
+
+
+def changes_environment(options: list[str]) -> bool:
+    """Whether an option such as `env -i` withholds variables."""
+    pairs = itertools.pairwise(map(os.path.basename, options))
+    return any(name in ("env", "exec") and option.startswith("-") for name, option in pairs)
 
 
 def environment(options: list[str]) -> tuple[dict[str, str], list[str] | None]:

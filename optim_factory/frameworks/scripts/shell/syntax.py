@@ -8,11 +8,23 @@ from optim_factory.errors import ConfigError
 from optim_factory.frameworks.scripts.shell.unknowns import Unknown
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+ALL_ITEMS = (("@",), ("*",))
 DECLARERS = ("export", "local", "declare", "typeset", "readonly")
 
 
 class Unreadable(ConfigError):
     """Text at which reading stops, such as a syntax error. A shell runs the lines above it."""
+
+
+class Unread(NamedTuple):
+    """An expansion that is not modelled, and that may change a variable or fail."""
+
+    unknown: Unknown
+    only_fails: bool
+
+
+class EndOfLine:
+    """Where bash goes on after an expansion or an assignment has failed."""
 
 
 class Quoted(NamedTuple):
@@ -70,6 +82,14 @@ class Command(NamedTuple):
     """Each with its operator, such as `>>`."""
     here_documents: list[Word]
     mentions: list[Mention]
+    inputs: list[tuple[str, Word]]
+    """The other redirections, each with its operator, such as `<`."""
+    has_late_words: bool = False
+    """Whether a word follows one of the `declared` assignments."""
+
+    @classmethod
+    def at(cls, place: str) -> Command:
+        return cls(place, [], [], [], [], [], [], [])
 
 
 class Test(NamedTuple):
@@ -111,11 +131,12 @@ class Function(NamedTuple):
     body: Node
 
 
-Expansion: TypeAlias = "Parameter | Arithmetic | Subshell | Unknown"
+Expansion: TypeAlias = "Parameter | Arithmetic | Subshell | Unknown | Unread"
 Part: TypeAlias = "str | Quoted | Expansion"
 Word: TypeAlias = "tuple[Part, ...]"
-# A list runs in order, and a bool is a command that only succeeds or fails.
+# A list runs in order. A bool is a command that only succeeds or fails.
+# An `Unknown` is a command that may do either.
 Node: TypeAlias = (
     "Command | Test | Arithmetic | Subshell | Chain | If | For | While | Function | Unreadable"
-    " | list[Node] | bool"
+    " | Unknown | EndOfLine | list[Node] | bool"
 )

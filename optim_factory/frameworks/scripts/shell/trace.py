@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
@@ -13,9 +14,17 @@ from typing import NamedTuple
 from optim_factory.config.ignoring import Remark
 from optim_factory.config.tree import CHARACTERS_PER_VALUE, SizeGuard
 from optim_factory.frameworks.scripts.shell.syntax import Mention, Node, Unreadable
-from optim_factory.frameworks.scripts.shell.unknowns import MARK, Question, Status, Unknowns
+from optim_factory.frameworks.scripts.shell.unknowns import (
+    MARK,
+    Question,
+    Status,
+    Unknown,
+    Unknowns,
+)
 
 FROM_ITS_FOLDER = "Load the script from the folder that it is started in."
+_LOOK_UP = 10
+"""What it costs to look for a file from one folder, in values."""
 _SETTING = re.compile(
     r"(?<![A-Z])(LR|WD|OPTIM|OPTIMIZER|ADAM|MUON)(?![A-Z])|LEARNING|DECAY|WARMUP|SCHED|HYPER"
     r"|CLIP_GRAD|GRAD_(CLIP|NORM)|(TRAIN|MAX)_(ITERS|STEPS)",
@@ -51,6 +60,9 @@ class Site(NamedTuple):
     script: str
     folder: str
 
+    def roots(self) -> list[Path]:
+        return [Path(), *Path(os.path.abspath(self.script)).parents]
+
     def find(self, name: str) -> Path | None:
         """The regular file that the command means by `name`.
 
@@ -59,14 +71,10 @@ class Site(NamedTuple):
         """
         if len(name) >= 4096 or "\0" in name or MARK.search(name):
             return None
-        roots = [Path(), *Path(os.path.abspath(self.script)).parents]
+        roots = self.roots()
         folders = [root / self.folder for root in roots if os.path.isdir(root / self.folder)]
         paths = (folder / os.path.expanduser(name) for folder in folders or roots)
         return next(filter(os.path.isfile, paths), None)
-
-    def identify(self, name: str) -> str:
-        """The same text for each spelling of one file, whether or not it exists yet."""
-        return os.path.abspath(self.find(name) or os.path.join(self.folder, name))
 
 
 class Write(NamedTuple):
@@ -88,6 +96,7 @@ class Call(NamedTuple):
     """How many of the trace's writes come before it."""
     missing: str
     """The script that it starts, where that is not found."""
+    doubts: tuple[Remark, ...]
 
 
 @dataclass
@@ -108,6 +117,36 @@ class Trace:
     set_since: set[str] = field(default_factory=set)
     """The variables that are assigned after `unread_code`."""
     error: Unreadable | None = None
+    doubts: tuple[Remark, ...] = ()
+    """Those that reach every shell, and in the end those of the script's own."""
+    referenced: dict[str, str] = field(default_factory=dict)
+    """A mark for each variable at either end of a `declare -n`, in whichever function."""
+    _rounds: collections.Counter[str] = field(default_factory=collections.Counter)
+    _found: dict[tuple[Site, str], Path | None] = field(default_factory=dict)
+
+    def question(self, unknown: Unknown, detail: str = "") -> Question:
+        """A status that may change when it is asked for again, up to the third time."""
+        self._rounds[key := f"{unknown.place} {unknown.cause} {detail}"] += 1
+        return Question(f"{key} {min(self._rounds[key], 3)}", unknown)
+
+    def find(self, site: Site, name: str) -> Path | None:
+        if (site, name) not in self._found:
+            self._spend_on_look_up(site, name)
+            self._found[site, name] = site.find(name)
+        return self._found[site, name]
+
+    def is_folder(self, site: Site) -> bool:
+        self._spend_on_look_up(site, "")
+        return any(os.path.isdir(root / site.folder) for root in site.roots())
+
+    def _spend_on_look_up(self, site: Site, name: str) -> None:
+        roots = os.path.abspath(site.script).count(os.sep) + 1
+        self.guard.spend(roots * (_LOOK_UP + len(site.folder + name) // CHARACTERS_PER_VALUE))
+
+    def _identify(self, site: Site, name: str) -> str:
+        """The same text for each spelling of one file, whether or not it exists yet."""
+        self.guard.counted(site.folder + name)
+        return os.path.abspath(self.find(site, name) or os.path.join(site.folder, name))
 
     def decide(self, status: Status) -> bool:
         if isinstance(status, bool):
@@ -126,5 +165,6 @@ class Trace:
         """Where the script last wrote the file `name`, among its first `before` writes."""
         writes, base = self.writes[:before], os.path.basename(name)
         self.guard.spend(len(writes))
+        file = self._identify(site, name)
         alike = (write for write in reversed(writes) if os.path.basename(write.name) == base)
-        return next((w for w in alike if w.site.identify(w.name) == site.identify(name)), None)
+        return next((w for w in alike if self._identify(w.site, w.name) == file), None)

@@ -23,8 +23,13 @@ class Unknown(NamedTuple):
     """The variable or the argument that is unset."""
     presumed: str | None = None
     """What it is when the script is started with nothing more given."""
+    is_spread: bool = False
+    """Whether it stands unquoted in a word, which may therefore be several words or none."""
     is_pattern: bool = False
-    """Whether it follows an array's item, such as `*.bin`, that may stand for several items."""
+    """Whether it is no text, and only follows a word such as `*.bin` or `{a,b}`."""
+    is_number: bool = False
+    source: int = 0
+    """A hash of what it is computed from, which tells two results on one line apart."""
 
 
 class Question(NamedTuple):
@@ -59,20 +64,57 @@ class Unknowns:
         found = MARK.search(text)
         return self._unknowns[found[0]] if found else None
 
-    def derived(self, text: str) -> str:
+    def derived(self, text: str, how: str = "", *, is_number: bool = False) -> str:
         """The mark for a result that is computed from `text`, or "" if all of `text` is known."""
-        unknown = self.first(text)
-        return self.mark(unknown._replace(presumed=None, is_pattern=False)) if unknown else ""
+        if not (unknown := self.first(text)):
+            return ""
+        return self.mark(Unknown(*unknown[:3], is_number=is_number, source=hash(text + how)))
+
+    def spread(self, text: str) -> str:
+        """`text` as an unquoted word has it."""
+
+        def replace(mark: re.Match[str]) -> str:
+            unknown = self._unknowns[mark[0]]
+            return self.mark(unknown._replace(is_spread=not unknown.is_number))
+
+        return MARK.sub(replace, text)
+
+    def may_vanish(self, word: str) -> bool:
+        """Whether a word is nothing but unquoted variables that are not set."""
+        marks = [self._unknowns[mark] for mark in MARK.findall(word)]
+        return any(each.is_spread for each in marks) and not self.presumed(word)
+
+    def is_uncounted(self, word: str) -> bool:
+        """Whether a word may be several words, or none."""
+        marks = [self._unknowns[mark] for mark in MARK.findall(word)]
+        return any(m.is_spread and m.presumed is None for m in marks) or self.may_vanish(word)
 
     def presumed(self, text: str) -> str:
         """`text` with each unset variable empty, as a shell has it."""
         return MARK.sub(lambda m: m[0] if (p := self._unknowns[m[0]].presumed) is None else p, text)
 
-    def without_pattern_marks(self, text: str) -> str:
-        return MARK.sub(lambda mark: "" if self._unknowns[mark[0]].is_pattern else mark[0], text)
+    def without_pattern_marks(self, text: str, cause: str = "") -> str:
+        """`text` with its patterns as they are written: all of them, or those of one `cause`."""
+
+        def replace(mark: re.Match[str]) -> str:
+            unknown = self._unknowns[mark[0]]
+            return "" if unknown.is_pattern and cause in ("", unknown.cause) else mark[0]
+
+        return MARK.sub(replace, text)
+
+    def key(self, text: str) -> str:
+        """`text` with each unset variable by name, so that a test asked twice has one answer."""
+
+        def replace(mark: re.Match[str]) -> str:
+            unknown = self._unknowns[mark[0]]
+            if unknown.presumed is not None:
+                return f"${unknown.variable}"
+            return self.mark(unknown._replace(is_spread=False))
+
+        return MARK.sub(replace, text)
 
     def named(self, text: str) -> str:
-        """`text` with each unset variable by name, so that a test asked twice has one answer."""
+        """`text` with each unset variable by name, and each other unknown by its place."""
 
         def replace(mark: re.Match[str]) -> str:
             unknown = self._unknowns[mark[0]]
