@@ -7,14 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from optim_factory import ConfigError, build_optimizer
-from optim_factory.distributed.layouts import Layouts
+from optim_factory._compat import local
+from optim_factory.distributed.layouts import Layouts, like
 from tests.distributed import world, zoo
 from tests.distributed.test_layouts import assert_equal_to_one_process, each, outcome
-from tests.optimizer.support import RULES, assert_same_bits, config
+from tests.optimizer.support import RULES, assert_same_bits, config, gradient
 from tests.versions import needs
 
 uneven_packs = needs("torch", "2.13", "packed shards of any size")
@@ -191,3 +193,28 @@ def step_in_int8():
 @uneven_packs
 def test_packs_that_cut_through_blocks_of_8bit_state_are_refused():
     world.run(2, step_in_int8)
+
+
+def fsdp2_over_packs(is_cut):
+    """Read through FSDP2's own gather: `full_tensor` would put these rows in another order."""
+    torch.manual_seed(0)
+    layer, placement = nn.Linear(6, 24, bias=False), _StridedShard(0, split_factor=3)
+    if is_cut:
+        mesh, whole = zoo.square(), layer.weight.detach()
+        layer.weight = nn.Parameter(distribute_tensor(whole, mesh["inner"], [placement]))
+        grad = local(zoo.placed_like(gradient("", (24, 6), 0), layer.weight))
+        fully_shard(layer, mesh=mesh["outer"])
+        layer.weight.grad = like(grad.chunk(2)[mesh["outer"].get_local_rank()], layer.weight)
+    else:
+        layer.weight.grad = gradient("", (24, 6), 0)
+    optimizer = build_optimizer(layer, config("normuon", muon_include=["weight"]))
+    optimizer.step()
+    if is_cut:
+        layer.unshard()
+    return zoo.weights(layer), optimizer.grad_norm, None
+
+
+@uneven_packs
+def test_fsdp2_over_packs_equals_one_process():
+    ranks = world.run(4, fsdp2_over_packs, True)
+    assert_equal_to_one_process(ranks, fsdp2_over_packs(False))
