@@ -169,6 +169,7 @@ class Scheduler(SchedulerBase):
             "_rates": self._rates.edited,
             "_ramps": self._ramps.pickled(),
             "_applied": self._applied.is_due,
+            "_must_write": self._rates.is_in_charge and not self._is_idle(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,6 +181,9 @@ class Scheduler(SchedulerBase):
         self._ramps = RampWriter(self.optimizer, *state["_ramps"])
         self._applied = AppliedUpdates(state["_applied"])
         self._attach(state["_rates"])
+        # The optimizer may have been pickled before `__getstate__` brought its groups up to date.
+        if vars(self).pop("_must_write", False):
+            self._write()
 
     def _details(self) -> Details:
         rates = zip(self.optimizer.param_groups, self.base_lrs, strict=True)

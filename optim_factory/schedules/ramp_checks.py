@@ -46,6 +46,14 @@ def check_ramps(
 
     for _, ramp in schedule.all_ramps():
         _check(ramp, settings, check_value)
+        is_rmsprop = isinstance(innermost(optimizer), torch.optim.RMSprop)
+        if is_rmsprop and ramp.key == "momentum" and not ramp.values[0] and any(ramp.values):
+            raise ConfigError(
+                "RMSprop makes a momentum buffer only in a first step with momentum, and would "
+                "fail when the ramp leaves 0",
+                fix="Start the ramp at a small value, such as 1e-8.",
+                key=ramp.config_key,
+            )
 
 
 def check_rule_ramps(

@@ -277,6 +277,7 @@ EVERYTHING = [{"name": "all", "match": ".*", "eps": 0.1}]
         ({"nesterov": [[0, 1]]}, {"optimizer_type": "muon"}, "no number"),
         ({"ns_steps": [[0, 2.5]]}, {"optimizer_type": "muon"}, "whole number"),
         ({"alpha": [[0, -1]]}, {"optimizer_type": "torch.optim.RMSprop"}, "Invalid alpha"),
+        ({"momentum": [[0, 0], [4, 0.9]]}, {"optimizer_type": "torch.optim.RMSprop"}, "leaves 0"),
         (
             {"momentum": [[0, 0]]},
             {"optimizer_type": "sgd", "momentum": 0.9, "nesterov": True},
