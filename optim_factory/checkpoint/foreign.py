@@ -12,18 +12,20 @@ import dataclasses
 import itertools
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from optim_factory.checkpoint import record
 from optim_factory.checkpoint.contents import Record, SavedGroup
 from optim_factory.checkpoint.settings import ResumedSettings
 from optim_factory.checkpoint.template import as_template, unpack_groups
-from optim_factory.errors import CheckpointError, changed_settings
+from optim_factory.errors import CheckpointError, changed_settings, listed
 from optim_factory.optimizer.params.groups import LIVE_RECORD, RECORD, settings_of, write_settings
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.progress import WHOLE_RUN
 from optim_factory.optimizer.run import AnyRun
+from optim_factory.optimizer.state.average import AVERAGE_COUNT
+from optim_factory.optimizer.state.specs import AVERAGE
 
 
 def keep_record_in(groups: Sequence[Group]) -> None:
@@ -47,6 +49,10 @@ def save(run: AnyRun, live: Sequence[Group], own: Callable[[], dict[str, Any]]) 
     groups = [dict(group) for group in packed["param_groups"]]
     packed = {**packed, "param_groups": groups}
     for group in groups:
+        if RECORD in group:
+            held = _state_keys(packed["state"], group["params"])
+            shared = set.intersection(*held) if held else ()
+            group[RECORD] = json.dumps(json.loads(group[RECORD]) | {"state_keys": sorted(shared)})
         if all(map(dataclasses.is_dataclass, views := group.get("matrices", [None]))):
             group["matrices"] = list(map(dataclasses.astuple, views))  # For `weights_only`.
     if not all(RECORD in group for group in groups):
@@ -83,6 +89,13 @@ def prepare(
             {k: v for k, v in settings_of(g).items() if k in keys} for g in (group, theirs)
         )
         settings.add_group(group.get("name"), ours, [SavedGroup(was, configured)])
+    # A changed argument, such as `amsgrad`, may leave some of the saved state unused.
+    is_reconfigured = any(map(settings.precedence.takes, ("args", "lr_groups")))
+    if not (run.options.resume_partial or is_reconfigured):
+        for group, (place, theirs) in zip(live, parts, strict=True):
+            saved_keys = recorded.groups[place].get("state_keys", ())
+            unused = () if run.options.weight_average else (AVERAGE, AVERAGE_COUNT)
+            _refuse_lost_state(packed["state"], theirs, group, {*saved_keys} - {*unused})
     settings.report()
     groups = [{**group, "lr": copy.deepcopy(group["lr"])} for _, group in parts]
     write_settings(groups, [each.settings for each in settings.groups])
@@ -100,6 +113,27 @@ def read_record(state: Any, groups: Sequence[Group]) -> Record:
         return record.read(json.loads(state.records))
     beside = {"skipped_steps": getattr(state, "skipped_steps", 0)}  # Where formats 1 to 3 have it.
     return record.read(beside | json.loads(group.get(RECORD, "{}")) for group in groups)
+
+
+def _state_keys(state: Mapping[Any, Any], params: Iterable[Any]) -> list[set[str]]:
+    held = (state.get(param) for param in params)
+    return [set(map(str, each)) if isinstance(each, Mapping) else set() for each in held]
+
+
+def _refuse_lost_state(
+    state: Mapping[Any, Any], loaded: Group, live: Group, saved_keys: set[str]
+) -> None:
+    """DCP reads only the state that the live optimizer has, and passes over the rest in silence."""
+    is_from_dcp = all(isinstance(key, str) for key in loaded["params"])
+    trains = any(param.requires_grad and param.numel() for param in live["params"])
+    lost = saved_keys.difference(*_state_keys(state, loaded["params"]))
+    if lost and is_from_dcp and trains:
+        raise CheckpointError(
+            f"torch.distributed.checkpoint left out the saved {listed(sorted(lost))} of "
+            f"{listed(loaded['params'], 3)}, since it reads only the state that this optimizer has "
+            "already. Build a new optimizer, and load it before any backward pass and, under a "
+            "ramp, after the scheduler. To go on without that state, set `resume_partial: true`."
+        )
 
 
 def _split_as(live: Sequence[Group], saved: Sequence[Group]) -> list[tuple[int, Group]] | None:

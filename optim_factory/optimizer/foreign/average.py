@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from optim_factory._compat import local
 from optim_factory.config.optimizer import WeightAverageConfig
@@ -21,6 +21,21 @@ Starts = dict[Tensor, Tensor | None]
 def starts(optimizer: Optimizer, stepped: Iterable[Tensor]) -> Starts:
     """Kept aside until after the step, since many optimizers initialize only an empty state."""
     return {p: None if AVERAGE in optimizer.state.get(p, ()) else _widened(p) for p in stepped}
+
+
+def complete(optimizer: Optimizer, has_stepped: bool) -> None:
+    """Before a save, puts the weights in the place of each average that has not begun.
+
+    DCP needs the same keys in the optimizer that saves as in the one that loads. Its dummy step
+    does not see to that where the class makes its state at the build, as Adagrad does, or has none.
+    """
+    for group in optimizer.param_groups:
+        is_stateless = has_stepped and isinstance(optimizer, SGD) and not group["momentum"]
+        for param in group["params"]:
+            state = optimizer.state.get(param, {})
+            trains = param.requires_grad and param.numel()  # FSDP1 leaves some ranks no part.
+            if trains and (state or is_stateless) and not _has_begun(state):
+                optimizer.state[param].update({AVERAGE: _widened(param), AVERAGE_COUNT: 0})
 
 
 @torch.no_grad()
@@ -47,11 +62,18 @@ def restore(optimizer: Optimizer, loaded: Mapping[str, Any]) -> None:
             state[AVERAGE] = _widened(saved).to(param.device)
 
 
-def drop(optimizer: Optimizer) -> None:
-    """Removes loaded averages that this run does not keep, since they would go stale."""
-    for state in optimizer.state.values():
-        if isinstance(state, dict) and AVERAGE_COUNT in state:
+def drop(optimizer: Optimizer, *, keep_begun: bool) -> None:
+    """Removes the averages that no step keeps up with the weights, since they would go stale."""
+    for key, state in list(optimizer.state.items()):
+        has_average = isinstance(state, dict) and AVERAGE_COUNT in state
+        if has_average and not (keep_begun and _has_begun(state)):
             del state[AVERAGE_COUNT], state[AVERAGE]
+            if not state:  # DCP takes its dummy step only where the whole state is empty.
+                del optimizer.state[key]
+
+
+def _has_begun(state: Mapping[str, Any]) -> bool:
+    return bool(state.get(AVERAGE_COUNT))
 
 
 def _widened(tensor: Tensor) -> Tensor:

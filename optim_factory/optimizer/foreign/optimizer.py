@@ -62,8 +62,11 @@ def subclass_of(cls: Any) -> type[Any]:
             self.optim_factory_step.params.note_groups(self.param_groups, first)
 
         def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            run = self.optim_factory_run
+            if run.options.weight_average:
+                average.complete(self, has_stepped=run.progress.update > 0)
             own = functools.partial(super().state_dict, *args, **kwargs)
-            return checkpoint.save(self.optim_factory_run, self.param_groups, own)
+            return checkpoint.save(run, self.param_groups, own)
 
         def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             own = super().load_state_dict
@@ -104,8 +107,7 @@ def _load(optimizer: Any, load: Callable[[dict[str, Any]], Any], packed: dict[st
             record = checkpoint.read_record(None, optimizer.param_groups)
         checkpoint.restore_keys(optimizer.param_groups, live)
         run.progress.resume({"update": run.progress.update, **record.progress}, 0)
-        if not run.options.weight_average:
-            average.drop(optimizer)
-        elif settings:
+        average.drop(optimizer, keep_begun=bool(run.options.weight_average))
+        if settings:
             average.restore(optimizer, packed)
     return result

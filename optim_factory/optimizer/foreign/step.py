@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -51,9 +52,7 @@ class ForeignStep:
             "skipped_steps": run.progress.skipped,
         }
         if run.options.weight_average:
-            found["ema_weights"] = functools.partial(
-                self._average.swapped_in, optimizer, run.planner.model
-            )
+            found["ema_weights"] = functools.partial(self._ema_weights, optimizer)
         if period:
             found["stats"] = lambda: read_stats(self._stats, period)
         return found
@@ -121,6 +120,12 @@ class ForeignStep:
                 meter.add_update(row, before, local(info.param).detach())
             self._stats = meter.finish(progress.update, optimizer.param_groups)
 
+    @contextlib.contextmanager
+    def _ema_weights(self, optimizer: Optimizer) -> Iterator[None]:
+        average.drop(optimizer, keep_begun=True)
+        with self._average.swapped_in(optimizer, self.run.planner.model):
+            yield
+
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         self._reveal()
         loss = closure()
@@ -159,6 +164,7 @@ class ForeignStep:
                     clip = scale if loss.scale is None else scale * loss.scale.reshape(())
                     tensor.mul_(clip.to(tensor.device))
         if run.options.weight_average:
+            average.drop(optimizer, keep_begun=True)
             stepped = (info.param for info in table.params if info.param.grad is not None)
             self._starts = average.starts(optimizer, stepped)
         self._is_writing = True
