@@ -28,7 +28,8 @@ def layer(dtype=torch.float32):
 def adamw(kind, model, **groups):
     if kind in ("torch", "fused"):
         return torch.optim.AdamW(model.parameters(), lr=0.1, fused=kind == "fused", **KEYS)
-    section = {"optimizer_type": "adamw", "learning_rate": 0.1, "max_grad_norm": 100.0, **KEYS}
+    rule = "adamw" if kind == "ours" else kind
+    section = {"optimizer_type": rule, "learning_rate": 0.1, "max_grad_norm": 100.0, **KEYS}
     return build_optimizer(model, section, **groups)
 
 
@@ -73,8 +74,9 @@ def test_one_scaler_serves_two_optimizers_in_either_order():
 def stages():
     """Only the first stage overflows."""
     factors = [1.0] * len(FACTORS) if dist.get_rank() else FACTORS
-    for cls, unscales in itertools.product(SCALERS, [False, True]):
-        optimizer = adamw("ours", model := layer(), norm_group=dist.group.WORLD)
+    kinds = ["ours", "torch.optim.AdamW"]
+    for cls, kind, unscales in itertools.product(SCALERS, kinds, [False, True]):
+        optimizer = adamw(kind, model := layer(), norm_group=dist.group.WORLD)
         train(scaler := cls("cpu", 1024.0), [model], [optimizer], factors, unscales)
         assert_as_with_torchs(scaler, [model])
 

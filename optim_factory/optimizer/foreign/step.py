@@ -16,11 +16,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factory._compat import disable_dynamo, local
+from optim_factory._compat import UNSCALES_IN_STEP, disable_dynamo, local
 from optim_factory.call_stack import in_dcps_dummy_step
 from optim_factory.optimizer.foreign import average
 from optim_factory.optimizer.grads.clipper import GradientClipper
-from optim_factory.optimizer.grads.loss_scaling import read_loss_scale
+from optim_factory.optimizer.grads.loss_scaling import (
+    LossScale,
+    must_unscale_for,
+    read_loss_scale,
+    take_loss_scale,
+)
 from optim_factory.optimizer.params.parameters import Parameters
 from optim_factory.optimizer.params.storage import check_gradients
 from optim_factory.optimizer.params.table import Group, real, with_storage
@@ -41,6 +46,8 @@ class ForeignStep:
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._groups_before: list[tuple[Group, Group]] = []
         self._is_writing = False
+        self._loss_scale: LossScale | None = None
+        """Of this step, where we unscale in place of the scaler or the class."""
         self._starts: average.Starts = {}
         self._measuring: tuple[NormMeter, list[Tensor]] | None = None
 
@@ -55,6 +62,8 @@ class ForeignStep:
             found["ema_weights"] = functools.partial(self._ema_weights, optimizer)
         if period:
             found["stats"] = lambda: read_stats(self._stats, period)
+        if must_unscale_for(optimizer, run.wrapping):
+            found[UNSCALES_IN_STEP] = True
         return found
 
     def take(
@@ -96,7 +105,9 @@ class ForeignStep:
         self._is_writing = False
         self.run.progress.require_whole()
         self._average.before_step(optimizer.state)
-        self._measuring = None
+        self._measuring = self._loss_scale = None
+        if must_unscale_for(optimizer, self.run.wrapping):
+            self._loss_scale = take_loss_scale(optimizer, kwargs)
         if args and callable(args[0]):
             return (functools.partial(self._evaluate, optimizer, args[0]), *args[1:]), kwargs
         if callable(closure := kwargs.get("closure")):
@@ -148,7 +159,7 @@ class ForeignStep:
             self._hide([group for group in groups if not run.is_training(group)])
         values = [_values(info.param.grad) for info in table.params]
         check_gradients(table.params, values, range(len(values)))
-        loss = read_loss_scale(optimizer)
+        loss = self._loss_scale or read_loss_scale(optimizer)
         if run.options.measures(run.progress.update) and not self._measuring:
             weights = [local(info.param).detach().clone() for info in table.params]
             self._measuring = NormMeter(table, values, loss.scale), weights
@@ -161,8 +172,9 @@ class ForeignStep:
             for info, tensor in zip(table.params, values, strict=True):
                 if tensor is not None and (scale := decisions[info.group].scale) is not None:
                     # An optimizer that was handed the loss scale takes it out by itself.
-                    clip = scale if loss.scale is None else scale * loss.scale.reshape(())
-                    tensor.mul_(clip.to(tensor.device))
+                    if loss.scale is not None and not self._loss_scale:
+                        scale = scale * loss.scale.reshape(())
+                    tensor.mul_(scale.to(tensor.device))
         if run.options.weight_average:
             average.drop(optimizer, keep_begun=True)
             stepped = (info.param for info in table.params if info.param.grad is not None)
