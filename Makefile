@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/optim_kernels/backend
 PARALLEL := -n 2 --dist loadfile
 MAIN_TESTS := -m "not gpu and not llamafactory and not packaging and not stacks"
 
-.PHONY: demo test test-stacks test-oldest test-llamafactory test-packaging lint docs bench gpu-check
+.PHONY: demo test test-stacks test-oldest test-newest test-llamafactory test-packaging lint docs bench gpu-check
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -26,6 +26,10 @@ test-oldest: .venv-oldest/.installed
 test-llamafactory: .venv-llamafactory/.installed
 	OMP_NUM_THREADS=1 .venv-llamafactory/bin/python -m pytest -m "" \
 		tests/llamafactory tests/cli/test_llamafactory.py tests/test_versions.py $(ARGS)
+
+# Whatever pip gives a new user today. That is a CUDA build of several gigabytes, so CI leaves it out.
+test-newest: .venv-newest/.installed
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
 
 # Builds the package and installs it into fresh environments, which takes minutes.
 test-packaging: .venv/.dev
@@ -54,6 +58,12 @@ gpu-check:
 
 .venv/.demo .venv/.dev .venv/.stacks: .venv/.%: $(BUILD_INPUTS) constraints.txt | .venv/.pip
 	$(INSTALL) --editable . --group $*
+	touch $@
+
+.venv-newest/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install "pip>=25.1"
+	$(@D)/bin/python -m pip install --upgrade torch --editable ".[plot,transformers]" --group dev
 	touch $@
 
 CONDA_oldest := pytorch-cpu=2.6.0 numpy=1.26

@@ -108,10 +108,10 @@ class Muon(RuleOptimizer):
         ns_coefficients: "default", "jordan", one (a, b, c), or a list of them.
         ns_dtype: The name of the iteration's dtype, or "auto".
         ns_kernel: The name of a back end, or "auto".
-        update_scale: "match_adamw" or "original".
+        update_scale: "match_adamw", "original" or "spectral_unclamped".
         matched_adamw_rms: The update's RMS under "match_adamw".
         adjust_lr_fn: `torch.optim.Muon`'s spelling of `update_scale`, which it overrules: None,
-            "original" or "match_rms_adamw".
+            "original", "spectral_unclamped" or "match_rms_adamw".
         norm_group: As for `AdamW`.
         options: Those of `AdamW`.
     """

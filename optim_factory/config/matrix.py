@@ -63,8 +63,9 @@ class MatrixKeys(OptimizerConfig):
     )
     update_scale: str = setting(
         "match_adamw",
-        "Size the update like AdamW's, or by the root of outputs over inputs.",
-        choices=("match_adamw", "original"),
+        "Size the update like AdamW's, or by the root of outputs over inputs. `original` keeps "
+        "that root at 1 or more.",
+        choices=("match_adamw", "original", "spectral_unclamped"),
     )
     matched_adamw_rms: float = setting(0.2, "The update's RMS under `match_adamw`.", gt=0)
     muon_include: list[str] = setting([], "Regexes of names to send to Muon.", regex=True)

@@ -287,7 +287,15 @@ def test_a_step_that_is_a_python_number_loads():
 
 
 @TORCHS_MUON
-@pytest.mark.parametrize("adjust_lr_fn", [None, "original", "match_rms_adamw"])
+@pytest.mark.parametrize(
+    "adjust_lr_fn",
+    [
+        None,
+        "original",
+        "match_rms_adamw",
+        pytest.param("spectral_unclamped", marks=needs("torch", "2.16", "that scale")),
+    ],
+)
 def test_muon_takes_torchs_arguments_and_checkpoint(adjust_lr_fn):
     keys = {"lr": 0.02, "weight_decay": 0.1, "adjust_lr_fn": adjust_lr_fn, "momentum": 0.9}
     keys["ns_coefficients"] = (3.4445, -4.775, 2.0315)

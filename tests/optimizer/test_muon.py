@@ -101,10 +101,13 @@ def test_sizes_with_the_wrong_sum_are_an_error_at_build():
         updates({"qkv": linear(64, 24)}, [], splits=[{"match": "qkv", "sizes": [32, 16]}])
 
 
-@pytest.mark.parametrize(("shape", "scale"), [((32, 8), 2.0), ((8, 32), 1.0)])
-def test_the_original_scale_and_jordans_coefficients(shape, scale):
+@pytest.mark.parametrize(
+    ("name", "shape", "scale"),
+    [("original", (32, 8), 2.0), ("original", (8, 32), 1.0), ("spectral_unclamped", (8, 32), 0.5)],
+)
+def test_the_other_scales_and_jordans_coefficients(name, shape, scale):
     grad = gradient("w", shape, 0)
-    keys = {"update_scale": "original", "ns_coefficients": "jordan", "ns_steps": 4}
+    keys = {"update_scale": name, "ns_coefficients": "jordan", "ns_steps": 4}
     (update,) = updates({"w": linear(*shape)}, [grad], **keys)
     assert_close(update, expected(grad, scale=scale, rows=oracles.JORDAN * 4))
 

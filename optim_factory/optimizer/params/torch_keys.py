@@ -16,6 +16,7 @@ _KEYS = frozenset(
 _SCALES: dict[str | None, Group] = {
     None: {"update_scale": "original"},
     "original": {"update_scale": "original"},
+    "spectral_unclamped": {"update_scale": "spectral_unclamped"},
     "match_rms_adamw": {"update_scale": "match_adamw", "matched_adamw_rms": 0.2},
 }
 

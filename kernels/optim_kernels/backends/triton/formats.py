@@ -26,6 +26,12 @@ _SMALLEST, _LARGEST = tl.constexpr(quantization.SMALLEST), tl.constexpr(quantiza
 
 
 @triton.jit
+def only_if(condition, mask):
+    """`mask & condition`. With a scalar condition, the interpreter would make that an integer."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def load(operand, tile):
     """Elements past the end read as zero.
 
@@ -34,8 +40,8 @@ def load(operand, tile):
     """
     index, inside = tile[0], tile[1]
     kind = operand[1]
-    wide = read(operand, (index, inside & (kind == _FLOAT32)), tl.float32)
-    narrow = read(operand, (index, inside & (kind != _FLOAT32)), tl.int16)
+    wide = read(operand, (index, only_if(kind == _FLOAT32, inside)), tl.float32)
+    narrow = read(operand, (index, only_if(kind != _FLOAT32, inside)), tl.int16)
     half = narrow.to(tl.float16, bitcast=True).to(tl.float32)
     brain = (narrow.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return tl.where(kind == _FLOAT32, wide, tl.where(kind == _FLOAT16, half, brain))

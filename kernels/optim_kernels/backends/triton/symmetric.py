@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from optim_kernels.backends.triton.formats import only_if
 from optim_kernels.backends.triton.tilings import Tiling
 
 _MIN_SIDE = 256  # With one tile there is no triangle to save.
@@ -40,7 +41,7 @@ def symmetric(a: Tensor, b: Tensor, alpha: float, beta: float, tiling: Tiling) -
     launch = _lower_triangle[(count * triton.cdiv(n, rows) * triton.cdiv(n, cols),)]
     build = not a.is_contiguous(), not b.is_contiguous(), rows, cols, depth
     scalars = n, k, float(alpha), float(beta), group
-    launch(a, b, out, *scalars, *build, num_warps=warps, num_stages=stages)
+    launch(a, b, out, *scalars, *build, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
     return out
 
 
@@ -73,7 +74,7 @@ def _lower_triangle(
     total *= alpha
     if not (A_TRANSPOSED or B_TRANSPOSED):
         addend = _block(a, top, left, rows, cols, n, k, False)
-        total += beta * tl.load(addend, mask=inside & (beta != 0), other=0.0).to(tl.float32)
+        total += beta * tl.load(addend, mask=only_if(beta != 0, inside), other=0.0).to(tl.float32)
     result = total.to(tl.float16)
     mirror = tl.trans(result)
     here = _block(out, top, left, rows, cols, n, n, False)
@@ -82,7 +83,7 @@ def _lower_triangle(
     is_lower = top + rows[:, None] >= left + cols[None, :]
     if ROWS == COLS:  # A tile on the diagonal takes its upper half from its own mirror image.
         tl.store(here, tl.where(is_lower, result, mirror), mask=inside)
-        tl.store(across, mirror, mask=inside_across & (left != top))
+        tl.store(across, mirror, mask=only_if(left != top, inside_across))
     elif left + COLS <= top:
         tl.store(here, result, mask=inside)
         tl.store(across, mirror, mask=inside_across)
