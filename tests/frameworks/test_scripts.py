@@ -73,6 +73,7 @@ def test_nothing_is_run(script, tmp_path, monkeypatch):
         ("LR=$((NODES * 2))e-5", "$NODES"),
         ("LR=$((1.5 * 2))", "no whole number"),
         ("LR=<your rate>", "<your rate>"),
+        ("A=({1..9..2}); LR=${A[*]}", "braces"),
         ("set -- *.bin; LR=$#", "a file name pattern"),
         ("f() { LR=${2:-1}; }; f *.bin", "a file name pattern"),
         ("f() { LR=$2; }; f $(cat names) 1", "the command `cat`"),
@@ -178,6 +179,7 @@ def test_a_script_without_one_reading_is_refused(script, text, problem):
     [
         ("TRAIN --lr 0.5 $OPTIM_ARGS", "OPTIM_ARGS", r"line 1: .*\$OPTIM_ARGS"),
         ('LR=0.5; eval "$(python rates.py)"\nTRAIN --lr $LR', "eval", "the command `python`"),
+        ("let {A,B}=7\nTRAIN --lr 0.5", "let", "this use of `let` is not read"),
         ("shopt -s nocasematch\nTRAIN --lr 0.5", "shopt", "line 1: `shopt -s nocasematch` is not"),
         ("A=$((1 / 0)); LR=1\nTRAIN --lr 0.5", "skipped_commands", "may make bash skip"),
         ("TRAIN --lr 0.5 $(cat flags)", "cat", "more flags from the command `cat`"),

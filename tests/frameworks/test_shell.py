@@ -84,6 +84,7 @@ SCRIPTS = [
     "G=({0..7}); N=$((80000/${#G[@]})); train $N ${G[3]}; for i in '{1..2}'; do train $i; done",
     'A=(--data [0,1] "*"); B=("*" "{a,b}"); train "${A[@]}" ${#B[@]} "${B[1]}"',
     "A=(1 2); i=0; ((A[i+1]+=5, ++i)); train ${A[@]} $((i++)) $((i--*2)) $((1--2)) $((--i))",
+    "f() { train $A; }; A=1; A=$((A+=2))0 f; train $A",
     "i=0; case $((i++)) in 1) X=a;; 2|0) X=b;; esac; train $X $i",
     '[ 010 -eq 10 ] && A=1; [[ 010 -eq 8 ]] && B=1; O=-a; [ "$O" = -a ] && C=1; train $A $B $C',
     "[[ a = a || a = b && a = c ]] && A=1; [[ ! (a =~ b) && a = c ]] || B=1; train $A $B",

@@ -139,7 +139,7 @@ def follow(shell: Shell, words: list[str], command: Command) -> Status | None:
         case ["shift", *counts] if not shell.arguments:
             status = Unknown(place, "the number of arguments")
             return counts == ["0"] or Question(f"{place} shift", status, presumed=False)
-        case ["shift", *counts] if re.fullmatch(r"\d{0,9}", " ".join(counts)):
+        case ["shift", *counts] if re.fullmatch(r"\d{1,9}", " ".join(counts or ["1"])):
             return _shift(shell, int(counts[0]) if counts else 1, place)
         case ["set", *options] if options:
             rest = set_options(shell, options, place)

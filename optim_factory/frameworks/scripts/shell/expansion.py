@@ -232,7 +232,7 @@ class Shell:
         self.trace.set_since.add(name)
 
     def expanded(self, assignment: Assignment, place: str) -> Assignment:
-        """An argument of `declare` or the like, with its words replaced by their text."""
+        """An assignment with its words replaced by their text."""
         if not isinstance(value := assignment.value, list):
             text = self.text(value)
             return assignment._replace(

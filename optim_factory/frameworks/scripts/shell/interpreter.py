@@ -245,8 +245,11 @@ def _simple(shell: Shell, command: Command) -> Status:
             shell.give_up(place, words[0], f"a function named {words[0]}")
         return builtins.declare(shell, words[0], words[1:], command)
     # Assignments before a command hold for that command alone.
-    outer = {each.name: shell.variable(each.name) for each in command.assignments if words}
+    outer: dict[str, Variable] = {}
     for assignment in command.assignments:
+        if words:  # The value's expansion may itself assign, and that lasts.
+            assignment = shell.expanded(assignment, place)
+            outer.setdefault(assignment.name, shell.variable(assignment.name))
         shell.assign(assignment, place)
     for name in outer:
         shell.update(name, is_exported=True, scope="command")
@@ -269,7 +272,8 @@ def _execute(shell: Shell, words: list[str], command: Command) -> Status:
             return Condition(shell, place).single_brackets(terms)
         case ["let", *terms] if terms:
             terms = [unknowns.without_pattern_marks(term, FILE_PATTERN) for term in terms]
-            if any(MARK.search(term.partition("=")[0]) for term in terms):
+            has_braces = any(unknowns.without_pattern_marks(term) != term for term in terms)
+            if has_braces or any(MARK.search(term.partition("=")[0]) for term in terms):
                 shell.give_up(place, "let")
             return Condition(shell, place).arithmetic(",".join(terms))
         case ["return", *_] if not shell.can_return:
@@ -278,7 +282,9 @@ def _execute(shell: Shell, words: list[str], command: Command) -> Status:
             is_known = re.fullmatch(r"\d{1,9}", code := "".join(codes))
             unknown = Unknown(place, "a status")
             raise _Jump(kind, int(code) % 256 == 0 if is_known else shell.trace.question(unknown))
-        case ["break" | "continue" as kind, *levels] if re.fullmatch("[1-9]?", " ".join(levels)):
+        case ["break" | "continue" as kind, *levels] if re.fullmatch(
+            "[1-9]", " ".join(levels or "1")
+        ):
             if not shell.loops:
                 return True
             raise _Jump(kind, levels=min(int(levels[0]) if levels else 1, shell.loops))
@@ -359,11 +365,12 @@ def _external(shell: Shell, words: list[str], command: Command) -> Status:
 
 
 def _as_passed(shell: Shell, word: str) -> str:
-    """A word with `*` or `?` stays unknown. Brackets and braces, as in JSON, are passed as text."""
+    """A pattern stays unknown, but brackets alone, as in `[0.9,0.95]`, are passed as text."""
     unknowns = shell.trace.unknowns
     if (text := unknowns.without_pattern_marks(word)) == word:
         return word
-    return re.sub(r"[*?]", unknowns.derived(word), text)
+    has_braces = unknowns.without_pattern_marks(word, FILE_PATTERN) != text
+    return re.sub(r"[*?{]" if has_braces else r"[*?]", unknowns.derived(word), text)
 
 
 def _changed_files(name: str, arguments: list[str]) -> list[str]:
