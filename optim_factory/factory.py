@@ -91,7 +91,7 @@ def build_optimizer(
 
         wrapping = _wrapping(model, config, process_group, norm_group)
         run.wrapping = dataclasses.replace(wrapping, clips=run.options.clips)
-        _refuse_partial_depths(model, config, is_pipeline_stage)
+        refuse_partial_depths(model, config, is_pipeline_stage)
         if isinstance(optimizer, RuleOptimizer):
             optimizer.attach(run)
         else:
@@ -139,7 +139,7 @@ def _wrapping(
     )
 
 
-def _refuse_partial_depths(
+def refuse_partial_depths(
     model: nn.Module, config: OptimizerConfig, is_pipeline_stage: bool
 ) -> None:
     """`layer_decay` counts blocks from the top, and a pipeline stage does not see them all."""

@@ -17,7 +17,7 @@ from optim_factory.optimizer.step.updater import Updater
 class Engine(nn.Module):
     """As ZeRO 1 on one rank: a flat partition for each group, and a `step()` call for each."""
 
-    mpu, skipped_steps = None, 0
+    pipeline_parallelism, skipped_steps = False, 0
 
     def __init__(self, **keys):
         super().__init__()

@@ -1,11 +1,16 @@
 """DeepSpeed itself, on two CPU ranks. One job runs a stage's cases, since the import is slow."""
 
+import argparse
+import base64
 import functools
 import itertools
+import json
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from optim_factory import CheckpointError, ConfigError, build_optimizer, build_scheduler
 from optim_factory.integrations.deepspeed import initialize
@@ -20,7 +25,9 @@ BATCHES = {"train_batch_size": task.BATCH, "gradient_accumulation_steps": 2}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
 BF16 = {"bf16": {"enabled": True, "check_grad_overflow": False}}  # `skip_nonfinite` overrules it.
-
+BF16_MASTERS = {
+    "bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+}
 
 SETTINGS = {
     **{f"zero{stage}": zero(stage) for stage in range(4)},
@@ -134,6 +141,125 @@ def the_average_is_readable(deepspeed, folder):
     torch.testing.assert_close(average, optimizer.state[alone.head.weight][key])
 
 
+def alone(rule, **keys):
+    net = task.model()
+    task.train(net, *task.build(net, rule, **keys), range(STEPS), task.batch, holds_schedule=True)
+    return net.state_dict()
+
+
+def offloaded_states_are_freed(_, folder):
+    """On a CPU an offload moves nothing, so `to` is made to copy, as it does between devices."""
+    move = torch.Tensor.to
+    for stage, rule in [(1, "muon"), (2, "adamw")]:
+        train(engine := start(zero(stage), rule), range(HALFWAY))
+        storages = [
+            StorageWeakRef(tensor.untyped_storage())
+            for master, state in engine.basic_optimizer.state.items()
+            for tensor in (master, *state.values())
+        ]
+        with mock.patch.object(torch.Tensor, "to", functools.partialmethod(move, copy=True)):
+            engine.offload_states(pin_memory=False)
+            assert storages
+            assert all(storage.expired() for storage in storages)
+            engine.reload_states()
+        train(engine, range(HALFWAY, STEPS))
+        task.assert_close(task.gathered_from_zero(engine.module), task.one_process(rule, True))
+
+
+def a_nan_is_skipped_without_the_norm(_, folder):
+    for stage in (1, 2):
+        engine = start(zero(stage, compute_grad_norm=False), "adamw", max_grad_norm=0)
+        train(engine, range(STEPS))
+        assert (engine.basic_optimizer.skipped_steps, engine.basic_optimizer.grad_norm) == (1, None)
+        task.assert_close(task.gathered_from_zero(engine.module), alone("adamw", max_grad_norm=0))
+
+
+def settings_come_as_deepspeed_takes_them(_, folder):
+    text = "// A comment.\n" + json.dumps(zero(2) | BATCHES)[:-1] + ",\n# Another.\n}"
+    (file := folder / f"{dist.get_rank()}.json").write_text(text)
+    for given in (
+        {"config": file},
+        {"config": base64.urlsafe_b64encode(text.encode()).decode()},
+        {"args": argparse.Namespace(deepspeed_config=str(file))},
+    ):
+        engine = initialize(task.model(), task.config("sgd"), **given)[0]
+        assert (engine.zero_optimization_stage(), engine.gradient_clipping()) == (2, task.LIMIT)
+    with pytest.raises(TypeError, match="settings once"):
+        initialize(task.model(), task.config("sgd"), config=file, **given)
+    file.write_text('{"bf16": {}, "bf16": {}}')
+    for path, message in [(file, "Duplicate keys"), ("absent.json", "no such file")]:
+        with pytest.raises(ConfigError, match=message):
+            initialize(task.model(), task.config("sgd"), config=path)
+
+
+def other_settings_change_nothing(_, folder):
+    """Each moves the weights within the partitions, or changes how gradients reach them."""
+    scaled = {"prescale_gradients": True, "gradient_predivide_factor": 2.0}
+    for index, (settings, tolerance) in enumerate(
+        [
+            ({"zero_optimization": True, "allgather_size": 200}, 1e-4),
+            (zero(1, contiguous_gradients=False, reduce_scatter=False) | scaled, 1e-4),
+            (zero(2, round_robin_gradients=True, parameter_alignment=True), 1e-4),
+            (zero(3, offload_param={"device": "cpu"}, **OFFLOAD), 1e-4),
+            (zero(2) | {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 0.04),
+            (zero(3) | BF16 | {"data_types": {"keep_in_fp32_modules": ["tripwire"]}}, 0.04),
+            (zero(2) | BF16_MASTERS, 0.06),
+        ]
+    ):
+        final, _ = whole_and_resumed(settings, "muon", folder / str(index))
+        task.assert_close(final, task.one_process("muon", True), tolerance)
+
+
+def under_sequence_parallelism(deepspeed, folder):
+    """Each rank has half of every sequence, and DeepSpeed adds up their gradients."""
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
+
+    mpu.initialize_sequence_parallel(2)
+    for stage in (0, 2, 3):
+        settings = zero(stage) | {"train_micro_batch_size_per_gpu": task.BATCH}
+        engine = initialize(task.model(), task.config("muon"), config=settings, mpu=mpu)[0]
+        for batch in map(task.batch, range(STEPS)):
+            halves = {key: batch[key].chunk(2, 1)[dist.get_rank()] for key in ("tokens", "labels")}
+            engine.backward(engine(**batch | halves)["loss"] / 2)
+            engine.step()
+        expected = task.one_process("muon", holds_schedule=stage > 0)
+        task.assert_close(task.gathered_from_zero(engine.module), expected)
+    deepspeed.utils.groups.mpu = None
+
+
+def under_pipeline_parallelism(deepspeed, folder):
+    def layers():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 5))
+
+    def start_stage(stage, rule, **keys):
+        net = deepspeed.PipelineModule(
+            list(layers()), 2, loss_fn=torch.nn.functional.mse_loss, partition_method="uniform"
+        )
+        cfg = task.config(rule, lr_groups=[], max_grad_norm=0.1, **keys)
+        return initialize(net, cfg, config=zero(stage) | {"train_batch_size": 4})[0]
+
+    with pytest.raises(ConfigError, match="other ranks' weights"):
+        start_stage(0, "sgd")
+    with pytest.raises(ConfigError, match="cannot count their depths"):
+        start_stage(1, "sgd", layer_decay=0.5)
+    with pytest.raises(RuntimeError, match="lamb needs whole parameters"):
+        start_stage(1, "lamb")
+    engine, whole = start_stage(1, "sgd", max_consecutive_skips=1), layers()
+    optimizer, scheduler = task.build(whole, "sgd", lr_groups=[], max_grad_norm=0.1)
+    for x in torch.randn(3, 4, 5):
+        engine.train_batch(iter([(x, -x)]))
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(whole(x), -x).backward()
+        optimizer.step()
+        scheduler.step()
+    own = engine.module.state_dict()
+    task.assert_close(own, {name: whole.state_dict()[name] for name in own})
+    engine.train_batch(iter([(x, x * torch.inf)]))
+    with pytest.raises(RuntimeError, match="last 1 step"):
+        engine.module(x)
+
+
 def what_cannot_work_is_refused(deepspeed, folder):
     for section in ("optimizer", "scheduler"):
         with pytest.raises(ConfigError, match=f"DeepSpeed's config.*cfg sets the {section} too"):
@@ -156,12 +282,23 @@ def what_cannot_work_is_refused(deepspeed, folder):
             start(zero(1), "adamw", **{key: value})
     with pytest.raises(ConfigError, match="is no rule"):
         start(zero(1), "torch.optim.RMSprop")
-    engine = start(zero(1), "muon")
-    engine.mpu = object()
-    with pytest.raises(RuntimeError, match="muon needs whole parameters"):
-        engine.basic_optimizer.bind(engine)
-    with pytest.raises(ConfigError, match="only with DeepSpeed's own Adam"):
-        start(zero(3, offload_optimizer={"device": "nvme"}), "adamw")
+    for key, settings in {
+        "offload_optimizer.device": zero(3, offload_optimizer={"device": "nvme"}),
+        "reflow": zero(3, reflow={}, **OFFLOAD),
+        "offload_opt_states": {"compile": {"deepcompile": True, "offload_opt_states": True}},
+        "fp16_master": zero(2) | {"fp16": {"enabled": True, "fp16_master_weights_and_grads": True}},
+        "bf16_master": zero(2, **OFFLOAD) | BF16_MASTERS,
+    }.items():
+        with pytest.raises(ConfigError, match=f"{key}.*only with DeepSpeed's own Adam"):
+            start(settings, "adamw")
+    for message, settings in {
+        "elastic checkpoint drops": zero(2, elastic_checkpoint=True),
+        "max_grad_norm = 0.9 needs the gradient norm": zero(2, compute_grad_norm=False),
+        "AutoEP": zero(2) | {"expert_parallel": {"enabled": True}},
+        "other ranks' weights": BF16 | {"tensor_parallel": {"autotp_size": 2}},
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            start(settings, "adamw")
 
 
 def a_resume_follows_resume_settings(_, folder):
@@ -235,8 +372,16 @@ def an_ordinary_optimizer_is_refused(deepspeed, folder):
         ),
         (what_cannot_work_is_refused, another_optimizers_checkpoint_is_refused),
         (moved_internals_are_refused, an_ordinary_optimizer_is_refused),
+        (
+            offloaded_states_are_freed,
+            a_nan_is_skipped_without_the_norm,
+            settings_come_as_deepspeed_takes_them,
+            other_settings_change_nothing,
+            under_sequence_parallelism,
+            under_pipeline_parallelism,  # Last, since DeepSpeed keeps its process groups.
+        ),
     ],
-    ids=["uses", "bad configs", "bad engines"],
+    ids=["uses", "bad configs", "bad engines", "its settings"],
 )
 def test_scenarios(scenarios, tmp_path):
     world.run(2, check, scenarios, tmp_path)

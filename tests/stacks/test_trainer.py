@@ -69,6 +69,35 @@ def test_the_arguments_clip_reaches_deepspeed_through_auto(tmp_path):
     world.run(2, with_the_arguments_settings, tmp_path)
 
 
+def with_adapters():
+    from peft import LoraConfig, get_peft_model  # Slow, and each test's ranks import this file.
+
+    adapters = LoraConfig(r=3, target_modules=["0", "2"], modules_to_save=["head"])
+    return get_peft_model(task.model(), adapters)
+
+
+def lora_whole_and_resumed(folder):
+    alone = with_adapters()  # The tripwire is frozen, so no step overflows.
+    task.train(alone, *task.build(alone, "muon"), range(task.STEPS), task.batch)
+    for stack in ("zero2", "zero3"):
+        finals = []
+        for checkpoint in (None, str(folder / stack / f"checkpoint-{task.HALFWAY}")):
+            with trainers.as_on_an_accelerator():
+                task.import_deepspeed()
+                keys = copy.deepcopy(STACKS[stack])
+                trainer = trainers.trainer("muon", folder / stack, with_adapters(), **keys)
+                trainer.train(resume_from_checkpoint=checkpoint)
+                dist.barrier()
+                finals.append(task.gathered_from_zero(trainer.model))
+        task.assert_close(finals[0], alone.state_dict())
+        task.assert_same_bits(*finals)
+
+
+def test_peft_under_deepspeed_equals_one_process_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    world.run(2, lora_whole_and_resumed, tmp_path)
+
+
 def with_two_optimizers(folder):
     task.import_deepspeed()
     settings = task.zero(2) | AUTO | {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}

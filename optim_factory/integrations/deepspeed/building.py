@@ -14,9 +14,17 @@ from optim_factory import plan as planning
 from optim_factory.config import OptimizerConfig, TrainHyperParams, blame
 from optim_factory.config.provenance import stated_keys
 from optim_factory.errors import ConfigError
-from optim_factory.factory import build_optimizer, start_run
+from optim_factory.factory import build_optimizer, refuse_partial_depths, start_run
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
-from optim_factory.integrations.deepspeed.settings import SOURCE, Settings, is_on, zero_stage
+from optim_factory.integrations.deepspeed.settings import (
+    SOURCE,
+    Settings,
+    bf16_section,
+    is_off,
+    is_on,
+    value_at,
+    zero_stage,
+)
 from optim_factory.loading import load_config
 from optim_factory.optimizer.building import make_optimizer
 from optim_factory.optimizer.optimizer import RuleOptimizer
@@ -35,25 +43,35 @@ def build_for(
     hyperparams: TrainHyperParams,
     replicas: dist.ProcessGroup | None = None,
 ) -> Optimizer:
-    """The optimizer to hand to DeepSpeed. It edits `settings`, so that only one side clips."""
+    """The optimizer to hand to DeepSpeed. It edits `settings`, so that only one side clips.
+
+    `replicas` are the ranks that train the same weights, where an `mpu` names them.
+    """
     if any(getattr(param, "allreduce", True) is False for param in model.parameters()):
         problem = "DeepSpeed's MoE layers need parameter groups of its own making"
         raise ConfigError(problem, fix="Shard the experts as DTensors, under FSDP2.")
     hyperparams = _with_deepspeeds_clip(settings, hyperparams)
     options, stage = Options.of(hyperparams.optimizer, hyperparams.seed), zero_stage(settings)
-    bf16 = [settings[key] for key in ("bf16", "bfloat16") if is_on(settings, key)]
-    if not (stage or bf16):  # DeepSpeed then steps the model's own parameters, as DDP does.
-        if replicas is not None and replicas.size() < dist.get_world_size():
-            raise ConfigError(
-                "with `mpu`, the norm would leave out the other model-parallel ranks",
-                fix="Use ZeRO 1, or bf16.",
-                source=SOURCE,
-            )
+    bf16 = bf16_section(settings)
+    is_split = replicas is not None and replicas.size() < dist.get_world_size()
+    if not stage and (is_split or int(value_at(settings, "tensor_parallel.autotp_size") or 1) > 1):
+        raise ConfigError(
+            "under tensor or pipeline parallelism without ZeRO, the gradient norm would leave out "
+            "the other ranks' weights",
+            fix="Use ZeRO 1.",
+            source=SOURCE,
+        )
+    if not (stage or is_on(settings, f"{bf16}.enabled")):
+        # DeepSpeed then steps the model's own parameters, as DDP does.
         settings["gradient_clipping"] = 0.0
         return build_optimizer(model, hyperparams, process_group=dist.group.WORLD)
+    if options.max_grad_norm and is_off(settings, key := "zero_optimization.compute_grad_norm"):
+        problem = f"the clip at max_grad_norm = {options.max_grad_norm} needs the gradient norm"
+        fix = "Remove it, or set optimizer.max_grad_norm to 0."
+        raise ConfigError(problem, fix=fix, key=key, value=False, source=SOURCE)
     settings["gradient_clipping"] = options.max_grad_norm
-    for section in bf16 if options.skip_nonfinite else ():
-        section["check_grad_overflow"] = True
+    if options.skip_nonfinite and is_on(settings, f"{bf16}.enabled"):
+        settings[bf16]["check_grad_overflow"] = True
     settings |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     with blame(hyperparams):
         return _build_partitioned(model, hyperparams, is_flat=stage > 0)
@@ -75,6 +93,7 @@ def _build_partitioned(
 ) -> PartitionedOptimizer:
     """`build_optimizer` would refuse the parameters, which are empty under `zero.Init`."""
     config = copy.deepcopy(hyperparams.optimizer)
+    refuse_partial_depths(model, config, is_pipeline_stage=getattr(model, "num_stages", 1) > 1)
     plan = planning.make_plan(model, config)
     started = start_run(model, plan, hyperparams)
     plain = make_optimizer(planning.param_groups(plan, model, started.planner.ramped_keys), config)

@@ -1,4 +1,4 @@
-"""The optimizer that DeepSpeed steps, on float32 tensors that it has clipped and unscaled."""
+"""The optimizer that DeepSpeed steps, once it has clipped and unscaled the gradients."""
 
 from __future__ import annotations
 
@@ -60,22 +60,28 @@ class PartitionedOptimizer(Optimizer):
             )
         self._layout = find_layout(engine, self.optim_factory_run.rules.main, self._names)
         self._engine = weakref.ref(engine)
-        self._set_clip()
-        engine.register_forward_pre_hook(self._check_skips)
+        self._set_clip_and_skip()
+        # The engine of a pipeline runs its module without running its own hooks.
+        called = engine.module if engine.pipeline_parallelism else engine
+        called.register_forward_pre_hook(self._check_skips)
 
     def _live_engine(self) -> Any:
         return self._engine() if self._engine else None
 
-    def _check_skips(self, engine: Any, _: object) -> None:
+    def _check_skips(self, *_: object) -> None:
         """Runs before a forward pass, since DeepSpeed does not call `step()` when it skips."""
         if self._skipped_before is None:
-            self._skipped_before = engine.skipped_steps
-        check_streak(engine.skipped_steps - self._skipped_before, self.optim_factory_run.options)
+            self._skipped_before = self.skipped_steps
+        check_streak(self.skipped_steps - self._skipped_before, self.optim_factory_run.options)
 
-    def _set_clip(self) -> None:
+    def _set_clip_and_skip(self) -> None:
         """ZeRO 1 and 2 restore a checkpoint's `max_grad_norm`, and ZeRO 3 does not."""
         if engine := self._live_engine():
-            engine.optimizer.clip_grad = self.optim_factory_run.options.max_grad_norm
+            zero, options = engine.optimizer, self.optim_factory_run.options
+            zero.clip_grad = options.max_grad_norm
+            # In float32, DeepSpeed otherwise finds a NaN only through the norm.
+            if options.skip_nonfinite and not getattr(zero, "compute_grad_norm", True):
+                zero.check_grad_overflow = True
 
     @property
     def grad_norm(self) -> float | None:
@@ -107,8 +113,8 @@ class PartitionedOptimizer(Optimizer):
         key = tuple(map(id, tensors))
         self._require_whole(was_cut_short=not self._stepped.isdisjoint(key))
         self._complete_state(groups)
-        if key not in self._steps or not self._steps[key].fits(tensors, self.state):
-            self._steps[key] = ViewStep(run, self._layout, groups, self.state)
+        if key not in self._steps:
+            self._steps[key] = ViewStep(run, self._layout, groups)
         self._steps[key].take_settings(groups)
         with run.progress.changing("step()"):
             self._steps[key].run(self.state)
@@ -204,7 +210,7 @@ class PartitionedOptimizer(Optimizer):
                     key: value.to("cpu" if key == "step" else tensor.device, copy=True)
                     for key, value in state.items()
                 }
-            self._set_clip()
+            self._set_clip_and_skip()
 
 
 def _misfits(state: State, specs: Specs, is_complete: bool) -> Iterator[str]:

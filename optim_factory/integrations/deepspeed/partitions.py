@@ -65,7 +65,9 @@ def find_layout(engine: Any, rule: Rule, names: dict[int, str]) -> Layout:
     """Raises `RuntimeError` where the rule cannot find its parameters."""
     stage, zero = engine.zero_optimization_stage(), engine.optimizer
     needs_shapes = isinstance(rule, MatrixRule) or bool(rule.passes())
-    if needs_shapes and (engine.mpu is not None or engine.autotp_size() > 1):
+    # The ranks that train the same weights, which those of sequence parallelism do too.
+    replicas = engine.seq_data_parallel_group if needs_shapes else None
+    if replicas is not None and replicas.size() < dist.get_world_size():
         raise RuntimeError(
             f"{rule.name} needs whole parameters, which DeepSpeed's model parallelism "
             "hides. Use an elementwise rule such as adamw, or torch's tensor parallel."
@@ -84,8 +86,7 @@ def find_layout(engine: Any, rule: Rule, names: dict[int, str]) -> Layout:
             f"partitions as we know them ({error}), so {rule.name} cannot find its parameters. "
             "Install deepspeed==0.20.3, which is tested, or use FSDP2."
         ) from error
-    replicas = engine.data_parallel_group if needs_shapes and not stage else None
-    return Layout(stage > 0, len(tensors), names, partitions, replicas)
+    return Layout(stage > 0, len(tensors), names, partitions, None if stage else replicas)
 
 
 def _of_stages_1_and_2(zero: Any, tensors: list[Tensor]) -> Iterator[Partition]:

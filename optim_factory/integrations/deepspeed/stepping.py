@@ -23,21 +23,22 @@ States = Mapping[Tensor, State]
 
 
 class _View(NamedTuple):
-    """`param` shares its memory with `tensor[place]`."""
+    """During a step, `param` shares its memory with `tensor[place]`."""
 
     name: str
     tensor: Tensor
     place: Any
     param: Tensor
+    step: Tensor
 
 
 class ViewStep:
-    """An ordinary optimizer over views of the tensors of one `step()` call, and of their state."""
+    """An ordinary optimizer over views of the tensors of one `step()` call, and of their state.
 
-    def __init__(
-        self, run: RuleRun, layout: Layout, groups: Sequence[Group], states: States
-    ) -> None:
-        self._addresses = _addresses([t for group in groups for t in group["params"]], states)
+    It holds the views only during a step, so that DeepSpeed frees whatever it offloads.
+    """
+
+    def __init__(self, run: RuleRun, layout: Layout, groups: Sequence[Group]) -> None:
         self._views: list[_View] = []
         inner_groups, flat, ranks = [], [], layout.replicas
         for group in groups:
@@ -62,14 +63,7 @@ class ViewStep:
         replicated = tuple(view.param for view in self._views)
         inner = Run(run.rules, options, Wrapping(ranks, replicated=replicated, flat=tuple(flat)))
         self.optimizer = RuleOptimizer(inner_groups, inner, run.rules.main.config.learning_rate)
-        self.optimizer.state = held = defaultdict[Tensor, Any](dict)
-        for _, tensor, place, param in self._views:
-            held[param] = {key: t[place] for key, t in states[tensor].items() if key != "step"}
-            held[param]["step"] = torch.zeros((), dtype=torch.int64, device=tensor.device)
-
-    def fits(self, tensors: Sequence[Tensor], states: States) -> bool:
-        """False once DeepSpeed has moved a tensor or its state, as it does to offload them."""
-        return self._addresses == _addresses(tensors, states)
+        self.optimizer.state = self._held = defaultdict[Tensor, Any](dict)
 
     def take_settings(self, groups: Sequence[Group]) -> None:
         """Copies what a scheduler or the user has set, and refuses a key that no rule reads."""
@@ -78,17 +72,19 @@ class ViewStep:
         self.optimizer.optim_factory_run.rules.of_each(self.optimizer.param_groups)
 
     def run(self, states: States) -> None:
-        held = self.optimizer.state
-        for _, tensor, place, param in self._views:
-            param.grad = tensor.grad[place]  # type: ignore[index]
-            held[param]["step"].copy_(states[tensor]["step"])
-        unhooked(RuleOptimizer.step)(self.optimizer)
-        self.optimizer.zero_grad()
+        try:
+            for _, tensor, place, param, step in self._views:
+                param.data = tensor.detach()[place]
+                param.grad = tensor.grad[place]  # type: ignore[index]
+                moments = {key: t[place] for key, t in states[tensor].items() if key != "step"}
+                self._held[param] = moments | {"step": step.copy_(states[tensor]["step"])}
+            unhooked(RuleOptimizer.step)(self.optimizer)
+        finally:
+            self._held.clear()
+            for view in self._views:
+                view.param.grad, view.param.data = None, view.param.new_empty(0)
 
 
 def _view(name: str, tensor: Tensor, place: Any) -> _View:
-    return _View(name, tensor, place, nn.Parameter(tensor.detach()[place]))
-
-
-def _addresses(tensors: Sequence[Tensor], states: States) -> list[int]:
-    return [each.data_ptr() for tensor in tensors for each in (tensor, *states[tensor].values())]
+    step = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    return _View(name, tensor, place, nn.Parameter(tensor.detach()[place]), step)
