@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import re
 import sys
 from importlib import metadata
@@ -228,7 +229,7 @@ def _load(sources: list[str] | None, dialect: str, ignore: list[str] | None) -> 
 
 
 def _files_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
-    overrides = [word for word in words if re.match(r"[^/\\=]*=", word) and not Path(word).exists()]
+    overrides = [w for w in words if re.match(r"[^/\\=]*=", w) and not os.path.exists(w)]
     return [word for word in words if word not in overrides], overrides
 
 

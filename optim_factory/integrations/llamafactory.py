@@ -7,11 +7,12 @@ launcher is never called: on several devices that starts new processes, which wo
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -92,7 +93,7 @@ def _load_job(file: str, ours: Sequence[str], overrides: Sequence[str]) -> Job:
 def train(job: Job) -> None:
     """Runs the job in this process, which may be one rank of several."""
     tuner = importlib.import_module("llamafactory.train.tuner")
-    with _configured_trainer(job) as guard:
+    with _configured_trainer(job) as guard, _complete_fsdp2_resume():
         tuner.run_exp(args=dict(job.arguments), callbacks=[guard])
 
 
@@ -176,6 +177,42 @@ def _refuse_other_engines(arguments: Mapping[str, Any], file: str) -> None:
         if value := arguments.get(key, ""):
             fix = f"Remove it, {_USE_THEIRS}."
             raise ConfigError(problem, fix=fix, key=key, value=value, source=file)
+
+
+@contextlib.contextmanager
+def _complete_fsdp2_resume() -> Iterator[None]:
+    """Replaces the Trainer's load of a sharded optimizer while the run lasts.
+
+    Accelerate 1.11, the newest that LLaMA-Factory allows, saves the state by the parameters' names
+    and asks for it by their positions.
+    """
+    module: Any = importlib.import_module("transformers.trainer")
+    stock = module.load_fsdp_optimizer
+    module.load_fsdp_optimizer = functools.partial(_load_fsdp_optimizer, stock)
+    try:
+        yield
+    finally:
+        module.load_fsdp_optimizer = stock
+
+
+def _load_fsdp_optimizer(
+    stock: Callable[..., None],
+    plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: Any,
+    folder: str,
+    **kwargs: Any,
+) -> None:
+    from torch.distributed.checkpoint import state_dict, state_dict_loader
+
+    shards = os.path.join(folder, "optimizer_0")
+    if getattr(plugin, "fsdp_version", 1) != 2 or not os.path.isdir(shards):
+        stock(plugin, accelerator, optimizer, model, folder, **kwargs)
+        return
+    saved = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
+    state_dict_loader.load(saved, checkpoint_id=shards)
+    state_dict.set_optimizer_state_dict(model, optimizer, saved["optimizer"])
 
 
 @contextlib.contextmanager

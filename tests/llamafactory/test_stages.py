@@ -10,15 +10,19 @@ import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import yaml
 from typer.testing import CliRunner
 
 from optim_factory.cli.app import app
 from optim_factory.integrations import llamafactory
 from optim_factory.optimizer.optimizer import RuleOptimizer
+from tests.distributed import world
+from tests.stacks import task
 
 pytestmark = [
     pytest.mark.llamafactory,
@@ -119,10 +123,14 @@ class Run(NamedTuple):
     @classmethod
     def read(cls, folder):
         from safetensors.torch import load_file
+        from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
         weights = {}
         for path in Path(folder).glob("*.safetensors"):
             weights |= load_file(path)
+        if (shards := Path(folder, f"checkpoint-{STEPS}", "pytorch_model_fsdp_0")).exists():
+            dcp_to_torch_save(shards, whole := Path(folder, "whole.pt"))
+            weights = torch.load(whole)["model"]
         history = json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]
         logs = [entry for entry in history if "loss" in entry]
         assert weights
@@ -247,6 +255,11 @@ def test_it_resumes_a_stock_run(stepped):
     assert len(stepped) == 2
 
 
+def test_an_override_may_be_longer_than_a_file_name():
+    result = command(f"run_name={'x' * 300}", "stage=ppo")
+    assert "its loop is not the Trainer's" in result.stderr
+
+
 def test_a_pattern_that_matches_nothing_is_a_message():
     result = command("optimizer.no_decay_params=[nothing]", "output_dir=ours")
     assert result.exit_code == 1
@@ -325,3 +338,51 @@ def test_two_ranks_equal_one_process_and_resume():
     torchrun.append(f"--master-port={find_available_port()}")
     launch(*torchrun, *train, "resume_from_checkpoint=ranks/checkpoint-2", "output_dir=resumed")
     Run.read("resumed").assert_equals(Run.read("ranks"), tolerance=0)
+
+
+def sharded(stack):
+    """LLaMA-Factory's arguments. By default FSDP1 saves whole weights, and FSDP2 shards."""
+    if stack.startswith("fsdp"):
+        config = {"version": int(stack[-1]), "sync_module_states": False}
+        return {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
+    settings = task.zero(int(stack[-1]), stage3_gather_16bit_weights_on_model_save=True)
+    keys = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
+    file = Path(f"{stack}-{dist.get_rank()}.json")
+    file.write_text(json.dumps(settings | dict.fromkeys(keys, "auto")))
+    return {"deepspeed": str(file)}
+
+
+def reduce_scatter(output, input, op=dist.ReduceOp.SUM, *, real=dist.reduce_scatter_tensor, **keys):
+    """On torch 2.7.1, gloo gives the sum where FSDP2 asks for the mean."""
+    return real(output, input / 2 if op == dist.ReduceOp.AVG else input, **keys)
+
+
+def train_sharded(cases):
+    from tests.stacks import trainers
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    task.import_deepspeed()
+    for stack, words in cases.items():
+        words = [*words, "ddp_backend=gloo", "per_device_train_batch_size=2"]
+        words += [f"{key}={json.dumps(value)}" for key, value in sharded(stack).items()]
+        resume = f"resume_from_checkpoint={stack}/checkpoint-2"
+        for more in ([f"output_dir={stack}"], [f"output_dir={stack}-resumed", resume]):
+            with (
+                trainers.as_on_an_accelerator(),
+                mock.patch.object(dist, "destroy_process_group"),  # The next run needs it.
+                mock.patch.object(dist, "reduce_scatter_tensor", reduce_scatter),
+                mock.patch.dict(os.environ),
+            ):
+                result = command(*words, *more)
+            assert result.exit_code == 0, result.stderr
+            dist.barrier()
+
+
+def test_fsdp_and_deepspeed_equal_one_process_and_resume():
+    full, lora = ["muon.yaml"], ["muon.yaml", "finetuning_type=lora"]
+    cases = {"fsdp1": full, "fsdp2": full, "zero2": lora, "zero3": full}
+    alone = {"full": ours(*full, folder="full"), "lora": ours(*lora, folder="lora")}
+    world.run(2, train_sharded, cases)
+    for stack, words in cases.items():
+        Run.read(stack).assert_equals(alone["lora" if words is lora else "full"], tolerance=1e-5)
+        Run.read(f"{stack}-resumed").assert_equals(Run.read(stack), tolerance=0)
