@@ -179,8 +179,8 @@ def _routed(params: nn.Module | ParamsT, config: muon.MuonConfig) -> ParamsT:
         plans = make_plan(params, config, strict=False, include_frozen=True).params
         named = named_parameters(params)
         return [{"params": list(named.items()), "matrices": [plans[n].matrix for n in named]}]
-    if isinstance(params, Tensor) or not (items := list[Any](params)):
-        return params  # torch refuses both.
+    if isinstance(params, Tensor | set) or not (items := list[Any](params)):
+        return params  # torch refuses these, or warns of them.
     groups = items if isinstance(items[0], dict) else [{"params": items}]
     if zero := calling_zero():
         pairs = zip(groups, with_views(zero.param_groups), strict=True)
