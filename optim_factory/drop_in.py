@@ -48,8 +48,9 @@ class AdamW(RuleOptimizer):
             `ZeroRedundancyOptimizer` it is that optimizer's group by default.
         options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `max_consecutive_skips`,
             `skip_spikes`, `clip_scope`, `precision`, `state_dtype`, `cautious_weight_decay`,
-            `weight_average`, `track_stats`, `seed`, `unique_group_names`, `resume_settings` and
-            `resume_partial`, which mean what the config keys mean.
+            `weight_average`, `track_stats`, `seed`, `unique_group_names`, `resume_settings`,
+            `resume_partial`, `step_in_backward`, `offload_state` and `compile`, which mean what
+            the config keys mean.
     """
 
     rule_class = adamw.AdamW

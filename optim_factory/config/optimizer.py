@@ -130,9 +130,12 @@ class OptimizerConfig(Settings):
         choices=("auto", "int8"),
     )
     clip_scope: str = setting(
-        "global",
-        "Clip all gradients together, or a matrix rule's matrices and its other parameters apart.",
-        choices=("global", "algorithm"),
+        "auto",
+        "Which gradients share the norm that `max_grad_norm` limits: all of them (`global`), a "
+        "matrix rule's matrices apart from its other parameters (`algorithm`), or none, so that "
+        "each is clipped and skipped by itself (`parameter`). `auto` is `global`, or `parameter` "
+        "under `step_in_backward`.",
+        choices=("auto", "global", "algorithm", "parameter"),
     )
     skip_spikes: SkipSpikesConfig | None = setting(
         None, "Skip and count a step whose gradient norm is a spike."
@@ -156,6 +159,19 @@ class OptimizerConfig(Settings):
     resume_partial: bool = setting(
         False, "Load a checkpoint of other parameters. Those that it lacks start with fresh state."
     )
+    step_in_backward: bool = setting(
+        False,
+        "Update each parameter during the backward pass, as soon as its gradient is complete, and "
+        "free that gradient. It rules out gradient accumulation and a loss scaler.",
+    )
+    offload_state: bool = setting(
+        False,
+        "Keep the optimizer state in pinned host memory, and stream it through the accelerator at "
+        "each step. It does nothing for parameters on the CPU.",
+    )
+    compile: bool = setting(
+        False, "Run the update of a rule that has no fused kernel through `torch.compile`."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,6 +183,7 @@ class OptimizerConfig(Settings):
         if self.stack_order and not self.layer_decay:
             problem, fix = "only layer_decay reads it", "Set layer_decay, or remove this."
             raise ConfigError(problem, fix=fix, key="stack_order", value=self.stack_order)
+        self._check_clip_scope()
         self._derive_defaults()
         names = [group.name for group in self.lr_groups or ()]
         for index, name in enumerate(names):
@@ -180,6 +197,25 @@ class OptimizerConfig(Settings):
             with under(f"lr_groups[{index}]"):
                 self._check_group(group)
                 groups[index] = group.with_settings(self._checked_settings(group))
+
+    def _check_clip_scope(self) -> None:
+        """Refuses the keys that need the global gradient norm, where there is none to use."""
+        if self.step_in_backward and self.clip_scope not in ("auto", "parameter"):
+            raise ConfigError(
+                "step_in_backward updates each parameter before the other gradients exist, so they "
+                "cannot share a norm",
+                fix="Set clip_scope: parameter, or turn step_in_backward off.",
+                key="clip_scope",
+                value=self.clip_scope,
+            )
+        if self.skip_spikes and (self.step_in_backward or self.clip_scope == "parameter"):
+            cause = "step_in_backward" if self.step_in_backward else "clip_scope: parameter"
+            raise ConfigError(
+                f"it skips a whole step by the global gradient norm, and {cause} decides for each "
+                "parameter by itself",
+                fix=f"Remove skip_spikes or {cause}.",
+                key="skip_spikes",
+            )
 
     def _check_group(self, group: LRGroupConfig) -> None:
         """Refuses a key of `LRGroupConfig` that means nothing under this optimizer type."""

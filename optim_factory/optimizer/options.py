@@ -19,8 +19,11 @@ _UNSAVED = (
     "track_stats",
     "unique_group_names",
     "max_consecutive_skips",
+    "step_in_backward",
+    "offload_state",
+    "compile",
 )
-"""These leave the weights as they are, so they always follow the config."""
+"""These do not define the run's result, so after a load they always follow the config."""
 
 
 class OptionKeys(TypedDict, total=False):
@@ -40,6 +43,9 @@ class OptionKeys(TypedDict, total=False):
     track_stats: bool | int
     unique_group_names: bool
     resume_partial: bool
+    step_in_backward: bool
+    offload_state: bool
+    compile: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,18 +59,23 @@ class Options:
     seed: int = 42
     cautious_weight_decay: bool = False
     state_dtype: str = "auto"
-    clip_scope: str = "global"
+    clip_scope: str = "auto"
     skip_spikes: SkipSpikesConfig | None = None
     max_consecutive_skips: int | None = 50
     weight_average: WeightAverageConfig | None = None
     track_stats: bool | int = False
     unique_group_names: bool = False
     resume_partial: bool = False
+    step_in_backward: bool = False
+    offload_state: bool = False
+    compile: bool = False
 
     def __post_init__(self) -> None:
         keys = {key: value for key, value in vars(self).items() if key != "seed"}
         checked = OptimizerConfig(**keys)
         vars(self).update({key: getattr(checked, key) for key in keys})
+        if self.clip_scope == "auto":
+            vars(self)["clip_scope"] = "parameter" if self.step_in_backward else "global"
 
     @property
     def clips(self) -> bool:

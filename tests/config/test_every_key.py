@@ -98,6 +98,9 @@ OPTIMIZER_CASES = {
     "track_stats": case(True),
     "unique_group_names": case(True, no_decay_1d=True),
     "resume_partial": case(True),
+    "step_in_backward": case(True),
+    "offload_state": case(True),
+    "compile": case(True),
     "stack_order": case(["absent"], layer_decay=0.5),  # tests/plan has models with several.
     "width": case({"base": 1, "model": 4}),
     "width.base": case({"base": 2, "model": 4}, width={"base": 1, "model": 4}),
@@ -320,6 +323,8 @@ def outcome(key, section):
 def test_every_optimizer_key(name, monkeypatch):
     monkeypatch.delenv("OPTIM_KERNEL", raising=False)
     for key, without, given in pairs(OPTIMIZERS, name, OPTIMIZER_CASES):
+        if key in ("step_in_backward", "offload_state", "compile"):
+            continue  # They change memory and time, and tests/optimizer has a file for each.
         if key.endswith("fail_on_empty"):
             with pytest.raises(ConfigError, match="absent"):
                 outcome(key, without)

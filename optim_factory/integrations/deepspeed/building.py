@@ -121,8 +121,12 @@ def _refuse_unsupported_keys(config: OptimizerConfig, run: RuleRun, groups: list
     if run.progress.has_stages:
         problem = f"start_step and stop_step need {reason}"
         raise ConfigError(problem, fix=_FIX, key="optimizer.lr_groups")
-    for key in ("clip_scope", "skip_spikes", "track_stats", "weight_average"):
-        if getattr(run.options, key) != getattr(Options, key):
+    if run.options.offload_state:
+        problem = "DeepSpeed decides where the optimizer state lies"
+        fix = "Remove it, and set zero_optimization.offload_optimizer in DeepSpeed's config."
+        raise ConfigError(problem, fix=fix, key="optimizer.offload_state")
+    for key in ("step_in_backward", "clip_scope", "skip_spikes", "track_stats", "weight_average"):
+        if getattr(run.options, key) != getattr(Options(), key):
             raise ConfigError(f"needs {reason}", fix=_FIX, key=f"optimizer.{key}")
     if any(wants_int8(group, run.options) for group in groups):
         raise flat_refusal("DeepSpeed")
