@@ -136,6 +136,7 @@ def test_decay_groups_and_updates_equal_the_trainers(tmp_path, make, optim):
     [
         ("paged_adamw_8bit", "adamw", "int8"),
         ("paged_adamw_32bit", "adamw", "auto"),
+        ("paged_lion_8bit", "lion", "int8"),
         ("lion_8bit", "lion", "int8"),
         ("lion_32bit", "lion", "auto"),
     ],
@@ -143,6 +144,7 @@ def test_decay_groups_and_updates_equal_the_trainers(tmp_path, make, optim):
 def test_bitsandbytes_names_are_our_rules_with_the_trainers_betas(optim, rule, state):
     ours = load_config({"optim": optim, "adam_beta2": 0.5}).optimizer
     assert (ours.optimizer_type, ours.state_dtype, ours.betas) == (rule, state, (0.9, 0.5))
+    assert ours.offload_state == optim.startswith("paged")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -72,6 +72,13 @@ def test_muon():
     )
 
 
+@pytest.mark.filterwarnings("error")
+def test_adamw_swap_offloads_the_state():
+    keys = {"optimizer": "adamw_swap", "mem_fraction_static": 0.5, "adam_beta2": 0.95}
+    ours = load_config({"training": keys}).optimizer
+    assert (ours.optimizer_type, ours.offload_state, ours.betas) == ("adamw", True, (0.9, 0.95))
+
+
 def test_patterns_apply_and_an_unused_one_is_only_logged(caplog):
     scales = [{"match": "head", "scale": 4}, {"match": "absent"}]
     keys = {"lr": 0.5, "weight_decay": 0.1, "no_decay_modules": ["LayerNorm", "Absent"]}

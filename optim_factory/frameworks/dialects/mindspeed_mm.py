@@ -95,9 +95,13 @@ class MindSpeedMM(_Muon, Dialect):
         return bool(source.keys("training") & ({*cls.specs, *cls.companions} - _GENERIC_KEYS))
 
     def optimizer_keys(self) -> Keys:
-        is_muon = self.one_of("optimizer", ("adamw", "muon")) == "muon"
+        own: dict[str, Keys] = {
+            "adamw": {"fused": self.adam_fused},
+            "adamw_swap": {"offload_state": True},
+            "muon": self.muon(),
+        }
         keys = adamw((self.adam_beta1, self.adam_beta2), self.adam_eps)
-        keys |= self.muon() if is_muon else {"fused": self.adam_fused}
+        keys |= own[self.one_of("optimizer", own)]
         keys |= shared_keys(self.lr, self.weight_decay, self.clip_grad)
         scales = [asdict(rule) | {"fail_on_empty": False} for rule in self.lr_scaling_plan or ()]
         return keys | {

@@ -90,7 +90,8 @@ class Trainer(Dialect):
             "adafactor": {"scale_parameter": False, "relative_step": False, "eps": [1e-30, 1e-3]},
         }
         name = _RULES[theirs]
-        state = {"state_dtype": "int8"} if theirs.endswith("8bit") and name in own else {}
+        state: Keys = {"state_dtype": "int8"} if theirs.endswith("8bit") and name in own else {}
+        state |= {"offload_state": True} if theirs.startswith("paged_") else {}
         common = {"optimizer_type": name, "no_decay_norms_and_biases": True}
         return common | own.get(name, {}) | state
 
