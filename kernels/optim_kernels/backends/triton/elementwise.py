@@ -315,7 +315,7 @@ def _update_average(average, at, old, new):
     """Moves the average, if any, towards the new weight. At update 1 it starts from the old one."""
     target, share, is_first = average
     if target[1] != ABSENT:
-        s = load(target, at) + tl.where(is_first, old, 0.0)
+        s = tl.where(is_first, old, load(target, at))
         store(target, at, s + share * (new - s), 0)
 
 

@@ -34,6 +34,6 @@ INLINE EmaStep ema_step(Ema ema, const ParamShard *shard) {
 INLINE void move_weight(const Cursor *c, Floats old, Floats w, EmaStep ema) {
     write_weight(c, w);
     if (!c->shard.moments[AVERAGE].data) return;
-    Floats average = ema.first ? read_moment(c, AVERAGE) + old : read_moment(c, AVERAGE);
+    Floats average = ema.first ? old : read_moment(c, AVERAGE);
     write_moment(c, AVERAGE, scaled_sum(ema.gain, w - average, average));
 }
