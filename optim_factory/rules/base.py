@@ -131,12 +131,14 @@ class Rule:
     decoupled_decay: ClassVar[bool] = True
     added_keys: ClassVar[tuple[str, ...]] = ()
 
-    # These three are for built-in rules.
+    # These four are for built-in rules.
     average_key: ClassVar[str | None] = None
     """The config key with the decay of a weight average that the rule always keeps."""
     has_amsgrad: ClassVar[bool] = False
     uses_amsgrad = False
     """Whether the group that is being stepped asks for AMSGrad."""
+    allows_average = True
+    """False where the group that is being stepped has `weight_average: false`."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
