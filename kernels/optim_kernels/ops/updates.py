@@ -130,8 +130,10 @@ class Update(NamedTuple):
             yield
             return
         for p in views:  # The average starts at the first update, so it sees loaded weights.
-            if isinstance(p.step, Tensor) or p.step == 1:
-                p.moments[-1].add_(p.weight * (p.step == 1))
+            if isinstance(p.step, Tensor):
+                torch.where(p.step == 1, p.weight, p.moments[-1], out=p.moments[-1])
+            elif p.step == 1:
+                p.moments[-1].copy_(p.weight)
         yield
         for p in views:
             least = 9 / (10 + p.step) if self.ema_warmup else 0.0
