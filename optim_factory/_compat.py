@@ -411,6 +411,11 @@ class TrainerOverrides:
         raise NotImplementedError
 
 
+def wall_x_file(train_config: Any) -> dict[str, Any]:
+    """The whole file that wall-x loaded a config from, with the keys that its loader dropped."""
+    return dict(train_config._raw_yaml)
+
+
 def model_from_config(cls: Any, config: Any) -> Any:
     """A model of one of transformers' own classes. Only the `Auto` classes have a public way."""
     return cls._from_config(config)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory.config import OptimizerConfig, TrainHyperParams, blame
-from optim_factory.config.provenance import stated_keys
+from optim_factory.config.provenance import stated, stated_keys
 from optim_factory.errors import ConfigError
 from optim_factory.factory import build_optimizer, refuse_partial_depths, start_run
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
@@ -121,7 +121,8 @@ def _refuse_unsupported_keys(config: OptimizerConfig, run: RuleRun, groups: list
     if run.progress.has_stages:
         problem = f"start_step and stop_step need {reason}"
         raise ConfigError(problem, fix=_FIX, key="optimizer.lr_groups")
-    if run.options.offload_state:
+    # Where the key stands for a Trainer's `paged_*` optimizer, the user never wrote it.
+    if run.options.offload_state and not stated(config)["offload_state"].reading:
         problem = "DeepSpeed decides where the optimizer state lies"
         fix = "Remove it, and set zero_optimization.offload_optimizer in DeepSpeed's config."
         raise ConfigError(problem, fix=fix, key="optimizer.offload_state")

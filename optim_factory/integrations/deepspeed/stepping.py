@@ -58,8 +58,10 @@ class ViewStep:
             inner_groups.append(settings_of(group) | lists)
             self._views += views
 
-        # DeepSpeed has clipped the gradients already, and skips an overflow itself.
-        options = dataclasses.replace(run.options, max_grad_norm=0.0, skip_nonfinite=False)
+        # DeepSpeed has clipped the gradients already, skips an overflow, and places the state.
+        options = dataclasses.replace(
+            run.options, max_grad_norm=0.0, skip_nonfinite=False, offload_state=False
+        )
         replicated = tuple(view.param for view in self._views)
         inner = Run(run.rules, options, Wrapping(ranks, replicated=replicated, flat=tuple(flat)))
         self.optimizer = RuleOptimizer(inner_groups, inner, run.rules.main.config.learning_rate)

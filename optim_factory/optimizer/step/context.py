@@ -24,6 +24,8 @@ class StepContext(NamedTuple):
     """The names of the parameters that share memory with another."""
     meter: NormMeter | None
     """Set where `track_stats` measures this step."""
+    compiles: bool
+    """Whether rules without a fused kernel are compiled."""
 
     def measuring(self, shards: Iterable[ParamShard]) -> contextlib.AbstractContextManager[None]:
         """Surrounds the code that moves these weights."""

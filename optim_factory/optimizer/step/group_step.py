@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from optim_kernels.ops.columns import ABSENT, USABLE, Described
 from optim_kernels.ops.lists import pick, where_none, without
 from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View
-from optim_kernels.ops.shards import Shards, moments_by_place, transposed
+from optim_kernels.ops.shards import Shards, Tensors, moments_by_place, transposed
 from optim_kernels.ops.updates import Scalar, Update
 
 Shape = tuple[int, ...]
@@ -114,24 +114,26 @@ def group_steps(
         state_names = _state_names(rule, options)
         if update.fused:  # A fused rule has the same state for every shape.
             names = [state_names(()).moments] * len(indices)
-            moments = tuple(list(map(itemgetter(n), own)) for n in names[0]) if indices else ()
         else:
-            names = [state_names(table.params[i].shape).moments for i in indices]
-            moments = moments_by_place(map(pick, own, names))  # type: ignore[arg-type]
+            shapes = list(map(attrgetter("shape"), pick(table.params, indices)))
+            known = {shape: state_names(shape) for shape in set(shapes)}
+            names = list(map(attrgetter("moments"), map(known.__getitem__, shapes)))
         shards = Shards(
             pick(weights, indices),
             pick(grads, indices),
             list(map(itemgetter("step"), own)),
-            moments,
+            _moments(own, names),
             [s.get("remainder", s.get("master")) for s in own] if has_masters else None,
             pick(store.noises, indices) if store.noises else None,
             transposed(map(scales_of, own, names)) if store.has_int8 else (),
         )
         shards = _local_and_real(shards, table)
-        suspects: Iterable[int] = range(len(indices))
-        if update.fused:
-            shards, suspects = _screened(shards, device)
-        for i in suspects:
+        shards, suspects = _screened(shards, device)
+        for name in state_names(()).reduced if update.fused else ():
+            reduced = all_local(list(map(itemgetter(name), own)))
+            suspects = sorted({*suspects, *read(reduced, device).outside(USABLE)})
+        has_reduced = not update.fused and any(each.reduced for each in known.values())
+        for i in range(len(indices)) if has_reduced else suspects:
             info = table.params[indices[i]]
             _check(info, shards[i], own[i], state_names(info.shape).reduced)
         maximizes = bool(group.get("maximize")) and not hasattr(rule.config, "maximize")
@@ -158,6 +160,13 @@ def make_update(rule: Rule, group: Group, device: torch.device, options: Options
         fused,
         options.weight_average is None or options.weight_average.warmup,
     )
+
+
+def _moments(states: Sequence[State], names: Sequence[tuple[str, ...]]) -> tuple[Tensors, ...]:
+    """One list for each moment. It is fast where all parameters have the same moments."""
+    if names and names.count(names[0]) == len(names):
+        return tuple(list(map(itemgetter(name), states)) for name in names[0])
+    return moments_by_place(map(pick, states, names))  # type: ignore[arg-type]
 
 
 def _state_names(rule: Rule, options: Options) -> Callable[[Shape], StateNames]:

@@ -107,7 +107,8 @@ class Updater:
                 for step in prepared.steps:
                     step.decide(decisions[step.index])
                 _count_update(prepared.steps, table)
-                _run_paths(prepared, StepContext(table, state, prepared.aliased, meter))
+                compiles = self._run.options.compile
+                _run_paths(prepared, StepContext(table, state, prepared.aliased, meter, compiles))
         if meter:
             self.stats = meter.finish(update + 1, prepared.groups)
 
