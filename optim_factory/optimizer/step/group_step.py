@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -50,7 +51,8 @@ class GroupStep:
     Attributes:
         index: The group's position in `param_groups`.
         state_names: The names of the state of a parameter with the given shape.
-        indices: The parameters' positions in the table.
+        members: The positions in the table of the parameters, and of those that lack a gradient.
+        indices: The positions of those that have a gradient.
         shards: This rank's part of each parameter, with its gradient and its state.
         decision: The factor on the gradients and the skip flag. `decide` sets it.
     """
@@ -62,6 +64,7 @@ class GroupStep:
     update: Update
     state_names: Callable[[Shape], StateNames]
     maximizes: bool
+    members: Sequence[int]
     indices: Sequence[int]
     shards: Shards
     decision: StepDecision = StepDecision()  # noqa: RUF009
@@ -73,6 +76,17 @@ class GroupStep:
             minus = torch.full((), -1.0, dtype=torch.float32, device=self.device)
             scale = minus if scale is None else -scale
         self.decision = StepDecision(scale, skip)
+
+    def cut_by(self, decisions: Sequence[StepDecision]) -> Iterator[GroupStep]:
+        """One step for each run of parameters that share a decision. The table has one for each."""
+        first = place = 0
+        for _, run in groupby(self.members, lambda index: id(decisions[index])):
+            members = list(run)
+            first, place = place, bisect_right(self.indices, members[-1])
+            indices, shards = self.indices[first:place], self.shards.select(range(first, place))
+            step = replace(self, members=members, indices=indices, shards=shards)
+            step.decide(decisions[members[0]])
+            yield step
 
     def without_empty(self, table: ParamTable) -> GroupStep:
         """Leaves out the parameters of which this rank holds no element."""
@@ -139,7 +153,18 @@ def group_steps(
         maximizes = bool(group.get("maximize")) and not hasattr(rule.config, "maximize")
         backend = table.backend(device)
         found.append(
-            GroupStep(index, device, backend, rule, update, state_names, maximizes, indices, shards)
+            GroupStep(
+                index,
+                device,
+                backend,
+                rule,
+                update,
+                state_names,
+                maximizes,
+                members,
+                indices,
+                shards,
+            )
         )
     return found
 
