@@ -38,6 +38,12 @@ def stream_words(noise: Noise, step: Tensor, streams: int) -> Tensor:
     return _mix(_mix(_range(4 * step.int(), streams)) + _signed(noise.key))
 
 
+def batch_words(keys: Tensor, steps: Tensor, streams: int) -> Tensor:
+    """`stream_words` for vectors of keys and steps, with one row for each key."""
+    numbers = torch.arange(streams, dtype=torch.int32, device=steps.device)
+    return _mix(_mix(4 * steps.int()[:, None] + numbers) + keys.int()[:, None])
+
+
 def hashed_bits(noise: Noise, word: Tensor, count: int) -> Tensor:
     """The fused kernels' 16 bits for each of `count` elements."""
     return _shifted(_mix(_range(word + _signed(noise.offset), count)), 16)
@@ -56,6 +62,12 @@ def periodic_factors(noise: Noise, word: Tensor, count: int) -> Tensor:
     bias left is under 0.005 of a spacing, or 0.07 beside a power of two, and zero over an octave.
     """
     return _factors(word.device).index_select(0, periodic_bits(noise, word, count, _QUANTILES))
+
+
+@functools.cache
+def periodic_table(device: torch.device, count: int) -> Tensor:
+    """`periodic_bits` for a word of zero, long enough for `count` elements from any offset."""
+    return _row(device, 1 << 16)[:PERIOD].repeat(count // PERIOD + 2)
 
 
 @functools.cache

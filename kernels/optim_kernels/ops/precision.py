@@ -5,6 +5,7 @@ The C and Triton kernels round exactly as the functions here do.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from itertools import zip_longest
@@ -39,9 +40,12 @@ class Fp32View:
         self._moments: tuple[Tensor, ...] | None = None
         self._words: Tensor | None = None
         self._hidden_skip: Tensor | None = None
-        self.step: float | Tensor = (
-            float(shard.step) if shard.step.device.type == "cpu" else shard.step.to(self._dtype)
-        )
+
+    @functools.cached_property
+    def step(self) -> float | Tensor:
+        """Read on first use, so that code that does without it can be traced."""
+        step = self._shard.step
+        return float(step) if step.device.type == "cpu" else step.to(self._dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -198,6 +202,13 @@ def round_stochastically(value: Tensor, bits: Tensor, out: Tensor | None = None)
     # Adding the bits turns a GPU's NaN, 0x7FFFFFFF, into −0. This term restores the NaN, and is
     # too small to change any other value.
     return torch.add(rounded, _high_halves(value), alpha=2**-20, out=out)
+
+
+def round_stochastically_(value: Tensor, bits: Tensor) -> Tensor:
+    """`round_stochastically` in place, with a result in float32. A compiler can fuse this form."""
+    words = value.nan_to_num_(math.nan, math.inf, -math.inf).view(torch.int32)
+    words.add_(bits).bitwise_and_(-0x10000)
+    return value
 
 
 def round_with_jitter(value: Tensor, factors: Tensor, out: Tensor | None = None) -> Tensor:
