@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from optim_factory.config.settings import setting
 from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.base import MatrixRule, ParamView, StateSpec, register_rule
 from optim_factory.rules.muon import MuonConfig
+from optim_kernels.backends.normuon import normalize_outputs_
+from optim_kernels.ops import updates
+
+VARIANCES = "output_var"
 
 
 @register_optimizer_config("normuon")
@@ -30,7 +33,7 @@ class NorMuon(MatrixRule):
     config: NorMuonConfig
 
     def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
-        return {"momentum_buffer": StateSpec(), "output_var": StateSpec(("out",))}
+        return {"momentum_buffer": StateSpec(), VARIANCES: StateSpec(("out",))}
 
     def direction(self, p: ParamView) -> Tensor:
         momentum = self.config.momentum
@@ -40,11 +43,8 @@ class NorMuon(MatrixRule):
     def transform(
         self, x: Tensor, state: Mapping[str, Tensor], orthogonalize: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        o = orthogonalize(x)
-        squares = o.square().mean(-1, keepdim=True)
-        gains = 1 / (
-            state["output_var"].lerp_(squares, 1 - self.config.normuon_beta2).sqrt() + 1e-8
-        )
-        # ‖O‖² and ‖P‖², from the rows' mean squares.
-        before, after = (each.sum(-2, keepdim=True) for each in (squares, squares * gains**2))
-        return o.mul_(gains * (before / after.clamp_min(torch.finfo(o.dtype).tiny)).sqrt())
+        return normalize_outputs_(orthogonalize(x), state[VARIANCES], self.config.normuon_beta2)
+
+    def fused_update(self) -> updates.Muon:
+        """The matrix path adds the normalization to this kernel."""
+        return updates.Muon(self.config.momentum, self.config.nesterov)

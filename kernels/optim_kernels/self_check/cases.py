@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.newton_schulz.coefficients import resolve
 from optim_kernels.newton_schulz.iteration import NewtonSchulz
@@ -72,6 +73,9 @@ def cases() -> Iterator[Case]:
             step = functools.partial(_step, update, moments, int8)
             yield Case(title, kernels, functools.partial(step, False))
             yield Case(f"a skipped step of {title}", kernels, functools.partial(step, True), 0.0)
+    for skip in (False, True):
+        title = "a skipped normalization of NorMuon" if skip else "NorMuon's normalization"
+        yield Case(title, ("normalize_outputs",), functools.partial(_normalizations, skip), 1e-5)
     yield Case("stochastic rounding on torch's operators", ("rounding",), _roundings)
     yield Case("the symmetric product", ("symmetric",), _symmetric_products, 2e-3)
     suspects = "orthogonalize", "symmetric", "product", "float16"
@@ -222,6 +226,23 @@ def _quantized(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> 
     pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
     values, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
     return shard._replace(moments=(*values, *shard.moments[count:]), scales=tuple(scales))
+
+
+def _normalizations(skip: bool, backend: Backend) -> Results:
+    """Both layouts in each dtype, on matrices of more than one tile, with a matrix of zeros."""
+    sample, device, results = _sampler(), backend.device, {}
+    decision = StepDecision(skip=torch.full((), skip, device=device))
+    dtypes = torch.float32, torch.float16, torch.bfloat16
+    for dtype, inputs_first in itertools.product(dtypes, (False, True)):
+        batch, variance = sample(3, 70, 131), sample(3, 131 if inputs_first else 70).abs()
+        batch[1], variance[1] = 0, 0
+        variance, kind = variance.to(device), f"({dtype}, inputs first: {inputs_first})"
+        variances = OutputVariances(variance.split([2, 1]), 0.7, inputs_first)
+        update = backend.normalize_outputs(batch.to(device, dtype), variances, decision)
+        results[f"the variances {kind}"] = variance
+        if not skip:
+            results[f"the update {kind}"] = update
+    return results
 
 
 def _roundings(backend: Backend) -> Results:

@@ -28,6 +28,8 @@ from optim_factory.optimizer.step.matrix_plan import (
 )
 from optim_factory.optimizer.step.matrix_state import TransformState
 from optim_factory.rules.base import MatrixRule
+from optim_factory.rules.normuon import VARIANCES
+from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.newton_schulz.iteration import direction_dtype
 from optim_kernels.ops.lists import pick
 from optim_kernels.ops.shards import MatrixJobs, Shards
@@ -46,7 +48,7 @@ class _MatrixStep:
         self._rules = {step.index: step.rule for step in steps if isinstance(step.rule, MatrixRule)}
         self._shards = Shards.joined([step.shards for step in steps])
         self._updates = list(chain.from_iterable(s.shard_updates(context.table) for s in steps))
-        self._state = TransformState(plan.reduced_state, context.state, context.table.ranks)
+        self._state = TransformState(plan.reduced_state, context)
 
     def run(self) -> None:
         """While one round is transformed, the next is being gathered and the last scattered."""
@@ -71,9 +73,11 @@ class _MatrixStep:
     @record_function("optim_factory.muon")
     def _update_in_place(self) -> None:
         for key, local in self._plan.in_place:
+            variances = self._variances(key, local)
             for batch, jobs in self._batches(local):
                 if key.transform_group is None:
-                    self._backend.muon(jobs, key.rows, key.cols, key.ns, self._decision)
+                    own = variances and variances.select(batch)
+                    self._backend.muon(jobs, key.rows, key.cols, key.ns, self._decision, own)
                     continue
                 transform = functools.partial(self._transform, key, pick(local.blocks, batch))
                 self._backend.matrix_update(
@@ -118,10 +122,21 @@ class _MatrixStep:
         for batch in self._context.batches(jobs.shards, local.indices):
             yield batch, jobs.select(batch)
 
+    def _variances(self, key: BatchKey, local: LocalBlocks) -> OutputVariances | None:
+        if key.normuon_beta2 is None:
+            return None
+        tensors = self._state.of_local_blocks(VARIANCES, local.blocks, local.indices, local.cuts)
+        return OutputVariances(tensors, key.normuon_beta2, key.inputs_first)
+
     def _transform(self, key: BatchKey, blocks: Sequence[Block], x: Tensor) -> Tensor:
         """Newton-Schulz, or the rule's own `transform`, on a batch of whole matrices."""
         if key.transform_group is None:
-            return self._backend.orthogonalize(x, key.ns)
+            result = self._backend.orthogonalize(x, key.ns)
+            if key.normuon_beta2 is None:
+                return result
+            tensors = self._state.of_blocks(blocks)
+            variances = OutputVariances(tensors, key.normuon_beta2, key.inputs_first)
+            return self._backend.normalize_outputs(result, variances, self._decision)
 
         def orthogonalize(matrices: Tensor) -> Tensor:
             copy = matrices.new_empty(matrices.shape, dtype=x.dtype).copy_(matrices)
@@ -132,7 +147,7 @@ class _MatrixStep:
             # identity matrices, on which no decomposition raises, and its result is discarded.
             torch.where(skip, x.new_zeros(()), x, out=x).diagonal(dim1=-2, dim2=-1).add_(skip)
         rule, given = self._rules[key.transform_group], x.mT if key.inputs_first else x
-        with self._state.batched(blocks, x.dtype) as state:
+        with self._state.batched(blocks, x.dtype, self._decision) as state:
             result = rule.transform(given, state, orthogonalize)
         if result.shape != given.shape:
             raise ValueError(

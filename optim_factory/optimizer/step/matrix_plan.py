@@ -27,8 +27,10 @@ from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.specs import param_specs
 from optim_factory.optimizer.step.group_step import GroupStep
-from optim_factory.optimizer.step.matrix_state import ReducedState
-from optim_factory.rules.base import MatrixRule, Rule, fused_kernel
+from optim_factory.optimizer.step.matrix_state import ReducedState, StateLayout
+from optim_factory.rules.base import MatrixRule, Rule
+from optim_factory.rules.muon import Muon
+from optim_factory.rules.normuon import NorMuon
 from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.ops.lists import batched, pick
 from optim_kernels.ops.operands import ParamShard
@@ -48,11 +50,14 @@ class _GroupSettings(NamedTuple):
     update_scale: str
     matched_adamw_rms: float
     transform_group: int | None
+    normuon_beta2: float | None
 
     @classmethod
     def of(cls, step: GroupStep) -> _GroupSettings:
         config, group = step.rule.config, None if step.update.fused else step.index
-        return cls(newton_schulz_of(config), config.update_scale, config.matched_adamw_rms, group)
+        beta2 = float(config.normuon_beta2) if type(step.rule) is NorMuon else None
+        ns = newton_schulz_of(config)
+        return cls(ns, config.update_scale, config.matched_adamw_rms, group, beta2)
 
     def scale(self, block: Block) -> float:
         """The factor on a matrix's update: for AdamW's RMS, √(out/in), or √max(1, out/in)."""
@@ -69,7 +74,8 @@ class BatchKey(NamedTuple):
     cols: int
     ns: NewtonSchulz
     transform_group: int | None
-    """The group whose rule's `transform` runs. None for Muon, whose batches may mix groups."""
+    """The group whose rule's `transform` runs. None for Muon and NorMuon, which mix groups."""
+    normuon_beta2: float | None
     inputs_first: bool
 
 
@@ -151,7 +157,7 @@ class MatrixPlan(NamedTuple):
     """The parameters that have a gradient."""
     in_place: list[tuple[BatchKey, LocalBlocks]]
     rounds: list[RoundPlan]
-    reduced_state: list[ReducedState]
+    reduced_state: StateLayout
 
 
 class MatrixPlanner:
@@ -176,7 +182,7 @@ class MatrixPlanner:
                 run.view(info.name),
                 newton_schulz_of(rule.config),
                 info.layout,
-                bool(fused_kernel(rule)),
+                type(rule) is Muon,
             )
             for info, rule in params
         }
@@ -187,12 +193,12 @@ class MatrixPlanner:
             self._in_place += [task.block for task in exchange.resident if task.owner == ranks.rank]
             self._rounds = [(r, *routes(r, ranks, exchange.cap)) for r in exchange.rounds]
         moving = {task.block.name for round in exchange.rounds for task in round.tasks}
-        self._reduced_state = [
+        self._reduced_state = StateLayout(
             ReducedState(info, name, spec.reduced, info.name in moving)
             for info, rule in params
             for name, spec in param_specs(run, info, rule, int8=False).items()
             if spec.reduced is not None
-        ]
+        )
         self._stepped: dict[str, tuple[int, int, _GroupSettings]] = {}
         """By name: the position in the table, that among the step's shards, and the settings."""
         self._last: tuple[object, MatrixPlan] | None = None
@@ -257,9 +263,9 @@ class MatrixPlanner:
     ) -> Iterator[tuple[BatchKey, list[Block]]]:
         alike: dict[BatchKey, list[Block]] = defaultdict(list)
         for block in (block for block in blocks if block.name in self._stepped):
-            _, _, (ns, _, _, group) = self._stepped[block.name]
-            inputs_first = block.inputs_first and group is not None
-            alike[BatchKey(block.rows, block.cols, ns, group, inputs_first)].append(block)
+            _, _, (ns, _, _, group, beta2) = self._stepped[block.name]
+            inputs_first = block.inputs_first and not (group is beta2 is None)
+            alike[BatchKey(block.rows, block.cols, ns, group, beta2, inputs_first)].append(block)
         for key, same in alike.items():
             limit = muon_bytes if key.transform_group is None else self._backend.batch_bytes
             for batch in batched(same, lambda block: 4 * block.numel, limit):

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optim_factory._compat import local
+from optim_factory._compat import all_local, local
 from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
-from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.distributed.regions import Region
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import State
-from optim_kernels.ops.operands import StepDecision
+from optim_factory.optimizer.step.context import StepContext
+from optim_kernels.backends.normuon import joined
+from optim_kernels.ops.lists import pick
+from optim_kernels.ops.operands import Index, StepDecision
 
 
 class ReducedState(NamedTuple):
@@ -51,60 +56,107 @@ class ReducedState(NamedTuple):
         return is_first_part and self.info.is_first_replica(rank)
 
 
-class TransformState:
-    """Copies of the state for one step. It is small, so one all-reduce each way moves it all."""
+class StateLayout:
+    """Where the state of each block lies. A plan keeps it, so that no step works that out again."""
 
-    def __init__(
-        self,
-        tensors: Sequence[ReducedState],
-        state: Mapping[Tensor, State],
-        ranks: RankGroup | None,
-    ) -> None:
-        self._ranks = ranks
-        self._tensors = [each for each in tensors if each.name in state[each.info.param]]
-        self._stored = [local(state[each.info.param][each.name]) for each in self._tensors]
-        self._by_param: dict[str, list[int]] = {}
-        self._before, self._after = [], []
-        for i, (each, stored) in enumerate(zip(self._tensors, self._stored, strict=True)):
-            self._by_param.setdefault(each.info.name, []).append(i)
-            self._after.append(stored.new_zeros(boxes.extents(each.box)))
-            self._before.append(torch.zeros_like(self._after[-1]) if each.travels else stored)
-            if each.travels and ranks and each.is_first_holder(ranks.rank):
-                regions.put(self._before[-1], each.held, stored)
-        self._share(self._before)
+    def __init__(self, tensors: Iterable[ReducedState]) -> None:
+        self._by_param: dict[str, list[ReducedState]] = defaultdict(list)
+        self._parts: dict[Block, list[tuple[ReducedState, Index]]] = {}
+        self.travelling: list[ReducedState] = []
+        for each in tensors:
+            self._by_param[each.info.name].append(each)
+            self.travelling += [each] * each.travels
+
+    def parts(self, block: Block) -> list[tuple[ReducedState, Index]]:
+        """Each state tensor of the block's parameter, with the index of the block's part in it."""
+        if block not in self._parts:
+            self._parts[block] = [
+                (each, boxes.slices(boxes.collapsed(block.box, each.dims), each.box))
+                for each in self._by_param[block.name]
+            ]
+        return self._parts[block]
+
+
+class TransformState:
+    """The state for one step. It is small, so one all-reduce each way moves all that travels."""
+
+    def __init__(self, layout: StateLayout, context: StepContext) -> None:
+        self._layout, self._context, self._ranks = layout, context, context.table.ranks
+        self._travelling = [
+            each for each in layout.travelling if each.name in context.state[each.info.param]
+        ]
+        before, self._after = [], {}
+        for each in self._travelling:
+            before.append(self._stored(each).new_zeros(boxes.extents(each.box)))
+            self._after[each.info.name, each.name] = torch.zeros_like(before[-1])
+            if self._ranks and each.is_first_holder(self._ranks.rank):
+                regions.put(before[-1], each.held, self._stored(each))
+        self._before = dict(zip(self._after, self._totals(before), strict=True))
 
     @contextmanager
-    def batched(self, blocks: Sequence[Block], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    def batched(
+        self, blocks: Sequence[Block], dtype: torch.dtype, decision: StepDecision
+    ) -> Iterator[dict[str, Tensor]]:
         """By name, the state of these matrices: (count, out or 1, in or 1), to change in place."""
-        parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        parts: dict[str, list[Tensor]] = defaultdict(list)
         for block in blocks:
-            for i in self._by_param.get(block.name, ()):
-                each = self._tensors[i]
-                index = boxes.slices(boxes.collapsed(block.box, each.dims), each.box)
-                before, after = (
-                    side[i][index].movedim(block.out_dim, int(block.stacked))
-                    for side in (self._before, self._after)
+            for each, index in self._layout.parts(block):
+                if each.name in self._context.state[each.info.param]:
+                    part = self._part(each, index)
+                    parts[each.name].append(part.movedim(block.out_dim, int(block.stacked)))
+        count, stacked = sum(block.count for block in blocks), blocks[0].stacked
+        with ExitStack() as stack:
+            yield {
+                name: stack.enter_context(joined(own, dtype, decision)).view(
+                    count, own[0].shape[stacked], -1
                 )
-                shape = block.count, before.shape[block.stacked], -1
-                parts.setdefault(each.name, []).append((before.reshape(shape).to(dtype), after))
-        batches = {name: torch.cat([before for before, _ in each]) for name, each in parts.items()}
-        yield batches
-        for name, pairs in parts.items():
-            results = batches[name].split([len(before) for before, _ in pairs])
-            for result, (_, after) in zip(results, pairs, strict=True):
-                after.copy_(result.view(after.shape))
+                for name, own in parts.items()
+            }
+
+    def of_blocks(self, blocks: Sequence[Block]) -> list[Tensor]:
+        """Each block's part of its parameter's only state, to change in place."""
+        return [self._part(*self._layout.parts(block)[0]) for block in blocks]
+
+    def of_local_blocks(
+        self, name: str, blocks: Sequence[Block], indices: Sequence[int], cuts: Iterable[int]
+    ) -> list[Tensor]:
+        """`of_blocks`, with no Python call for a block that is a whole shard.
+
+        Args:
+            name: The name of the state.
+            blocks: Blocks that this rank holds.
+            indices: The position of each block's parameter in the table.
+            cuts: The positions in `blocks` of those that are only a part of their shard.
+        """
+        if self._travelling:
+            return self.of_blocks(blocks)
+        tensors = list(map(itemgetter(name), pick(self._states, indices)))
+        if self._context.table.has_dtensors:
+            tensors = all_local(tensors)
+        for entry in cuts:
+            ((_, index),) = self._layout.parts(blocks[entry])
+            tensors[entry] = tensors[entry][index]
+        return tensors
 
     def store(self, stepped: Collection[str], decision: StepDecision) -> None:
         """Takes the owners' results for the parameters that were stepped."""
-        self._share(self._after)
-        for each, stored, after in zip(self._tensors, self._stored, self._after, strict=True):
+        results = self._totals(list(self._after.values()))
+        for each, result in zip(self._travelling, results, strict=True):
             if each.info.name in stepped:
-                decision.write(stored, regions.take(after, each.held) if each.travels else after)
+                decision.write(self._stored(each), regions.take(result, each.held))
 
-    def _share(self, side: list[Tensor]) -> None:
+    @functools.cached_property
+    def _states(self) -> list[State]:
+        return self._context.table.states(self._context.state)
+
+    def _stored(self, each: ReducedState) -> Tensor:
+        return local(self._context.state[each.info.param][each.name])
+
+    def _part(self, each: ReducedState, index: Index) -> Tensor:
+        if (key := (each.info.name, each.name)) not in self._after:
+            return self._stored(each)[index]
+        return self._after[key][index].copy_(self._before[key][index])
+
+    def _totals(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         """Each element is zero on all ranks but one, so the sum is exact."""
-        travelling = [i for i, each in enumerate(self._tensors) if each.travels]
-        if travelling and self._ranks:
-            totals = self._ranks.totals([side[i] for i in travelling])
-            for i, total in zip(travelling, totals, strict=True):
-                side[i] = total
+        return self._ranks.totals(tensors) if tensors and self._ranks else tensors

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -18,6 +19,7 @@ from optim_kernels.backends.cpu import tables
 from optim_kernels.backends.cpu.batches import Batch, BatchRunner
 from optim_kernels.backends.cpu.library import open_library, widest_instruction_set
 from optim_kernels.backends.cpu.tables import doubles
+from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.backends.portable.backend import Backend, suits_amx
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast
 from optim_kernels.ops.columns import repeated
@@ -126,6 +128,7 @@ class CpuBackend(Backend):
         cols: int,
         ns: NewtonSchulz,
         decision: StepDecision,
+        variances: OutputVariances | None = None,
     ) -> None:
         if decision.skip or not jobs:
             return
@@ -135,19 +138,22 @@ class CpuBackend(Backend):
         fuses = _is_plain_muon(jobs) and not shards.scales and self._iterates(ns, rows, cols)
         table = tables.shard_table(shards, averages) if fuses else None
         if table is None or any(size % (rows * cols) for size in set(table.sizes)):
-            super().muon(jobs, rows, cols, ns, decision)
+            super().muon(jobs, rows, cols, ns, decision, variances)
             return
         if table.taken:
             fused = jobs.select(table.taken)
             places = _places(pick(table.sizes, table.taken), rows * cols)
             rules = _muon_rules(fused, decision)
             arrays = ctypes.addressof(table.rows), rules.buffer_info()[0], places.buffer_info()[0]
-            self._run_batch(Batch(len(places) // 2, rows, cols, None, *arrays), ns)
+            batch = Batch(len(places) // 2, rows, cols, None, *arrays)
+            with self._normalizing(batch, variances and variances.select(table.taken)):
+                self._run_batch(batch, ns)
             increment_version(fused.shards.weights)
             self._count("muon_direction", len(fused))
             self._count("muon_descend", len(fused))
         if table.left:
-            super().muon(jobs.select(table.left), rows, cols, ns, decision)
+            others = variances and variances.select(table.left)
+            super().muon(jobs.select(table.left), rows, cols, ns, decision, others)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
@@ -190,6 +196,32 @@ class CpuBackend(Backend):
         self._run_batch(Batch(count, rows, cols, batch.data_ptr()), ns)
         increment_version(batch)
         return batch.to(self.ns_dtype(ns, rows, cols))
+
+    def normalize_outputs(
+        self, batch: Tensor, variances: OutputVariances, decision: StepDecision
+    ) -> Tensor:
+        if decision.skip or batch.dtype == torch.float64:
+            return super().normalize_outputs(batch, variances, decision)
+        batch = batch.float().contiguous()
+        if not tables.is_float32(batch):
+            return super().normalize_outputs(batch, variances, decision)
+        described = Batch(*batch.shape, batch.data_ptr())
+        with self._normalizing(described, variances):
+            self._runner.run_without_iterating(described, 2 * self.batch_bytes)
+        return batch
+
+    @contextmanager
+    def _normalizing(self, batch: Batch, variances: OutputVariances | None) -> Iterator[None]:
+        """Surrounds the run of a batch, and adds NorMuon's normalization to it if there is one."""
+        if variances is None:
+            yield
+            return
+        shape = batch.count, batch.rows, batch.cols
+        with variances.addresses(shape, self.device, StepDecision()) as addresses:
+            batch.variances = addresses.buffer_info()[0]
+            batch.beta2, batch.inputs_first = variances.beta2, variances.inputs_first
+            yield
+        self._count("normalize_outputs", batch.count)
 
     def _iterates(self, ns: NewtonSchulz, rows: int, cols: int) -> bool:
         """Whether the native Newton-Schulz takes such a matrix."""

@@ -18,6 +18,7 @@ from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast, multipl
 # Threads that share a matrix wait for each other after each product. These are the multiply-adds
 # for each thread from which sharing is a gain, and from which the waiting is negligible.
 _SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
+_WORK_OF_A_PASS = 64  # The multiply-adds that take as long as moving one element through memory.
 
 
 class Batch(ctypes.Structure):
@@ -37,6 +38,9 @@ class Batch(ctypes.Structure):
         ("worker_floats", c_int64),
         ("fast", c_void_p),
         ("bfloat16", c_bool),
+        ("variances", c_void_p),
+        ("beta2", c_double),
+        ("inputs_first", c_bool),
     )
 
 
@@ -64,14 +68,21 @@ class BatchRunner:
         """Uses up to `budget` bytes of scratch memory, or more if a single matrix needs it."""
         steps = _steps(runs(ns, batch.rows, batch.cols, dtype))
         batch.step_count, batch.steps = len(ns.coefficients), ctypes.addressof(steps)
-        threads = torch.get_num_threads()
         floats = self._native.scratch_floats(batch.rows, batch.cols)
         batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
         if is_fast(ns, batch.rows, batch.cols):
             side = min(batch.rows, batch.cols)
             batch.fast = ctypes.addressof(_fast(spike_count(side)))
             floats += self._native.scratch_floats(side, spike_count(side))
-        work = multiply_adds(ns, batch.rows, batch.cols, dtype)
+        self._launch(batch, floats, multiply_adds(ns, batch.rows, batch.cols, dtype), budget)
+
+    def run_without_iterating(self, batch: Batch, budget: int) -> None:
+        """Only NorMuon's normalization, which thus gives the bits that it has after `run`."""
+        floats = self._native.scratch_floats(batch.rows, batch.cols)
+        self._launch(batch, floats, _WORK_OF_A_PASS * batch.rows * batch.cols, budget)
+
+    def _launch(self, batch: Batch, floats: int, work: int, budget: int) -> None:
+        threads = torch.get_num_threads()
         workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
         scratch = self._scratch(floats * workers, budget)
         batch.scratch, batch.worker_floats = scratch.data_ptr(), floats

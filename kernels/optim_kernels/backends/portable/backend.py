@@ -5,7 +5,6 @@ A faster back end subclasses `Backend`, and calls `super()` for what its kernels
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from optim_kernels import _compat
 from optim_kernels.backends.devices import cuda_allows_tf32
+from optim_kernels.backends.normuon import OutputVariances, joined, normalize_outputs_
 from optim_kernels.backends.portable import adam as torch_adam
 from optim_kernels.backends.portable import lamb, torch_ops
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype, newton_schulz
@@ -118,9 +118,17 @@ class Backend:
         cols: int,
         ns: NewtonSchulz,
         decision: StepDecision,
+        variances: OutputVariances | None = None,
     ) -> None:
-        """A whole Muon update. In row-major order, each shard is some rows × cols matrices."""
-        transform = functools.partial(self.orthogonalize, ns=ns)
+        """A whole update of Muon, or with `variances` of NorMuon.
+
+        In row-major order, each shard is some rows × cols matrices.
+        """
+
+        def transform(batch: Tensor) -> Tensor:
+            batch = self.orthogonalize(batch, ns)
+            return self.normalize_outputs(batch, variances, decision) if variances else batch
+
         self.matrix_update(jobs, rows, cols, direction_dtype(ns), transform, decision)
 
     def matrix_update(
@@ -183,6 +191,17 @@ class Backend:
         self.ran["orthogonalize", kernel] += len(batch)
         dtype = self.ns_dtype(ns, *batch.shape[1:])
         return self._iterate(normalized(batch, dtype), ns)
+
+    def normalize_outputs(
+        self, batch: Tensor, variances: OutputVariances, decision: StepDecision
+    ) -> Tensor:
+        """NorMuon's update, in at least float32, from an orthogonalized batch; overwrites it."""
+        self.ran["normalize_outputs", "portable"] += len(batch)
+        batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
+        by_output = batch.mT if variances.inputs_first else batch
+        with joined(variances.tensors, batch.dtype, decision) as variance:
+            normalize_outputs_(by_output, variance.view(len(batch), -1, 1), variances.beta2)
+        return batch
 
     def _iterate(self, unit: Tensor, ns: NewtonSchulz) -> Tensor:
         if unit.dtype == torch.float32 and self._narrows_float32():

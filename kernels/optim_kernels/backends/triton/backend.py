@@ -15,9 +15,10 @@ from torch.autograd.graph import increment_version
 
 from optim_kernels.backends.addresses import Addresses
 from optim_kernels.backends.metadata import read
+from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.triton import elementwise, symmetric, tilings
-from optim_kernels.backends.triton.rows import Located, Table, tables
+from optim_kernels.backends.triton import elementwise, normuon, symmetric, tilings
+from optim_kernels.backends.triton.rows import Located, Table, tables, upload
 from optim_kernels.backends.triton.table import WARPS
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype
 from optim_kernels.newton_schulz.products import normalized
@@ -151,13 +152,18 @@ class TritonBackend(Backend):
         cols: int,
         ns: NewtonSchulz,
         decision: StepDecision,
+        variances: OutputVariances | None = None,
     ) -> None:
         if "orthogonalize" in self.failed or direction_dtype(ns) != torch.float32:
-            super().muon(jobs, rows, cols, ns, decision)
+            super().muon(jobs, rows, cols, ns, decision, variances)
             return
         jobs = MatrixJobs.of(jobs)
         unit = self._normalized(self._directions(jobs, rows, cols, torch.float32, decision), ns)
-        self.muon_descend(jobs, jobs.shards.views_of(self._iterate(unit, ns)), decision)
+        updates = self._iterate(unit, ns)
+        del unit
+        if variances:
+            updates = self.normalize_outputs(updates, variances, decision)
+        self.muon_descend(jobs, jobs.shards.views_of(updates), decision)
 
     def muon_direction(
         self, jobs: Sequence[MatrixJob], outs: Sequence[Tensor | None], decision: StepDecision
@@ -249,6 +255,19 @@ class TritonBackend(Backend):
         if "orthogonalize" in self.failed or read([batch], self.device).found != {FLOAT32}:
             return super().orthogonalize(batch, ns)
         return self._iterate(self._normalized(batch, ns), ns)
+
+    def normalize_outputs(
+        self, batch: Tensor, variances: OutputVariances, decision: StepDecision
+    ) -> Tensor:
+        if "normalize_outputs" in self.failed or read([batch], self.device).outside(FLOATS):
+            return super().normalize_outputs(batch, variances, decision)
+        self.ran["normalize_outputs", self.name] += len(batch)
+        settings = variances.beta2, variances.inputs_first, self._decision(decision)[0]
+        with (
+            torch.cuda.device(self.device),
+            variances.addresses(batch.shape, self.device, decision) as addresses,
+        ):
+            return normuon.normalize_outputs(batch, upload(addresses, self.device), *settings)
 
     def _normalized(self, batch: Tensor, ns: NewtonSchulz) -> Tensor:
         self.ran["orthogonalize", self.name] += len(batch)

@@ -107,7 +107,7 @@ def tables(
         firsts = array("q", accumulate([-(-size // span) for size in pick(sizes, own)], initial=0))
         programs = firsts.pop()
         cells[:: 1 + len(fields)] = firsts
-        yield Table(_upload(cells, device), len(own), programs, aligned)
+        yield Table(upload(cells, device), len(own), programs, aligned)
 
 
 def _formats(column: Column, rounds: array[int] | None) -> array[int]:
@@ -146,7 +146,7 @@ def _low_bits(values: array[int], mask: int) -> int:
     )
 
 
-def _upload(cells: array[int], device: torch.device) -> Tensor:
+def upload(cells: array[int], device: torch.device) -> Tensor:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "The triton back end cannot be captured in a CUDA graph, whose replays would read "

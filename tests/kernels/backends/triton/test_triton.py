@@ -49,6 +49,7 @@ def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capabil
     kernels = {n for n, f in members if getattr(f, "do_not_specialize", None)} - {"lamb_totals"}
     takes_int8 = ["adam", "lion", "muon_direction"]
     expected = [*kernels, *takes_int8] * 2 + ["lamb_totals"] + ["_lower_triangle"] * 3
+    expected += ["advance_variances", "scale_outputs"] * 2
     assert sorted(b.name for b in builds) == sorted(expected)
     for build in builds:
         ptx = build.asm["ptx"]
@@ -67,7 +68,7 @@ def test_no_step_needs_a_build_that_the_self_check_has_not_run(device):
     from optim_kernels.backends.triton.backend import TritonBackend
 
     def train():
-        for rule in ("muon", "ema_adamw", "adam", "sgd", "adagrad", "lion", "lamb"):
+        for rule in ("muon", "normuon", "ema_adamw", "adam", "sgd", "adagrad", "lion", "lamb"):
             for dtype, precision in ((torch.float32, "native"), (torch.bfloat16, "master")):
                 sides = [(256, 512), (512, 256), (256, 256), (1, 17), (3, 1), (16, 16)]
                 model = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in sides).to(dtype)

@@ -22,13 +22,27 @@ typedef struct {
     const ParamShard *shards;
     const Muon *rules;
     const int64_t (*places)[2];  // Each matrix's shard, and its first element there.
-    int64_t step_count;
+    int64_t step_count;          // With 0, only NorMuon's normalization runs.
     const Step *steps;
     float *scratch;
     int64_t worker_floats;  // Of `scratch`.
     const Fast *fast;       // If given, in the place of `steps`.
     bool bfloat16;
+    float *const *variances;  // If given, each matrix's, for NorMuon's normalization.
+    double beta2;
+    bool inputs_first;
 } Batch;
+
+static void run_iteration(int threads, const Batch *batch, Workspace *w, float *scratch, float scale) {
+    if (batch->fast) {
+        Workspace thin = lay_out(scratch + w->floats, w->r.rows, batch->fast->spikes);
+        iterate_fast(threads, w, thin, batch->fast, scale);
+    } else if (batch->bfloat16) {
+        iterate_bfloat16(threads, *w, batch->steps, batch->step_count, scale);
+    } else {
+        iterate(threads, w, batch->steps, batch->step_count, scale);
+    }
+}
 
 static void orthogonalize_one(int threads, const Batch *batch, int64_t index, float *scratch) {
     Workspace w = lay_out(scratch, batch->rows, batch->cols);
@@ -41,14 +55,11 @@ static void orthogonalize_one(int threads, const Batch *batch, int64_t index, fl
         matrix.rule = batch->rules + batch->places[index][0];
         matrix.begin = batch->places[index][1];
     }
-    float scale = normalizer(w.x, pack(threads, matrix, w.x, w.next));
-    if (batch->fast) {
-        Workspace thin = lay_out(scratch + w.floats, w.r.rows, batch->fast->spikes);
-        iterate_fast(threads, &w, thin, batch->fast, scale);
-    } else if (batch->bfloat16) {
-        iterate_bfloat16(threads, w, batch->steps, batch->step_count, scale);
-    } else {
-        iterate(threads, &w, batch->steps, batch->step_count, scale);
+    double norm = pack(threads, matrix, w.x, w.next);
+    if (batch->step_count) run_iteration(threads, batch, &w, scratch, normalizer(w.x, norm));
+    if (batch->variances) {
+        matrix.inputs_first = batch->inputs_first, matrix.gains = w.next.data;
+        output_gains(threads, w.x, matrix, batch->variances[index], batch->beta2, w.next.data);
     }
     unpack(threads, w.x, matrix);
 }

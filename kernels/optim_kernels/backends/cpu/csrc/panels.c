@@ -46,9 +46,9 @@ static void exchange_with_matrix(const Matrix *m, Tile tile, bool packing) {
     }
 }
 
-// One square of vectors, of which `rows` × `cols` lie inside the tile.
-INLINE void exchange_block(float *packed, float *plain, int64_t stride, int rows, int cols,
-                           bool transposed, bool packing) {
+// One square of vectors, of which `rows` × `cols` lie inside the tile. `gains` are the square's own.
+INLINE void exchange_block(const Matrix *m, float *packed, float *plain, int64_t stride, int rows,
+                           int cols, const float *gains, bool packing) {
     Floats block[LANES];
     UNROLL for (int i = 0; i < LANES; i++) {
         if (packing)
@@ -56,7 +56,12 @@ INLINE void exchange_block(float *packed, float *plain, int64_t stride, int rows
         else
             block[i] = load(packed + i * LANES, LANES);
     }
-    if (transposed) transpose(block);
+    if (m->transposed) transpose(block);
+    if (gains && m->inputs_first) {
+        UNROLL for (int i = 0; i < LANES; i++) block[i] *= load(gains, LANES);
+    } else if (gains) {
+        UNROLL for (int i = 0; i < LANES; i++) block[i] *= gains[i];
+    }
     UNROLL for (int i = 0; i < LANES; i++) {
         if (packing)
             store(packed + i * LANES, block[i], LANES);
@@ -66,7 +71,8 @@ INLINE void exchange_block(float *packed, float *plain, int64_t stride, int rows
 }
 
 INLINE void exchange_with_panels(const Transfer *t, Tile tile, bool packing) {
-    bool transposed = t->matrix.transposed;
+    const Matrix m = t->matrix;
+    bool transposed = m.transposed;
     for (int64_t row = 0; row < tile.rows; row += LANES) {
         for (int64_t col = 0; col < tile.cols; col += LANES) {
             float *plain = tile.data + row * tile.cols + col;
@@ -75,10 +81,12 @@ INLINE void exchange_with_panels(const Transfer *t, Tile tile, bool packing) {
             int64_t ahead = 2 * (transposed ? LANES * LANES : t->panels.stride);
             for (int i = 0; i < LANES * LANES; i += LINE_FLOATS) prefetch(packed, 4 * (ahead + i));
             int rows = min(LANES, tile.rows - row), cols = min(LANES, tile.cols - col);
+            int64_t output = m.inputs_first ? tile.left + col : tile.top + row;
+            const float *gains = m.gains && !packing ? m.gains + output : NULL;
             if (cols == LANES)
-                exchange_block(packed, plain, tile.cols, rows, LANES, transposed, packing);
+                exchange_block(&m, packed, plain, tile.cols, rows, LANES, gains, packing);
             else
-                exchange_block(packed, plain, tile.cols, rows, cols, transposed, packing);
+                exchange_block(&m, packed, plain, tile.cols, rows, cols, gains, packing);
         }
     }
 }

@@ -41,11 +41,17 @@ typedef struct {
     float *data;
     const ParamShard *shard;
     const Muon *rule;
+    bool inputs_first;   // Whether its outputs are its columns, and not its rows.
+    const float *gains;  // Optional: `unpack` multiplies each output by its gain.
 } Matrix;
 
 // Returns the Frobenius norm. `spare`, as large as `to`, is overwritten.
 double pack(int threads, Matrix from, Panels to, Panels spare);
 void unpack(int threads, Panels from, Matrix to);
+
+// Advances NorMuon's `variances`. `gains` gets one factor for each output, in whole vectors.
+void output_gains(int threads, Panels x, Matrix matrix, float *variances, double beta2,
+                  float *gains);
 
 // out = alpha·ab + beta·addend. `out` may be `addend`, but neither `a` nor `b`.
 typedef struct {
