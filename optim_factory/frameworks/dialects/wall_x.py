@@ -13,6 +13,7 @@ from typing import Any
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import Entry, Reading
+from optim_factory.config.settings import default_of
 from optim_factory.config.tree import Document, KeyPath, children, lookup
 from optim_factory.config.values import coerce, is_none, under
 from optim_factory.errors import ConfigError, folded, logger
@@ -49,6 +50,24 @@ def marked(document: Document, dialect: str) -> Document:
         return document
     origins = {k: at._replace(is_wall_x=dialect != "native") for k, at in document.origins.items()}
     return dataclasses.replace(document, origins=origins)
+
+
+def as_written(config: Any, written: Any) -> Any:
+    """One of wall-x's config objects as data, with the keys of the file that its loader dropped.
+
+    `written` is the same part of that file. A value that the program has assigned since then wins.
+    """
+    if isinstance(config, list) and all(map(dataclasses.is_dataclass, config)):
+        by_name = {children(group).get("name"): group for group in children(written).values()}
+        return [as_written(group, by_name.get(group.name)) for group in config]
+    if not dataclasses.is_dataclass(config):
+        return config
+    keys = dict(children(written))
+    for field in dataclasses.fields(config):
+        name, value = field.name, getattr(config, field.name)
+        if name in keys or name in SECTIONS or name.endswith("_type") or value != default_of(field):
+            keys[name] = as_written(value, keys.get(name))
+    return keys
 
 
 def _has_its_sections(data: dict[str, Any]) -> bool:
