@@ -1,5 +1,6 @@
 """One config and one call build an optimizer and its schedule. Only these names are public."""
 
+from optim_factory.checkpoint.average import averaged_weights
 from optim_factory.config import (
     LRGroupConfig,
     LRScaleConfig,
@@ -93,6 +94,7 @@ __all__ = [
     "StepSchedulerConfig",
     "TrainHyperParams",
     "WarmupStableDecaySchedulerConfig",
+    "averaged_weights",
     "build_optimizer",
     "build_scheduler",
     "explain",

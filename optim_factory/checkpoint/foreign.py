@@ -20,7 +20,14 @@ from optim_factory.checkpoint.contents import Record, SavedGroup
 from optim_factory.checkpoint.settings import ResumedSettings
 from optim_factory.checkpoint.template import as_template, unpack_groups
 from optim_factory.errors import CheckpointError, changed_settings, listed
-from optim_factory.optimizer.params.groups import LIVE_RECORD, RECORD, settings_of, write_settings
+from optim_factory.optimizer.params.groups import (
+    LIVE_RECORD,
+    RECORD,
+    allows_average,
+    settings_of,
+    without_ignored,
+    write_settings,
+)
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.progress import WHOLE_RUN
 from optim_factory.optimizer.run import AnyRun
@@ -94,10 +101,14 @@ def prepare(
     if not (run.options.resume_partial or is_reconfigured):
         for group, (place, theirs) in zip(live, parts, strict=True):
             saved_keys = recorded.groups[place].get("state_keys", ())
-            unused = () if run.options.weight_average else (AVERAGE, AVERAGE_COUNT)
+            is_averaged = run.options.weight_average and allows_average(group)
+            unused = () if is_averaged else (AVERAGE, AVERAGE_COUNT)
             _refuse_lost_state(packed["state"], theirs, group, {*saved_keys} - {*unused})
     settings.report()
-    groups = [{**group, "lr": copy.deepcopy(group["lr"])} for _, group in parts]
+    groups = [without_ignored(theirs, ours) for (_, theirs), ours in zip(parts, live, strict=True)]
+    for group in groups:
+        group["lr"] = copy.deepcopy(group["lr"])
+        group.pop("weight_average", None)  # The resumed settings have it only where it holds.
     write_settings(groups, [each.settings for each in settings.groups])
     return groups, settings, recorded
 

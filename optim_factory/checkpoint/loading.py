@@ -18,7 +18,7 @@ from optim_factory.checkpoint.settings import ResumedSettings
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.errors import CheckpointError, as_lines, changed_settings, listed, logger
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.params.groups import settings_of
+from optim_factory.optimizer.params.groups import allows_average, settings_of
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.parameters import Parameters
 from optim_factory.optimizer.params.table import Group
@@ -157,6 +157,7 @@ def _checked_states(saved: Saved, live: Live, settings: ResumedSettings) -> dict
         states[info.name] = param.state
         if saved.is_loose:
             own = {"step", *param_specs(resumed, info, rule, wants_int8(group, resumed.options))}
+            own -= set() if _had_average(saved, param, rule) else {AVERAGE}
             states[info.name] = {name: t for name, t in param.state.items() if name in own}
     _refuse(problems)
     return states
@@ -178,7 +179,7 @@ def _misfits(
     specs = _as_stored(param, info, rule, wrote)
     old_rule = wrote.rules.of({**group, "amsgrad": False, **param.group.settings})
     expected = specs.keys() & _as_stored(param, info, old_rule, wrote).keys()
-    if not saved.record.options.get("weight_average") and own_average_decay(old_rule) is None:
+    if not _had_average(saved, param, old_rule):
         expected -= {AVERAGE}
     if missing := sorted({"step", *expected} - state.keys()):
         yield f"its state lacks {', '.join(missing)}"
@@ -195,6 +196,11 @@ def _misfits(
             yield f"its {name} is {tensor.dtype}, not {spec.dtype}"
         elif spec and is_dtensor(tensor) and not is_own_shard(tensor, info.param, spec):
             yield f"its {name} is not this rank's shard; use torch.distributed.checkpoint"
+
+
+def _had_average(saved: Saved, param: SavedParam, rule: Rule) -> bool:
+    is_kept = saved.record.options.get("weight_average") or own_average_decay(rule) is not None
+    return bool(is_kept) and allows_average(param.group.settings)
 
 
 def _as_stored(param: SavedParam, info: ParamInfo, rule: Rule, wrote: RuleRun) -> Specs:

@@ -43,6 +43,7 @@ def pickled_run(run: AnyRun, groups: Sequence[Group]) -> dict[str, Any]:
         "views": {name: dataclasses.astuple(view) for name, view in run.views.items()},
         "calls": list(map(run.edits.call_of, groups)),
         "must_rebase": run.must_rebase,
+        "average_decays": run.average_decays,
     }
     return {RECORD: stored}
 
@@ -65,6 +66,7 @@ def unpickled_run(
         stored["start"] and RunStart(**stored["start"]),
         {name: MatrixView(*view) for name, view in stored["views"].items()},
         must_rebase=stored["must_rebase"],
+        average_decays=dict(stored.get("average_decays", {})),
     )
     run.planner.schedules = stored["schedules"]
     run.edits.restore(state["param_groups"], stored["calls"])

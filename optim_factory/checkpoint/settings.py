@@ -14,7 +14,11 @@ from optim_factory.checkpoint.precedence import Difference
 from optim_factory.errors import CheckpointError, changed_settings
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.edits import cycled_keys
-from optim_factory.optimizer.params.groups import comparable_settings, write_settings
+from optim_factory.optimizer.params.groups import (
+    comparable_settings,
+    without_ignored,
+    write_settings,
+)
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.params.torch_keys import SWITCHES
 from optim_factory.optimizer.run import AnyRun
@@ -87,7 +91,7 @@ class ResumedSettings:
         return options
 
     def _resume_group(self, label: str, ours: Group, group: SavedGroup) -> ResumedGroup:
-        theirs = _with_switches(group.settings, ours)
+        theirs = _with_switches(without_ignored(group.settings, ours), ours)
         now, saved = comparable_settings(_with_switches(ours, theirs)), comparable_settings(theirs)
         configured = as_json(saved) | (group.configured or {})
         taken = self.precedence.taken(now, configured)
@@ -118,5 +122,5 @@ def _is_scheduled(key: str, saved: object, now: object, moving: set[str]) -> boo
 
 def _with_switches(theirs: Group, ours: Group) -> Group:
     """A group that lacks one of these keys had it off, or inherited it."""
-    absent = {**dict.fromkeys(SWITCHES, False), "state_dtype": None}
+    absent = {**dict.fromkeys(SWITCHES, False), "state_dtype": None, "weight_average": None}
     return {key: value for key, value in absent.items() if key in ours} | theirs

@@ -24,6 +24,7 @@ from optim_factory.optimizer.params.edits import GroupEdits
 from optim_factory.optimizer.params.parameters import Parameters
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.run import AnyRun, RuleRun
+from optim_factory.optimizer.state.average import AveragedWeights
 from optim_factory.optimizer.state.specs import average_decay
 from optim_factory.optimizer.state.store import StateStore
 from optim_factory.optimizer.step.stats import read_stats
@@ -166,6 +167,10 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         if average_decay(run.rules.main, run.options) is None:
             raise AttributeError("No average of the weights is kept. Set `weight_average`.")
         return functools.partial(self._state.average.swapped_in, self, run.planner.model)
+
+    @property
+    def optim_factory_average(self) -> AveragedWeights:
+        return self._state.average
 
     def stats(self) -> dict[str, Any]:
         """The norms of the last update that `track_stats` measured; empty before the first.

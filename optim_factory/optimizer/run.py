@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from optim_factory.distributed.wrapping import Wrapping
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.edits import GroupEdits
-from optim_factory.optimizer.params.groups import GroupRules
+from optim_factory.optimizer.params.groups import GroupRules, refuse_run_keys
 from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.params.table import Backends, Group
 from optim_factory.optimizer.progress import Progress
@@ -34,6 +34,8 @@ class Run(Generic[Rules]):
         views: By parameter name, how a matrix rule reads it as matrices.
         must_rebase: Whether a load has changed the groups or their learning rates since the last
             update. torch's schedulers keep lists of those.
+        average_decays: By the name of an lr group, the value that a ramp gives
+            `weight_average.decay` now. It is in no parameter group, so it adds no checkpoint key.
     """
 
     rules: Rules
@@ -45,6 +47,7 @@ class Run(Generic[Rules]):
     views: dict[str, MatrixView] = field(default_factory=dict)
     edits: GroupEdits = field(default_factory=GroupEdits)
     must_rebase: bool = False
+    average_decays: dict[str, float] = field(default_factory=dict)
     backends: Backends = field(init=False)
 
     def __post_init__(self) -> None:
@@ -59,6 +62,10 @@ class Run(Generic[Rules]):
         """Whether a parameter group takes part in this update."""
         return self.progress.is_training(self.planner.lr_group_of(group))
 
+    def ramped_decay(self, group: Group) -> float | None:
+        """The decay of a parameter group's weight average, if a ramp moves it."""
+        return self.average_decays.get(self.planner.lr_group_of(group))
+
     def follow_edits(self, groups: list[Group]) -> None:
         """Completes what callbacks and torch's schedulers have written into the groups."""
         if isinstance(self.rules, GroupRules):
@@ -66,6 +73,8 @@ class Run(Generic[Rules]):
 
     def begin_update(self, optimizer: Optimizer) -> None:
         """Called in each `step()`, after the closure and before any group's settings are read."""
+        for group in optimizer.param_groups:
+            refuse_run_keys(group, self.options, optimizer.defaults)
         if self.must_rebase:  # Not at the load, since the scheduler's own load may follow it.
             rebase_schedulers(optimizer)
             self.must_rebase = False

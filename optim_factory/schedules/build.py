@@ -18,7 +18,7 @@ from optim_factory.optimizer.run import AnyRun, lr_group_names, run_of
 from optim_factory.optimizer.run_start import RunStart
 from optim_factory.registry import SCHEDULERS
 from optim_factory.schedules.lr_scheduler import Scheduler
-from optim_factory.schedules.ramp_checks import check_ramps, check_rule_ramps
+from optim_factory.schedules.ramp_checks import check_average_ramps, check_ramps, check_rule_ramps
 from optim_factory.schedules.reduce_on_plateau import PlateauScheduler, PlateauSchedulerConfig
 from optim_factory.schedules.run_schedule import GroupSchedule, RunSchedule
 from optim_factory.schedules.saved_state import details_of
@@ -81,6 +81,7 @@ def build_schedule(hyperparams: TrainHyperParams, num_training_steps: int) -> Ru
         groups = {group.name: GroupSchedule.of(group, rate) for group in config.lr_groups or []}
         section = _with_total_steps(hyperparams.scheduler, num_training_steps)
         schedule, normalized = RunSchedule(section, rate, groups), normalize(config)
+        check_average_ramps(schedule, config.weight_average)
         if normalized.rule or isinstance(config, MatrixKeys):
             check_rule_ramps(schedule, normalized.rule_config, normalized.group_keys)
     return schedule

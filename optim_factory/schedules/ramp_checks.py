@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.normalize import normalize
+from optim_factory.config.optimizer import WeightAverageConfig
 from optim_factory.config.provenance import chosen_keys
 from optim_factory.config.values import field_types
 from optim_factory.errors import ConfigError, did_you_mean
@@ -20,7 +21,7 @@ from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.run import lr_group_names, run_of
 from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.plan.matching import report
-from optim_factory.schedules.ramps import Followers, with_value
+from optim_factory.schedules.ramps import AVERAGE_DECAY, Followers, with_value
 from optim_factory.schedules.run_schedule import Ramp, RunSchedule
 
 _NOT_SETTINGS = ("lr", "initial_lr", "params", "param_names")
@@ -32,7 +33,9 @@ def check_ramps(
     """Against an optimizer. Someone else's has no limits but its class's and those in `config`."""
     if not any(schedule.all_ramps()):
         return
-    if (run := run_of(optimizer)) and run.rules:
+    run = run_of(optimizer)
+    check_average_ramps(schedule, run.options.weight_average if run else None)
+    if run and run.rules:
         check_rule_ramps(schedule, run.rules.main.config, {key: key for key in run.rules.keys})
         return
     settings = {key: value for group in optimizer.param_groups for key, value in group.items()}
@@ -44,7 +47,7 @@ def check_ramps(
             dataclasses.replace(config, **{key: value})
         _ask_torch(optimizer, key, value)
 
-    for _, ramp in schedule.all_ramps():
+    for ramp in _of_group_keys(schedule):
         _check(ramp, settings, check_value)
         is_rmsprop = isinstance(innermost(optimizer), torch.optim.RMSprop)
         if is_rmsprop and ramp.key == "momentum" and not ramp.values[0] and any(ramp.values):
@@ -61,8 +64,30 @@ def check_rule_ramps(
 ) -> None:
     """Against the config of a rule. `fields` maps each key of a parameter group to the config's."""
     settings = {key: getattr(config, field) for key, field in fields.items()}
-    for _, ramp in schedule.all_ramps():
+    for ramp in _of_group_keys(schedule):
         _check(ramp, settings, lambda key, new: dataclasses.replace(config, **{fields[key]: new}))
+
+
+def check_average_ramps(schedule: RunSchedule, average: WeightAverageConfig | None) -> None:
+    for ramp in (ramp for _, ramp in schedule.all_ramps() if ramp.name == AVERAGE_DECAY):
+        if average is None:
+            raise ConfigError(
+                "the optimizer was built without weight_average",
+                fix="Set optimizer.weight_average, or remove the ramp. Under ema_adamw, the key to "
+                "ramp is ema_decay.",
+                key=ramp.config_key,
+            )
+        for value in ramp.values:
+            try:
+                WeightAverageConfig(decay=value)
+            except ConfigError as error:
+                raise ConfigError(
+                    error.problem, fix=error.fix, key=ramp.config_key, value=value
+                ) from None
+
+
+def _of_group_keys(schedule: RunSchedule) -> Iterator[Ramp]:
+    return (ramp for _, ramp in schedule.all_ramps() if ramp.name != AVERAGE_DECAY)
 
 
 def check_followed(optimizer: Optimizer, schedule: RunSchedule, followers: Followers) -> None:
@@ -108,7 +133,7 @@ def _check(
     ramp: Ramp, settings: Mapping[str, Any], check_value: Callable[[str, Any], object]
 ) -> None:
     if ramp.name not in (names := list(_numeric_names(settings))):
-        hint = did_you_mean(ramp.name, names)
+        hint = did_you_mean(ramp.name, [*names, AVERAGE_DECAY])
         fix = f"{hint} A ramp can move {', '.join(names) or 'none of its keys'}."
         problem = "the optimizer's groups have no number of this name"
         raise ConfigError(problem, fix=fix.strip(), key=ramp.config_key)

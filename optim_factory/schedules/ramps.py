@@ -9,12 +9,16 @@ from typing import Any
 from torch.optim import Optimizer
 
 from optim_factory.errors import ConfigError
+from optim_factory.optimizer.params.groups import allows_average
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.run import lr_group_names, run_of
 from optim_factory.plan import ParamPlan
+from optim_factory.plan.records import BASE_GROUP
 from optim_factory.schedules.run_schedule import Ramp, RunSchedule
 
 DECAY = "weight_decay"
+AVERAGE_DECAY = "weight_average.decay"
+"""The one ramp whose value goes to the `Run`, since no parameter group has that setting."""
 
 Followers = list[dict[str, bool]]
 """For each parameter group, whether it follows the ramps of each key."""
@@ -65,23 +69,38 @@ class RampWriter:
         self._resumed = resumed
         """The arguments of `resume`, while they await a load that regroups the parameters."""
         self._mixed_group: str | None = None
+        self._average_decays: dict[str, float] = {}
 
     def pickled(self) -> tuple[Any, ...]:
         return [(each.group, each.follows, each.unramped) for each in self._notes], self._resumed
 
     def write(self, schedule: RunSchedule, t: int) -> None:
-        if t < 0 or not any(schedule.all_ramps()):
+        if t < 0:
+            return
+        self._write_average_decays(schedule, t)
+        if not any(schedule.all_ramps()):
             return
         self.decide(schedule)
         for notes, name in zip(self._notes, lr_group_names(self._optimizer), strict=True):
             plan = next(self._plans(notes.group), None)
             # A key that the lr group sets is moved only by that group's own ramps.
             own_keys, decay_scale = (dict(plan.settings), plan.decay_scale) if plan else ({}, 1.0)
-            for ramp in schedule.ramps(name).values():
+            for ramp in (r for r in schedule.ramps(name).values() if r.name != AVERAGE_DECAY):
                 is_open = ramp.key not in own_keys or ramp.name in schedule.own_ramps(name)
                 if is_open and notes.follows.get(ramp.key) and ramp.key in notes.group:
                     value = ramp.at(t) * (decay_scale if ramp.key == DECAY else 1)
                     notes.write(ramp.name, round(value) if self._is_integer(ramp) else value)
+
+    def _write_average_decays(self, schedule: RunSchedule, t: int) -> None:
+        """It first takes back its own values, since a load may have removed the ramp."""
+        if self._run:
+            for name in self._average_decays:
+                self._run.average_decays.pop(name, None)
+            ramps = {
+                g: schedule.ramps(g).get(AVERAGE_DECAY) for g in (BASE_GROUP, *schedule.groups)
+            }
+            self._average_decays = {name: ramp.at(t) for name, ramp in ramps.items() if ramp}
+            self._run.average_decays |= self._average_decays
 
     def followers(self) -> Followers:
         self._match_groups()
@@ -124,7 +143,10 @@ class RampWriter:
         self._mixed_group = None
         undecided: dict[str, list[_Notes]] = {}
         for notes, name in zip(self._notes, lr_group_names(self._optimizer), strict=True):
-            for key in {ramp.key for ramp in schedule.ramps(name).values()} - notes.follows.keys():
+            ramps = schedule.ramps(name)
+            if average := ramps.get(AVERAGE_DECAY):
+                notes.follows[average.key] = allows_average(notes.group)
+            for key in {ramp.key for ramp in ramps.values()} - notes.follows.keys():
                 is_own = any(ramp.key == key for ramp in schedule.own_ramps(name).values())
                 is_free = key in notes.group and self._is_free(notes.group, key, is_own)
                 if is_free and not is_own:

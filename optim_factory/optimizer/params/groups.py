@@ -28,6 +28,9 @@ LIVE_RECORD = '{"format": 1}'
 
 _NOT_SETTINGS = ("norm_group", "matrices", "params", "param_names", "name", RECORD)
 _SCHEDULE_KEYS = {"start_step": 0, "stop_step": None, "scheduler": None}
+_SHARED_OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"state_dtype"}
+_RUN_KEYS = frozenset({*_SCHEDULE_KEYS, *_SHARED_OPTIONS} - {"weight_average"})
+"""The config keys that would do nothing in a parameter group."""
 
 
 class GroupRules:
@@ -49,7 +52,9 @@ class GroupRules:
             object.__setattr__(config, key, group[key])
         is_fallback = self.fallback and group["algorithm"] != self.main.name
         rule = self.fallback if self.fallback and is_fallback else type(self.main)
-        return make_rule(rule, config, amsgrad=bool(group.get("amsgrad")))
+        made = make_rule(rule, config, amsgrad=bool(group.get("amsgrad")))
+        made.allows_average = allows_average(group)
+        return made
 
     def of_each(self, groups: Iterable[Group]) -> list[Rule]:
         """The rules of a step. Anyone may have edited the groups, so their keys are checked."""
@@ -161,26 +166,49 @@ def with_views(groups: Sequence[Group], beside: Sequence[Group] = ()) -> list[Gr
     return completed
 
 
-def refuse_run_keys(given: Group, options: Options, own_keys: Collection[str]) -> None:
-    """Refuses config keys that would do nothing in a group. `own_keys` are those that it reads."""
-    given = {key: value for key, value in given.items() if key not in own_keys}
-    for key in (key for key, unset in _SCHEDULE_KEYS.items() if given.get(key, unset) != unset):
-        raise ConfigError(
-            "only an entry of lr_groups has it, and a parameter group would ignore it",
-            fix="Give these parameters an entry in the config's lr_groups, with fail_on_empty: "
-            "false if they are frozen at the build.",
-            key=key,
-            value=given[key],
-        )
-    if "learning_rate" in given and "lr" not in given:
+def allows_average(group: Mapping[str, Any]) -> bool:
+    """Whether a group's weights are averaged, where the optimizer keeps an average."""
+    return group.get("weight_average") is not False
+
+
+def refuse_run_keys(group: Group, options: Options, own_keys: Collection[str]) -> None:
+    """Refuses config keys that would do nothing in a group. `own_keys` are those that it reads.
+
+    It checks a group when it is added, and again before each update.
+    """
+    if "learning_rate" in group and "lr" not in group and "learning_rate" not in own_keys:
         raise ConfigError("a parameter group calls it lr", fix="Rename it.", key="learning_rate")
-    _refuse_changes(given, {k: v for k, v in vars(options).items() if k != "state_dtype"})
+    average = group.get("weight_average")
+    is_switch = average is None or average is False or (average is True and options.weight_average)
+    if not is_switch:
+        _refuse_changes(group, {"weight_average": options.weight_average})
+    for key in sorted(_RUN_KEYS.intersection(group).difference(own_keys)):
+        if key not in _SCHEDULE_KEYS:
+            _refuse_changes(group, {key: getattr(options, key)})
+        elif group[key] != _SCHEDULE_KEYS[key]:
+            raise ConfigError(
+                "only an entry of lr_groups has it, and a parameter group would ignore it",
+                fix="Remove it from the group. Give these parameters an entry in the config's "
+                "lr_groups, with fail_on_empty: false if they are frozen at the build.",
+                key=key,
+                value=group[key],
+            )
+
+
+def without_ignored(saved: Group, live: Group) -> Group:
+    """A saved group without the config keys that its run ignored, and that a step would refuse."""
+    ignored = _RUN_KEYS.difference(live)
+    return {key: value for key, value in saved.items() if key not in ignored}
 
 
 def _refuse_changes(group: Group, shared: Mapping[str, Any]) -> None:
     if keys := [key for key, value in shared.items() if group.get(key, value) != value]:
-        fix = "Set it in the config, or as an argument of the optimizer."
-        raise ConfigError("holds for the whole optimizer", fix=fix, key=min(keys))
+        raise ConfigError(
+            "holds for the whole optimizer, and a parameter group would ignore it",
+            fix="Remove it from the group. Set it in the config, or as an argument of the "
+            "optimizer.",
+            key=min(keys),
+        )
 
 
 def settings_of(group: Group) -> Group:

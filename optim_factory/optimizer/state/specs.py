@@ -56,9 +56,13 @@ def scales_spec(shape: tuple[int, ...]) -> TensorSpec:
     return TensorSpec(torch.bfloat16, scales_shape(shape), is_scales=True)
 
 
-def average_decay(rule: Rule, options: Options) -> float | None:
-    """None where no average of the weights is kept."""
-    return options.weight_average.decay if options.weight_average else own_average_decay(rule)
+def average_decay(rule: Rule, options: Options, ramped: float | None = None) -> float | None:
+    """None where no average of the weights is kept. `ramped` is `Run.ramped_decay`."""
+    if not rule.allows_average:
+        return None
+    if options.weight_average is None:
+        return own_average_decay(rule)
+    return options.weight_average.decay if ramped is None else ramped
 
 
 def declared_state(rule: Rule, shape: tuple[int, ...], options: Options) -> Mapping[str, StateSpec]:

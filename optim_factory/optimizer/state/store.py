@@ -18,7 +18,7 @@ from optim_factory.optimizer.params.parameters import Parameters
 from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state import int8, tensors
-from optim_factory.optimizer.state.average import AveragedWeights
+from optim_factory.optimizer.state.average import AveragedWeights, start_average
 from optim_factory.optimizer.state.blank import BlankTensor, blank_like, is_blank, is_zero
 from optim_factory.optimizer.state.specs import AVERAGE, Specs, State, param_specs, wants_int8
 from optim_factory.rules.base import MatrixRule, Rule
@@ -42,7 +42,7 @@ class StateStore:
         self.noises: list[Noise | None] | None = None
         self._int8: dict[str, bool] = {}
         """By name. Only a step or a load follows a group's new `state_dtype`, never a save."""
-        self._state_dtypes: list[str | None] = []
+        self._state_keys: list[object] = []
         self._snapshots: list[weakref.ref[State]] = []
 
     @property
@@ -86,7 +86,7 @@ class StateStore:
     def before_step(self, groups: Sequence[Group]) -> ParamTable:
         """The current table, with state for all of it. Nearly always nothing has changed."""
         table = self._params.table
-        if self._state_dtypes != [group.get("state_dtype") for group in groups]:
+        if self._state_keys != _state_keys(groups):
             self._int8, table = {}, None
         if table is None or not table.matches(groups):
             table = self.lay_out(groups)
@@ -164,7 +164,7 @@ class StateStore:
     ) -> Iterator[tuple[ParamInfo, Specs]]:
         run, rules = self._run, list(map(self._run.rules.of, groups))
         if not self._int8:
-            self._state_dtypes = [group.get("state_dtype") for group in groups]
+            self._state_keys = _state_keys(groups)
         for info in table.params:
             wanted = wants_int8(groups[info.group], run.options)
             yield (
@@ -221,12 +221,20 @@ class StateStore:
                 f"Parameter {info.name!r} changed its shape during training. "
                 "Build the optimizer after the model is final."
             )
-        return tensors.make_state(info, specs, old)
+        state = tensors.make_state(info, specs, old)
+        if "step" in old and AVERAGE in specs.keys() - old.keys():
+            start_average(state[AVERAGE], info.param)
+        return state
 
     def _needs_state(self, info: ParamInfo) -> bool:
         """`model.parameters()` may hold a frozen backbone; a plan holds only what is to train."""
         is_planned = self._run.planner.config is not None
         return not is_frozen(info.param) or (is_planned and can_train(info.param))
+
+
+def _state_keys(groups: Sequence[Group]) -> list[object]:
+    """The groups' keys that decide which state they have."""
+    return [(group.get("state_dtype"), group.get("weight_average")) for group in groups]
 
 
 def _tensors(state: State) -> list[tuple[str, Tensor]]:

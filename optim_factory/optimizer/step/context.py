@@ -47,7 +47,8 @@ class StepContext(NamedTuple):
         for run in in_turn(range(len(shards)), self.aliased, lambda i: params[indices[i]].name):
             batches: Iterable[Sequence[int]] = [run]
             if self.meter and limit:
-                batches = batched(run, lambda i: 4 * shards.weights[i].numel(), limit)
+                most = min(limit, 4 * self.meter.limit)
+                batches = batched(run, lambda i: 4 * shards.weights[i].numel(), most)
             for batch in batches:
                 with self.measuring(map(shards.__getitem__, batch)):
                     yield batch

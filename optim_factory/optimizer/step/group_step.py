@@ -18,6 +18,7 @@ from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.param import NARROW, ParamInfo
 from optim_factory.optimizer.params.storage import check_state
 from optim_factory.optimizer.params.table import Group, ParamTable, real
+from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.int8 import scales_of
 from optim_factory.optimizer.state.specs import State, average_decay, declared_state
 from optim_factory.optimizer.state.store import StateStore
@@ -117,15 +118,15 @@ def group_steps(
     rules: Sequence[Rule],
     grads: Sequence[Any],
     store: StateStore,
-    options: Options,
+    run: RuleRun,
 ) -> list[GroupStep]:
     """Collects and checks the tensors of every group. Missing state raises a KeyError."""
     weights, states, absent = table.weights(), table.states(store.held), where_none(grads)
     has_masters, found = not table.dtypes.isdisjoint(NARROW), []
     for (index, device), members in table.by_group.items():
         rule, group, indices = rules[index], groups[index], without(members, absent)
-        update, own = make_update(rule, group, device, options), pick(states, indices)
-        state_names = _state_names(rule, options)
+        update = make_update(rule, group, device, run.options, run.ramped_decay(group))
+        state_names, own = _state_names(rule, run.options), pick(states, indices)
         if update.fused:  # A fused rule has the same state for every shape.
             names = [state_names(()).moments] * len(indices)
         else:
@@ -169,7 +170,13 @@ def group_steps(
     return found
 
 
-def make_update(rule: Rule, group: Group, device: torch.device, options: Options) -> Update:
+def make_update(
+    rule: Rule,
+    group: Group,
+    device: torch.device,
+    options: Options,
+    ramped_decay: float | None = None,
+) -> Update:
     """A group's rule and settings, as the kernels take them."""
     fused, lr = fused_kernel(rule), group["lr"]
     # Reading a learning rate that is on an accelerator would wait for that device.
@@ -181,7 +188,7 @@ def make_update(rule: Rule, group: Group, device: torch.device, options: Options
         lr,
         group.get("weight_decay", 0.0) if rule.decoupled_decay else 0.0,
         options.cautious_weight_decay,
-        average_decay(rule, options),
+        average_decay(rule, options, ramped_decay),
         fused,
         options.weight_average is None or options.weight_average.warmup,
     )

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from optim_factory._compat import local
 from optim_factory.optimizer.params.table import Group, ParamTable, real
+from optim_kernels.ops.chunks import cut
 from optim_kernels.ops.operands import ParamShard
 from optim_kernels.ops.precision import join_master
 
 NORMS = ("grad_norm", "update_norm", "weight_norm")
+_SHARE, _LEAST = 32, 1 << 14
+"""A measured step copies 1/32 of the weights at a time, but no fewer than this many elements."""
 
 
 class Stats(NamedTuple):
@@ -49,6 +52,9 @@ class NormMeter:
     """Measures an update from a copy of the old weights, so the same kernels run as without it.
 
     Only `measuring` needs the `state`.
+
+    Attributes:
+        limit: The most elements to measure at once, unless one tensor has more.
     """
 
     def __init__(
@@ -59,6 +65,7 @@ class NormMeter:
         state: Mapping[Tensor, Mapping[str, Tensor]] | None = None,
     ) -> None:
         self._table = table
+        self.limit = max(_LEAST, sum(local(info.param).numel() for info in table.params) // _SHARE)
         self._squares = torch.zeros(len(table.params), 3, dtype=table.wide, device=table.home)
         # A shard has no name, but every part of a parameter carries the same `step` tensor.
         held = (state[info.param] for info in table.params) if state else ()
@@ -71,15 +78,31 @@ class NormMeter:
 
     @contextlib.contextmanager
     def measuring(self, shards: Iterable[ParamShard]) -> Iterator[None]:
-        copies = [(shard, _weight(shard).clone()) for shard in shards]
+        copies = [
+            (s, s.weight.clone(), None if s.master is None else s.master.clone()) for s in shards
+        ]
         yield
-        for shard, before in copies:
-            self.add_update(self._rows[id(shard.step)], before, _weight(shard))
+        for shard, weight, master in copies:
+            self.add_update(
+                self._rows[id(shard.step)], weight, shard.weight, (master, shard.master)
+            )
 
-    def add_update(self, row: int, before: Tensor, after: Tensor) -> None:
-        """Overwrites `before`."""
-        wide = torch.promote_types(before.dtype, torch.float32)
-        self._add(row, "update_norm", before.to(wide).sub_(after))
+    def add_update(
+        self,
+        row: int,
+        before: Tensor,
+        after: Tensor,
+        masters: Sequence[Tensor | None] = (None, None),
+    ) -> None:
+        """It works in chunks, and may overwrite `before`. `masters` go with the two weights."""
+        limit = min(self.limit, self._table.backend(after.device).chunk_elements)
+        for index in cut(after.shape, limit, after.ndim - 1) if after.numel() > limit else [()]:
+            old, new = (
+                weight[index] if master is None else join_master(weight[index], master[index])
+                for weight, master in zip((before, after), masters, strict=True)
+            )
+            wide = torch.promote_types(old.dtype, torch.float32)
+            self._add(row, "update_norm", old.to(wide).sub_(new))
 
     def _add(self, row: int, name: str, part: Tensor) -> None:
         if part.numel():
@@ -97,10 +120,6 @@ class NormMeter:
         labels = [group.get("name", f"group {index}") for index, group in enumerate(groups)]
         names = [info.name for info in table.params]
         return Stats(update, names, [labels[info.group] for info in table.params], squares)
-
-
-def _weight(shard: ParamShard) -> Tensor:
-    return shard.weight if shard.master is None else join_master(shard.weight, shard.master)
 
 
 def read_stats(stats: Stats | None, period: int) -> dict[str, Any]:

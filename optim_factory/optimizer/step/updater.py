@@ -83,12 +83,12 @@ class Updater:
         """
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("step() cannot be captured in a CUDA graph. Call it outside.")
-        aliased, options = table.memory.aliased(), self._run.options
+        aliased = table.memory.aliased()
         try:
-            steps = group_steps(table, groups, rules, grads, self._state, options)
+            steps = group_steps(table, groups, rules, grads, self._state, self._run)
         except KeyError:  # The user has cleared some state, or switched momentum on.
             self._state.lay_out(groups)
-            steps = group_steps(table, groups, rules, grads, self._state, options)
+            steps = group_steps(table, groups, rules, grads, self._state, self._run)
         matrices = self._plan_matrices(table, rules, steps)
         return PreparedUpdate(table, groups, grads, aliased, steps, matrices)
 
