@@ -13,6 +13,7 @@ from optim_factory.config.optimizer import OptimizerConfig
 from optim_factory.config.settings import setting
 from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.base import ParamView, Rule, StateSpec, register_rule
+from optim_kernels.ops import updates
 
 
 @register_optimizer_config("adafactor")
@@ -87,3 +88,7 @@ class Adafactor(Rule):
             mean = (mean / math.prod(p.shape[-2:])).clamp_min(max(floor, limits.tiny))
             variance = p.state["row_var"] / mean * p.state["col_var"]
         return variance.clamp_min_(max(floor**2, limits.tiny)).rsqrt_().mul_(p.grad)
+
+    def fused_update(self) -> updates.Adafactor:
+        c = self.config
+        return updates.Adafactor(c.beta2_decay, *c.eps, c.d, c.scale_parameter, c.relative_step)

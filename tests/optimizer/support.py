@@ -32,6 +32,7 @@ RULES = [
     and not name.startswith("fused_")
 ]
 FUSED = ["adagrad", "adam", "adamw", "dmuon", "ema_adamw", "jitlamb", "lamb", "lion", "muon", "sgd"]
+FUSED += ["adafactor"]
 DECOUPLED = [name for name in RULES if getattr(OPTIMIZERS.rule(name), "decoupled_decay", True)]
 
 

@@ -29,6 +29,7 @@ from optim_kernels.ops.quantization import scales_shape
 from optim_kernels.ops.shards import Shards
 
 _MASTERS = {(BFLOAT16, INT16), (FLOAT16, FLOAT32)}
+_FACTORS = 3  # Only Adafactor has so many `reduced` tensors, and only its kernels read them.
 _NO_NOISE = Noise(0)
 
 
@@ -45,6 +46,7 @@ class Addresses(NamedTuple):
     scales: list[Column]
     widths: array[int]
     """The row length of each shard's quantized moments, or 0 if it has none."""
+    reduced: list[Column]
     left: list[int]
     """The indices of the shards that a kernel cannot take as they are."""
 
@@ -59,6 +61,7 @@ def locate(shards: Shards, device: torch.device) -> Addresses:
     moments = [read(each, device) for each in shards.moments]
     masters = read(shards.masters, device) if shards.masters else None
     scales = [read(each, device) for each in shards.scales]
+    reduced = [read(each, device) for each in shards.reduced]
     widths = repeated(0, len(shards))
 
     left = {*weights.outside(FLOATS), *grads.misfits(weights, FLOATS), *invalid_steps(steps)}
@@ -68,10 +71,13 @@ def locate(shards: Shards, device: torch.device) -> Addresses:
         left.update(_invalid_masters(weights, masters))
     if scales:
         left.update(_invalid_scales(shards, moments, scales, widths))
+    if len(reduced) == _FACTORS:
+        left.update(_invalid_factors(weights, reduced))
     for index in left:
         _check(shards[index])
     noises = _noises(shards.noises) if shards.noises else None
-    return Addresses(weights, grads, steps, moments, masters, noises, scales, widths, sorted(left))
+    columns = weights, grads, steps, moments, masters, noises, scales, widths, reduced
+    return Addresses(*columns, sorted(left))
 
 
 def invalid_steps(steps: Column) -> list[int]:
@@ -107,6 +113,20 @@ def _invalid_scales(
                 yield i
 
 
+def _invalid_factors(weights: Column, reduced: Sequence[Column]) -> Iterator[int]:
+    """Yields the indices of shards that lack a float32 for each row, each column and each matrix.
+
+    The Triton kernels count rows and columns in 32 bits.
+    """
+    for column in reduced:
+        yield from column.outside({FLOAT32})
+    sizes = zip(weights.sizes, *(column.sizes for column in reduced), strict=True)
+    for i, (size, rows, columns, count) in enumerate(sizes):
+        fits = count and rows * columns == size * count and rows % count == columns % count == 0
+        if not fits or rows + columns >= 2**31:
+            yield i
+
+
 def _noises(noises: Sequence[Noise | None]) -> tuple[array[int], array[int], array[int]]:
     rounds, filled = repeated(1, len(noises)), list(noises)
     for index in where_none(noises):
@@ -120,7 +140,7 @@ def _check(shard: ParamShard) -> None:
     arrays = shard.grad, *shard._replace(scales=()).outputs
     if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
         raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
-    check_storage(shard.outputs)
+    check_storage((*shard.outputs, *shard.reduced))
 
 
 def check_storage(state: Iterable[Tensor]) -> None:

@@ -45,6 +45,8 @@ class ParamShard(NamedTuple):
     """Set where the bfloat16 weight and moments are rounded stochastically."""
     scales: tuple[Tensor | None, ...] = ()
     """Each moment's block scales, or None if it is not quantized. Trailing Nones are left out."""
+    reduced: tuple[Tensor, ...] = ()
+    """State that has size 1 along some dimensions. A view or a part of the shard has all of it."""
 
     def view(
         self,
@@ -61,6 +63,7 @@ class ParamShard(NamedTuple):
             None if self.master is None else view(self.master),
             self.noise and self.noise._replace(offset=self.noise.offset + offset),
             tuple(None if each is None else (view_scales or view)(each) for each in self.scales),
+            self.reduced,
         )
 
     @property
@@ -76,8 +79,8 @@ class ParamShard(NamedTuple):
 
     @property
     def is_order_sensitive(self) -> bool:
-        """Whether permuting it would change the result: noise and blocks go by row-major index."""
-        return bool(self.noise or self.scales)
+        """Whether permuting it would change the result, through its noise, blocks or rows."""
+        return bool(self.noise or self.scales or self.reduced)
 
     @property
     def row_start(self) -> int | None:

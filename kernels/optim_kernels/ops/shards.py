@@ -36,6 +36,8 @@ class Shards(Sequence[ParamShard]):
     masters: Tensors | None = None
     noises: list[Noise | None] | None = None
     scales: tuple[Tensors, ...] = ()
+    reduced: tuple[list[Tensor], ...] = ()
+    """All shards have the same number of these."""
 
     @classmethod
     def of(cls, shards: Sequence[ParamShard]) -> Shards:
@@ -49,6 +51,7 @@ class Shards(Sequence[ParamShard]):
             _unless_empty([shard.master for shard in shards]),
             _unless_empty([shard.noise for shard in shards]),
             transposed(shard.scales for shard in shards),
+            tuple(map(list, zip(*(shard.reduced for shard in shards), strict=True))),
         )
 
     @classmethod
@@ -69,6 +72,7 @@ class Shards(Sequence[ParamShard]):
             _unless_empty(join(part.masters for part in parts)),
             _unless_empty(join(part.noises for part in parts)),
             tuple(map(join, zip_longest(*(part.scales for part in parts)))),
+            tuple(map(join, zip(*(part.reduced for part in parts), strict=True))),
         )
 
     def select(self, indices: Sequence[int]) -> Shards:
@@ -92,11 +96,18 @@ class Shards(Sequence[ParamShard]):
 
     def with_state(self, change: Callable[[list[Any]], list[Any]]) -> Shards:
         """A copy with `change` applied to each list of optimizer state."""
-        moments, scales = tuple(map(change, self.moments)), tuple(map(change, self.scales))
-        masters = self.masters and change(self.masters)
         return replace(
-            self, steps=change(self.steps), moments=moments, masters=masters, scales=scales
+            self,
+            steps=change(self.steps),
+            moments=tuple(map(change, self.moments)),
+            masters=self.masters and change(self.masters),
+            scales=tuple(map(change, self.scales)),
+            reduced=tuple(map(change, self.reduced)),
         )
+
+    def gradients_alone(self) -> Shards:
+        """For a pass that touches only `reduced`. The gradients stand in for the weights."""
+        return Shards(self.grads, self.grads, self.steps, reduced=self.reduced)
 
     def views_of(self, batch: Tensor) -> Sequence[Tensor]:
         """Splits a batch, in row-major order, into one tensor shaped like each weight."""
@@ -124,6 +135,7 @@ class Shards(Sequence[ParamShard]):
             self.masters[i] if self.masters else None,
             self.noises[i] if self.noises else None,
             tuple(scales),
+            tuple(each[i] for each in self.reduced),
         )
 
     def __iter__(self) -> Iterator[ParamShard]:

@@ -64,6 +64,39 @@ class Lamb(NamedTuple):
     bias_correction: bool
     max_weight_norm: float
 
+    def trusts(self, squares: Tensor) -> Tensor:
+        """From rows of ‖w‖² and ‖a‖²: min(‖w‖, cap)/(‖a‖ + eps), or 1 where either norm is 0."""
+        w_norm, a_norm = squares.sqrt().unbind(-1)
+        trust = w_norm.clamp_max(self.max_weight_norm) / (a_norm + self.eps)
+        return torch.where((w_norm > 0) & (a_norm > 0), trust, 1.0)
+
+
+class Adafactor(NamedTuple):
+    """One pass measures the weight w and a = g/√V, and a second steps. A vector's moment is V.
+
+    A matrix has no moment. Its `reduced` tensors are `row_var`, `col_var` and room for the mean of
+    `row_var`, and an earlier pass, `advance_factors`, writes all three.
+    """
+
+    beta2_decay: float
+    eps1: float | None
+    eps2: float
+    d: float
+    scale_parameter: bool
+    relative_step: bool
+
+    def floors(self, dtype: torch.dtype) -> tuple[float, float]:
+        """The least that the mean of `row_var` and that V count as, in arithmetic of `dtype`."""
+        limits = torch.finfo(dtype)
+        floor = limits.eps if self.eps1 is None else self.eps1
+        return max(floor, limits.tiny), max(floor**2, limits.tiny)
+
+    def trusts(self, mean_squares: Tensor) -> Tensor:
+        """From rows of mean(w²) and mean(a²): max(eps₂, RMS(w)) / max(1, RMS(a)/d)."""
+        w_rms, a_rms = mean_squares.sqrt().unbind(-1)
+        size = w_rms.clamp_min(self.eps2) if self.scale_parameter else 1.0
+        return size / (a_rms / self.d).clamp_min(1)
+
 
 class Muon(NamedTuple):
     """Moments: the momentum buffer."""
@@ -72,7 +105,9 @@ class Muon(NamedTuple):
     nesterov: bool
 
 
-Fused = Adam | Sgd | Adagrad | Lion | Lamb | Muon
+TwoPass = Lamb | Adafactor
+"""The rules that run `measure`, turn its sums into a trust ratio for each tensor, and `descend`."""
+Fused = Adam | Sgd | Adagrad | Lion | TwoPass | Muon
 
 
 class Update(NamedTuple):
@@ -146,13 +181,6 @@ class MatrixJob(NamedTuple):
     shard: ParamShard
     update: Update
     scale: float
-
-
-def trust_ratios(lamb: Lamb, squares: Tensor) -> Tensor:
-    """From rows of ‖w‖² and ‖a‖²: min(‖w‖, cap)/(‖a‖ + eps), or 1 where either norm is 0."""
-    w_norm, a_norm = squares.sqrt().unbind(1)
-    trust = w_norm.clamp_max(lamb.max_weight_norm) / (a_norm + lamb.eps)
-    return torch.where((w_norm > 0) & (a_norm > 0), trust, 1.0)
 
 
 def debias(beta: float, step: Scalar) -> Scalar:

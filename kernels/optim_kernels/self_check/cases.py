@@ -22,6 +22,7 @@ from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View, join_master, split_master
 from optim_kernels.ops.quantization import encode, scales_shape
 from optim_kernels.ops.updates import (
+    Adafactor,
     Adagrad,
     Adam,
     Fused,
@@ -30,9 +31,9 @@ from optim_kernels.ops.updates import (
     MatrixJob,
     Muon,
     Sgd,
+    TwoPass,
     Update,
     debias,
-    trust_ratios,
 )
 
 _CPU = torch.device("cpu")
@@ -52,6 +53,7 @@ _SIZES = (264, 259)  # One size takes the aligned variant of a kernel, and one d
 _LONG = 17000  # More elements than one Triton program covers.
 _ALSO_IN_INT8 = ("Adam with an average", "Lion", "Muon")
 _INT8_SHAPES = ((5, 72), (7, 3, 15), (130, 129))  # Each has rows that end in part of a block.
+_FACTORED_SHAPES = ((8, 3, 11), (2, 515, 17))  # Short and aligned lines; long and unaligned ones.
 _SIDE, _OTHER_SIDE = 272, 336  # Past the smallest that a product kernel takes, and not whole tiles.
 
 
@@ -94,6 +96,7 @@ def _updates() -> dict[str, tuple[Update, int]]:
         return Update(type(fused).__name__.lower(), direction, 0.3, fused=fused, **options)
 
     fixed_average = {"ema_decay": 0.7, "ema_warmup": False}
+    decay = {"weight_decay": 0.4, "ema_decay": 0.7}
     return {
         "AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4), 2),
         "cautious AdamW": (update(Adam(0.8, 0.9, 0.1), weight_decay=0.4, cautious=True), 2),
@@ -110,6 +113,11 @@ def _updates() -> dict[str, tuple[Update, int]]:
         ),
         "LAMB": (update(Lamb(0.8, 0.9, 0.1, 0.4, True, math.inf)), 2),
         "LAMB with an average": (update(Lamb(0.8, 0.9, 0.1, 0.0, False, 10.0), ema_decay=0.7), 2),
+        "Adafactor on vectors": (update(Adafactor(-0.8, 0.5, 2.0, 1.0, True, False), **decay), 1),
+        "Adafactor on matrices": (
+            update(Adafactor(-0.3, None, 0.1, 1.5, False, True), cautious=True, **decay),
+            0,
+        ),
         "Muon": (update(Muon(0.8, True), weight_decay=0.4), 1),
         "cautious Muon": (update(Muon(0.8, False), weight_decay=0.4, cautious=True), 1),
         "Muon with an average": (update(Muon(0.8, True), **fixed_average), 1),
@@ -118,7 +126,7 @@ def _updates() -> dict[str, tuple[Update, int]]:
 
 def expected_direction(fused: Fused, p: Fp32View) -> Tensor:
     """The formula of each fused kernel. The rules cannot supply it: they import this package."""
-    assert not isinstance(fused, Lamb), "its passes state their own formula"
+    assert not isinstance(fused, TwoPass), "its passes state their own formula"
     if isinstance(fused, Lion):
         direction = p.moments[0].lerp(p.grad, 1 - fused.beta1).sign()
         p.moments[0].lerp_(p.grad, 1 - fused.beta2)
@@ -156,14 +164,20 @@ def _norms(backend: Backend) -> Results:
 
 def _step(update: Update, moments: int, int8: bool, skip: bool, backend: Backend) -> Results:
     device, sample = backend.device, _sampler()
-    *sizes, long = _INT8_SHAPES if int8 else [(size,) for size in (*_SIZES, _LONG)]
+    is_factored = isinstance(update.fused, Adafactor) and not moments
+    vectors = [(size,) for size in (*_SIZES, _LONG)]
+    *sizes, long = _INT8_SHAPES if int8 else _FACTORED_SHAPES if is_factored else vectors
     kinds = [(size, *form) for form in _FORMATS for size in sizes] + [(long, *_FORMATS[0])]
+    if isinstance(update.fused, Adafactor):  # Its moment is always float32.
+        kinds = [(size, dtype, torch.float32, precision) for size, dtype, _, precision in kinds]
     steps = itertools.cycle((7, 1) if skip else (7, 0, 10**6))
     shards = [
         _shard(sample, device, moments, update.averages, next(steps), *kind) for kind in kinds
     ]
     if int8:
         shards = [_quantized(shard, moments, sample) for shard in shards]
+    if is_factored:
+        shards = [_factored(shard, sample) for shard in shards]
     scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
     decision = StepDecision(scale, scale.isnan())
     directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
@@ -174,9 +188,11 @@ def _step(update: Update, moments: int, int8: bool, skip: bool, backend: Backend
         backend.muon_descend(
             jobs, [sample(s.grad.shape).half().to(device) for s in shards], decision
         )
-    elif isinstance(update.fused, Lamb):
-        trusts = trust_ratios(update.fused, backend.lamb_measure(update, shards, decision))
-        backend.lamb_descend(update, shards, trusts, decision)
+    elif isinstance(update.fused, TwoPass):
+        if is_factored:
+            backend.advance_factors(update, shards, decision)
+        trusts = update.fused.trusts(backend.measure(update, shards, decision) / _SIZES[0])
+        backend.descend(update, shards, trusts, decision)
     else:
         backend.update(update, shards, decision)
     results: Results = {}
@@ -186,6 +202,7 @@ def _step(update: Update, moments: int, int8: bool, skip: bool, backend: Backend
         parts = {"step": shard.step, "weight": shard.weight, "gradient": shard.grad}
         parts |= {f"moment {index}": moment for index, moment in enumerate(shard.moments, 1)}
         parts |= {f"scales {n}": each for n, each in enumerate(shard.scales, 1) if each is not None}
+        parts |= dict(zip(("row_var", "col_var"), shard.reduced, strict=False))
         if shard.master is not None:
             parts["master"] = join_master(shard.weight.cpu(), shard.master.cpu())
         if not skip:
@@ -226,6 +243,13 @@ def _quantized(shard: ParamShard, count: int, sample: Callable[..., Tensor]) -> 
     pairs = [encode(values, like, 0.5) for values in (sample(shape), sample(shape).abs())[:count]]
     values, scales = ([each.to(device) for each in column] for column in zip(*pairs, strict=True))
     return shard._replace(moments=(*values, *shard.moments[count:]), scales=tuple(scales))
+
+
+def _factored(shard: ParamShard, sample: Callable[..., Tensor]) -> ParamShard:
+    *stack, height, width = shard.weight.shape
+    shapes = (*stack, height, 1), (*stack, 1, width), (*stack, 1, 1)
+    reduced = (sample(shape).abs().to(shard.weight.device) for shape in shapes)
+    return shard._replace(reduced=tuple(reduced))
 
 
 def _normalizations(skip: bool, backend: Backend) -> Results:

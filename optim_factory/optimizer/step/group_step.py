@@ -31,7 +31,7 @@ from optim_kernels.ops.lists import pick, where_none, without
 from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.shards import Shards, Tensors, moments_by_place, transposed
-from optim_kernels.ops.updates import Scalar, Update
+from optim_kernels.ops.updates import Adafactor, Scalar, Update
 
 Shape = tuple[int, ...]
 
@@ -123,12 +123,14 @@ def group_steps(
     """Collects and checks the tensors of every group. Missing state raises a KeyError."""
     weights, states, absent = table.weights(), table.states(store.held), where_none(grads)
     has_masters, found = not table.dtypes.isdisjoint(NARROW), []
-    for (index, device), members in table.by_group.items():
+    for (index, device), members in _by_state(table, rules):
         rule, group, indices = rules[index], groups[index], without(members, absent)
         update = make_update(rule, group, device, run.options, run.ramped_decay(group))
         state_names, own = _state_names(rule, run.options), pick(states, indices)
-        if update.fused:  # A fused rule has the same state for every shape.
-            names = [state_names(()).moments] * len(indices)
+        reduced: Iterable[str] = ()
+        if update.fused:
+            moments, reduced = state_names(table.params[members[0]].shape)
+            names = [moments] * len(indices)
         else:
             shapes = list(map(attrgetter("shape"), pick(table.params, indices)))
             known = {shape: state_names(shape) for shape in set(shapes)}
@@ -141,12 +143,10 @@ def group_steps(
             [s.get("remainder", s.get("master")) for s in own] if has_masters else None,
             pick(store.noises, indices) if store.noises else None,
             transposed(map(scales_of, own, names)) if store.has_int8 else (),
+            tuple(list(map(itemgetter(name), own)) for name in reduced),
         )
         shards = _local_and_real(shards, table)
         shards, suspects = _screened(shards, device)
-        for name in state_names(()).reduced if update.fused else ():
-            reduced = all_local(list(map(itemgetter(name), own)))
-            suspects = sorted({*suspects, *read(reduced, device).outside(USABLE)})
         has_reduced = not update.fused and any(each.reduced for each in known.values())
         for i in range(len(indices)) if has_reduced else suspects:
             info = table.params[indices[i]]
@@ -168,6 +168,18 @@ def group_steps(
             )
         )
     return found
+
+
+def _by_state(
+    table: ParamTable, rules: Sequence[Rule]
+) -> Iterator[tuple[tuple[int, torch.device], Sequence[int]]]:
+    """`table.by_group`, cut so that all parameters of one fused kernel have the same state."""
+    for key, members in table.by_group.items():
+        if isinstance(fused_kernel(rules[key[0]]), Adafactor):
+            matrices = [index for index in members if len(table.params[index].shape) > 1]
+            yield from ((key, each) for each in (matrices, without(members, matrices)) if each)
+        else:
+            yield key, members
 
 
 def make_update(
@@ -259,6 +271,7 @@ def _screened(shards: Shards, device: torch.device) -> tuple[Shards, list[int]]:
         *(read(each, device).misfits(weights, USABLE) for each in required),
         read(shards.masters, device).misfits(weights, _OPTIONAL) if shards.masters else (),
         *(read(each, device).outside(_OPTIONAL) for each in shards.scales),
+        *(read(each, device).outside(USABLE) for each in shards.reduced),
     )
     return shards, sorted(set(suspects))
 

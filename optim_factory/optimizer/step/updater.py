@@ -15,7 +15,7 @@ from optim_factory.errors import logger
 from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.store import StateStore
-from optim_factory.optimizer.step import elementwise, lamb, matrix
+from optim_factory.optimizer.step import elementwise, matrix, two_pass
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep, group_steps
 from optim_factory.optimizer.step.matrix_plan import MatrixPlan, MatrixPlanner, newton_schulz_of
@@ -23,7 +23,7 @@ from optim_factory.optimizer.step.stats import NormMeter, Stats
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.ops.operands import StepDecision
-from optim_kernels.ops.updates import Lamb
+from optim_kernels.ops.updates import TwoPass
 
 
 class PreparedUpdate(NamedTuple):
@@ -140,8 +140,8 @@ def _run_paths(prepared: PreparedUpdate, context: StepContext) -> None:
     """Every rank takes the paths in this order, so that their collectives match."""
     steps = [step for step in prepared.steps if not isinstance(step.rule, MatrixRule)]
     fused = [step for step in steps if step.update.fused]
-    elementwise.run_fused([s for s in fused if not isinstance(s.update.fused, Lamb)], context)
-    lamb.run([step for step in fused if isinstance(step.update.fused, Lamb)], context)
+    elementwise.run_fused([s for s in fused if not isinstance(s.update.fused, TwoPass)], context)
+    two_pass.run([s for s in fused if isinstance(s.update.fused, TwoPass)], context)
     elementwise.run_unfused([step for step in steps if not step.update.fused], context)
     for plan, own in prepared.matrices:
         matrix.run(plan, own, context)

@@ -23,8 +23,8 @@ from tests.kernels.devices.targets import on
 from tests.kernels.newton_schulz.test_float16_range import Flushing
 
 CPU = torch.device("cpu")
-TRITON = ["norm", "adam", "sgd", "adagrad", "lion", "lamb", "muon_direction", "muon_descend"]
-TRITON += ["symmetric", "orthogonalize"]
+TRITON = ["norm", "adam", "sgd", "adagrad", "lion", "lamb", "adafactor"]
+TRITON += ["muon_direction", "muon_descend", "symmetric", "orthogonalize"]
 UNCACHED_STEPS = iteration._scaled_steps.__wrapped__
 
 

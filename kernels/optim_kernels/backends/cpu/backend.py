@@ -26,7 +26,17 @@ from optim_kernels.ops.columns import repeated
 from optim_kernels.ops.lists import pick, where_none, without
 from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.shards import MatrixJobs, Shards
-from optim_kernels.ops.updates import Adagrad, Adam, Lamb, Lion, MatrixJob, Muon, Sgd, Update
+from optim_kernels.ops.updates import (
+    Adafactor,
+    Adagrad,
+    Adam,
+    Lamb,
+    Lion,
+    MatrixJob,
+    Muon,
+    Sgd,
+    Update,
+)
 
 Launch = Callable[[Sequence[int], ctypes.Array[ctypes.c_int64]], None]
 """Runs a kernel, given the indices of some shards and the table of their rows."""
@@ -87,38 +97,56 @@ class CpuBackend(Backend):
             super().update(update, shards.select(left), decision)
         increment_version(shards.weights)  # For autograd, which may have saved them.
 
-    def lamb_measure(
+    def advance_factors(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> None:
+        if decision.skip or not shards:
+            return
+        shards, settings = Shards.of(shards).gradients_alone(), _two_pass_settings(update)
+
+        def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
+            room = self._native.factor_scratch(len(indices), rows)
+            scratch = torch.empty(room, dtype=torch.float64, device=self.device)
+            arguments = rows, settings, _scale(decision), scratch.data_ptr(), room
+            self._native.advance_factors(torch.get_num_threads(), len(indices), *arguments)
+
+        if left := self._sweep("adafactor_factors", shards, _moments, launch):
+            super().advance_factors(update, shards.select(left), decision)
+
+    def measure(
         self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
     ) -> Tensor:
         squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
         if decision.skip or not shards:
             return squares
-        shards, settings = Shards.of(shards), _lamb_settings(update)
+        shards, settings = Shards.of(shards), _two_pass_settings(update)
+        kernel = getattr(self._native, operation := f"{update.name}_measure")
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
             sums = squares.new_zeros(len(indices), 2)
             arguments = rows, settings, _scale(decision), sums.data_ptr()
-            self._native.lamb_measure(torch.get_num_threads(), len(indices), *arguments)
+            kernel(torch.get_num_threads(), len(indices), *arguments)
             squares[_as_index(indices)] = sums
 
-        if left := self._sweep("lamb_measure", shards, _moments, launch, update.averages):
-            squares[left] = super().lamb_measure(update, shards.select(left), decision)
+        if left := self._sweep(operation, shards, _moments, launch, update.averages):
+            squares[left] = super().measure(update, shards.select(left), decision)
         return squares
 
-    def lamb_descend(
+    def descend(
         self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
     ) -> None:
         if decision.skip or not shards:
             return
-        shards, settings = Shards.of(shards), _lamb_settings(update)
+        shards, settings = Shards.of(shards), _two_pass_settings(update)
+        kernel = getattr(self._native, operation := f"{update.name}_descend")
 
         def launch(indices: Sequence[int], rows: ctypes.Array[ctypes.c_int64]) -> None:
             own = trusts[_as_index(indices)].double().contiguous()
-            arguments = rows, settings, own.data_ptr()
-            self._native.lamb_descend(torch.get_num_threads(), len(indices), *arguments)
+            arguments = rows, settings, _scale(decision), own.data_ptr()
+            kernel(torch.get_num_threads(), len(indices), *arguments)
 
-        if left := self._sweep("lamb_descend", shards, _outputs, launch, update.averages):
-            super().lamb_descend(update, shards.select(left), trusts[left], decision)
+        if left := self._sweep(operation, shards, _outputs, launch, update.averages):
+            super().descend(update, shards.select(left), trusts[left], decision)
         increment_version(shards.weights)
 
     def muon(
@@ -300,10 +328,14 @@ def _describe(update: Update, moments: int) -> tuple[str, Sequence[float | Tenso
     return None
 
 
-def _lamb_settings(update: Update) -> ctypes.Array[ctypes.c_double]:
-    """The struct `Lamb` of csrc/lamb.c."""
-    assert isinstance(update.fused, Lamb)
-    return doubles((update.lr, *update.fused, *_ema(update)))
+def _two_pass_settings(update: Update) -> ctypes.Array[ctypes.c_double]:
+    """The struct `Lamb` of csrc/lamb.c, or `Adafactor` of csrc/adafactor.h."""
+    rule = update.fused
+    if isinstance(rule, Lamb):
+        return doubles((update.lr, *rule, *_ema(update)))
+    assert isinstance(rule, Adafactor)
+    fields = rule.beta2_decay, *rule.floors(torch.float32), rule.relative_step
+    return doubles((update.lr, *fields, update.weight_decay, update.cautious, *_ema(update)))
 
 
 def _ema(update: Update) -> tuple[float, bool]:

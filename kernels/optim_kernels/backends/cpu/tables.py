@@ -20,6 +20,7 @@ from optim_kernels.ops.shards import Shards
 
 _CPU = torch.device("cpu")
 _SCALES = 2  # A row has room for the scales of two quantized moments.
+_REDUCED = 3
 
 
 class Table(NamedTuple):
@@ -61,7 +62,10 @@ def shard_table(shards: Shards, averages: bool = False) -> Table:
     for column in (at.weights, at.grads, *at.moment_slots(averages)):
         fields += _array(column)
     fields += at.widths, *(each.addresses for each in at.scales)
-    return _table(fields + [None] * (_SCALES - len(at.scales)), at.left, at.weights.sizes)
+    fields += [None] * (_SCALES - len(at.scales))
+    for column in at.reduced:
+        fields += column.addresses, column.sizes
+    return _table(fields + [None] * 2 * (_REDUCED - len(at.reduced)), at.left, at.weights.sizes)
 
 
 @contextmanager

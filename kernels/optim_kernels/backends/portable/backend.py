@@ -14,15 +14,15 @@ from torch import Tensor
 from optim_kernels import _compat
 from optim_kernels.backends.devices import cuda_allows_tf32
 from optim_kernels.backends.normuon import OutputVariances, joined, normalize_outputs_
+from optim_kernels.backends.portable import adafactor, lamb, torch_ops
 from optim_kernels.backends.portable import adam as torch_adam
-from optim_kernels.backends.portable import lamb, torch_ops
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype, newton_schulz
 from optim_kernels.newton_schulz.products import normalized
 from optim_kernels.ops.chunks import chunks_of
 from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View
 from optim_kernels.ops.shards import MatrixJobs
-from optim_kernels.ops.updates import Adam, MatrixJob, Muon, Update
+from optim_kernels.ops.updates import Adam, Lamb, MatrixJob, Muon, Update
 
 CPU_BATCH_BYTES, DEVICE_BATCH_BYTES = 32 << 20, 256 << 20
 _AMX_MIN_SIDE = 256
@@ -95,21 +95,30 @@ class Backend:
             else:
                 torch_adam.foreach(update, listed, decision, limit)
 
-    def lamb_measure(
+    def advance_factors(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> None:
+        """Adafactor's first pass over non-empty matrices, which writes their `reduced` tensors."""
+        self.ran["adafactor_factors", "portable"] += len(shards)
+        for shard in shards:
+            adafactor.advance_factors(update, shard, decision, self.chunk_elements)
+
+    def measure(
         self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
     ) -> Tensor:
-        """Advance LAMB's moments. Returns a row of ‖w‖² and ‖a‖² for each non-empty shard."""
-        self.ran["lamb_measure", "portable"] += len(shards)
-        limit = self.chunk_elements
-        return torch.stack([lamb.measure(update, s, decision, limit) for s in shards])
+        """Advance a `TwoPass` rule's moments. Returns ‖w‖² and ‖a‖² for each non-empty shard."""
+        self.ran[f"{update.name}_measure", "portable"] += len(shards)
+        measure = lamb.measure if isinstance(update.fused, Lamb) else adafactor.measure
+        return torch.stack([measure(update, s, decision, self.chunk_elements) for s in shards])
 
-    def lamb_descend(
+    def descend(
         self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
     ) -> None:
-        """Step each shard along Adam's update a, times the shard's trust ratio."""
-        self.ran["lamb_descend", "portable"] += len(shards)
+        """Step each shard along a `TwoPass` rule's update a, times the shard's trust ratio."""
+        self.ran[f"{update.name}_descend", "portable"] += len(shards)
+        descend = lamb.descend if isinstance(update.fused, Lamb) else adafactor.descend
         for shard, trust in zip(shards, trusts.unbind(), strict=True):
-            lamb.descend(update, shard, trust, decision, self.chunk_elements)
+            descend(update, shard, trust, decision, self.chunk_elements)
 
     def muon(
         self,

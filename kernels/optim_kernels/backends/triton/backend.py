@@ -17,7 +17,7 @@ from optim_kernels.backends.addresses import Addresses
 from optim_kernels.backends.metadata import read
 from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.backends.portable.backend import Backend
-from optim_kernels.backends.triton import elementwise, normuon, symmetric, tilings
+from optim_kernels.backends.triton import adafactor, elementwise, normuon, symmetric, tilings
 from optim_kernels.backends.triton.rows import Located, Table, tables, upload
 from optim_kernels.backends.triton.table import WARPS
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, direction_dtype
@@ -27,6 +27,7 @@ from optim_kernels.ops.lists import partition, pick, without
 from optim_kernels.ops.operands import ParamShard, StepDecision, is_plain, memory_order
 from optim_kernels.ops.shards import MatrixJobs, Shards
 from optim_kernels.ops.updates import (
+    Adafactor,
     Adagrad,
     Adam,
     Lamb,
@@ -100,50 +101,75 @@ class TritonBackend(Backend):
         increment_version(shards.weights)  # For autograd, which may have saved them.
         super().update(update, shards.select(left), decision)
 
-    def lamb_measure(
+    def advance_factors(
+        self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
+    ) -> None:
+        rule, shards = update.fused, Shards.of(shards)
+        assert isinstance(rule, Adafactor)
+        at, own, left = self._two_pass_tables("factors", update, shards.gradients_alone())
+        factors, (skip, scale) = adafactor.factor_table(at, self.device), self._decision(decision)
+        parts = torch.empty(factors.parts, dtype=torch.float32, device=self.device)
+        arguments = skip, factors.cells, parts, float(rule.beta2_decay)
+        for table in (each._replace(aligned=False) for each in own):  # One variant serves both.
+            self._launch(adafactor.sum_factors, table, *arguments, scale)
+            self._launch(adafactor.join_factors, table, *arguments)
+        if left:
+            super().advance_factors(update, shards.select(left), decision)
+
+    def measure(
         self, update: Update, shards: Sequence[ParamShard], decision: StepDecision
     ) -> Tensor:
         rule, shards = update.fused, Shards.of(shards)
-        assert isinstance(rule, Lamb)
-        own, left = self._lamb_tables("lamb_measure", update, shards)
+        at, own, left = self._two_pass_tables("measure", update, shards)
         squares = torch.zeros(len(shards), 2, dtype=torch.float64, device=self.device)
-        settings = _floats(*_lamb(rule), 1 - rule.beta1, rule.beta2, 1 - rule.beta2)
+        if isinstance(rule, Lamb):
+            kernel, moments = elementwise.lamb_measure, (1 - rule.beta1, rule.beta2, 1 - rule.beta2)
+            settings: Sequence[object] = _floats(*_lamb(rule), *moments)
+        else:
+            assert isinstance(rule, Adafactor)
+            kernel, factors = adafactor.adafactor_measure, adafactor.factor_table(at, self.device)
+            settings = factors.cells, *_floats(rule.beta2_decay, *rule.floors(torch.float32))
         for table in own:
             sums = squares.new_zeros(table.programs, 2)
-            self._launch(
-                elementwise.lamb_measure, table, *self._decision(decision), sums, *settings
-            )
+            self._launch(kernel, table, *self._decision(decision), sums, *settings)
             with torch.cuda.device(self.device):
-                elementwise.lamb_totals[(table.rows,)](table.cells, sums, squares, **_OPTIONS)
+                elementwise.totals[(table.rows,)](table.cells, sums, squares, **_OPTIONS)
         for index in left:
-            squares[index] = super().lamb_measure(update, [shards[index]], decision)[0]
+            squares[index] = super().measure(update, [shards[index]], decision)[0]
         return squares
 
-    def lamb_descend(
+    def descend(
         self, update: Update, shards: Sequence[ParamShard], trusts: Tensor, decision: StepDecision
     ) -> None:
         rule, shards = update.fused, Shards.of(shards)
-        assert isinstance(rule, Lamb)
-        own, left = self._lamb_tables("lamb_descend", update, shards)
-        skip, _ = self._decision(decision)
-        settings = _floats(*_lamb(rule), *_ema_settings(update))
+        at, own, left = self._two_pass_tables("descend", update, shards)
+        skip, scale = self._decision(decision)
+        if isinstance(rule, Lamb):
+            kernel = elementwise.lamb_descend
+            settings: Sequence[object] = _floats(*_lamb(rule))
+        else:
+            assert isinstance(rule, Adafactor)
+            kernel, factors = adafactor.adafactor_descend, adafactor.factor_table(at, self.device)
+            switches = rule.relative_step, update.weight_decay, update.cautious
+            settings = scale, factors.cells, *_floats(*rule.floors(torch.float32), *switches)
+        sizes = *self._learning_rate(update.lr), trusts.float().contiguous()
         for table in own:
-            factors = *self._learning_rate(update.lr), trusts.float().contiguous()
-            self._launch(elementwise.lamb_descend, table, skip, *factors, *settings)
+            self._launch(kernel, table, skip, *sizes, *settings, *_floats(*_ema_settings(update)))
         increment_version(shards.weights)
         for index in left:
-            super().lamb_descend(update, [shards[index]], trusts[index : index + 1], decision)
+            super().descend(update, [shards[index]], trusts[index : index + 1], decision)
 
-    def _lamb_tables(
-        self, operation: str, update: Update, shards: Shards
-    ) -> tuple[Iterable[Table], Sequence[int]]:
-        if "lamb" in self.failed:
-            return (), range(len(shards))
+    def _two_pass_tables(
+        self, stage: str, update: Update, shards: Shards
+    ) -> tuple[Addresses, Iterable[Table], Sequence[int]]:
+        """The addresses, the tables to launch on, and the indices of the shards left over."""
         located = Located.of(shards, self.device)
-        kinds, left = located.by_quantization(None)
+        at, (kinds, left) = located.at, located.by_quantization(None)
+        if update.name in self.failed:
+            return at, (), range(len(shards))
         if taken := kinds.get(False, ()):
-            self.ran[operation, self.name] += len(taken)
-        return tables(_operands_of(located.at, update), taken, self.device, located.at), left
+            self.ran[f"{update.name}_{stage}", self.name] += len(taken)
+        return at, tables(_operands_of(at, update), taken, self.device, at), left
 
     def muon(
         self,

@@ -81,9 +81,9 @@ def adam(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter_of(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
-    average = _average_of(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1), seed(row, 2)
     factor, lr, step = tl.load(scale), lr * tl.load(lr_factor), step_of(row)
     step_size = tl.div_rn(lr, _debias(log_beta1, step))
@@ -98,11 +98,11 @@ def adam(
         m += rest1 * (g - m)
         v = beta2 * v + rest2 * g * g
         update = tl.div_rn(m, tl.sqrt_rn(v) * root_factor + eps)
-        new = _decayed(w, update, 1 - lr * weight_decay, cautious) - step_size * update
+        new = decayed(w, update, 1 - lr * weight_decay, cautious) - step_size * update
         store_moment(first, scalings[0], at, m, seeds[1], QUANTIZED)
         store_moment(second, scalings[1], at, v, seeds[2], QUANTIZED)
         store_weight(weight, master, at, new, seeds[0])
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @kernel
@@ -113,9 +113,9 @@ def lion(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter_of(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     moment, scaling = operand(row, 3, ALIGNED), scales_of(row, 0)
-    average = _average_of(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, lr = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -124,10 +124,10 @@ def lion(
         gap, w = load(grad, at) * factor - m, load_weight(weight, master, at)
         mixed = m + rest1 * gap
         update = (mixed > 0).to(tl.float32) - (mixed < 0).to(tl.float32)
-        new = _decayed(w, update, 1 - lr * weight_decay, cautious) - lr * update
+        new = decayed(w, update, 1 - lr * weight_decay, cautious) - lr * update
         store_moment(moment, scaling, at, m + rest2 * gap, seeds[1], QUANTIZED)
         store_weight(weight, master, at, new, seeds[0])
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @kernel
@@ -148,9 +148,9 @@ def sgd(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter_of(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     buffer = operand(row, 3, ALIGNED)
-    average = _average_of(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, lr = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -162,7 +162,7 @@ def sgd(
             store(buffer, at, b, seeds[1])
         new = w - lr * g
         store_weight(weight, master, at, new, seeds[0])
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @kernel
@@ -172,9 +172,9 @@ def adagrad(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter_of(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     squares = operand(row, 3, ALIGNED)
-    average = _average_of(row, ema_rest, ema_warmup, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     seeds = seed(row, 0), seed(row, 1)
     factor, lr = tl.load(scale), lr * tl.load(lr_factor)
     for offset in range(start, stop, TILE):
@@ -185,7 +185,7 @@ def adagrad(
         store(squares, at, total, seeds[1])
         new = w - lr * tl.div_rn(g, tl.sqrt_rn(total) + eps)
         store_weight(weight, master, at, new, seeds[0])
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @kernel
@@ -197,7 +197,7 @@ def lamb_measure(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, grad = _parameter_of(row, ALIGNED)
+    weight, master, grad = parameter_of(row, ALIGNED)
     first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
     factor, seeds = tl.load(scale), (seed(row, 1), seed(row, 2))
     constants = _lamb_constants(row, log_beta1, log_beta2, eps, weight_decay)
@@ -217,8 +217,8 @@ def lamb_measure(
 
 
 @kernel
-def lamb_totals(table, sums, squares):
-    """Adds up the `sums` of `lamb_measure` for each tensor, always in the same order."""
+def totals(table, sums, squares):
+    """Adds up the `sums` of a measuring kernel for each tensor, always in the same order."""
     row = row_at(table, tl.program_id(0))
     first, last = programs_of(row)
     total, pair = tl.zeros((TILE // 2, 2), tl.float64), tl.arange(0, 2)
@@ -236,9 +236,9 @@ def lamb_descend(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, _ = _parameter_of(row, ALIGNED)
+    weight, master, _ = parameter_of(row, ALIGNED)
     first, second = operand(row, 3, ALIGNED), operand(row, 4, ALIGNED)
-    average, weight_seed = _average_of(row, ema_rest, ema_warmup, ALIGNED), seed(row, 0)
+    average, weight_seed = average_of(row, ema_rest, ema_warmup, ALIGNED), seed(row, 0)
     lr = lr * tl.load(lr_factor) * tl.load(trusts + index_of(row))
     constants = _lamb_constants(row, log_beta1, log_beta2, eps, weight_decay)
     for offset in range(start, stop, TILE):
@@ -246,7 +246,7 @@ def lamb_descend(
         m, v, w = load(first, at), load(second, at), load_weight(weight, master, at)
         new = w - lr * _lamb_direction(m, v, w, constants)
         store_weight(weight, master, at, new, weight_seed)
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @kernel
@@ -286,24 +286,24 @@ def muon_descend(
     if tl.load(skip):
         return
     row, start, stop = locate(table, rows, ALIGNED)
-    weight, master, update = _parameter_of(row, ALIGNED)
-    average = _average_of(row, ema_rest, ema_warmup, ALIGNED)
+    weight, master, update = parameter_of(row, ALIGNED)
+    average = average_of(row, ema_rest, ema_warmup, ALIGNED)
     lr, weight_seed = lr * tl.load(lr_factor), seed(row, 0)
     for offset in range(start, stop, TILE):
         at = tile(offset, stop)
         o, w = load(update, at), load_weight(weight, master, at)
-        new = _decayed(w, o, 1 - lr * weight_decay, cautious) - lr * update_scale * o
+        new = decayed(w, o, 1 - lr * weight_decay, cautious) - lr * update_scale * o
         store_weight(weight, master, at, new, weight_seed)
-        _update_average(average, at, w, new)
+        update_average(average, at, w, new)
 
 
 @triton.jit
-def _parameter_of(row, ALIGNED: tl.constexpr):
+def parameter_of(row, ALIGNED: tl.constexpr):
     return operand(row, 0, ALIGNED), operand(row, 1, ALIGNED), operand(row, 2, ALIGNED)
 
 
 @triton.jit
-def _average_of(row, rest, warmup, ALIGNED: tl.constexpr):
+def average_of(row, rest, warmup, ALIGNED: tl.constexpr):
     """The average's operand, the new weight's share in it, and whether this is update 1."""
     step = step_of(row)
     share = tl.maximum(tl.div_rn(9.0 * warmup, 10 + step.to(tl.float32)), rest)
@@ -311,7 +311,7 @@ def _average_of(row, rest, warmup, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _update_average(average, at, old, new):
+def update_average(average, at, old, new):
     """Moves the average, if any, towards the new weight. At update 1 it starts from the old one."""
     target, share, is_first = average
     if target[1] != ABSENT:
@@ -327,7 +327,7 @@ def _with_l2(g, w, l2):
 
 
 @triton.jit
-def _decayed(w, update, shrink, cautious):
+def decayed(w, update, shrink, cautious):
     """Decoupled weight decay. If cautious, not for weights that the update moves away from zero."""
     return tl.where((cautious == 0) | (update * w >= 0), w * shrink, w)
 

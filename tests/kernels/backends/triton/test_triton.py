@@ -41,14 +41,15 @@ def self_check_builds(device, capability):
 @on("compiler")
 @pytest.mark.parametrize("capability", GPUS)
 def test_every_kernel_compiles_and_the_product_uses_tensor_cores(device, capability):
-    from optim_kernels.backends.triton import elementwise
+    from optim_kernels.backends.triton import adafactor, elementwise
 
     instruction, shared_memory = GPUS[capability]
     builds = list(self_check_builds(device, capability).values())
-    members = vars(elementwise).items()
-    kernels = {n for n, f in members if getattr(f, "do_not_specialize", None)} - {"lamb_totals"}
+    members = (vars(elementwise) | vars(adafactor)).items()
+    built_once = ["totals", "sum_factors", "join_factors"]
+    kernels = {n for n, f in members if getattr(f, "do_not_specialize", None)} - {*built_once}
     takes_int8 = ["adam", "lion", "muon_direction"]
-    expected = [*kernels, *takes_int8] * 2 + ["lamb_totals"] + ["_lower_triangle"] * 3
+    expected = [*kernels, *takes_int8] * 2 + built_once + ["_lower_triangle"] * 3
     expected += ["advance_variances", "scale_outputs"] * 2
     assert sorted(b.name for b in builds) == sorted(expected)
     for build in builds:
@@ -68,7 +69,8 @@ def test_no_step_needs_a_build_that_the_self_check_has_not_run(device):
     from optim_kernels.backends.triton.backend import TritonBackend
 
     def train():
-        for rule in ("muon", "normuon", "ema_adamw", "adam", "sgd", "adagrad", "lion", "lamb"):
+        rules = "muon normuon ema_adamw adam sgd adagrad lion lamb adafactor"
+        for rule in rules.split():
             for dtype, precision in ((torch.float32, "native"), (torch.bfloat16, "master")):
                 sides = [(256, 512), (512, 256), (256, 256), (1, 17), (3, 1), (16, 16)]
                 model = torch.nn.ModuleList(torch.nn.Linear(*pair) for pair in sides).to(dtype)

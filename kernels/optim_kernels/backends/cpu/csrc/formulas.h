@@ -7,6 +7,12 @@
 
 INLINE Floats scaled_sum(float factor, Floats x, Floats y) { return fmadd(splat(factor), x, y); }
 
+// Decoupled weight decay. If cautious, it spares the weights that the update moves away from zero.
+INLINE Floats shrunk(Floats w, Floats update, float shrink, bool cautious) {
+    if (!cautious) return shrink * w;
+    return (Floats)choose(update * w >= 0, (Words)(shrink * w), (Words)w);
+}
+
 // 1 − β^step, for both of Adam's moments.
 typedef struct {
     int64_t step;

@@ -119,7 +119,7 @@ EXPORT void lamb_measure(int threads, int64_t count, const ParamShard *shards, c
 }
 
 EXPORT void lamb_descend(int threads, int64_t count, const ParamShard *shards, const Lamb *rule,
-                         const double *trusts) {
+                         double scale, const double *trusts) {
     Pass pass = pass_over(count, shards, rule);
     pass.trusts = trusts;
     sum_over_chunks(threads, count, shards, sizeof *shards, descend_chunk, &pass, NULL);

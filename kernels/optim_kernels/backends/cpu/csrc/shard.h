@@ -15,6 +15,10 @@ typedef struct {
     Array moments[3];  // Those that the rule lacks are NULL.
     int64_t width;  // The row length of quantized moments, or 0. Only quantized.c reads those.
     uint16_t *scales[2];
+    struct {
+        float *data;
+        int64_t size;
+    } reduced[3];  // State by row or by column, if the rule has any.
 } ParamShard;
 
 // The vector of a shard that an update is at.

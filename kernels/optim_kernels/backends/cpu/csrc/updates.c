@@ -26,12 +26,6 @@ INLINE Floats decayed_grad(const Cursor *c, Floats w, float l2) {
     return l2 ? scaled_sum(l2, w, read_grad(c)) : read_grad(c);
 }
 
-// Decoupled weight decay. If cautious, it spares the weights that the update moves away from zero.
-INLINE Floats shrunk(Floats w, Floats update, float shrink, bool cautious) {
-    if (!cautious) return shrink * w;
-    return (Floats)choose(update * w >= 0, (Words)(shrink * w), (Words)w);
-}
-
 // B ← μB + g; the direction is g + μB with Nesterov, else B.
 // Muon's B saturates in float16, since one inf would turn a whole matrix into NaN.
 INLINE Floats accumulate(const Cursor *c, Floats g, float momentum, bool nesterov, bool saturates) {
