@@ -33,21 +33,22 @@ from optim_factory.optimizer.step.matrix_plan import newton_schulz_of
 from optim_factory.plan import Plan
 from optim_factory.plan.planner import find_local
 from optim_factory.plan.structure.blocks import lacks_blocks
+from optim_factory.plan.structure.networks import Model, as_module
 from optim_factory.schedules import describe_schedule, ramped_names
 from optim_kernels.backends.portable.backend import Backend
 
 
-def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | None = None) -> Plan:
+def explain(model: Model, cfg: Any, *, process_group: dist.ProcessGroup | None = None) -> Plan:
     """The plan that `build_optimizer` follows: which parameter gets what, and why.
 
     It allocates and changes nothing, and works on the meta device. Print it for a table.
 
     Args:
-        model: The model, wrapped as it will train.
+        model: As for `build_optimizer`.
         cfg: Anything that `load_config` takes, or the optimizer section alone.
         process_group: As for `build_optimizer`.
     """
-    hyperparams = load_for_optimizer(cfg)
+    hyperparams, model = load_for_optimizer(cfg), as_module(model)
     with blame(hyperparams):
         config = hyperparams.optimizer
         plan = planning.make_plan(model, config)
@@ -58,7 +59,7 @@ def explain(model: nn.Module, cfg: Any, *, process_group: dist.ProcessGroup | No
 
 
 def build_optimizer(
-    model: nn.Module,
+    model: Model,
     cfg: Any,
     *,
     process_group: dist.ProcessGroup | None = None,
@@ -67,7 +68,8 @@ def build_optimizer(
     """An optimizer that clips and skips inside `step()`. Call it once the model is final.
 
     Args:
-        model: The model, wrapped as it will train.
+        model: The model, wrapped as it will train. For several networks, a dict or a list of
+            modules and parameters, whose keys or positions start the parameters' names.
         cfg: Anything that `load_config` takes, or the optimizer section alone.
         process_group: The ranks that step together, where no wrapper or DTensor names them.
         norm_group: Ranks that hold different parameters, such as pipeline stages. They share one
@@ -76,11 +78,10 @@ def build_optimizer(
     Raises:
         ConfigError: The config is invalid, or does not fit the model.
     """
-    hyperparams = load_for_optimizer(cfg)
+    hyperparams, model = load_for_optimizer(cfg), as_module(model)
     with blame(hyperparams):
         config = copy.deepcopy(hyperparams.optimizer)
-        if isinstance(model, nn.Module):
-            reshard(model)
+        reshard(model)
         check_group("norm_group", norm_group)
         is_pipeline_stage = norm_group is not None and norm_group.size() > 1
         plan = planning.make_plan(model, config, is_pipeline_stage=is_pipeline_stage)
@@ -101,14 +102,14 @@ def build_optimizer(
     return optimizer
 
 
-def freeze(model: nn.Module, cfg: Any) -> None:
+def freeze(model: Model, cfg: Any) -> None:
     """Applies `train_action_expert_only` now. DDP has to see it before it wraps the model.
 
     Args:
-        model: The model, not yet wrapped.
+        model: As for `build_optimizer`, but not yet wrapped.
         cfg: Anything that `load_config` takes, or the optimizer section alone.
     """
-    hyperparams = load_for_optimizer(cfg)
+    hyperparams, model = load_for_optimizer(cfg), as_module(model)
     with blame(hyperparams):
         planning.freeze(planning.make_plan(model, hyperparams.optimizer), model)
 

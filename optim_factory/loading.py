@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from omegaconf import ListConfig
 
-from optim_factory.config import building, files, merging, saving
-from optim_factory.config.hyperparams import TrainHyperParams
+from optim_factory.config import building, files, merging, saving, selecting
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.ignoring import ignoring
 from optim_factory.config.provenance import blame
 from optim_factory.config.sources import read_file, read_source
 from optim_factory.config.tree import Document, Origin
 from optim_factory.config.values import choose, under
-from optim_factory.errors import ConfigError
+from optim_factory.errors import ConfigError, listed
 
 _OWN_DIALECTS = ("auto", "native")
 
@@ -29,6 +29,7 @@ def load_config(
     overrides: Iterable[str] | None = (),
     dialect: str = "auto",
     ignore: Iterable[str] | None = (),
+    section: str | None = None,
 ) -> TrainHyperParams:
     """Merges the sources left to right, applies the overrides and validates the result.
 
@@ -38,10 +39,13 @@ def load_config(
             read.
         overrides: `key.path=value` strings that address the result, such as
             `optimizer.learning_rate=3e-4`.
-        dialect: `native`, or a framework's name from docs/frameworks.md, such as `hf`. `auto`
+        dialect: `native`, or a name from docs/reference/frameworks.md, such as `hf`. `auto`
             reads our own format unless a source has keys that only another framework uses.
         ignore: Settings to go on without, such as `use_mup`, where they would be an error because
             they cannot be followed or read. Each such error gives the name.
+        section: The dotted path of the part of a larger file to read, such as `generator`, or `.`
+            for the `optimizer` and `scheduler` at its top level. References and overrides still
+            reach the whole file. A source that is just a config is merged with that part.
 
     Raises:
         ConfigError: With the source, the key, the value and the fix.
@@ -51,14 +55,28 @@ def load_config(
 
         with under("dialect"):
             dialect = choose(dialect, frameworks.NAMES)
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
     with ignoring(ignore):
-        return _build(_merged([_read(source, dialect) for source in sources], overrides, dialect))
+        documents = list(map(_document, sources))
+        if section is not None:
+            documents, overrides = selecting.select(documents, overrides, section)
+        documents = [_identified(document, dialect) for document in documents]
+        return _build(_merged(documents, overrides, dialect))
+
+
+def sections_in(
+    *sources: object, dialect: str = "auto", ignore: Iterable[str] | None = ()
+) -> list[str]:
+    """Each `section` that reads a config of ours in these sources. Empty where none is needed."""
+    with ignoring(ignore):
+        found = (name for source in sources for name in _sections(_document(source), dialect))
+        return list(dict.fromkeys(found))
 
 
 def load_on_top(
     base: TrainHyperParams,
     *sources: object,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     ignore: Iterable[str] | None = (),
 ) -> TrainHyperParams:
     """Lays the stated keys of sources in our own format over `base`.
@@ -105,13 +123,36 @@ def _load_for(kind: str, cfg: object) -> TrainHyperParams:
     return _build(_merged([document], (), "auto"))
 
 
-def _read(source: object, dialect: str = "auto") -> Document:
-    document = _document(source)
+def _read(source: object) -> Document:
+    return _identified(_document(source), "auto")
+
+
+def _identified(document: Document, dialect: str) -> Document:
     if dialect in _OWN_DIALECTS and merging.is_plain(document):
         return document
     from optim_factory import frameworks
 
-    return frameworks.identified(document, dialect)
+    document, sections = frameworks.identified(document, dialect), _sections(document, dialect)
+    if sections and document.data.keys().isdisjoint(SECTIONS):
+        raise ConfigError(
+            f"holds its settings in the sections {listed(map(repr, sections), 20)}",
+            fix=f"Read one of them with load_config(..., section={sections[0]!r}).",
+            source=document.place,
+        )
+    return document
+
+
+def _sections(document: Document, dialect: str) -> list[str]:
+    """Another framework's file has none: that framework's table knows where its settings are."""
+    if dialect not in _OWN_DIALECTS or not (paths := selecting.find_sections(document.data)):
+        return []
+    from optim_factory.frameworks import detection
+
+    if dialect == "auto":
+        detection.refuse_unsupported(document)
+        if detection.claimant(document):
+            return []
+    return list(map(selecting.section_name, paths))
 
 
 def _document(source: object) -> Document:
@@ -132,8 +173,7 @@ def _document(source: object) -> Document:
         return read_script(path.expanduser())
 
 
-def _merged(documents: list[Document], overrides: Iterable[str] | None, dialect: str) -> Document:
-    overrides = [overrides] if isinstance(overrides, str) else list(overrides or ())
+def _merged(documents: list[Document], overrides: Sequence[str], dialect: str) -> Document:
     if dialect not in _OWN_DIALECTS or not all(map(merging.is_plain, documents)):
         from optim_factory import frameworks
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -13,11 +14,18 @@ Class = TypeVar("Class", bound=type)
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
+class _NameTakenError(ValueError):
+    name = ""
+
+
 class Registry:
-    """The types of one kind. Other packages' entry points load when a name is first missed."""
+    """The types of one kind.
+
+    Other packages' entry points load when a config names one of them, or a type that is not known.
+    """
 
     def __init__(self, kind: str) -> None:
-        self.kind = kind
+        self.kind, self._group = kind, f"optim_factory.{kind}s"
         self.classes: dict[str, type[Any]] = {}
         self.class_of_dotted_names: type[Any] | None = None
         """The config class of every unregistered name such as `torch.optim.RMSprop`."""
@@ -26,6 +34,8 @@ class Registry:
         """The entries that `register_rule` has put in the place of a builder."""
         self._plugins_loaded = False
         self._failures: list[str] = []
+        self._rivals: dict[str, str] = {}
+        """For each name that was taken when a plug-in claimed it, that plug-in's module."""
 
     def register_config(self, *names: str) -> Callable[[Class], Class]:
         """Decorates a config dataclass.
@@ -52,10 +62,19 @@ class Registry:
         return sorted(self.classes)
 
     def spelling(self, name: str) -> str:
-        """The registered name that `name` spells in any letter case, or else `name`."""
-        if name in self.classes:
-            return name
-        return next((known for known in self.names() if folded(known) == folded(name)), name)
+        """The registered name that a config's `name` spells in any letter case, or else `name`."""
+        if name not in self.classes:
+            name = next((known for known in self.names() if folded(known) == folded(name)), name)
+        if not self._plugins_loaded and name in _plugin_names(self._group):
+            self._load_plugins()
+        if name in self._rivals:
+            problem = (
+                f"the plug-in {self._rivals[name]!r} claims this name, which already belongs to "
+                f"{self.classes[name].__module__}"
+            )
+            fix = "Register the plug-in's type under another name, or uninstall the plug-in."
+            raise ConfigError(problem, fix=fix, key=f"{self.kind}.{self.kind}_type", value=name)
+        return name
 
     def config_class(self, name: str) -> type[Any]:
         if name not in self.classes:
@@ -105,10 +124,12 @@ class Registry:
             if not fits(entry):
                 raise TypeError(f"{entry!r} cannot be registered: it is not {what}.")
             if taken := next((name for name in names if name in table), None):
-                raise ValueError(
+                error = _NameTakenError(
                     f"The {self.kind} name {taken!r} is taken by {table[taken]!r}. Register yours "
                     f"under another name, and set {self.kind}_type to that."
                 )
+                error.name = taken
+                raise error
             table.update(dict.fromkeys(names, entry))
             return entry
 
@@ -118,13 +139,22 @@ class Registry:
         if self._plugins_loaded:
             return
         self._plugins_loaded = True
-        for plugin in entry_points(group=f"optim_factory.{self.kind}s"):
+        for plugin in entry_points(group=self._group):
+            taken = set(self.classes)
             try:
                 plugin.load()  # Importing it runs its decorators.
             except Exception as error:
-                message = f"The {self.kind} plugin {plugin.value!r} failed to load: {error!r}."
+                message = f"The {self.kind} plug-in {plugin.value!r} failed to load: {error!r}."
                 self._failures.append(message)
+                name = error.name if isinstance(error, _NameTakenError) else plugin.name
+                if name in taken:
+                    self._rivals[name] = plugin.value
                 warn(message)
+
+
+@functools.cache
+def _plugin_names(group: str) -> set[str]:
+    return entry_points(group=group).names
 
 
 OPTIMIZERS = Registry("optimizer")

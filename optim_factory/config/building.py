@@ -31,7 +31,10 @@ def unknown_top_level_key(config: Document) -> ConfigError | None:
         error.fix = f"Keys and overrides start inside `{ROOT}`: leave it out."
         return error
     if isinstance(config.data[key], dict):
-        error.fix += f" In a larger file, put ours under `{ROOT}:`."
+        error.fix += (
+            f" In a larger file, put our keys under `{ROOT}:`, or pass section='.' to read only "
+            "those."
+        )
     for kind, section in SECTIONS.items():
         if (meant := "learning_rate" if key == "lr" else key) in section.known_keys():
             error.fix = f"Did you mean '{kind}.{meant}'?"

@@ -63,6 +63,12 @@ def referred_keys(value: object) -> set[KeyPath]:
     return {split_key(form[form.lastindex]) for form in forms if form and form.lastindex} - {()}
 
 
+def linked_path(value: object, path: KeyPath) -> KeyPath | None:
+    """The key that the value at `path` stands for, if that value is just `${key}`."""
+    form = _FORMS.fullmatch(value.text) if isinstance(value, Interpolation) else None
+    return _absolute(form["key"], path) if form and form["key"] else None
+
+
 def evaluate(node: Any, *path: Any) -> Any:
     """The resolved value at `path` in an OmegaConf node."""
     try:
@@ -168,8 +174,13 @@ class _Resolver:
                     fix="To use another resolver, load the file with OmegaConf and pass the node.",
                 )
             if key := form["key"] or form["table"] or form["selected"]:
-                dots = len(key) - len(key.lstrip("."))
-                yield (path[:-dots] if dots else ()) + split_key(key)
+                yield _absolute(key, path)
+
+
+def _absolute(key: str, path: KeyPath) -> KeyPath:
+    """A key that starts with dots is relative to the `path` at which it is written."""
+    dots = len(key) - len(key.lstrip("."))
+    return (path[:-dots] if dots else ()) + split_key(key)
 
 
 def _pruned(value: Any, path: KeyPath, reached: set[KeyPath]) -> Any:

@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 from optim_factory._compat import is_fsdp1_parameter
 from optim_factory.config import MatrixKeys, OptimizerConfig
 from optim_factory.errors import ConfigError, listed
+from optim_factory.plan.structure.networks import Networks
 from optim_factory.plan.structure.tree import Param, Tree
 
 
@@ -26,13 +27,15 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
             fix="Set requires_grad on the parameters to train, and register them in the model.",
             key="optimizer",
         )
-    needs_shapes = {
+    needs_shapes: dict[str, object] = {
         "optimizer_type": isinstance(config, MatrixKeys),
         "no_decay_1d": config.no_decay_1d,
         "width": config.width,
         "lr_groups": any(group.roles for group in config.lr_groups or ()),
     }
     key = next((key for key, is_set in needs_shapes.items() if is_set), None)
+    if isinstance(tree.root.module, Networks) and not tree.root.children:
+        _check_bare_parameters(trainable, config, needs_shapes)
     shapeless = (
         p for p in trainable if is_fsdp1_parameter(p.tensor) and id(p.tensor) not in tree.flattened
     )
@@ -40,6 +43,23 @@ def check_model(tree: Tree, config: OptimizerConfig) -> None:
         raise ConfigError(
             "FSDP1 has flattened the parameters, so that each looks like a vector",
             fix="Set use_orig_params=True and pass the wrapped model, or use FSDP2 (fully_shard).",
+            key=f"optimizer.{key}",
+            value=getattr(config, key),
+        )
+
+
+def _check_bare_parameters(
+    params: list[Param], config: OptimizerConfig, needs_shapes: dict[str, object]
+) -> None:
+    """A list such as `list(model.parameters())` does not show what each parameter is for."""
+    needs_modules = needs_shapes | {"no_decay_1d": False}
+    needs_modules["no_decay_norms_and_biases"] = config.no_decay_norms_and_biases
+    key = next((key for key, is_set in needs_modules.items() if is_set), None)
+    if key and len(params) > 1 and any(len(param.shape) > 1 for param in params):
+        raise ConfigError(
+            "has to tell embeddings, output heads and norm layers from hidden layers, which bare "
+            "parameters do not show",
+            fix="Pass the modules in place of their parameters.",
             key=f"optimizer.{key}",
             value=getattr(config, key),
         )

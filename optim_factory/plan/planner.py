@@ -23,6 +23,7 @@ from optim_factory.plan.selection import assign_groups, check_algorithms
 from optim_factory.plan.splits import Splitter
 from optim_factory.plan.structure.blocks import lacks_blocks
 from optim_factory.plan.structure.depth import Depths, find_copies
+from optim_factory.plan.structure.networks import find_networks
 from optim_factory.plan.structure.roles import Structure
 from optim_factory.plan.structure.tree import Param, Tree
 from optim_factory.plan.table import Plan, examples
@@ -99,38 +100,51 @@ class _Planner:
         return Structure(self._tree)
 
     def _count_depths(self) -> dict[Param, tuple[int, str]]:
-        """Each parameter's depth in the model without its frozen copies, and what was guessed."""
-        config, order = self._config, self._config.stack_order
-
-        def is_frozen(param: Param) -> bool:
-            is_left_out = config.train_action_expert_only and param not in self._grouped
-            return is_left_out or not param.tensor.requires_grad
-
-        copies = [
-            node.name
-            for node in find_copies(self._structure, is_frozen)
-            if not any(re.match(each, below.name) for each in order for below in node.subtree())
-        ]
-        tree, depths = self._tree, (whole := Depths(self._structure, order))
-        if copies:
-            rest = Tree(self._model, without=copies)
-            if (without := Depths(Structure(rest), order)).stacks:
-                tree, depths = rest, without
-                self._notes += [
-                    f"guess: {name} is a frozen copy, and adds no depth" for name in copies
-                ]
-        if not depths.stacks:
+        """Each parameter's depth, and what was guessed. Only `stack_order` chains two networks."""
+        names = {node.name for node in find_networks(self._tree.root)}
+        depths: dict[int, tuple[int, str]] = {}
+        for others in [set()] if self._config.stack_order else [names - {n} for n in sorted(names)]:
+            depths |= self._depths_without(others)
+        if not depths:
             raise ConfigError(
                 "the model has no blocks or hidden layers to count",
                 fix="Keep the blocks in an nn.ModuleList, or use lr_scaling_plan.",
                 key="optimizer.layer_decay",
-                value=config.layer_decay,
+                value=self._config.layer_decay,
             )
-        self._notes += [f"guess: {guess}" for guess in depths.guesses]
-        counted = {id(param.tensor): param for param in tree.params}
+        return {param: depths.get(id(param.tensor), (0, "")) for param in self.pool.trainable}
+
+    def _depths_without(self, others: set[str]) -> dict[int, tuple[int, str]]:
+        """By each tensor's id, its depth in the model without `others` and any frozen copies."""
+        config, order = self._config, self._config.stack_order
+        tree = Tree(self._model, without=others) if others else self._tree
+        structure = Structure(tree) if others else self._structure
+        grouped = {id(param.tensor) for param in self._grouped}
+
+        def is_frozen(param: Param) -> bool:
+            is_left_out = config.train_action_expert_only and id(param.tensor) not in grouped
+            return is_left_out or not param.tensor.requires_grad
+
+        copies = [
+            node.name
+            for node in find_copies(structure, is_frozen)
+            if not any(re.match(each, below.name) for each in order for below in node.subtree())
+        ]
+        counts = [(tree, Depths(structure, order))]
+        if copies:
+            rest = Tree(self._model, without={*others, *copies})
+            if (without := Depths(Structure(rest), order)).stacks:
+                counts.append((rest, without))
+                self._notes += [
+                    f"guess: {name} is a frozen copy, and adds no depth" for name in copies
+                ]
+        self._notes += [f"guess: {guess}" for guess in counts[-1][1].guesses]
+        trainable = {id(param.tensor) for param in self.pool.trainable}
         return {
-            p: depths.of(same) if (same := counted.get(id(p.tensor))) else whole.of(p)
-            for p in self.pool.trainable
+            id(param.tensor): depths.of(param)
+            for part, depths in counts
+            for param in part.params
+            if depths.stacks and id(param.tensor) in trainable
         }
 
     def notes(self, params: ParamPlans) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from torch import nn
 
 from optim_factory.plan.structure.layers import TABLE, Layer, adapted, find_layers, is_norm
+from optim_factory.plan.structure.networks import Networks
 from optim_factory.plan.structure.tree import Node, words
 
 # The methods by which transformers' and timm's models point at their heads.
@@ -209,7 +210,7 @@ def _ends_model(node: Node, layers: Mapping[Node, Layer]) -> bool:
     *earlier, last = layers.values()
     if layers[node] is not last or last in earlier:
         return False
-    if all(isinstance(above.module, nn.Sequential) for above in list(node.lineage())[1:]):
+    if all(isinstance(up.module, nn.Sequential | Networks) for up in list(node.lineage())[1:]):
         return any(_feeds(layer, last) for layer in earlier[-1:])  # The order is known here.
     hidden = {layer.outputs for layer in earlier}
     hidden.update(layer.inputs for layer in earlier if layer.kind != "embedding")

@@ -14,6 +14,7 @@ from optim_factory.plan.structure.blocks import Stack, find_stacks
 from optim_factory.plan.structure.experts import find_mixtures
 from optim_factory.plan.structure.heads import find_head_lists, find_heads
 from optim_factory.plan.structure.layers import TABLE, adapted, describe, find_layers, is_norm
+from optim_factory.plan.structure.networks import find_networks
 from optim_factory.plan.structure.tree import Node, Param, Tree, words
 
 _ELEMENTWISE = re.compile(r"bias|biases|scale|gain|gamma|log|decay")
@@ -44,14 +45,22 @@ class Structure:
         self.mixtures = find_mixtures(tree.root)
         self.stacks = find_stacks(tree.root, self.mixtures.lists | find_head_lists(tree.root))
         blocks = {block for stack in self.stacks for block in stack.blocks}
-        self.heads = find_heads(tree.root, self.layers, blocks)
+        self.heads: dict[Node, str] = {}
+        self._possible_heads: set[Node] = set()
+        for network in find_networks(tree.root):
+            self._add_heads(network, blocks)
         # A head of an unknown class passes for a block where it shares a list with them.
         kept = (Stack(s.node, [b for b in s.blocks if b not in self.heads]) for s in self.stacks)
         self.stacks = [stack for stack in kept if stack.blocks]
         self._of_module = self._module_roles()
-        last = next(reversed(self.layers), None)
-        could_be_head = last and not self.heads and blocks.isdisjoint(last.lineage())
-        self._possible_head = last if could_be_head else None
+
+    def _add_heads(self, network: Node, blocks: set[Node]) -> None:
+        inside = set(network.subtree())
+        layers = {node: layer for node, layer in self.layers.items() if node in inside}
+        self.heads |= (heads := find_heads(network, layers, blocks & inside))
+        last = next(reversed(layers), None)
+        if last and not heads and blocks.isdisjoint(last.lineage()):
+            self._possible_heads.add(last)
 
     def role(self, param: Param) -> Role:
         """The role of a parameter. A weight tied to an embedding is an embedding."""
@@ -102,7 +111,7 @@ class Structure:
             what = "stack of matrices"
         if view.out_dim > view.stacked:
             what += ", inputs first"
-        if node is self._possible_head:
+        if node in self._possible_heads:
             return Role("matrix", what, "it is not the output head", view)
         if self._adapts_experts(node):
             return Role("matrix", what, "all experts' adapters count as one matrix", view)

@@ -82,7 +82,7 @@ class Tree:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"Expected the model itself, a torch.nn.Module, but got {type(model).__name__}: "
-                "rules need the parameters' names and modules."
+                "the config selects parameters by their names and modules."
             )
         self.flattened = {id(each.param): each.shape for each in fsdp1_slices(model)}
         """The true shapes of the parameters that FSDP1 has flattened, by id."""

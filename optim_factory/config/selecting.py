@@ -1,0 +1,261 @@
+"""Finds our settings in a larger file, and cuts one part out of it for `section=`.
+
+A part is ours if it is an optimizer's or a scheduler's settings, or if it holds them under the keys
+`optimizer` and `scheduler`. Either may be written for Hydra's `instantiate`.
+"""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from optim_factory.config import merging
+from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
+from optim_factory.config.ignoring import refuse
+from optim_factory.config.interpolation import MAX_CHAIN, linked_path, referred_keys, resolve
+from optim_factory.config.merging import ROOT
+from optim_factory.config.provenance import Reading
+from optim_factory.config.tree import (
+    Deferred,
+    Document,
+    Interpolation,
+    KeyPath,
+    children,
+    lookup,
+    split_key,
+)
+from optim_factory.config.values import field_types
+from optim_factory.errors import ConfigError, did_you_mean, listed
+
+_TOP_KEYS = field_types(TrainHyperParams).keys()
+_HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_"})
+# Other programs' ways to name an optimizer or a scheduler.
+_FOREIGN_KEYS = frozenset({"_target_", "_component_", "class_path", "name", "params", "type"})
+
+
+def section_name(path: KeyPath) -> str:
+    """The value of `section=` for this part."""
+    return ".".join(path) or "."
+
+
+def find_sections(data: dict[str, Any]) -> list[KeyPath]:
+    """Our parts of a file that also holds other things. Empty for any other file."""
+    others = [key for key in data if not _spelled_like(key, _TOP_KEYS)]
+    found = [] if ROOT in data or _kind(data, ()) else list(_sections(data, ()))
+    is_nested = any(path and path[0] not in SECTIONS for path in found)
+    return found if others or is_nested else []
+
+
+def select(
+    documents: list[Document], overrides: Sequence[str], section: str
+) -> tuple[list[Document], list[str]]:
+    """The sources and the overrides, with the larger files among them replaced by their part.
+
+    Those files are merged first, so that references and overrides reach all of their keys.
+    """
+    path = split_key(section)
+    holders = [each for each in documents if _has(each.data, path)]
+    if not holders:
+        raise _missing(documents, path)
+    known = {key for each in holders for key in each.data}
+    is_larger = [_is_larger(each, path, known) for each in documents]
+    first, end = is_larger.index(True), len(documents) - is_larger[::-1].index(True)
+    for document, fits in zip(documents[first:end], is_larger[first:end], strict=True):
+        if not fits:
+            problem = f"has no section {section!r}, and stands between two sources that have one"
+            raise ConfigError(problem, fix="Put it before or after them.", source=document.place)
+    whole, rest = functools.reduce(Document.merged, documents[first:end]), []
+    for override in overrides:
+        key, text = merging.split_override(override)
+        own, place = _addressed(whole.data, split_key(key), path)
+        if place is None:
+            rest.append(override if own == split_key(key) else f"{'.'.join(own)}={text}")
+        else:
+            whole = _overridden(whole, f"{'.'.join(place)}={text}")
+    return [*documents[:first], _Part(whole).cut(path), *documents[end:]], rest
+
+
+def _sections(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
+    if _kind(data, path):
+        yield path
+        return
+    keys = children(lookup(data, _followed(data, path)))
+    kinds = {key: _kind(data, (*path, key)) for key, value in keys.items() if value}
+    # Beside a section such as `lr_scheduler`, the program passes each section by itself.
+    named = {key: kind for key, kind in kinds.items() if kind and kind in key}
+    own = [kind for kind in SECTIONS if kind in kinds or kind in named.values()]
+    is_whole = ROOT in keys or (bool(own) and all(named.get(kind) == kind for kind in own))
+    if is_whole:
+        yield path
+    for key in children(lookup(data, path)):
+        if not (is_whole and key in (ROOT, *SECTIONS)):
+            yield from _sections(data, (*path, key))
+
+
+def _kind(data: dict[str, Any], path: KeyPath) -> str | None:
+    """ "optimizer" or "scheduler", where the keys at `path` are the settings of one of ours."""
+    keys = children(lookup(data, _followed(data, path)))
+    for kind in SECTIONS:
+        if _target(keys) == f"build_{kind}":
+            config = lookup(data, _followed(data, (*path, "cfg")))
+            return kind if isinstance(config, dict) else None
+        if _type_of_class(kind, keys) or (f"{kind}_type" in keys and "_target_" not in keys):
+            return kind
+    is_named = path and path[-1] in SECTIONS
+    return path[-1] if is_named and keys and _FOREIGN_KEYS.isdisjoint(keys) else None
+
+
+def _target(keys: dict[str, Any]) -> str | None:
+    """The name that Hydra's `_target_` takes from our package, if it takes one."""
+    target = str(keys.get("_target_"))
+    return target.rpartition(".")[2] if target.startswith("optim_factory.") else None
+
+
+def _type_of_class(kind: str, keys: dict[str, Any]) -> str | None:
+    classes = SECTIONS[kind].registry.classes.items()
+    return next((name for name, cls in classes if cls.__name__ == _target(keys)), None)
+
+
+def _followed(data: dict[str, Any], path: KeyPath) -> KeyPath:
+    """Where the keys of `path` are written, past references such as `critic: ${actor}`."""
+    place: KeyPath = ()
+    for key in path:
+        place += (key,)
+        for _ in range(MAX_CHAIN):
+            linked = linked_path(lookup(data, place), place)
+            if linked is None or lookup(data, linked) is None:
+                break
+            place = linked
+    return place
+
+
+def _has(data: dict[str, Any], path: KeyPath) -> bool:
+    return isinstance(lookup(data, _followed(data, path)), dict)
+
+
+def _is_larger(document: Document, path: KeyPath, known: set[str]) -> bool:
+    """Whether a source is a file of several parts, and not a config to merge with the section."""
+    if _has(document.data, path):
+        return True
+    if document.from_command_line or merging.is_plain(document):
+        return False
+    sections = find_sections(document.data)
+    strangers = [section_name(each) for each in sections if each and each[0] not in known]
+    if _spelled_like(section_name(path), strangers):
+        raise _missing([document], path)
+    return bool(sections) or document.data.keys() <= known
+
+
+def _spelled_like(word: str, candidates: Any) -> bool:
+    return bool(difflib.get_close_matches(word, candidates, cutoff=0.8))
+
+
+def _missing(documents: list[Document], path: KeyPath) -> ConfigError:
+    names = [section_name(found) for each in documents for found in _sections(each.data, ())]
+    names = names or [key for each in documents for key in each.data if _has(each.data, (key,))]
+    there = f"The sections are {listed(map(repr, dict.fromkeys(names)), 20)}."
+    return ConfigError(
+        f"there is no section {section_name(path)!r}",
+        fix=f"{did_you_mean(section_name(path), names)} {there}".lstrip()
+        if names
+        else "There are no sections, so leave `section` out.",
+        source=", ".join(each.place for each in documents),
+    )
+
+
+def _addressed(
+    data: dict[str, Any], key: KeyPath, section: KeyPath
+) -> tuple[KeyPath, KeyPath | None]:
+    """An override's key as the section knows it, and its place in the file if it is to go there.
+
+    It goes into the file where it can, so that references to the key follow it.
+    """
+    inside = key[len(section) :] if key[: len(section)] == section else ()
+    own = inside if inside and inside[0] in _TOP_KEYS else key
+    if not own or own[0] not in _TOP_KEYS:
+        return own, key if key and key[0] in data else None
+    parent = lookup(data, section + own[:-1])
+    is_builder = (_target(children(parent)) or "").startswith("build_")
+    is_there = isinstance(parent, dict) and not (is_builder or _kind(data, section))
+    return own, section + own if is_there else None
+
+
+def _overridden(whole: Document, override: str) -> Document:
+    layer = merging.apply_override(whole.nested(ROOT), override)
+    classes = {path[1:]: cls for path, cls in layer.classes.items()}
+    return Document(layer.data[ROOT], merging.own_origins(layer), classes)
+
+
+class _Part:
+    """Copies a part of a file, with its origins. Its references stay bound to the whole file."""
+
+    def __init__(self, whole: Document) -> None:
+        self._whole, self._data, self._part = whole, whole.data, Document()
+
+    def cut(self, path: KeyPath) -> Document:
+        keys, passed_over = lookup(self._data, _followed(self._data, path)), []
+        if ROOT in keys:
+            return self.cut((*path, ROOT))
+        if kind := _kind(self._data, path):
+            data = {kind: self._settings(path, kind)}
+        elif any(_kind(self._data, (*path, kind)) for kind in SECTIONS):
+            passed_over = [key for key in keys if key not in _TOP_KEYS and key not in _HYDRA_KEYS]
+            self._refuse_slips(_followed(self._data, path), passed_over)
+            own = (key for key in _TOP_KEYS if keys.get(key) is not None)
+            data = {key: self._settings((*path, key), key) for key in own}
+        else:  # It may be in another framework's format.
+            data = self._copy(_followed(self._data, path), ())
+        place = f"{self._whole.place}, section {section_name(path)}"
+        reading = Reading(place, tuple(passed_over)) if passed_over else None
+        self._part.origins[()] = self._whole.origins[()]._replace(place=place, reading=reading)
+        self._part.data = data
+        return self._part
+
+    def _settings(self, path: KeyPath, key: str) -> Any:
+        """The value of the config's top-level `key`, which is written at `path`."""
+        path = _followed(self._data, path)
+        keys = children(lookup(self._data, path))
+        if _target(keys) == f"build_{key}":
+            config = children(lookup(self._data, _followed(self._data, path := (*path, "cfg"))))
+            is_whole = not config.keys().isdisjoint(SECTIONS)
+            return self._settings((*path, key) if is_whole else path, key)
+        value = self._copy(path, (key,))
+        if key in SECTIONS and (name := _type_of_class(key, keys)):
+            value.setdefault(f"{key}_type", name)
+            self._part.origins.setdefault((key, f"{key}_type"), self._part.origins[key,])
+        return value
+
+    def _copy(self, path: KeyPath, to: KeyPath) -> Any:
+        value, whole = lookup(self._data, path), self._whole
+        self._part.origins[to] = whole.origins.get(path) or whole.origins[()]
+        if path in whole.classes:
+            self._part.classes[to] = whole.classes[path]
+        if isinstance(value, Interpolation):
+            return Deferred(functools.partial(resolve, self._data, path))
+        if not isinstance(value, dict | list):
+            return value
+        keys = children(value)
+        # `AdamW` and `Muon` take torch's arguments, with other defaults than a config's.
+        unread = _HYDRA_KEYS if _target(keys) not in (None, "AdamW", "Muon") else ()
+        items = {key: self._copy((*path, key), (*to, key)) for key in keys if key not in unread}
+        return items if isinstance(value, dict) else list(items.values())
+
+    def _refuse_slips(self, path: KeyPath, others: list[str]) -> None:
+        """Refuses a key beside `optimizer` and `scheduler` that is surely meant for one of them."""
+        keys, origins = lookup(self._data, path), self._whole.origins
+        used = {key[-1] for at in origins for key in referred_keys(lookup(self._data, at))}
+        used |= {key[-1] for origin in origins.values() for key in origin.anchors if key}
+        for key in (key for key in others if key not in used):
+            meant = "learning_rate" if key == "lr" else key
+            for kind, section in SECTIONS.items():
+                is_section = _kind(self._data, (*path, key)) == kind or _spelled_like(key, [kind])
+                if is_section and kind not in keys and isinstance(keys[key], dict):
+                    fix = f"Rename it to {kind}, or read it with a `section` of its own."
+                elif "_" in meant and meant in section.known_keys() and keys[key] is not None:
+                    fix = f"Move it to {kind}.{meant}."
+                else:
+                    continue
+                place = origins.get((*path, key), origins[()]).place
+                refuse(key, ConfigError("is not read here", fix=fix, key=key, source=place))
