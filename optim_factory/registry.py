@@ -65,7 +65,7 @@ class Registry:
         """The registered name that a config's `name` spells in any letter case, or else `name`."""
         if name not in self.classes:
             name = next((known for known in self.names() if folded(known) == folded(name)), name)
-        if not self._plugins_loaded and name in _plugin_names(self._group):
+        if not self._plugins_loaded and name in self._plugin_names:
             self._load_plugins()
         if name in self._rivals:
             problem = (
@@ -84,7 +84,10 @@ class Registry:
         if self.class_of_dotted_names and "." in name:
             return self.class_of_dotted_names
         names = self.names()
-        fix = f"Use one of {', '.join(names)}, or add it with @register_{self.kind}_config."
+        fix = (
+            f"Use one of {', '.join(names)}, or add it with @register_{self.kind}_config. On the "
+            "command line, `optim-factory --import MODULE` loads your own types."
+        )
         hint = did_you_mean(name.lower(), names)
         raise self._error(name, f"no such {self.kind}", f"{hint} {fix}".strip())
 
@@ -135,6 +138,10 @@ class Registry:
 
         return register
 
+    @functools.cached_property
+    def _plugin_names(self) -> set[str]:
+        return entry_points(group=self._group).names
+
     def _load_plugins(self) -> None:
         if self._plugins_loaded:
             return
@@ -150,11 +157,6 @@ class Registry:
                 if name in taken:
                     self._rivals[name] = plugin.value
                 warn(message)
-
-
-@functools.cache
-def _plugin_names(group: str) -> set[str]:
-    return entry_points(group=group).names
 
 
 OPTIMIZERS = Registry("optimizer")

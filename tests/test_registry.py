@@ -12,7 +12,7 @@ from optim_factory import (
     registered_optimizers,
     registered_schedulers,
 )
-from optim_factory.registry import OPTIMIZERS, SCHEDULERS
+from optim_factory.registry import OPTIMIZERS, SCHEDULERS, Registry
 from tests.config.helpers import isolate, refusal
 
 
@@ -117,3 +117,28 @@ def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monke
     assert config.optimizer.rho == 0.25
     with pytest.raises(ConfigError, match=r"no such optimizer.*'absent_plugin' failed to load"):
         load_config({"optimizer": {"optimizer_type": "broken"}})
+
+
+@pytest.mark.parametrize("entry_point", ["lion", "another_label"])
+def test_a_plug_in_that_claims_a_built_in_name_is_an_error(tmp_path, monkeypatch, entry_point):
+    (tmp_path / "rival_plugin.py").write_text(
+        "import optim_factory as of\n"
+        "@of.register_optimizer_config('lion')\n"
+        "class Config(of.OptimizerConfig): ...\n"
+    )
+    (info := tmp_path / "rival-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: rival\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        f"[optim_factory.optimizers]\n{entry_point} = rival_plugin\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    fresh = Registry("optimizer")
+    for name in ("_plugin_names", "_plugins_loaded", "_failures", "_rivals"):
+        monkeypatch.setitem(vars(OPTIMIZERS), name, getattr(fresh, name))
+
+    with pytest.warns(UserWarning, match="rival_plugin"):  # noqa: PT031
+        if entry_point != "lion":  # Only loading it shows which names it registers.
+            registered_optimizers()
+        error = refusal({"optimizer": {"optimizer_type": "lion"}})
+    assert "'rival_plugin' claims this name" in error.problem
+    assert load_config({"optimizer": {"optimizer_type": "sgd"}})

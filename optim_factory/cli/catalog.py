@@ -26,6 +26,8 @@ class Key:
     """`dataclasses.MISSING` where the key is required."""
     description: str
     limits: dict[str, Any]
+    home: type = dataclasses.field(compare=False)
+    """The class that declares it."""
 
     @property
     def required(self) -> bool:
@@ -68,7 +70,7 @@ def entries(kind: str) -> list[Entry]:
 
 def keys_of(cls: type) -> list[Key]:
     hints = field_types(cls)
-    return [_key(field, hints[field.name]) for field in dataclasses.fields(cls) if field.init]
+    return [_key(cls, field, hints[field.name]) for field in dataclasses.fields(cls) if field.init]
 
 
 def top_level_keys() -> list[Key]:
@@ -90,7 +92,9 @@ def nested_classes(hint: Any) -> Iterator[type]:
         yield from nested_classes(argument)
 
 
-def _key(field: dataclasses.Field[Any], hint: Any) -> Key:
+def _key(cls: type, field: dataclasses.Field[Any], hint: Any) -> Key:
     limits = dict(field.metadata)
     description = limits.pop("doc", "")
-    return Key(field.name, hint, default_of(field), description, limits)
+    fields = {base: getattr(base, "__dataclass_fields__", {}) for base in reversed(cls.__mro__)}
+    home = next(base for base, own in fields.items() if own.get(field.name) is field)
+    return Key(field.name, hint, default_of(field), description, limits, home)

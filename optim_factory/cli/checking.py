@@ -36,7 +36,7 @@ def rehearse(cfg: TrainHyperParams, total_steps: int = sys.maxsize) -> RunSchedu
     return build_schedule(cfg, total_steps)
 
 
-def account_of(cfg: TrainHyperParams) -> str:
+def account_of(cfg: TrainHyperParams, section: str | None) -> str:
     """YAML comments that say which keys were read, took a default, or were passed over."""
     lines: list[str] = []
     beside: list[str] = []
@@ -46,15 +46,17 @@ def account_of(cfg: TrainHyperParams) -> str:
             continue
         read, defaulted = (map(_shown, entries) for entries in (reading.read, reading.defaulted))
         lines += _comments(reading.place, read, defaulted, reading.passed_over)
-    ours = {
-        ".".join(key): origin.is_default
+    given = [
+        ".".join(key)
         for key, origin in origins_of(cfg).items()
-        if key and len(key) == 1 + (key[0] in SECTIONS) and not origin.reading
-    }
-    given = [key for key, is_default in ours.items() if not is_default]
+        if key and len(key) == 1 + (key[0] in SECTIONS)
+        if not (origin.reading or origin.is_default)
+    ]
     if given or not lines:
-        unset = [] if lines else [key for key, is_default in ours.items() if is_default]
-        lines += _comments("In our own format", given, unset, beside)
+        unset = [] if lines else ["every other key"]
+        lines += _comments("In optim-factory's own format", given, unset, beside)
+    if section is not None:
+        lines.insert(0, f"# load_config(..., section={section!r})")
     return "".join(f"{line}\n" for line in lines)
 
 

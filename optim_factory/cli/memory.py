@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import math
 import os
+import sys
 from collections import defaultdict
 
 import torch
@@ -15,14 +17,16 @@ from torch.optim import Optimizer
 
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.normalize import normalize
 from optim_factory.optimizer.building import make_optimizer
+from optim_factory.optimizer.foreign.checks import refuse_engine_options
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
 from optim_factory.plan import Plan, param_groups
-from optim_factory.rules.adafactor import AdafactorConfig
+
+BUCKET_BYTES = 16 * 2**20
+STREAMED_BYTES = 256 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +35,11 @@ class Memory:
 
     weights: int
     gradients: int
+    """Those that exist at one time."""
     state: int | None
-    """None for another package's optimizer that cannot step on the meta device."""
+    """On the device. None for another package's optimizer that cannot step on the meta device."""
+    offloaded_state: int = 0
+    """In host memory, and so no part of `total`."""
     ranks: int = 1
 
     @property
@@ -43,6 +50,8 @@ class Memory:
         state = "unknown" if self.state is None else decimal(self.state)
         weights, gradients = decimal(self.weights), decimal(self.gradients)
         label = "memory" if self.ranks == 1 else f"memory on each of {self.ranks} ranks under FSDP2"
+        if self.offloaded_state:
+            state += f" (and {decimal(self.offloaded_state)} in host memory)"
         return f"{label}: weights {weights}, gradients {gradients}, optimizer state {state}"
 
     def check_fit(self, device: torch.device) -> None:
@@ -50,74 +59,57 @@ class Memory:
         if device.type != "cpu" or not hasattr(os, "sysconf"):
             return  # An accelerator raises instead.
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if self.total > capacity:
+        if (needed := self.total + self.offloaded_state) > capacity:
             raise CommandError(
-                f"A step needs {decimal(self.total)}, and {device} has {decimal(capacity)}. "
-                "Use a model with fewer of the same layers."
+                f"A step needs {decimal(needed)} of memory, and this machine has "
+                f"{decimal(capacity)}. Use a model with fewer of the same layers."
             )
 
 
-def estimate(model: nn.Module, plan: Plan, config: OptimizerConfig, ranks: int = 1) -> Memory:
-    return _estimate(model, param_groups(plan, model), config, ranks)
-
-
-def savings(model: nn.Module, plan: Plan, config: OptimizerConfig, now: Memory) -> dict[str, int]:
-    """The bytes that each change would free on a rank, if it were the only one."""
-    if not normalize(config).rule:
-        return {}
-
-    def total(dtype: torch.dtype | None = None, **keys: str) -> int:
-        changed = dataclasses.replace(config, **keys)  # type: ignore[arg-type]
-        return _estimate(model, param_groups(plan, model), changed, now.ranks, dtype).total
-
-    params = [param for group in param_groups(plan, model) for param in group["params"]]
-    group = {"params": params, "param_names": list(map(str, range(len(params))))}
-    adafactor = AdafactorConfig(precision=config.precision, weight_average=config.weight_average)
-    is_bfloat16 = all(param.dtype == torch.bfloat16 for param in params)
-    stochastic = "precision: stochastic" + ("" if is_bfloat16 else ", on bfloat16 weights")
-    totals = {
-        "state_dtype: int8": total(state_dtype="int8"),
-        stochastic: total(torch.bfloat16, precision="stochastic"),
-        "optimizer_type: adafactor": _estimate(model, [group], adafactor, now.ranks).total,
-        f"FSDP2 on {2 * now.ranks} ranks": estimate(model, plan, config, 2 * now.ranks).total,
-        "FSDP2's CPU offload": 0,
-    }
-    return {change: now.total - after for change, after in totals.items() if after < now.total}
-
-
-def describe_savings(freed: dict[str, int]) -> list[str]:
-    return [f"  {decimal(size)} less with {change}" for change, size in freed.items()]
-
-
-def _estimate(
+def estimate(
     model: nn.Module,
-    groups: list[Group],
+    plan: Plan,
     config: OptimizerConfig,
-    ranks: int,
+    ranks: int = 1,
     dtype: torch.dtype | None = None,
 ) -> Memory:
     """`dtype` is that of the floating-point weights, if they were cast."""
+    groups = param_groups(plan, model)
     copies = {
         param: n for group in groups for param, n in _keep_one_of_each_kind(group, dtype).items()
     }
+    matrices = [param for group in groups if "matrices" in group for param in group["params"]]
+    weights = (_stand_in(param, dtype) for param in model.parameters())
+    gradients = {param: _share(param.nbytes, param, ranks) for param in copies}
+    alive = sum(gradients[param] * count for param, count in copies.items())
+    if config.step_in_backward:
+        alive = min(alive, max(gradients.values()) + BUCKET_BYTES)
+    memory = Memory(sum(_share(p.nbytes, p, ranks) for p in weights), alive, None, ranks=ranks)
+    if (sizes := _state_sizes(groups, config)) is None:
+        return memory
+    states = {param: _share(size, param, ranks) for param, size in sizes.items()}
+    state = sum(states[param] * count for param, count in copies.items())
+    if not config.offload_state:
+        return dataclasses.replace(memory, state=state)
+    streamed = max([STREAMED_BYTES, *(states[param] for param in matrices)])
+    return dataclasses.replace(memory, state=min(state, streamed), offloaded_state=state)
+
+
+def _state_sizes(groups: list[Group], config: OptimizerConfig) -> dict[Tensor, int] | None:
+    """The bytes of each parameter's state on all ranks together, or None if they are unknown."""
     try:
-        optimizer = make_optimizer(groups, copy.deepcopy(config))
+        with contextlib.redirect_stdout(sys.stderr):  # What a class prints would spoil JSON.
+            optimizer = make_optimizer(groups, copy.deepcopy(config))
     except ValueError as error:  # How torch's optimizers refuse their settings.
         raise CommandError(f"Cannot build {config.optimizer_type}: {error}") from None
+    options = Options.of(config, seed=0)
     if isinstance(optimizer, RuleOptimizer):
-        sizes: dict[Tensor, int] | None = _state_bytes(optimizer, Options.of(config, seed=0))
-    else:
-        sizes = _state_after_a_step(optimizer)
-        if sizes and config.weight_average:  # The average has at least 32 bits.
-            sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
-    states = (_share(sizes[p], p, ranks) * n for p, n in copies.items()) if sizes else ()
-    weights = (_stand_in(param, dtype) for param in model.parameters())
-    return Memory(
-        weights=sum(_share(param.nbytes, param, ranks) for param in weights),
-        gradients=sum(_share(p.nbytes, p, ranks) * count for p, count in copies.items()),
-        state=None if sizes is None else sum(states),
-        ranks=ranks,
-    )
+        return _state_bytes(optimizer, options)
+    refuse_engine_options(config, options)
+    sizes = _state_after_a_step(optimizer)
+    if sizes and config.weight_average:  # The average has at least 32 bits.
+        sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
+    return sizes
 
 
 def _state_bytes(optimizer: RuleOptimizer, options: Options) -> dict[Tensor, int]:
@@ -161,6 +153,7 @@ def _state_after_a_step(optimizer: Optimizer) -> dict[Tensor, int] | None:
     for param in params:
         param.grad = torch.empty_like(param)
     try:
+        getattr(optimizer, "train", lambda: None)()  # A schedule-free optimizer has a mode.
         optimizer.step()
     except Exception:  # The step reads a tensor's value, or needs a closure.
         return None

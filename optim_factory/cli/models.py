@@ -1,4 +1,4 @@
-"""From a command-line argument to a model with fresh weights, or with none."""
+"""From a command-line argument to the user's module, or to a model without its weights."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 
 from optim_factory._compat import model_from_config
 from optim_factory.cli.reporting import CommandError, require
+from optim_factory.plan.structure.networks import as_module
 
 _FORMS = "MODEL is module:callable, file.py:callable, or a Hugging Face name or folder."
 
@@ -37,31 +39,45 @@ def _build(spec: str, meta: bool) -> nn.Module:
         if meta and "meta" in str(error).lower():
             fix = "Pass --no-meta to build it with real weights."
         raise CommandError(f"Building {spec} raised {_named(error)}. {fix}".strip()) from None
-    if not isinstance(model, nn.Module):
-        raise CommandError(f"{spec} must return a torch.nn.Module, not {type(model).__name__}.")
-    return model
-
-
-def _imported(spec: str) -> Callable[[], object]:
-    name, _, attribute = spec.rpartition(":")
-    folder = Path.cwd()
-    if name.endswith(".py"):
-        if not Path(name).is_file():
-            raise CommandError(f"There is no file {name}. {_FORMS}")
-        folder, name = Path(name).resolve().parent, Path(name).stem
-    sys.path.insert(0, str(folder))  # As `python -m` and `python file.py` do.
     try:
-        found: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(name))
+        return as_module(model)
+    except TypeError:
+        raise CommandError(
+            f"{spec} must return a torch.nn.Module, or a dict or a list of modules and parameters, "
+            f"not {type(model).__name__}."
+        ) from None
+
+
+def import_module(name: str) -> ModuleType:
+    """Imports the user's module by its name, or by the path of its file."""
+    file = Path(name).resolve() if name.endswith(".py") else None
+    if file and not file.is_file():
+        raise CommandError(f"There is no file {name}.")
+    sys.path.insert(0, str(file.parent if file else Path.cwd()))  # As Python itself does.
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            module = importlib.import_module(file.stem if file else name)
     except Exception as error:
-        raise CommandError(f"Importing {spec} raised {_named(error)}. {_FORMS}") from None
-    if isinstance(found, nn.Module):
+        raise CommandError(f"Importing {name} raised {_named(error)}.") from None
+    if file and Path(getattr(module, "__file__", None) or "").resolve() != file:
+        raise CommandError(f"Another module is already called {file.stem}. Rename {name}.")
+    return module
+
+
+def _imported(spec: str) -> Callable[[], Any]:
+    name, _, attribute = spec.rpartition(":")
+    try:
+        found: Any = functools.reduce(getattr, attribute.split("."), import_module(name))
+    except (AttributeError, CommandError) as error:
+        raise CommandError(f"{str(error).rstrip('.')}. {_FORMS}") from None
+    if isinstance(found, nn.Module | dict | list):
         return lambda: found
     if not callable(found):
         raise CommandError(f"{spec} is neither callable nor a model. {_FORMS}")
     return found  # type: ignore[no-any-return]
 
 
-def _from_transformers(name: str) -> Callable[[], object]:
+def _from_transformers(name: str) -> Callable[[], Any]:
     if name.endswith(".py"):
         raise CommandError(f"Say which callable in the file builds the model: {name}:callable.")
     transformers = require("transformers", f"Reading {name!r} as a Hugging Face model")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,14 +29,24 @@ if TYPE_CHECKING:
 _POINTS = 1000
 _CHART_ROWS = 10
 _RAMP_ROWS = 4
-_LEGEND_ROWS = 12
+_LEGEND_COLUMNS = 2
+_LINE_STYLES = ("solid", "dashed", "dashdot", "dotted")
 
 
 class Line(NamedTuple):
-    """The parameters of one lr group that start from one learning rate."""
+    """The parameters of one group and one algorithm that start from one learning rate."""
 
     group: str
+    algorithm: str
     lr: float
+
+
+class Band(NamedTuple):
+    """A group's lowest and highest learning rate at each update. `layer_decay` spreads them."""
+
+    group: str
+    low: list[float]
+    high: list[float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +60,21 @@ class Curves:
     def rates(self) -> dict[str, list[float]]:
         return {
             label: [lr * factor for factor in self._multipliers(group)]
-            for label, (group, lr) in self.lines.items()
+            for label, (group, _, lr) in self.lines.items()
         }
+
+    @property
+    def bands(self) -> dict[str, Band]:
+        """One for each group and algorithm, however many learning rates its layers have."""
+        peaks: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for group, algorithm, lr in self.lines.values():
+            peaks[group, algorithm].append(lr)
+        bands = {}
+        for (group, algorithm), lrs in peaks.items():
+            count, curve = f", {len(lrs)} learning rates" * (len(lrs) > 1), self._multipliers(group)
+            low, high = ([lr * factor for factor in curve] for lr in (min(lrs), max(lrs)))
+            bands[f"{group} ({algorithm}{count})"] = Band(group, low, high)
+        return bands
 
     @property
     def ramps(self) -> dict[str, list[float]]:
@@ -80,7 +103,7 @@ class Curves:
         """A chart for each curve and each ramp, then the values at a few updates."""
         names = dict.fromkeys(
             BASE_GROUP if self.recipe.schedule_of(group).is_plain else group
-            for group, _ in self.lines.values()
+            for group, *_ in self.lines.values()
         )
         curves = {name: self._multipliers(name) for name in names}
         for name, curve in curves.items():
@@ -92,26 +115,28 @@ class Curves:
             yield self._chart(values, min(values), "", _RAMP_ROWS, options)
         last = len(self.updates) - 1
         places = sorted({0, last // 2, last, *(c.index(max(c)) for c in curves.values())})
-        table = Table(
-            "lr at update", *(f"{self.updates[i]:,}" for i in places), box=box.SIMPLE_HEAD
-        )
-        for rows in (self.rates, self.ramps):
-            for label, values in rows.items():
-                table.add_row(Text(label), *(f"{values[i]:.3g}" for i in places))
+        headings = (f"{self.updates[i]:,}" for i in places)
+        table = Table("learning rate at update", *headings, box=box.SIMPLE_HEAD)
+        for label, (_, low, high) in self.bands.items():
+            ends = (dict.fromkeys([f"{low[i]:.3g}", f"{high[i]:.3g}"]) for i in places)
+            table.add_row(Text(label), *map(" to ".join, ends))
+        for label, values in self.ramps.items():
+            table.add_row(Text(label), *(f"{values[i]:.3g}" for i in places))
         yield table
 
     def save(self, path: Path) -> None:
         require("matplotlib", "An image")
         from matplotlib.figure import Figure
 
-        ramps = self.ramps
+        ramps, bands = self.ramps, self.bands
         heights = [4.0, *[1.2] * len(ramps), *[0.3 + 0.3 * len(self.active)] * bool(self.active)]
-        figure = Figure(figsize=(8, sum(heights)), dpi=120, layout="constrained")
+        legend_height = 0.25 * math.ceil(len(bands) / _LEGEND_COLUMNS)
+        figure = Figure(figsize=(8, sum(heights) + legend_height), dpi=120, layout="constrained")
         if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
             raise CommandError(f"Cannot tell an image format from {path}. Use .png, .svg or .pdf.")
         grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
         panels = list(grid[:, 0])
-        self._draw_rates(panels[0])
+        handles = self._draw_bands(panels[0], list(bands.values()))
         for axes, (label, values) in zip(panels[1:], ramps.items(), strict=False):
             axes.plot(self.updates, values, color="dimgray")
             axes.set_title(label, loc="left", fontsize="medium", parse_math=False)
@@ -121,9 +146,10 @@ class Curves:
             axes.grid(alpha=0.3)
         panels[-1].set_xlabel("update")
         # matplotlib would read $ as mathematics, and drop a label that starts with _.
-        shown = panels[0].lines[:_LEGEND_ROWS]
-        legend = figure.legend(shown, [" "] * len(shown), loc="outside right upper")
-        for text, label in zip(legend.get_texts(), self.lines, strict=False):
+        legend = figure.legend(
+            handles, [" "] * len(bands), loc="outside lower center", ncols=_LEGEND_COLUMNS
+        )
+        for text, label in zip(legend.get_texts(), bands, strict=True):
             text.set(text=label, parse_math=False)
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path)
@@ -152,18 +178,35 @@ class Curves:
         ]
         return Text("\n".join([*lines, f"{0:>11}{self.updates[-1]:>{width - 1},}"]))
 
-    def _draw_rates(self, axes: Axes) -> None:
-        """A group's line has a gap before its `start_step` and after its `stop_step`."""
-        for (group, _), curve in zip(self.lines.values(), self.rates.values(), strict=True):
-            is_active = self.recipe.schedule_of(group).is_active
-            points = zip(self.updates, curve, strict=True)
-            axes.plot(self.updates, [lr if is_active(t) else math.nan for t, lr in points])
+    def _draw_bands(self, axes: Axes, bands: list[Band]) -> list[Any]:
+        """Returns the legend's handles. A group is drawn only at the updates at which it trains."""
+        from matplotlib import colormaps
+
+        palette = colormaps["tab10"]
+        if len(bands) > palette.N:
+            palette = colormaps["turbo"].resampled(len(bands))
+        handles: list[Any] = []
+        for index, (group, *edges) in enumerate(bands):
+            is_active = [*map(self.recipe.schedule_of(group).is_active, self.updates)]
+            low, high = (
+                [lr if is_on else math.nan for lr, is_on in zip(edge, is_active, strict=True)]
+                for edge in edges
+            )
+            # The styles tell similar colours apart, and show a line that lies on another.
+            color, style = palette(index), _LINE_STYLES[index % len(_LINE_STYLES)]
+            parts: list[Any] = axes.plot(self.updates, high, color=color, linestyle=style)
+            if edges[0] != edges[1]:
+                parts.insert(0, axes.fill_between(self.updates, low, high, color=color, alpha=0.25))
+            handles.append(tuple(parts))
         axes.set_ylabel("learning rate")
-        positive = [lr for _, lr in self.lines.values() if lr]
+        positive = [line.lr for line in self.lines.values() if line.lr]
         if positive and max(positive) > 30 * min(positive):
-            axes.set_yscale("log", nonpositive="mask")
+            axes.set_yscale("log")
+            # A decay to zero would stretch the axis over many more decades than the groups span.
+            axes.set_ylim(bottom=max(axes.get_ylim()[0], min(positive) / 100))
         else:
             axes.set_ylim(bottom=0)
+        return handles
 
     def _draw_activity(self, axes: Axes) -> None:
         end = self.updates[-1] + 1
@@ -202,7 +245,10 @@ def _corners(recipe: RunSchedule) -> Iterator[float]:
 def _configured_groups(config: OptimizerConfig) -> Iterator[tuple[str, str, float]]:
     """The name, algorithm and learning rate of each group that is known without a model."""
     if config.lr_scaling_plan or config.layer_decay:
-        raise CommandError("Under lr_scaling_plan or layer_decay the rates need a --model.")
+        raise CommandError(
+            "With lr_scaling_plan or layer_decay, the learning rates depend on the model's layers. "
+            "Pass --model."
+        )
     normalized = normalize(config)
     named = list(normalized.groups.values())
     for group in named if config.train_action_expert_only else [None, *named]:
@@ -218,6 +264,8 @@ def _labelled(groups: list[tuple[str, str, float]]) -> dict[str, Line]:
     distinct = sorted(dict.fromkeys(groups), key=lambda group: -group[2])
     uses = Counter(group[:2] for group in distinct)
     return {
-        f"{name} ({algorithm}{f', {lr:.6g}' if uses[name, algorithm] > 1 else ''})": Line(name, lr)
+        f"{name} ({algorithm}{f', {lr:.6g}' if uses[name, algorithm] > 1 else ''})": Line(
+            name, algorithm, lr
+        )
         for name, algorithm, lr in distinct
     }

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from optim_factory.config.classes import ClassConfig
 from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.merging import ROOT, own_origins, resolve_own
 from optim_factory.config.provenance import blame, remember
+from optim_factory.config.scheduler import SchedulerConfig
 from optim_factory.config.tree import Document, KeyPath, children, lookup
 from optim_factory.config.values import build, field_types, under, unknown_key
 from optim_factory.errors import ConfigError
@@ -52,6 +54,8 @@ def build_config(config: Document) -> TrainHyperParams:
                 group["scheduler"] = _build_section(config, path, keys)
     for kind in SECTIONS:
         keys = _as_section(data.get(kind, {}), kind)
+        if kind == "scheduler" and _wants_no_decay(config, keys):
+            keys = keys | {"scheduler_type": "constant"}
         data[kind] = _build_section(config, (kind,), keys)
         for key in keys.keys() - field_types(type(data[kind])).keys():
             if key in getattr(data[kind], "args", ()):  # It went to another package's class.
@@ -59,6 +63,14 @@ def build_config(config: Document) -> TrainHyperParams:
     built: TrainHyperParams = build(config.classes.get((), TrainHyperParams), data)
     remember(built, origins)
     return built
+
+
+def _wants_no_decay(config: Document, keys: dict[str, Any]) -> bool:
+    """Whether the optimizer is schedule-free, and the scheduler's `keys` ask for no curve."""
+    optimizer, origins = config.data["optimizer"], config.origins
+    stated = {key for key in keys if not origins.get(("scheduler", key), origins[()]).is_default}
+    is_plain = stated <= field_types(SchedulerConfig).keys() - {"scheduler_type"}
+    return is_plain and isinstance(optimizer, ClassConfig) and optimizer.is_schedule_free()
 
 
 def _build_section(config: Document, path: KeyPath, keys: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ MODULES = (
     "torch.optim",
     "bitsandbytes.optim",
     "heavyball",
+    "prodigyopt",
     "pytorch_optimizer",
     "schedulefree",
     "timm.optim",
@@ -85,6 +86,10 @@ class ClassConfig(OptimizerConfig):
 
     def optimizer_class(self) -> type[Optimizer]:
         return self.registered_class or _import_class(self.optimizer_type)
+
+    def is_schedule_free(self) -> bool:
+        """Such a class averages its iterates in place of a decay, and so has two modes."""
+        return all(hasattr(self.optimizer_class(), mode) for mode in ("train", "eval"))
 
     def _checked_values(self, given: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
         """A group's keys are arguments of the class."""

@@ -56,11 +56,12 @@ def is_allowed(text: str) -> bool:
     return all(_FORMS.match(text, start) for start in _starts(text))
 
 
-def referred_keys(value: object) -> set[KeyPath]:
-    """The keys that an interpolation names."""
+def referred_keys(value: object, path: KeyPath = ()) -> set[KeyPath]:
+    """The keys that an interpolation names. `path` is where it is written."""
     text = value.text if isinstance(value, Interpolation) else ""
     forms = (_FORMS.match(text, start) for start in _starts(text))
-    return {split_key(form[form.lastindex]) for form in forms if form and form.lastindex} - {()}
+    keys = (form[form.lastindex] for form in forms if form and form.lastindex)
+    return {_absolute(key, path) for key in keys} - {()}
 
 
 def linked_path(value: object, path: KeyPath) -> KeyPath | None:

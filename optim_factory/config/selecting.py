@@ -195,21 +195,23 @@ class _Part:
         self._whole, self._data, self._part = whole, whole.data, Document()
 
     def cut(self, path: KeyPath) -> Document:
-        keys, passed_over = lookup(self._data, _followed(self._data, path)), []
+        place = _followed(self._data, path)
+        keys, passed_over = lookup(self._data, place), []
         if ROOT in keys:
             return self.cut((*path, ROOT))
         if kind := _kind(self._data, path):
             data = {kind: self._settings(path, kind)}
         elif any(_kind(self._data, (*path, kind)) for kind in SECTIONS):
-            passed_over = [key for key in keys if key not in _TOP_KEYS and key not in _HYDRA_KEYS]
-            self._refuse_slips(_followed(self._data, path), passed_over)
+            read = {*_TOP_KEYS, *_HYDRA_KEYS, *self._referred(place)}
+            passed_over = [key for key in keys if key not in read]
+            self._refuse_slips(place, passed_over)
             own = (key for key in _TOP_KEYS if keys.get(key) is not None)
             data = {key: self._settings((*path, key), key) for key in own}
         else:  # It may be in another framework's format.
-            data = self._copy(_followed(self._data, path), ())
-        place = f"{self._whole.place}, section {section_name(path)}"
-        reading = Reading(place, tuple(passed_over)) if passed_over else None
-        self._part.origins[()] = self._whole.origins[()]._replace(place=place, reading=reading)
+            data = self._copy(place, ())
+        name = f"{self._whole.place}, section {section_name(path)!r}"
+        reading = Reading(name, tuple(passed_over)) if passed_over else None
+        self._part.origins[()] = self._whole.origins[()]._replace(place=name, reading=reading)
         self._part.data = data
         return self._part
 
@@ -242,12 +244,17 @@ class _Part:
         items = {key: self._copy((*path, key), (*to, key)) for key in keys if key not in unread}
         return items if isinstance(value, dict) else list(items.values())
 
+    def _referred(self, path: KeyPath) -> Iterator[str]:
+        """The keys under `path` that a reference or a YAML alias anywhere in the file names."""
+        for place, origin in self._whole.origins.items():
+            for target in (*referred_keys(lookup(self._data, place), place), *origin.anchors):
+                if target and target[:-1] == path:
+                    yield target[-1]
+
     def _refuse_slips(self, path: KeyPath, others: list[str]) -> None:
         """Refuses a key beside `optimizer` and `scheduler` that is surely meant for one of them."""
         keys, origins = lookup(self._data, path), self._whole.origins
-        used = {key[-1] for at in origins for key in referred_keys(lookup(self._data, at))}
-        used |= {key[-1] for origin in origins.values() for key in origin.anchors if key}
-        for key in (key for key in others if key not in used):
+        for key in others:
             meant = "learning_rate" if key == "lr" else key
             for kind, section in SECTIONS.items():
                 is_section = _kind(self._data, (*path, key)) == kind or _spelled_like(key, [kind])

@@ -195,8 +195,10 @@ def _picked_type(kind: str, choices: dict[str, Any]) -> str | None:
 
 def _unfit_keys(theirs: TrainHyperParams, config: TrainHyperParams) -> Iterator[KeyPath]:
     if _needs_no_schedule(config):
-        yield from (("scheduler", key) for key in vars(theirs.scheduler))
-    elif stated_keys(config.scheduler).intersection(_WARMUP):
+        # A schedule-free optimizer needs no decay, but it does need a learning rate and a warm-up.
+        kept = () if _sets_own_learning_rate(config) else (*_WARMUP, "lr_start")
+        yield from (("scheduler", key) for key in vars(theirs.scheduler) if key not in kept)
+    if stated_keys(config.scheduler).intersection(_WARMUP):
         yield "scheduler", "lr_start"  # Starting at 0 is part of the warm-up that was replaced.
     ours = config.optimizer
     if _takes_no_learning_rate(config):
@@ -228,15 +230,10 @@ def _defaults(config: OptimizerConfig) -> dict[str, Any]:
 
 
 def _sets_own_learning_rate(config: TrainHyperParams) -> bool:
-    """Whether the optimizer finds its own step size, as Prodigy does, or is schedule-free.
-
-    The first kind has a default `lr` of 1, and the second has `train()` and `eval()` methods.
-    """
-    ours, defaults = config.optimizer, _defaults(config.optimizer)
-    cls = ours.optimizer_class() if isinstance(ours, ClassConfig) else None
-    lr = defaults.get("lr" if cls else "learning_rate")
-    is_schedule_free = hasattr(cls, "train") and hasattr(cls, "eval")
-    return is_schedule_free or (isinstance(lr, int | float) and lr >= 1)
+    """Whether the optimizer finds its own step size, as Prodigy does. Its default `lr` is 1."""
+    is_class = isinstance(config.optimizer, ClassConfig)
+    lr = _defaults(config.optimizer).get("lr" if is_class else "learning_rate")
+    return isinstance(lr, int | float) and lr >= 1
 
 
 def _takes_no_learning_rate(config: TrainHyperParams) -> bool:
@@ -246,7 +243,9 @@ def _takes_no_learning_rate(config: TrainHyperParams) -> bool:
 
 
 def _needs_no_schedule(config: TrainHyperParams) -> bool:
-    return "scheduler_type" not in stated_keys(config.scheduler) and _sets_own_learning_rate(config)
+    is_free = isinstance(config.optimizer, ClassConfig) and config.optimizer.is_schedule_free()
+    is_stated = "scheduler_type" in stated_keys(config.scheduler)
+    return not is_stated and (is_free or _sets_own_learning_rate(config))
 
 
 def _check_loop_keys(config: TrainHyperParams, theirs: TrainHyperParams) -> None:

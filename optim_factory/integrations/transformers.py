@@ -74,6 +74,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self._refuse_other_optimizers()
         self._read_arguments()
         self.add_callback(_LeaveClippingToTheOptimizer())
+        self.add_callback(_EndEpochsInEvalMode())
         if self.is_deepspeed_enabled:
             check_settings(self._deepspeed_settings(), "optim_config")
             self.add_callback(_OnTrainBegin(self._bind_to_deepspeed))
@@ -255,6 +256,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             return super().predict(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        _set_eval_mode(self.optimizer)
         is_resumable = _internal_call and not self.args.save_only_model
         with contextlib.nullcontext() if is_resumable else self._averaged():
             super().save_model(output_dir, _internal_call)
@@ -277,6 +279,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                 "trainer.create_optimizer().load_state_dict(torch.load('CHECKPOINT/optimizer.pt'))."
                 " For the weights as they are, use eval_on_start=True or use_average=False."
             )
+        _set_eval_mode(self.optimizer)  # Afterwards it would shift the average.
         self._holds_average = True
         try:
             with cast(Any, innermost(self.optimizer)).ema_weights():
@@ -301,6 +304,22 @@ class _LeaveClippingToTheOptimizer(TrainerCallback):
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         args.max_grad_norm = 0.0
+
+
+class _EndEpochsInEvalMode(TrainerCallback):
+    """`on_train_end` would be too late: the Trainer has loaded its best checkpoint by then."""
+
+    def on_epoch_end(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        _set_eval_mode(optimizer)
+
+
+def _set_eval_mode(optimizer: Any) -> None:
+    """Has a schedule-free optimizer put the weights that are worth keeping into the model.
+
+    The Trainer does so only to evaluate. It calls `train()` itself, before each forward pass.
+    """
+    if set_mode := getattr(innermost(optimizer), "eval", None):
+        set_mode()
 
 
 class _OnTrainBegin(TrainerCallback):

@@ -41,9 +41,24 @@ def test_list_gives_the_defaults_that_a_config_gets(cli, kind, name):
 def test_list_shows_only_the_named_types(cli):
     shown = " ".join(cli.text("list muon").split())
     assert "ns_steps: 5 Newton-Schulz iterations." in shown
-    assert "max_grad_norm: 1.0" in shown
-    assert "muon_lr" not in shown
+    assert "per_head: false" in shown
+    assert not any(other in shown for other in ("muon_lr", "max_grad_norm", "start_step"))
+    assert "max_grad_norm: 1.0" in " ".join(cli.text("list muon --shared").split())
+    assert len(cli.text("list lion").splitlines()) < 15
     assert "Did you mean 'muon'?" in cli.error("list moun")
+
+
+def test_the_reference_has_one_row_for_an_inherited_key_and_names_it_under_each_type(cli):
+    page = cli.text("list --markdown")
+    for key in ("max_grad_norm", "ns_steps", "min_lr", "decay_end_step", "start_step"):
+        assert page.count(f"\n| `{key}` |") == 1
+    for kind, name in TYPES:
+        (entry,) = cli.json(f"list {name} --json")
+        shared, own = (
+            page.partition(f"{title}\n")[2].partition("\n#")[0]
+            for title in (f"The `{kind}` section", f"`{kind}_type: {entry['name']}`")
+        )
+        assert [key for key in entry["keys"] if f"`{key}`" not in shared + own] == []
 
 
 @pytest.fixture(scope="module")

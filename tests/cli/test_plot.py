@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 from matplotlib.image import imread
+from torch import nn
 
 from optim_factory import build_optimizer, build_scheduler, load_config
 from optim_factory.cli.plotting import trace
@@ -90,6 +92,23 @@ def test_a_groups_name_stays_text_in_an_image(tmp_path, name):
         trace(config, None, 20).save(path := tmp_path / "lr.svg")
     texts = {element.text for element in ElementTree.parse(path).iter()}
     assert {f"{name} (adamw)", f"eps of {name}", name} <= texts
+
+
+def test_a_groups_layers_are_one_band_and_every_group_has_its_own_colour(tmp_path):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(30)))
+    groups = [{"name": f"g{i}", "match": rf"{i}\.", "lr_scale": 0.5} for i in range(14)]
+    optimizer = {"layer_decay": 0.9, "lr_groups": groups}
+    cfg = load_config({"optimizer": optimizer, "scheduler": {"scheduler_type": "constant"}})
+    curves = trace(cfg, model, 5)
+    labels = {f"g{i} (adamw)" for i in range(14)} | {"base (adamw, 16 learning rates)"}
+    assert set(curves.bands) == labels
+    base = [group["lr"] for group in build_optimizer(model, cfg).param_groups[:16]]
+    band = curves.bands["base (adamw, 16 learning rates)"]
+    assert (band.low[0], band.high[0]) == (min(base), max(base))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        curves.save(path := tmp_path / "lr.svg")
+    assert labels <= {element.text for element in ElementTree.parse(path).iter()}
+    assert len(set(re.findall(r"stroke: (#\w+); stroke-width: 1.5", path.read_text()))) == 15
 
 
 def test_errors_say_what_to_do(cli, monkeypatch):

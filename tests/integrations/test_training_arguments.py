@@ -159,7 +159,7 @@ def test_dmuon_takes_the_arguments_where_it_has_no_key_of_its_own(keys, rate):
 
 
 @pytest.mark.parametrize(
-    "name", ["torch.optim.Adadelta", "pytorch_optimizer.Prodigy", "schedulefree.AdamWScheduleFree"]
+    "name", ["torch.optim.Adadelta", "pytorch_optimizer.Prodigy", "prodigyopt.Prodigy"]
 )
 def test_a_class_that_sets_its_own_learning_rate_runs_as_it_does_alone(name, caplog):
     module, _, member = name.rpartition(".")

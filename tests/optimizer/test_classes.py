@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from optim_factory import (
+    ConfigError,
     build_optimizer,
     build_scheduler,
     load_config,
@@ -36,6 +37,7 @@ CLASSES = {
     "torch.optim.RMSprop": {"alpha": 0.9},
     "torch.optim.NAdam": {"betas": (0.8, 0.9)},
     "bitsandbytes.optim.AdamW8bit": {"min_8bit_size": 64},
+    "prodigyopt.Prodigy": {"d0": 0.1},
     "pytorch_optimizer.SOAP": {"precondition_frequency": 2},
     "schedulefree.AdamWScheduleFree": {"warmup_steps": 2},
     "timm.optim.Lamb": {"trust_clip": True},
@@ -90,6 +92,12 @@ def test_it_equals_the_class_itself_with_clipping_groups_an_overflow_and_a_resum
     # SOAP's eigenvectors magnify the last bit of the clip.
     atol = 2e-3 if "SOAP" in name else 1e-5
     torch.testing.assert_close(weights(later), weights(twin), rtol=0, atol=atol)
+
+
+def test_prodigyopt_is_refused_a_second_learning_rate_at_the_build():
+    find("prodigyopt.Prodigy")
+    with pytest.raises(ConfigError, match="one learning rate for all"):
+        by_name("prodigyopt.Prodigy", lr_groups=[{"name": "a", "include": ["bias"], "lr": 0.5}])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

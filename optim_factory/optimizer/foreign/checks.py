@@ -45,6 +45,8 @@ def check_built(optimizer: Optimizer, config: OptimizerConfig, options: Options)
                 fix="Set it for the whole optimizer.",
                 key=f"optimizer.lr_groups[{index}].{key}",
             )
+    if type(optimizer).__module__.startswith("prodigyopt."):
+        _refuse_several_learning_rates(optimizer, config)
     # Only a warning: some optimizers round with care, and large updates are not lost.
     params = (param for group in optimizer.param_groups for param in group["params"])
     if config.precision == "auto" and any(param.dtype in NARROW for param in params):
@@ -52,6 +54,18 @@ def check_built(optimizer: Optimizer, config: OptimizerConfig, options: Options)
             f"{type(optimizer).__name__} updates 16-bit weights by itself. If it rounds to "
             "nearest, as torch's optimizers do, small updates are lost. Use float32 weights or a "
             "rule such as adamw, or accept that with `precision: native`."
+        )
+
+
+def _refuse_several_learning_rates(optimizer: Optimizer, config: OptimizerConfig) -> None:
+    """prodigyopt estimates one step size, and raises at the first step whose groups differ."""
+    lrs = {group["lr"] for group in optimizer.param_groups} - {0}
+    if len(lrs) > 1 or any(group.scheduler for group in config.lr_groups or ()):
+        raise ConfigError(
+            "takes one learning rate for all parameters, and this config gives some another",
+            fix="Remove layer_decay, lr_scaling_plan, and each group's lr, lr_scale and scheduler.",
+            key="optimizer.optimizer_type",
+            value=config.optimizer_type,
         )
 
 
