@@ -79,6 +79,10 @@ DType = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     Option(help="Cast the model's weights to this dtype."),
 ]
+OptimConfig = Annotated[
+    str | None, Option(metavar="FILE", help="A config in our format, laid over the framework's.")
+]
+_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -308,6 +312,30 @@ def train_llamafactory(
     """Train as `llamafactory-cli train` does, with our optimizer and schedule."""
     files, overrides = _files_and_overrides(sources or [])
     launching.train_llamafactory([file, *files], overrides, ignore or [])
+
+
+@app.command("wall-x", no_args_is_help=True, context_settings=_PASS_ON)
+def train_wall_x(
+    context: typer.Context, optim_config: OptimConfig = None, ignore: Ignore = None
+) -> None:
+    """Train as wall-x's `train_fsdp.py` does, with our optimizer and schedule.
+
+    It takes that script's arguments, and overrides such as `optimizer.momentum=0.9`. Start it with
+    `torchrun --nproc-per-node 8 -m optim_factory.cli wall-x --config FILE`.
+    """
+    launching.train_rank("wall-x", context.args, optim_config, ignore or [])
+
+
+@app.command("mindspeed-mm", no_args_is_help=True, context_settings=_PASS_ON)
+def train_mindspeed_mm(
+    context: typer.Context, optim_config: OptimConfig = None, ignore: Ignore = None
+) -> None:
+    """Train as MindSpeed-MM's FSDP `trainer.py` does, with our optimizer and schedule.
+
+    It takes that script's arguments, and overrides such as `optimizer.momentum=0.9`. Start it with
+    `torchrun --nproc-per-node 8 -m optim_factory.cli mindspeed-mm FILE`.
+    """
+    launching.train_rank("mindspeed-mm", context.args, optim_config, ignore or [])
 
 
 class _Sources(NamedTuple):

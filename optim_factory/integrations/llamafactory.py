@@ -25,12 +25,10 @@ from optim_factory.config import TrainHyperParams
 from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import ignoring
 from optim_factory.config.merging import ROOT
-from optim_factory.config.provenance import origins_of, readings_of
 from optim_factory.config.sources import read_source
-from optim_factory.config.tree import split_key
 from optim_factory.errors import ConfigError
-from optim_factory.integrations.training_arguments import base_for, unstated
-from optim_factory.loading import load_config, load_on_top
+from optim_factory.integrations.adapting import over_framework, replaced, split_overrides
+from optim_factory.loading import load_config
 
 _TRAINERS = {
     "sft": "CustomSeq2SeqTrainer",
@@ -74,15 +72,13 @@ def load_job(
 
 
 def _load_job(file: str, ours: Sequence[str], overrides: Sequence[str]) -> Job:
-    our_overrides = [word for word in overrides if _is_ours(word)]
-    their_overrides = [word for word in overrides if not _is_ours(word)]
+    our_overrides, their_overrides = split_overrides(overrides)
     arguments, changed = _read_arguments(file, their_overrides)
     _refuse_other_engines(arguments, file)
     # The dialect tells LLaMA-Factory's schedules from transformers' by this key.
     implied = {} if "finetuning_type" in arguments else {"finetuning_type": "lora"}
     theirs = load_config(file, *filter(None, [implied | changed]), dialect="hf")
-    base = base_for(_ours_alone(theirs, ours, our_overrides), theirs)
-    job = Job(arguments, load_on_top(base, *ours, overrides=our_overrides))
+    job = Job(arguments, over_framework(theirs, *ours, overrides=our_overrides))
     if job.stage not in _TRAINERS:
         problem = "its loop is not the Trainer's" if job.stage == "ppo" else "no such stage"
         fix = f"Use one of {', '.join(_TRAINERS)}, {_USE_THEIRS}."
@@ -137,23 +133,6 @@ def _is_set(variable: str, default: str = "0") -> bool:
     return os.environ.get(variable, default).lower() in ("1", "true", "y")
 
 
-def _is_ours(override: str) -> bool:
-    path = split_key(override.partition("=")[0].strip().lstrip("+"))
-    return bool(path) and path[0] in SECTIONS
-
-
-def _ours_alone(
-    theirs: TrainHyperParams, files: Sequence[str], overrides: list[str]
-) -> TrainHyperParams:
-    """A config that states only our files' keys, which may rely on LLaMA-Factory's types."""
-    adams = [
-        ("optimizer", key) for key in ("betas", "eps", "weight_decay")
-    ]  # Some types lack them.
-    config = load_on_top(unstated(theirs, adams.__contains__), *files, overrides=overrides)
-    readings, origins = readings_of(theirs), origins_of(config)
-    return unstated(config, lambda path: origins[path].reading in readings)
-
-
 def _read_arguments(file: str, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """All arguments as LLaMA-Factory's own reader gives them, and the overrides alone."""
     if read_source(file).data.keys() & {ROOT, *SECTIONS, *(f"{kind}_type" for kind in SECTIONS)}:
@@ -179,20 +158,15 @@ def _refuse_other_engines(arguments: Mapping[str, Any], file: str) -> None:
             raise ConfigError(problem, fix=fix, key=key, value=value, source=file)
 
 
-@contextlib.contextmanager
-def _complete_fsdp2_resume() -> Iterator[None]:
+def _complete_fsdp2_resume() -> contextlib.AbstractContextManager[None]:
     """Replaces the Trainer's load of a sharded optimizer while the run lasts.
 
     Accelerate 1.11, the newest that LLaMA-Factory allows, saves the state by the parameters' names
     and asks for it by their positions.
     """
     module: Any = importlib.import_module("transformers.trainer")
-    stock = module.load_fsdp_optimizer
-    module.load_fsdp_optimizer = functools.partial(_load_fsdp_optimizer, stock)
-    try:
-        yield
-    finally:
-        module.load_fsdp_optimizer = stock
+    load = functools.partial(_load_fsdp_optimizer, module.load_fsdp_optimizer)
+    return replaced(module, "load_fsdp_optimizer", load)
 
 
 def _load_fsdp_optimizer(
@@ -252,12 +226,11 @@ def _configured_trainer(job: Job) -> Iterator[object]:
 
     holders = [module for module in modules if getattr(module, name, None) is stock]
     try:
-        for module in holders:
-            setattr(module, name, Trainer)
-        yield Guard()
+        with contextlib.ExitStack() as swaps:
+            for module in holders:
+                swaps.enter_context(replaced(module, name, Trainer))
+            yield Guard()
     finally:
-        for module in holders:
-            setattr(module, name, stock)
         if gloo_groups:
             # Freeing a group joins gloo's threads while holding the GIL, which they need to drop
             # the last collective's tensors. LLaMA-Factory would free it at once, and could hang.

@@ -181,7 +181,13 @@ def _choices_that_hold(
         raise
     if key not in stated_keys(section) or getattr(theirs, key) == getattr(section, key):
         return choices
-    return {"optim": "adamw_8bit"} if getattr(theirs, "state_dtype", None) == "int8" else {}
+    if kind == "scheduler":
+        return {}
+    # The config's type still keeps its state in the format and the place that `optim` asks for.
+    is_int8 = theirs.state_dtype == "int8"
+    if theirs.offload_state:
+        return {"optim": "paged_adamw_8bit" if is_int8 else "paged_adamw_32bit"}
+    return {"optim": "adamw_8bit"} if is_int8 else {}
 
 
 def _picked_type(kind: str, choices: dict[str, Any]) -> str | None:
@@ -214,7 +220,10 @@ def _unfit_keys(theirs: TrainHyperParams, config: TrainHyperParams) -> Iterator[
     fits = {
         "betas": runs_adam or has_adams_betas,
         "eps": runs_adam or (has_adams_betas and defaults.get("eps") == 1e-8),
-        "state_dtype": runs_adam or OPTIMIZERS.rule(ours.optimizer_type),
+        **dict.fromkeys(
+            ("state_dtype", "offload_state"), runs_adam or OPTIMIZERS.rule(ours.optimizer_type)
+        ),
+        "clip_scope": isinstance(ours, MatrixKeys),  # wall-x's dmuon clips its matrices apart.
     }
     known = defaults.keys() | field_types(OptimizerConfig).keys()
     unfit = (key for key in vars(theirs.optimizer) if not (key in known and fits.get(key, True)))
@@ -254,7 +263,8 @@ def _check_loop_keys(config: TrainHyperParams, theirs: TrainHyperParams) -> None
     for key, at in _loop_keys(config).items():
         if (value := getattr(config, key)) == getattr(theirs, key):
             continue
-        name = _LOOP_ARGUMENTS[key]
+        reading = origins_of(theirs)[key,].reading  # Each framework has its own name for it.
+        name = reading.theirs[key].key if reading and key in reading.theirs else key
         error = ConfigError(
             f"the Trainer runs with {name} = {getattr(theirs, key)}",
             fix=f"Set the Trainer's {name} to {value}, or remove this key.",
