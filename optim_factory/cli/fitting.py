@@ -175,10 +175,10 @@ class Budget:
     def _with_adafactor(self) -> Memory:
         kept = ("precision", "weight_average", "step_in_backward", "offload_state")
         config = AdafactorConfig(**{key: getattr(self.config, key) for key in kept})
-        params = {
-            name: dataclasses.replace(param, algorithm="adafactor", matrix=None, settings=())
-            for name, param in self.plan.params.items()
-        }
+        params = {}
+        for name, param in self.plan.params.items():
+            settings = tuple(item for item in param.settings if item[0] in kept)
+            params[name] = dataclasses.replace(param, matrix=None, settings=settings)
         return estimate(self.model, Plan(params), config, self.ranks)
 
 

@@ -21,6 +21,7 @@ from optim_factory.optimizer.building import make_optimizer
 from optim_factory.optimizer.foreign.checks import refuse_engine_options
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import Options
+from optim_factory.optimizer.params.groups import allows_average
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
 from optim_factory.plan import Plan, param_groups
@@ -108,7 +109,8 @@ def _state_sizes(groups: list[Group], config: OptimizerConfig) -> dict[Tensor, i
     refuse_engine_options(config, options)
     sizes = _state_after_a_step(optimizer)
     if sizes and config.weight_average:  # The average has at least 32 bits.
-        sizes = {p: size + p.numel() * max(4, p.itemsize) for p, size in sizes.items()}
+        for param in (p for group in filter(allows_average, groups) for p in group["params"]):
+            sizes[param] += param.numel() * max(4, param.itemsize)
     return sizes
 
 

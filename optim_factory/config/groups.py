@@ -47,6 +47,9 @@ class LRGroupConfig(Settings):
     state_dtype: str | None = setting(
         None, "How the group's moments are stored. Omitted: inherited.", choices=("auto", "int8")
     )
+    weight_average: bool | None = setting(
+        None, "False keeps no average of the group's weights. Omitted: inherited."
+    )
     settings: dict[str, Any] = setting(
         {}, "Keys of the rule, such as `betas`. A file writes them straight into the group."
     )

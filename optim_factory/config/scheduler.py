@@ -145,14 +145,16 @@ def check_order(key: str, points: Sequence[Point], places: Sequence[float]) -> N
 
 
 def _checked_ramp(key: str, given: object) -> list[Point]:
-    if not isinstance(key, str) or not re.fullmatch(r"\w+(\.(0|[1-9]\d*))?", key):
-        fix = "Name a key such as momentum, or an item of one such as betas.0."
+    is_group_key = isinstance(key, str) and re.fullmatch(r"\w+(\.(0|[1-9]\d*))?", key)
+    if not (is_group_key or key == "weight_average.decay"):
+        fix = "Name a key such as momentum, an item such as betas.0, or weight_average.decay."
         raise ConfigError("not a key of an optimizer", fix=fix, key=str(key))
     if key in ("lr", "learning_rate", "initial_lr"):
         fix = "Shape it with scheduler_type and that type's keys."
         raise ConfigError("the learning rate follows the schedule's curve", fix=fix, key=key)
     if isinstance(given, Mapping):  # What an override makes of the name `betas.0`.
-        fix = f"In an override, write ramps={{{key}.0: [[0, 0.8], [100, 0.9]]}}."
+        name = f"{key}.{next(iter(given), 0)}"
+        fix = f"Write the name in one piece: ramps={{{name}: [[0, 0.8], [100, 0.9]]}}."
         raise ConfigError("expected a list of points", fix=fix, key=key, value=given)
     with under(key):
         points: list[Point] = coerce(given, list[Point])

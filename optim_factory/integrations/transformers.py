@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import OptimizerConfig
 from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
+from optim_factory.distributed.wrapping import reshard
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer, training_arguments
@@ -74,7 +75,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self._refuse_other_optimizers()
         self._read_arguments()
         self.add_callback(_LeaveClippingToTheOptimizer())
-        self.add_callback(_EndEpochsInEvalMode())
+        self.add_callback(_ScheduleFreeModes())
         if self.is_deepspeed_enabled:
             check_settings(self._deepspeed_settings(), "optim_config")
             self.add_callback(_OnTrainBegin(self._bind_to_deepspeed))
@@ -306,11 +307,15 @@ class _LeaveClippingToTheOptimizer(TrainerCallback):
         args.max_grad_norm = 0.0
 
 
-class _EndEpochsInEvalMode(TrainerCallback):
-    """`on_train_end` would be too late: the Trainer has loaded its best checkpoint by then."""
-
+class _ScheduleFreeModes(TrainerCallback):
     def on_epoch_end(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        """`on_train_end` would be too late: the Trainer has loaded its best checkpoint by then."""
         _set_eval_mode(optimizer)
+
+    def on_evaluate(self, *_: Any, model: Any = None, optimizer: Any = None, **__: Any) -> None:
+        """FSDP2 would train on with the evaluation weights that it has gathered."""
+        if hasattr(innermost(optimizer), "eval"):
+            reshard(model)
 
 
 def _set_eval_mode(optimizer: Any) -> None:

@@ -169,6 +169,8 @@ class _Planner:
         settings = group.settings if group else {}
         if group and group.state_dtype:
             settings = {**settings, "state_dtype": group.state_dtype}
+        if group and group.weight_average is False:
+            settings = {**settings, "weight_average": False}
         if group:
             reasons.append(f"in group {group.name}")
             if group.roles and not taken:

@@ -82,6 +82,9 @@ def test_the_average_of_the_weights_is_counted(cli, rule):
         cli.json(f"{line} {more}")["memory"] for more in ("", "optimizer.weight_average.decay=0.9")
     )
     assert with_it["state"] == without["state"] + without["gradients"]
+    group = "optimizer.lr_groups=[{name: a, include: ['0.'], weight_average: false}]"
+    in_part = cli.json(f'{line} optimizer.weight_average.decay=0.9 "{group}"')["memory"]
+    assert in_part["state"] == with_it["state"] - small()[0].weight.nbytes
 
 
 def test_it_shows_the_schedules_and_the_ramps(cli):

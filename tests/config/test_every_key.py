@@ -95,6 +95,9 @@ OPTIMIZER_CASES = {
     "weight_average": case({"decay": 0.1}),
     "weight_average.decay": case({"decay": 0.1}, weight_average={}),
     "weight_average.warmup": case({"warmup": False}, weight_average={}),
+    "lr_groups.weight_average": case(
+        [{**GROUP, "weight_average": False}], lr_groups=[GROUP], weight_average={}
+    ),
     "track_stats": case(True),
     "unique_group_names": case(True, no_decay_1d=True),
     "resume_partial": case(True),

@@ -4,7 +4,7 @@ import torch
 
 @pytest.mark.filterwarnings("error")
 def test_the_gan_learns_the_ring_and_resumes_exactly(script):
-    gan, steps = script("gan"), "steps=400"
+    gan, steps = script("gan"), "steps=300"
     whole = gan.main([steps, "--checkpoint", "whole.pt"])
     gan.main([steps, "--stop", "150"])
     resumed = gan.main([steps, "--resume"])

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from optim_factory._compat import load_with_hooks, unhooked, without_hooks
 from optim_factory.checkpoint import foreign as checkpoint
 from optim_factory.checkpoint.pickling import pickled_run, unpickled_run
-from optim_factory.optimizer.foreign import average
 from optim_factory.optimizer.foreign.checks import planned_as_one
 from optim_factory.optimizer.foreign.step import ForeignStep
 from optim_factory.optimizer.params.groups import RECORD, listed_group, refuse_run_keys
@@ -62,11 +61,9 @@ def subclass_of(cls: Any) -> type[Any]:
             self.optim_factory_step.params.note_groups(self.param_groups, first)
 
         def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-            run = self.optim_factory_run
-            if run.options.weight_average:
-                average.complete(self, has_stepped=run.progress.update > 0)
+            self.optim_factory_step.average.before_save(self)
             own = functools.partial(super().state_dict, *args, **kwargs)
-            return checkpoint.save(run, self.param_groups, own)
+            return checkpoint.save(self.optim_factory_run, self.param_groups, own)
 
         def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             own = super().load_state_dict
@@ -107,7 +104,5 @@ def _load(optimizer: Any, load: Callable[[dict[str, Any]], Any], packed: dict[st
             record = checkpoint.read_record(None, optimizer.param_groups)
         checkpoint.restore_keys(optimizer.param_groups, live)
         run.progress.resume({"update": run.progress.update, **record.progress}, 0)
-        average.drop(optimizer, keep_begun=bool(run.options.weight_average))
-        if settings:
-            average.restore(optimizer, packed)
+        optimizer.optim_factory_step.average.after_load(optimizer, packed if settings else None)
     return result

@@ -5,11 +5,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 
 from optim_factory._compat import UNSCALES_IN_STEP, disable_dynamo, local
 from optim_factory.call_stack import in_dcps_dummy_step
-from optim_factory.optimizer.foreign import average
+from optim_factory.optimizer.foreign.average import ForeignAverage
 from optim_factory.optimizer.grads.clipper import GradientClipper
 from optim_factory.optimizer.grads.loss_scaling import (
     LossScale,
@@ -30,7 +29,6 @@ from optim_factory.optimizer.params.parameters import Parameters
 from optim_factory.optimizer.params.storage import check_gradients
 from optim_factory.optimizer.params.table import Group, real, with_storage
 from optim_factory.optimizer.run import AnyRun
-from optim_factory.optimizer.state.average import AveragedWeights
 from optim_factory.optimizer.step.stats import NormMeter, Stats, read_stats
 
 _SCHEDULED = {"lr", "initial_lr"}
@@ -40,7 +38,7 @@ class ForeignStep:
     """It is given the optimizer at each call, so that `del optimizer` frees the state at once."""
 
     def __init__(self, run: AnyRun) -> None:
-        self.run, self.params, self._average = run, Parameters(run), AveragedWeights()
+        self.run, self.params, self.average = run, Parameters(run), ForeignAverage(run)
         self._stats: Stats | None = None
         self._clipper = GradientClipper(run)
         self._hidden: list[tuple[Tensor, Tensor]] = []
@@ -48,7 +46,6 @@ class ForeignStep:
         self._is_writing = False
         self._loss_scale: LossScale | None = None
         """Of this step, where we unscale in place of the scaler or the class."""
-        self._starts: average.Starts = {}
         self._measuring: tuple[NormMeter, list[Tensor]] | None = None
 
     def attributes(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -57,9 +54,11 @@ class ForeignStep:
         found: dict[str, Any] = {
             "grad_norm": run.progress.grad_norm,
             "skipped_steps": run.progress.skipped,
+            "optim_factory_average": self.average,
         }
         if run.options.weight_average:
-            found["ema_weights"] = functools.partial(self._ema_weights, optimizer)
+            model = run.planner.model
+            found["ema_weights"] = functools.partial(self.average.swapped_in, optimizer, model)
         if period:
             found["stats"] = lambda: read_stats(self._stats, period)
         if must_unscale_for(optimizer, run.wrapping):
@@ -71,10 +70,9 @@ class ForeignStep:
     ) -> Any:
         """Calls `step`, the optimizer's own method, with these arguments."""
         if not optimizer.state and in_dcps_dummy_step():
-            params = (p for group in optimizer.param_groups for p in group["params"])
-            stepped = [p for p in params if p.grad is not None and self.run.options.weight_average]
-            starts, loss = average.starts(optimizer, stepped), step(optimizer, *args, **kwargs)
-            average.advance(optimizer, starts, None)
+            self.average.before_update(optimizer)
+            loss = step(optimizer, *args, **kwargs)
+            self.average.after_update(optimizer, is_dummy=True)
             return loss
         try:
             args, kwargs = self.begin(optimizer, args, kwargs)
@@ -104,7 +102,7 @@ class ForeignStep:
         """Clips now or, where there is a closure, returns the arguments with one that clips."""
         self._is_writing = False
         self.run.progress.require_whole()
-        self._average.before_step(optimizer.state)
+        self.average.before_step(optimizer.state)
         self._measuring = self._loss_scale = None
         if must_unscale_for(optimizer, self.run.wrapping):
             self._loss_scale = take_loss_scale(optimizer, kwargs)
@@ -121,21 +119,15 @@ class ForeignStep:
     @disable_dynamo
     def finish(self, optimizer: Optimizer) -> None:
         self._reveal()
-        progress, starts, self._starts = self.run.progress, self._starts, {}
+        progress = self.run.progress
         with progress.changing("step()"):
-            average.advance(optimizer, starts, self.run.options.weight_average)
+            self.average.after_update(optimizer)
             progress.update += 1
         if self._measuring and (table := self.params.table):
             (meter, weights), self._measuring = self._measuring, None
             for row, (info, before) in enumerate(zip(table.params, weights, strict=True)):
                 meter.add_update(row, before, local(info.param).detach())
             self._stats = meter.finish(progress.update, optimizer.param_groups)
-
-    @contextlib.contextmanager
-    def _ema_weights(self, optimizer: Optimizer) -> Iterator[None]:
-        average.drop(optimizer, keep_begun=True)
-        with self._average.swapped_in(optimizer, self.run.planner.model):
-            yield
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         self._reveal()
@@ -175,10 +167,7 @@ class ForeignStep:
                     if loss.scale is not None and not self._loss_scale:
                         scale = scale * loss.scale.reshape(())
                     tensor.mul_(scale.to(tensor.device))
-        if run.options.weight_average:
-            average.drop(optimizer, keep_begun=True)
-            stepped = (info.param for info in table.params if info.param.grad is not None)
-            self._starts = average.starts(optimizer, stepped)
+        self.average.before_update(optimizer)
         self._is_writing = True
 
     def _hide(self, groups: Sequence[Group]) -> None:
