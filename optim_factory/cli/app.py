@@ -298,6 +298,7 @@ def schema() -> None:
 
 @llamafactory.command("train", no_args_is_help=True)
 def train_llamafactory(
+    context: typer.Context,
     file: Annotated[str, Argument(help="LLaMA-Factory's own YAML or JSON file.", metavar="FILE")],
     sources: Annotated[
         list[str] | None,
@@ -311,7 +312,7 @@ def train_llamafactory(
 ) -> None:
     """Train as `llamafactory-cli train` does, with our optimizer and schedule."""
     files, overrides = _files_and_overrides(sources or [])
-    launching.train_llamafactory([file, *files], overrides, ignore or [])
+    launching.train_llamafactory([file, *files], overrides, ignore or [], context.obj)
 
 
 @app.command("wall-x", no_args_is_help=True, context_settings=_PASS_ON)

@@ -18,7 +18,7 @@ _TRAINING_ERRORS = ConfigError, CheckpointError  # Any other needs its traceback
 
 
 def train_llamafactory(
-    files: Sequence[str], overrides: Sequence[str], ignore: Sequence[str]
+    files: Sequence[str], overrides: Sequence[str], ignore: Sequence[str], imports: Sequence[str]
 ) -> None:
     """The first file is LLaMA-Factory's. A bad config fails before any rank or model starts."""
     with reported():
@@ -28,7 +28,8 @@ def train_llamafactory(
         options = llamafactory.torchrun_options()
     if options is not None:
         command = [sys.executable, "-m", "torch.distributed.run", *options]
-        command += ["-m", "optim_factory.cli", "llamafactory", "train", *files, *overrides]
+        command += ["-m", "optim_factory.cli", *(f"--import={name}" for name in imports)]
+        command += ["llamafactory", "train", *files, *overrides]
         command += [f"--ignore={name}" for name in ignore]
         # torchrun takes this process's place, so that a job scheduler's signals reach it.
         os.execve(sys.executable, command, llamafactory.rank_variables() | dict(os.environ))
