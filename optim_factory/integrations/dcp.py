@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.optim import Optimizer
 
 from optim_factory.errors import CheckpointError
+from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.params.groups import RECORD
 from optim_factory.plan import canonical_name
 
@@ -31,23 +32,24 @@ def load_optimizer(model: nn.Module, optimizer: Optimizer, folder: str) -> None:
     if not any(key.startswith(_GROUPS) for key in stored):
         raise CheckpointError("The checkpoint holds no optimizer state.")
     try:
-        if f"{_GROUPS}0.{RECORD}" in stored:
+        if isinstance(optimizer, RuleOptimizer) and f"{_GROUPS}0.{RECORD}" in stored:
             saved = {"optimizer": get_optimizer_state_dict(model, optimizer)}
             load(saved, checkpoint_id=folder)
             set_optimizer_state_dict(model, optimizer, saved["optimizer"])
         else:
-            optimizer.load_state_dict(_read_torchs(model, optimizer, folder, stored))
+            optimizer.load_state_dict(_read_stored(model, optimizer, folder, stored))
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise CheckpointError(f"The optimizer's state cannot be read: {cause}") from error
 
 
-def _read_torchs(
+def _read_stored(
     model: nn.Module, optimizer: Optimizer, folder: str, stored: Mapping[str, STORAGE_TYPES]
 ) -> dict[str, Any]:
     """A `state_dict` by parameter name, with exactly what is stored.
 
-    torch has no state for a parameter that never had a gradient, and its groups may be flattened.
+    Unlike a rule, other optimizers keep no state for a parameter that never had a gradient, so
+    their own `state_dict` does not tell what to read.
     """
     params = {canonical_name(name): param for name, param in model.named_parameters()}
     entries: dict[str, Any] = {key: None for key in stored if key.startswith((_STATE, _GROUPS))}
@@ -57,8 +59,11 @@ def _read_torchs(
             param = params.get(canonical_name(name))
             entries[key] = _target(item, param, optimizer.state.get(param, {}).get(part))  # type: ignore[arg-type]
     load(entries, checkpoint_id=folder)
-    # Flattened, each parameter has a copy of its group's settings under its own name.
-    groups = [{"params": [name]} | group for name, group in _by_owner(entries, _GROUPS).items()]
+    found = _by_owner(entries, _GROUPS)
+    if all("params" in group for group in found.values()):
+        groups = [found[index] for index in sorted(found, key=int)]
+    else:  # In the flat form, each parameter has a copy of its group's settings.
+        groups = [group | {"params": [name]} for name, group in found.items()]
     return {"state": _by_owner(entries, _STATE), "param_groups": groups}
 
 
@@ -67,8 +72,9 @@ def _target(item: TensorStorageMetadata, param: Tensor | None, live: Tensor | No
     dtype = item.properties.dtype
     if param is None or param.shape != item.size:
         return torch.zeros(item.size, dtype=dtype)
-    fits = live is not None and (live.shape, live.dtype) == (item.size, dtype)
-    return live if live is not None and fits else torch.zeros_like(param, dtype=dtype)
+    if live is not None and (live.shape, live.dtype) == (item.size, dtype):
+        return live
+    return torch.zeros_like(param, dtype=dtype)
 
 
 def _by_owner(entries: Mapping[str, Any], prefix: str) -> dict[str, dict[str, Any]]:

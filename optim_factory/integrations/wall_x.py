@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from optim_factory._compat import wall_x_file
 from optim_factory.config.ignoring import ignoring
@@ -23,6 +23,7 @@ from optim_factory.integrations.adapting import over_framework, replaced, schedu
 from optim_factory.integrations.plain_trainer import load_schedule
 from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.plan import canonical_name
 from optim_factory.schedules import build_scheduler
 
 try:
@@ -149,11 +150,17 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         if isinstance(self.optimizer, RuleOptimizer):
             self._name_parameters(saved.get("param_groups", []))
-        elif self.cfg.distributed.use_fsdp:  # Another package's class cannot shard whole tensors.
-            options = StateDictOptions(full_state_dict=True)
-            set_optimizer_state_dict(self.model, self.optimizer, saved, options=options)
-            return
+        else:
+            self._shard_state(saved.get("state", {}))
         self.optimizer.load_state_dict(saved)
+
+    def _shard_state(self, states: dict[Any, Any]) -> None:
+        """A rule takes its shard of a whole tensor, but another package's optimizer does not."""
+        for name, param in self.model.named_parameters():
+            state = states.get(canonical_name(name), {}) if isinstance(param, DTensor) else {}
+            for key, whole in state.items():
+                if getattr(whole, "shape", None) == param.shape:
+                    state[key] = distribute_tensor(whole, param.device_mesh, param.placements)
 
     def _name_parameters(self, saved: list[dict[str, Any]]) -> None:
         """Under DDP, the groups of wall-x's own AdamW only number their parameters."""
