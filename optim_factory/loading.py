@@ -133,7 +133,7 @@ def _identified(document: Document, dialect: str) -> Document:
     from optim_factory import frameworks
 
     document, sections = frameworks.identified(document, dialect), _sections(document, dialect)
-    if sections and document.data.keys().isdisjoint(SECTIONS):
+    if sections and document.data.keys().isdisjoint({*SECTIONS, "_target_"}):
         raise ConfigError(
             f"holds its settings in the sections {listed(map(repr, sections), 20)}",
             fix=f"Read one of them with load_config(..., section={sections[0]!r}).",

@@ -80,7 +80,8 @@ DType = Annotated[
     Option(help="Cast the model's weights to this dtype."),
 ]
 OptimConfig = Annotated[
-    str | None, Option(metavar="FILE", help="A config in our format, laid over the framework's.")
+    str | None,
+    Option(metavar="FILE", help="An optim-factory config, whose keys overrule the framework's."),
 ]
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -303,14 +304,14 @@ def train_llamafactory(
     sources: Annotated[
         list[str] | None,
         Argument(
-            help="Our files, merged on top, and overrides: ours such as `optimizer.momentum=0.9`, "
-            "and LLaMA-Factory's such as `output_dir=out`.",
+            help="optim-factory's config files, whose keys overrule LLaMA-Factory's, and overrides "
+            "of either, such as `optimizer.momentum=0.9` or `output_dir=out`.",
             metavar="CONFIG",
         ),
     ] = None,
     ignore: Ignore = None,
 ) -> None:
-    """Train as `llamafactory-cli train` does, with our optimizer and schedule."""
+    """Train as `llamafactory-cli train` does, with optim-factory's optimizer."""
     files, overrides = _files_and_overrides(sources or [])
     launching.train_llamafactory([file, *files], overrides, ignore or [], context.obj)
 
@@ -319,7 +320,7 @@ def train_llamafactory(
 def train_wall_x(
     context: typer.Context, optim_config: OptimConfig = None, ignore: Ignore = None
 ) -> None:
-    """Train as wall-x's `train_fsdp.py` does, with our optimizer and schedule.
+    """Train as wall-x's `train_fsdp.py` does, with optim-factory's optimizer.
 
     It takes that script's arguments, and overrides such as `optimizer.momentum=0.9`. Start it with
     `torchrun --nproc-per-node 8 -m optim_factory.cli wall-x --config FILE`.
@@ -331,7 +332,7 @@ def train_wall_x(
 def train_mindspeed_mm(
     context: typer.Context, optim_config: OptimConfig = None, ignore: Ignore = None
 ) -> None:
-    """Train as MindSpeed-MM's FSDP `trainer.py` does, with our optimizer and schedule.
+    """Train as MindSpeed-MM's FSDP `trainer.py` does, with optim-factory's optimizer.
 
     It takes that script's arguments, and overrides such as `optimizer.momentum=0.9`. Start it with
     `torchrun --nproc-per-node 8 -m optim_factory.cli mindspeed-mm FILE`.

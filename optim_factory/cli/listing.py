@@ -163,7 +163,6 @@ def _with_nested(blocks: Iterable[Block]) -> list[Block]:
     return found + [
         Block(2, f"`{cls.__name__}`, under `{name}`", catalog.describe(cls), catalog.keys_of(cls))
         for cls, name in holders.items()
-        if name not in SECTIONS
     ]
 
 

@@ -18,7 +18,7 @@ from optim_factory._compat import model_from_config
 from optim_factory.cli.reporting import CommandError, require
 from optim_factory.plan.structure.networks import as_module
 
-_FORMS = "MODEL is module:callable, file.py:callable, or a Hugging Face name or folder."
+_FORMS = "MODEL is module:function, file.py:function, or a Hugging Face model's name or folder."
 
 
 def load_model(spec: str, *, meta: bool, dtype: str | None) -> nn.Module:
@@ -79,7 +79,7 @@ def _imported(spec: str) -> Callable[[], Any]:
 
 def _from_transformers(name: str) -> Callable[[], Any]:
     if name.endswith(".py"):
-        raise CommandError(f"Say which callable in the file builds the model: {name}:callable.")
+        raise CommandError(f"Say which function in the file builds the model: {name}:function.")
     transformers = require("transformers", f"Reading {name!r} as a Hugging Face model")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

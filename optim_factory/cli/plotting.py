@@ -119,13 +119,13 @@ class Curves:
         table = Table("learning rate at update", *headings, box=box.SIMPLE_HEAD)
         for label, (_, low, high) in self.bands.items():
             ends = (dict.fromkeys([f"{low[i]:.3g}", f"{high[i]:.3g}"]) for i in places)
-            table.add_row(Text(label), *map(" to ".join, ends))
+            table.add_row(Text(label), *map("..".join, ends))
         for label, values in self.ramps.items():
             table.add_row(Text(label), *(f"{values[i]:.3g}" for i in places))
         yield table
 
     def save(self, path: Path) -> None:
-        require("matplotlib", "An image")
+        require("matplotlib", "Saving an image")
         from matplotlib.figure import Figure
 
         ramps, bands = self.ramps, self.bands
@@ -133,7 +133,9 @@ class Curves:
         legend_height = 0.25 * math.ceil(len(bands) / _LEGEND_COLUMNS)
         figure = Figure(figsize=(8, sum(heights) + legend_height), dpi=120, layout="constrained")
         if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise CommandError(f"Cannot tell an image format from {path}. Use .png, .svg or .pdf.")
+            raise CommandError(
+                f"The name {path} ends in no known image format. Use .png, .svg or .pdf."
+            )
         grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
         panels = list(grid[:, 0])
         handles = self._draw_bands(panels[0], list(bands.values()))
@@ -214,14 +216,17 @@ class Curves:
             length = max(0, min(stop or end, end) - start)
             axes.barh(row, length, left=min(start, end), height=0.6, color="dimgray")
         axes.set_yticks(range(len(self.active)), list(self.active), parse_math=False)
-        axes.set_title("active", loc="left", fontsize="medium")
+        axes.set_title("updates at which each group trains", loc="left", fontsize="medium")
 
 
 def trace(cfg: TrainHyperParams, model: nn.Module | None, steps: int | None) -> Curves:
     """The curves over `steps` updates, which also serve as a missing `num_training_steps`."""
     length = steps or cfg.scheduler.num_training_steps
     if not length:
-        raise CommandError("The config has no scheduler.num_training_steps. Pass --steps.")
+        raise CommandError(
+            "The plot needs the total training steps. Pass --steps, or set "
+            "scheduler.num_training_steps."
+        )
     recipe = rehearse(cfg, length)
     sample = {point * (length - 1) // (_POINTS - 1) for point in range(_POINTS)}
     corners = {min(max(0, math.ceil(update)), length - 1) for update in _corners(recipe)}

@@ -34,8 +34,8 @@ def unknown_top_level_key(config: Document) -> ConfigError | None:
         return error
     if isinstance(config.data[key], dict):
         error.fix += (
-            f" In a larger file, put our keys under `{ROOT}:`, or pass section='.' to read only "
-            "those."
+            f" In a larger file, put the optimizer and the scheduler under `{ROOT}:`, or pass "
+            "section='.' to read only them."
         )
     for kind, section in SECTIONS.items():
         if (meant := "learning_rate" if key == "lr" else key) in section.known_keys():

@@ -40,8 +40,12 @@ class ClassConfig(OptimizerConfig):
     build_only_keys = ("args",)
     registered_class: ClassVar[type[Optimizer] | None] = None
 
-    learning_rate: float = setting(1e-4, "The class's `lr`. Omitted: its default, if any.", ge=0)
-    weight_decay: float | None = setting(None, "The class's argument. Omitted: its default.", ge=0)
+    learning_rate: float = setting(
+        1e-4, "The class's `lr` argument. Omitted: the class's own default.", ge=0
+    )
+    weight_decay: float | None = setting(
+        None, "The class's `weight_decay` argument. Omitted: the class's own default.", ge=0
+    )
     args: dict[str, Any] = setting({}, "The class's other arguments, by name.")
 
     def __post_init__(self) -> None:
@@ -51,7 +55,11 @@ class ClassConfig(OptimizerConfig):
         with under("args"):
             self._respell("args", {key: _checked(cls, key, v) for key, v in self.args.items()})
         if missing := [k for k, p in known.items() if p.default is p.empty and k not in self.args]:
-            raise ConfigError(f"{cls.__name__} needs it", fix="Add it.", key=f"args.{missing[0]}")
+            raise ConfigError(
+                f"{cls.__name__} needs this argument",
+                fix="Add it under `args`.",
+                key=f"args.{missing[0]}",
+            )
         if self.weight_decay is not None and "weight_decay" in self.args:
             fix = "Keep one of them."
             raise ConfigError(
@@ -59,7 +67,9 @@ class ClassConfig(OptimizerConfig):
             )
         decays = [self.weight_decay, *(group.weight_decay for group in self.lr_groups or ())]
         if any(decays) and not (takes_any or "weight_decay" in known):
-            raise ConfigError(f"{cls.__name__} has none", fix="Remove it.", key="weight_decay")
+            raise ConfigError(
+                f"{cls.__name__} has no weight decay", fix="Remove the key.", key="weight_decay"
+            )
 
     @classmethod
     def claim_key(cls, name: str, keys: dict[str, Any], key: str, value: Any) -> bool:
@@ -178,7 +188,9 @@ def _checked(cls: type[Optimizer], key: str, value: Any) -> Any:
     known, takes_any = _arguments(cls)
     if key in ("lr", "params"):
         fix = "Set `learning_rate` beside `args`." if key == "lr" else "Remove it."
-        raise ConfigError("is given by the build", fix=fix, key=key, value=value)
+        raise ConfigError(
+            "is passed to the class by build_optimizer", fix=fix, key=key, value=value
+        )
     if key not in known:
         # Many classes take **kwargs, and drop in silence what they do not know.
         if not takes_any or difflib.get_close_matches(key, known, cutoff=0.85):

@@ -23,7 +23,7 @@ _ENTRY = re.compile(r"(?:(override|optional) +)?(/?)([\w./-]*)(?:@([\w.]*))?")
 _PACKAGE = re.compile(r"#\s*@package\s+([\w.]+)")
 _TOP_COMMENTS = re.compile(r"^(?:[ \t]*(?:#.*)?\n)*")
 _OURS = re.compile(r"(?i)optim|sched|hyperparams")
-_USE_HYDRA = "Compose the config with Hydra, and pass the node."
+_USE_HYDRA = "Compose the config with Hydra, and pass the resulting DictConfig."
 
 
 def compose(document: Document, path: Path, read: Callable[[Path, str], Document]) -> Document:

@@ -21,13 +21,15 @@ SECTIONS = {
 class TrainHyperParams(Settings):
     """An optimizer, its schedule, and the numbers that a training loop reads beside them."""
 
-    num_epoch: int = setting(1, "Passes over the data.", ge=1)
-    batch_size_per_gpu: int = setting(1, "Samples per device and forward pass.", ge=1)
-    gradient_accumulation_steps: int = setting(1, "Forward passes per update.", ge=1)
-    seed: int = setting(42, "The run's seed.", ge=0)
+    num_epoch: int = setting(1, "The number of epochs: passes over the training data.", ge=1)
+    batch_size_per_gpu: int = setting(1, "The samples in one forward pass on one device.", ge=1)
+    gradient_accumulation_steps: int = setting(
+        1, "The number of backward passes whose gradients add up to one update.", ge=1
+    )
+    seed: int = setting(42, "The random seed of the run.", ge=0)
     optimizer: OptimizerConfig = field(
         default_factory=lambda: SECTIONS["optimizer"].build({}),
-        metadata={"doc": "The update rule and its groups."},
+        metadata={"doc": "The optimizer and its parameter groups."},
     )
     scheduler: SchedulerConfig = field(
         default_factory=lambda: SECTIONS["scheduler"].build({}),

@@ -172,7 +172,8 @@ class _Resolver:
             if not (form := _FORMS.match(text, start)):
                 raise ConfigError(
                     "only ${key}, ${key.${key}}, oc.env, oc.select and oc.decode(oc.env) are read",
-                    fix="To use another resolver, load the file with OmegaConf and pass the node.",
+                    fix="To use another resolver, load the file with OmegaConf and pass the "
+                    "DictConfig.",
                 )
             if key := form["key"] or form["table"] or form["selected"]:
                 yield _absolute(key, path)

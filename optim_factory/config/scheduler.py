@@ -34,36 +34,52 @@ Point = tuple[int | float | str, float]
 
 @dataclass
 class SchedulerConfig(Settings):
-    """What every schedule takes: the total training steps, the warm-up and the ramps."""
+    """The keys that every schedule takes: the total training steps, the warm-up and the ramps."""
 
     _type_keys: ClassVar[tuple[str, ...]] = ("scheduler_type",)
 
-    scheduler_type: str = setting("cosine", "The registered schedule.")
-    num_warmup_steps: int = setting(0, "Updates of warm-up.", ge=0)
+    scheduler_type: str = setting(
+        "cosine",
+        "The learning-rate schedule. Omitted: `cosine`, or `constant` for a schedule-free "
+        "optimizer.",
+    )
+    num_warmup_steps: int = setting(0, "The length of the warm-up, in optimizer steps.", ge=0)
     num_training_steps: int | None = setting(
         None,
-        "The total number of updates. Omitted or 0: given to `build_scheduler`, or none.",
+        "The total training steps. If it is omitted or 0, the trainer or the caller of "
+        "`build_scheduler` supplies it.",
         ge=0,
     )
     warmup_ratio: float | None = setting(
-        None, "Warm-up as a share of `num_training_steps`.", ge=0, le=1
+        None, "The length of the warm-up, as a fraction of `num_training_steps`.", ge=0, le=1
     )
     warmup_rounding: str = setting(
-        "up", "How `warmup_ratio` becomes a number of updates.", choices=tuple(_ROUNDINGS)
+        "up", "How `warmup_ratio` is rounded to a number of steps.", choices=tuple(_ROUNDINGS)
     )
     warmup_shape: str = setting(
-        "linear", "The shape of the warm-up.", choices=("linear", "cosine", "1-sqrt")
+        "linear",
+        "The curve along which the learning rate rises during the warm-up.",
+        choices=("linear", "cosine", "1-sqrt"),
     )
     lr_start: float | None = setting(
-        None, "The first update's learning rate. Omitted: one warm-up step above zero.", ge=0
+        None,
+        "The learning rate at the start of the warm-up. Omitted: one warm-up step above zero.",
+        ge=0,
     )
-    peak_scale: float = setting(1.0, "Multiplies the whole curve, warm-up included.", gt=0)
+    peak_scale: float = setting(
+        1.0, "Multiplies the learning rate at every step, during the warm-up too.", gt=0
+    )
     _: KW_ONLY
     # Each value is a list[Point], which OmegaConf.structured would refuse.
     ramps: dict[str, Any] | None = setting(
-        None, "Moves keys of the optimizer along lines through [update or percentage, value]."
+        None,
+        "Changes optimizer keys during the run, such as `momentum: [[0, 0.85], [300, 0.95]]`. Each "
+        "point is a step or a percentage of the run, and a value. Between points the value is "
+        "interpolated linearly.",
     )
-    hold_on_skip: bool = setting(False, "A skipped update does not advance the schedule.")
+    hold_on_skip: bool = setting(
+        False, "Do not advance the schedule when the optimizer skips a step."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,7 +95,7 @@ class SchedulerConfig(Settings):
         """`num_training_steps`, for a formula that cannot do without it."""
         if not self.num_training_steps:
             raise ConfigError(
-                f"this {self.scheduler_type} schedule needs a horizon",
+                f"this {self.scheduler_type} schedule needs the total training steps",
                 fix="Set it, or pass num_training_steps= to build_scheduler.",
                 key="num_training_steps",
                 value=self.num_training_steps,
@@ -95,15 +111,18 @@ class SchedulerConfig(Settings):
 
 @dataclass
 class FloorKeys(SchedulerConfig):
-    """A schedule with a lowest learning rate."""
+    """The lowest learning rate of a schedule, given in one of two ways."""
 
     default_floor: ClassVar[float] = 0.0
 
     min_lr: float | None = setting(
-        None, "The lowest learning rate, on the scale of `learning_rate`.", ge=0
+        None,
+        "The lowest learning rate. A group with another learning rate keeps the ratio of `min_lr` "
+        "to `learning_rate`.",
+        ge=0,
     )
     min_lr_ratio: float | None = setting(
-        None, "The lowest learning rate as a multiplier.", ge=0, le=1
+        None, "The lowest learning rate, as a fraction of each group's own.", ge=0, le=1
     )
 
     def __post_init__(self) -> None:
@@ -117,16 +136,19 @@ class FloorKeys(SchedulerConfig):
 
 @dataclass
 class DecayKeys(FloorKeys):
-    """A schedule that reaches its lowest learning rate at a known update."""
+    """The end of the learning-rate decay, for a schedule that has one."""
 
     decay_end_step: int | float | None = setting(
-        None, "The update at which the decay ends. Omitted: `num_training_steps`.", ge=0
+        None, "The step at which the learning-rate decay ends. Omitted: `num_training_steps`.", ge=0
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if 0 < (end := self.decay_end_step or 0) < 1:
-            problem, fix = "is an update, not a share of the run", "Write one such as 1000."
+            problem, fix = (
+                "counts steps, and is no fraction of the run",
+                "Write a step such as 1000.",
+            )
             raise ConfigError(problem, fix=fix, key="decay_end_step", value=end)
 
     def decay_end(self) -> float:
@@ -177,5 +199,5 @@ def _checked_place(place: int | float | str) -> int | str:
         number = -1
     if not 0 <= number <= (100 if is_share else 2**63):
         fix = 'Write an update such as 300, or a share of the run from "0%" to "100%".'
-        raise ConfigError("not a place in the run", fix=fix, value=place)
+        raise ConfigError("is neither a step nor a percentage of the run", fix=fix, value=place)
     return str(place).strip() if is_share else int(number)

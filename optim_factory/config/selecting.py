@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from optim_factory.config import merging
@@ -31,6 +31,7 @@ from optim_factory.errors import ConfigError, did_you_mean, listed
 
 _TOP_KEYS = field_types(TrainHyperParams).keys()
 _HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_"})
+_TORCH_STYLE = ("AdamW", "Muon")
 # Other programs' ways to name an optimizer or a scheduler.
 _FOREIGN_KEYS = frozenset({"_target_", "_component_", "class_path", "name", "params", "type"})
 
@@ -42,10 +43,13 @@ def section_name(path: KeyPath) -> str:
 
 def find_sections(data: dict[str, Any]) -> list[KeyPath]:
     """Our parts of a file that also holds other things. Empty for any other file."""
-    others = [key for key in data if not _spelled_like(key, _TOP_KEYS)]
-    found = [] if ROOT in data or _kind(data, ()) else list(_sections(data, ()))
+    has_target = any(_target(_keys(data, path)) for path in [(), *zip(SECTIONS)])
+    if ROOT in data or (_kind(data, ()) and not has_target):
+        return []
+    found = list(_sections(data, ()))
     is_nested = any(path and path[0] not in SECTIONS for path in found)
-    return found if others or is_nested else []
+    has_others = not all(_spelled_like(key, _TOP_KEYS) for key in data)
+    return found if has_target or is_nested or has_others else []
 
 
 def select(
@@ -57,8 +61,10 @@ def select(
     """
     path = split_key(section)
     holders = [each for each in documents if _has(each.data, path)]
-    if not holders:
+    if not holders and path:
         raise _missing(documents, path)
+    if not holders:  # The top level of any other source is read as usual.
+        return documents, list(overrides)
     known = {key for each in holders for key in each.data}
     is_larger = [_is_larger(each, path, known) for each in documents]
     first, end = is_larger.index(True), len(documents) - is_larger[::-1].index(True)
@@ -81,13 +87,13 @@ def _sections(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
     if _kind(data, path):
         yield path
         return
-    keys = children(lookup(data, _followed(data, path)))
+    keys = _keys(data, path)
     kinds = {key: _kind(data, (*path, key)) for key, value in keys.items() if value}
     # Beside a section such as `lr_scheduler`, the program passes each section by itself.
     named = {key: kind for key, kind in kinds.items() if kind and kind in key}
     own = [kind for kind in SECTIONS if kind in kinds or kind in named.values()]
     is_whole = ROOT in keys or (bool(own) and all(named.get(kind) == kind for kind in own))
-    if is_whole:
+    if is_whole or any(_is_misspelt(keys, key, "optimizer") for key in keys):
         yield path
     for key in children(lookup(data, path)):
         if not (is_whole and key in (ROOT, *SECTIONS)):
@@ -95,12 +101,13 @@ def _sections(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
 
 
 def _kind(data: dict[str, Any], path: KeyPath) -> str | None:
-    """ "optimizer" or "scheduler", where the keys at `path` are the settings of one of ours."""
-    keys = children(lookup(data, _followed(data, path)))
+    """Which of our two sections the keys at `path` are, if they are one."""
+    keys = _keys(data, path)
     for kind in SECTIONS:
         if _target(keys) == f"build_{kind}":
-            config = lookup(data, _followed(data, (*path, "cfg")))
-            return kind if isinstance(config, dict) else None
+            return kind if _has(data, (*path, "cfg")) else None
+        if kind == "optimizer" and _target(keys) in _TORCH_STYLE:
+            return kind
         if _type_of_class(kind, keys) or (f"{kind}_type" in keys and "_target_" not in keys):
             return kind
     is_named = path and path[-1] in SECTIONS
@@ -131,7 +138,14 @@ def _followed(data: dict[str, Any], path: KeyPath) -> KeyPath:
     return place
 
 
+def _keys(data: dict[str, Any], path: KeyPath) -> dict[str, Any]:
+    return children(lookup(data, _followed(data, path)))
+
+
 def _has(data: dict[str, Any], path: KeyPath) -> bool:
+    if not path:
+        has_ours = any(_kind(data, (kind,)) for kind in SECTIONS) or _target(data)
+        return ROOT not in data and bool(has_ours)
     return isinstance(lookup(data, _followed(data, path)), dict)
 
 
@@ -148,8 +162,14 @@ def _is_larger(document: Document, path: KeyPath, known: set[str]) -> bool:
     return bool(sections) or document.data.keys() <= known
 
 
-def _spelled_like(word: str, candidates: Any) -> bool:
-    return bool(difflib.get_close_matches(word, candidates, cutoff=0.8))
+def _spelled_like(word: str, candidates: Iterable[str]) -> bool:
+    return bool(difflib.get_close_matches(word, list(candidates), cutoff=0.8))
+
+
+def _is_misspelt(keys: dict[str, Any], key: str, kind: str) -> bool:
+    inner = keys[key].keys() if isinstance(keys[key], dict) else ()
+    is_ours = inner and _FOREIGN_KEYS.isdisjoint(inner)
+    return bool(is_ours) and kind not in key and _spelled_like(key, [kind])
 
 
 def _missing(documents: list[Document], path: KeyPath) -> ConfigError:
@@ -174,6 +194,8 @@ def _addressed(
     """
     inside = key[len(section) :] if key[: len(section)] == section else ()
     own = inside if inside and inside[0] in _TOP_KEYS else key
+    if section and inside and not (inside[0] in _keys(data, section) or _kind(data, section)):
+        return inside, None  # In the file, a misspelt key would be passed over.
     if not own or own[0] not in _TOP_KEYS:
         return own, key if key and key[0] in data else None
     parent = lookup(data, section + own[:-1])
@@ -195,19 +217,18 @@ class _Part:
         self._whole, self._data, self._part = whole, whole.data, Document()
 
     def cut(self, path: KeyPath) -> Document:
-        place = _followed(self._data, path)
-        keys, passed_over = lookup(self._data, place), []
-        if ROOT in keys:
-            return self.cut((*path, ROOT))
-        if kind := _kind(self._data, path):
-            data = {kind: self._settings(path, kind)}
-        elif any(_kind(self._data, (*path, kind)) for kind in SECTIONS):
+        inner = (*path, ROOT) if _has(self._data, (*path, ROOT)) else path
+        place, passed_over = _followed(self._data, inner), []
+        keys = lookup(self._data, place)
+        if kind := _kind(self._data, inner):
+            data = {kind: self._settings(inner, kind)}
+        elif inner == path and any(_kind(self._data, (*path, kind)) for kind in SECTIONS):
             read = {*_TOP_KEYS, *_HYDRA_KEYS, *self._referred(place)}
             passed_over = [key for key in keys if key not in read]
             self._refuse_slips(place, passed_over)
             own = (key for key in _TOP_KEYS if keys.get(key) is not None)
             data = {key: self._settings((*path, key), key) for key in own}
-        else:  # It may be in another framework's format.
+        else:  # All of its keys count, and they may be another framework's.
             data = self._copy(place, ())
         name = f"{self._whole.place}, section {section_name(path)!r}"
         reading = Reading(name, tuple(passed_over)) if passed_over else None
@@ -217,14 +238,12 @@ class _Part:
 
     def _settings(self, path: KeyPath, key: str) -> Any:
         """The value of the config's top-level `key`, which is written at `path`."""
-        path = _followed(self._data, path)
-        keys = children(lookup(self._data, path))
-        if _target(keys) == f"build_{key}":
-            config = children(lookup(self._data, _followed(self._data, path := (*path, "cfg"))))
-            is_whole = not config.keys().isdisjoint(SECTIONS)
-            return self._settings((*path, key) if is_whole else path, key)
-        value = self._copy(path, (key,))
-        if key in SECTIONS and (name := _type_of_class(key, keys)):
+        if _target(_keys(self._data, path)) == f"build_{key}":
+            path += ("cfg",)
+            if not _keys(self._data, path).keys().isdisjoint(SECTIONS):  # It is a whole config.
+                path += (key,)
+        value = self._copy(_followed(self._data, path), (key,))
+        if key in SECTIONS and (name := _type_of_class(key, _keys(self._data, path))):
             value.setdefault(f"{key}_type", name)
             self._part.origins.setdefault((key, f"{key}_type"), self._part.origins[key,])
         return value
@@ -239,8 +258,15 @@ class _Part:
         if not isinstance(value, dict | list):
             return value
         keys = children(value)
-        # `AdamW` and `Muon` take torch's arguments, with other defaults than a config's.
-        unread = _HYDRA_KEYS if _target(keys) not in (None, "AdamW", "Muon") else ()
+        if (name := _target(keys)) in _TORCH_STYLE:
+            raise ConfigError(
+                f"the class {name} takes torch's arguments, with torch's defaults, and no config",
+                fix=f"For a config, use the target optim_factory.{name}Config. Otherwise choose "
+                "another section.",
+                key=".".join((*path, "_target_")),
+                source=self._part.origins[to].place,
+            )
+        unread = _HYDRA_KEYS if name else ()
         items = {key: self._copy((*path, key), (*to, key)) for key in keys if key not in unread}
         return items if isinstance(value, dict) else list(items.values())
 
@@ -257,8 +283,8 @@ class _Part:
         for key in others:
             meant = "learning_rate" if key == "lr" else key
             for kind, section in SECTIONS.items():
-                is_section = _kind(self._data, (*path, key)) == kind or _spelled_like(key, [kind])
-                if is_section and kind not in keys and isinstance(keys[key], dict):
+                stands_in = kind not in keys and _kind(self._data, (*path, key)) == kind
+                if stands_in or _is_misspelt(keys, key, kind):
                     fix = f"Rename it to {kind}, or read it with a `section` of its own."
                 elif "_" in meant and meant in section.known_keys() and keys[key] is not None:
                     fix = f"Move it to {kind}.{meant}."

@@ -147,7 +147,9 @@ def _number(value: Any) -> float:
         with contextlib.suppress(ValueError, OverflowError):
             number = float(value)
     if math.isnan(number):
-        raise ConfigError("expected a number", fix="Write one such as 0.5 or 3e-4.", value=value)
+        raise ConfigError(
+            "expected a number", fix="Write a number such as 0.5 or 3e-4.", value=value
+        )
     return number
 
 
@@ -159,7 +161,9 @@ def _count(value: Any) -> int:
         with contextlib.suppress(ValueError):
             return int(value)
     if not (number := _number(value)).is_integer():
-        raise ConfigError("expected a whole number", fix="Write one such as 100.", value=value)
+        raise ConfigError(
+            "expected a whole number", fix="Write an integer such as 100.", value=value
+        )
     return int(number)
 
 
@@ -224,4 +228,8 @@ def _instance(value: Any, cls: type) -> Any:
         return members[choose(value, list(members))]
     if issubclass(cls, PurePath) and isinstance(value, str | os.PathLike):
         return cls(value)
-    raise ConfigError(f"expected a {cls.__name__}", fix="Pass one from Python.", value=value)
+    raise ConfigError(
+        f"expected a {cls.__name__}",
+        fix="A file cannot hold such an object. Pass it from Python.",
+        value=value,
+    )

@@ -136,7 +136,7 @@ def _is_set(variable: str, default: str = "0") -> bool:
 def _read_arguments(file: str, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """All arguments as LLaMA-Factory's own reader gives them, and the overrides alone."""
     if read_source(file).data.keys() & {ROOT, *SECTIONS, *(f"{kind}_type" for kind in SECTIONS)}:
-        fix = "Name LLaMA-Factory's file first, and keep our settings in a file after it."
+        fix = "Name LLaMA-Factory's file first, and optim-factory's config after it."
         raise ConfigError("has settings in our format", fix=fix, source=file)
     try:
         changed = OmegaConf.from_dotlist(overrides)

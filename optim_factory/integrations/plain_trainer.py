@@ -118,7 +118,7 @@ def _read_adamw(packed: Mapping[str, Any]) -> Saved:
         raise _unfit("torch's AdamW has no cautious_weight_decay")
     for param in saved.params.values():
         if param.quantized:
-            raise _unfit("torch's AdamW cannot read moments in int8")
+            raise _unfit("torch's AdamW cannot read 8-bit state (state_dtype: int8)")
         if switch := next(filter(param.group.settings.get, SWITCHES), None):
             raise _unfit(f"the Trainer's AdamW has no {switch}")
     return saved

@@ -173,9 +173,9 @@ def _choices_that_hold(
         theirs = getattr(_read({"learning_rate": 1.0, **choices}), kind)
     except ConfigError as error:
         if (at := stated(section).get(key)) is None:
-            error.fix = f"Set {kind}.{key} in optim_config, which then holds, or change this."
+            error.fix = f"Change this argument, or overrule it with {kind}.{key} in optim_config."
         elif not at.reading and _picked_type(kind, choices) == getattr(section, key):
-            error.fix = "Remove it, and write what it says in optim_config."
+            error.fix = "Remove this argument, and write its settings in optim_config."
         else:
             return {}
         raise
@@ -302,7 +302,7 @@ def _overruled(
         elif unfit.intersection(keys[:1]):
             yield name, f"{ours.optimizer_type} does not take it from the arguments"
         elif name == "max_grad_norm" and not getattr(args, name):
-            yield name, "0 leaves the limit to optim_config"
+            yield name, "0 leaves gradient clipping to optim_config"
 
 
 def _written(config: TrainHyperParams) -> dict[str, Origin]:

@@ -91,7 +91,10 @@ class _Planner:
             self._notes += Splitter(self._routes, self._structure, pool).apply(config)
         self._depths = self._count_depths() if config.layer_decay else {}
         if config.width and pool.strict and not any(map(self._is_hidden, pool.trainable)):
-            problem, fix = "no hidden matrix trains, so nothing is scaled", "Remove it."
+            problem, fix = (
+                "scales only hidden matrices, and none of them trains",
+                "Remove this key.",
+            )
             raise ConfigError(problem, fix=fix, key="optimizer.width")
 
     @functools.cached_property
@@ -150,7 +153,7 @@ class _Planner:
     def notes(self, params: ParamPlans) -> tuple[str, ...]:
         norms = (param.name for param in self.pool.trainable if param in self._decayed_norms)
         if decayed := [name for name in norms if params[name].weight_decay != 0]:
-            note = "norm layers that keep their decay, as in the Trainer (see no_decay_1d)"
+            note = "norm layers that keep their weight decay, as in the Trainer (see no_decay_1d)"
             return (*self._notes, f"{note}: {examples(decayed)}")
         return tuple(self._notes)
 
@@ -196,7 +199,7 @@ class _Planner:
             weight_decay, decay_scale = 0.0, 1.0
             reasons.append(self._no_decay[param])
         elif param in self._decayed_norms and weight_decay != 0:
-            reasons.append("a norm that no_decay_norms_and_biases leaves decayed")
+            reasons.append("a norm layer that no_decay_norms_and_biases does not exempt")
         if param in self._local:
             reasons.append("local_params")
         reasons += [f"guess: {guess}" for guess in dict.fromkeys(guesses) if guess]
@@ -207,7 +210,7 @@ class _Planner:
             algorithm=algorithm.name,
             lr=lr,
             weight_decay=weight_decay,
-            reason="; ".join(reasons) or "no rule applies",
+            reason="; ".join(reasons) or "default settings",
             matrix=matrix,
             aliases=tuple(param.names[1:]),
             depth=depth,

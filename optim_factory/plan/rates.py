@@ -18,7 +18,10 @@ def assign_scales(config: OptimizerConfig, pool: Candidates) -> dict[Param, floa
         scales.update(dict.fromkeys(fresh, rule.scale))
         if pool.strict and not fresh:
             key = f"optimizer.lr_scaling_plan[{index}].match"
-            by, fix = "parameters that earlier rules took", "The first match wins: move it up."
+            by, fix = (
+                "parameters that earlier rules took",
+                "The first match wins, so move this entry up.",
+            )
             error = pool.dead_regex(key, rule.match, by, fix, can_be_empty=rule.fail_on_empty)
             report(error, fatal=rule.fail_on_empty)
     return scales

@@ -96,7 +96,8 @@ def _check_names(selector: _Selector, is_used: bool, pool: Candidates) -> None:
     if not is_used and not group.roles:
         raise ConfigError(
             "matches none of the parameters that `include` selects",
-            fix="Each selector must hold. Widen one, or set fail_on_empty: false.",
+            fix="A parameter must satisfy include, match and roles. Widen one, or set "
+            "fail_on_empty: false.",
             key=selector.key_of("match"),
             value=group.match,
         )

@@ -84,7 +84,9 @@ class Splitter:
             raise self._pool.dead_regex(f"{key}.match", split.match, by, fix)
         views = {p: view for p, view in whole.items() if has_outputs(p, p.shape[view.out_dim])}
         if self._pool.strict and not views:
-            problem = f"matches only the input halves of adapters ({listed(p.name for p in whole)})"
+            problem = (
+                f"matches only the input matrices of adapters ({listed(p.name for p in whole)})"
+            )
             fix = "Match the adapted layer."
             error = ConfigError(problem, fix=fix, key=f"{key}.match", value=split.match)
             self._pool.refuse_unused(error)

@@ -53,7 +53,7 @@ def _parameters(params: list[ParamPlan]) -> list[str]:
         settings = (p.shape, p.group, p.algorithm, lr, p.weight_decay, p.reason)
         alike[_NUMBER.sub("#", p.name), settings].append(p)
     rows = list(alike.values())
-    header = ("parameter", "count", "shape", "group", "algorithm", "lr", "decay", "reason")
+    header = ("parameter", "count", "shape", "group", "algorithm", "lr", "weight decay", "reason")
     lines = _align([header, *map(_row, rows[:_MOST_ROWS])])
     if hidden := sum(map(len, rows[_MOST_ROWS:])):
         lines.append(f"... and {hidden:,} more tensors: see plan.params")

@@ -123,7 +123,7 @@ def test_a_tied_head_stays_tied_without_weights(cli, architectures):
     [
         ("no_models:small", "No module named 'no_models'"),
         ("no_models.py:small", "There is no file no_models.py"),
-        ("my_models.py", "my_models.py:callable"),
+        ("my_models.py", "my_models.py:function"),
         ("my_models:smal", "no attribute 'smal'"),
         ("my_models:number", "neither callable nor a model"),
         ("my_models:nothing", "not NoneType"),

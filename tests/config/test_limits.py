@@ -88,7 +88,7 @@ def calls():
 )
 def test_a_file_cannot_call_the_programs_resolvers(calls, text):
     others = {"name": "spy", "dollar": "$", "other": "${spy:1}"}
-    assert "pass the node" in refusal({**others, "hyperparams": {"seed": text}}).fix
+    assert "pass the DictConfig" in refusal({**others, "hyperparams": {"seed": text}}).fix
     assert not calls
 
 

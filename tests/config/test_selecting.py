@@ -73,7 +73,8 @@ def test_an_override_of_another_section_or_of_an_item(gan):
     overrides = ["nets.generator.optimizer.momentum=0.5", "optimizer.betas.0=0.5", "seed=7"]
     cfg = load_config(gan, section="nets.twin", overrides=overrides)
     assert (cfg.optimizer.betas, cfg.seed) == ((0.5, 0.98), 7)
-    assert "unknown key" in refusal(gan, section="nets.twin", overrides=["rat=1"]).problem
+    for typo in ("rat=1", "nets.generator.optimzer.eps=1"):
+        assert "unknown key" in refusal(gan, section="nets.generator", overrides=[typo]).problem
 
 
 def test_files_of_sections_merge_and_plain_configs_lie_under_or_over_them(gan):
@@ -129,6 +130,11 @@ def test_hydras_targets(tmp_path):
     for override in ("optimizer.momentum=0.5", "+optimizer.cfg.momentum=0.5"):
         assert load_config(path, section=".", overrides=[override]) == expected
     assert "_target_" in refusal(path, section="theirs.optimizer").key
+    group_file = {"_target_": "optim_factory.MuonConfig", "momentum": 0.5}
+    assert sections_in(group_file) == sections_in({"optimizer": group_file}) == ["."]
+    assert load_config(group_file, section=".").optimizer == MuonConfig(momentum=0.5)
+    torch_style = {"optimizer": {"_target_": "optim_factory.AdamW", "lr": 1}}
+    assert "optim_factory.AdamWConfig" in refusal(torch_style, section=".").fix
 
 
 def test_a_section_may_be_a_config_object_a_list_item_or_another_frameworks():
@@ -149,6 +155,7 @@ def test_a_section_may_be_a_config_object_a_list_item_or_another_frameworks():
         ({"optimizer": {"type": "AdamW", "params": {}}, "zero_optimization": {}}, []),
         ({"optimizer": {"eps": 1}, "model": {}}, ["."]),
         ({"optimizer": {"eps": 1}, "d": {"optimizer": {"epz": 1}}}, [".", "d"]),
+        ({"a": {"optimizer": {"eps": 1}}, "b": {"optimiser": {"eps": 1}}}, ["a", "b"]),
         ({"a": {"hyperparams": {}}, "b": {"optimizer_type": "sgd"}}, ["a", "b"]),
         (
             {"optimizer": {"eps": 1}, "lr_scheduler": {"scheduler_type": "step"}, "model": {}},

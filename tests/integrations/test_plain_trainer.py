@@ -90,7 +90,7 @@ def test_a_schedule_that_leaves_the_plain_trainers_is_reported():
         ({"cautious_weight_decay": True}, "no cautious_weight_decay"),
         ({"layer_decay": 0.5}, "would differ in initial_lr"),
         ({"optimizer_type": "torch_sgd"}, "no built-in rule"),
-        ({"state_dtype": "int8"}, "moments in int8"),
+        ({"state_dtype": "int8"}, "8-bit state"),
     ],
 )
 def test_a_run_that_torchs_adamw_cannot_continue_is_not_exported(keys, problem, torch_sgd):

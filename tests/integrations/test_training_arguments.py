@@ -214,7 +214,7 @@ def test_an_edit_states_the_keys_that_it_assigns_and_no_others():
 
 def test_options_of_the_very_type_that_the_config_states_are_not_dropped():
     args = arguments(optim="sgd", optim_args="momentum=0.9")
-    with pytest.raises(ConfigError, match=r"optim_args.*write what it says in optim_config"):
+    with pytest.raises(ConfigError, match=r"optim_args.*write its settings in optim_config"):
         trainer({"optimizer": {"optimizer_type": "sgd"}}, args)
 
 

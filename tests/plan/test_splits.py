@@ -198,7 +198,7 @@ def test_a_config_that_refuses_a_per_layer_value_is_passed_over():
 
 def test_a_split_of_only_the_inputs_of_adapters_is_refused():
     model = get_peft_model(phi3(), LoraConfig(r=3, target_modules=["qkv_proj"]))
-    with pytest.raises(ConfigError, match=r"input halves of adapters.*Match the adapted layer"):
+    with pytest.raises(ConfigError, match=r"input matrices of adapters.*Match the adapted layer"):
         muon_plan(model, splits=[{"match": ".*lora_A", "parts": 3}])
 
 

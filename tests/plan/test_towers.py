@@ -239,6 +239,6 @@ def test_a_norm_that_the_trainer_leaves_decayed_is_noted():
     model = bag(norm1=nn.RMSNorm(8), norm=nn.RMSNorm(8), ln=nn.LayerNorm(8))
     plan = adamw_plan(model, no_decay_norms_and_biases=True)
     assert where(plan, weight_decay=0.1) == {"norm1.weight"}
-    assert "leaves decayed" in plan.params["norm1.weight"].reason
+    assert "does not exempt" in plan.params["norm1.weight"].reason
     assert plan.notes[0].endswith("(see no_decay_1d): norm1.weight")
     assert not adamw_plan(model, no_decay_norms_and_biases=True, no_decay_1d=True).notes

@@ -116,7 +116,11 @@ def test_the_keyword_supplies_a_horizon_and_never_replaces_one():
     ("line", "key", "words"),
     [
         ("scheduler_type: cosine", "num_training_steps", "pass num_training_steps="),
-        ("{scheduler_type: step, warmup_ratio: 0.1}", "num_training_steps", "needs a horizon"),
+        (
+            "{scheduler_type: step, warmup_ratio: 0.1}",
+            "num_training_steps",
+            "needs the total training steps",
+        ),
         ("{num_training_steps: 5, min_lr: 0.6}", "min_lr", "above the learning rate, 0.5"),
         ("{scheduler_type: constant, lr_start: 1}", "lr_start", "above the learning rate"),
     ],

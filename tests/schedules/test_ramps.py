@@ -244,10 +244,10 @@ def test_an_optimizer_that_never_saw_the_ramp_cannot_keep_its_exemptions():
     [
         ({"eps": [[5, 1], [5, 2]]}, "out of order"),
         ({"eps": [["50%", 1], ["10%", 2]]}, "out of order"),
-        ({"eps": [[0.5, 1]]}, "not a place"),
-        ({"eps": [[-1, 1]]}, "not a place"),
-        ({"eps": [["101%", 1]]}, "not a place"),
-        ({"eps": [["end", 1]]}, "not a place"),
+        ({"eps": [[0.5, 1]]}, "neither a step"),
+        ({"eps": [[-1, 1]]}, "neither a step"),
+        ({"eps": [["101%", 1]]}, "neither a step"),
+        ({"eps": [["end", 1]]}, "neither a step"),
         ({"eps": [[0, "inf"]]}, "finite"),
         ({"eps": []}, "needs points"),
         ({"eps": [0, 1]}, "expected a list"),
@@ -302,7 +302,7 @@ def test_a_momentum_that_starts_at_zero_resumes_with_its_buffers(tmp_path, kind)
 
 
 def test_a_share_needs_a_horizon():
-    with pytest.raises(ConfigError, match="needs a horizon"):
+    with pytest.raises(ConfigError, match="needs the total training steps"):
         build_scheduler(plain_adamw(network()), {"scheduler_type": "constant", "ramps": FADE})
 
 

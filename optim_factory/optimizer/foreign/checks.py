@@ -27,7 +27,8 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     for key in ("precision", "cautious_weight_decay", "state_dtype"):
         if (value := getattr(options, key)) not in (getattr(Options, key), "native"):
             raise ConfigError(
-                f"only rules have it, and {config.optimizer_type} is an optimizer of its own",
+                f"only rules have it: {config.optimizer_type} is another package's optimizer, "
+                "whose update optim-factory cannot change",
                 fix="Remove the key, or write the update as a Rule.",
                 key=f"optimizer.{key}",
                 value=value,

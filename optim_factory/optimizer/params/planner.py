@@ -89,7 +89,8 @@ class Planner:
         if self.model is None:
             warn(
                 "A copied optimizer has no model, so the config's routing, learning rates and "
-                "no-decay rules do not reach the added parameters. Set those in the group."
+                "weight decay exemptions do not reach the added parameters. Set them in the new "
+                "group."
             )
             return []
         # One that is frozen now may be unfrozen later, unless its dtype rules that out.
