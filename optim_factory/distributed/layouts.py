@@ -97,6 +97,10 @@ class Layout:
         return tuple(tuple(boxes.tiles(*span, shape)) for ((span,),) in self.regions)
 
     @cached_property
+    def largest_shard(self) -> int:
+        return max(math.prod(regions.extents(region)) for region in self.regions)
+
+    @cached_property
     def cut_dims(self) -> frozenset[int]:
         """The dimensions along which the shards differ."""
         spans = enumerate(zip(*self.regions, strict=True))

@@ -27,6 +27,7 @@ from optim_factory.optimizer.run import AnyRun, RuleRun
 from optim_factory.optimizer.state.average import AveragedWeights
 from optim_factory.optimizer.state.specs import average_decay
 from optim_factory.optimizer.state.store import StateStore
+from optim_factory.optimizer.step.backward import BackwardStep, check_wrapping
 from optim_factory.optimizer.step.stats import read_stats
 from optim_factory.optimizer.step.updater import Updater
 from optim_factory.rules.base import Rule
@@ -48,6 +49,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         super().__init__(params, {**run.rules.defaults(), "lr": lr, **(switches or {})})
         run.edits = GroupEdits()  # Groups given to the constructor were not split from one another.
         run.rules.check(run.options)
+        check_wrapping(run)
 
     def _assemble(self, run: RuleRun) -> None:
         self.optim_factory_run = run
@@ -55,6 +57,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         self._clipper = GradientClipper(run)
         self._state = StateStore(run, self._params)
         self._updater = Updater(run, self._state)
+        self._backward = BackwardStep(run, self._params, self._clipper, self._state, self._updater)
 
     def attach(self, run: AnyRun) -> None:
         """Takes what only `build_optimizer` knows, and refuses now what the first step would."""
@@ -63,12 +66,16 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         self._assemble(dataclasses.replace(run, rules=built.rules, views=built.views))  # type: ignore[arg-type]
         self._state.held = held
         # The table is not kept, since a trainer may yet replace the weights that it holds.
-        self._params.register(self.param_groups, self._state.new_table(self.param_groups))
+        check_wrapping(run, table := self._state.new_table(self.param_groups))
+        self._params.register(self.param_groups, table)
         self._params.note_groups(self.param_groups)
+        self._backward.watch(self, self.param_groups)
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **scaler: Any) -> Any:
         """Updates the weights, and returns what the closure returned. `p.grad` is only read.
+
+        Under `step_in_backward` it ends the update that `backward()` began, and frees `p.grad`.
 
         Args:
             closure: Computes the loss and the gradients. It runs first.
@@ -83,6 +90,9 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
             # Whatever can refuse the step comes before the first write.
             run.progress.require_whole()
             loss_scale = read_loss_scale(self, **scaler)
+            if run.options.step_in_backward:
+                self._backward.finish(self, loss_scale)
+                return loss
             run.begin_update(self)
             table = self._state.before_step(groups)
             self._updater.agree_with_other_ranks(table)
@@ -91,7 +101,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
             with record_function("optim_factory.norm"):
                 decisions = self._clipper.decide(table, groups, grads, loss_scale, rules)
             with run.progress.changing("step()"):
-                self._updater.apply(work, decisions, loss_scale.scale)
+                self._updater.finish(table, self._updater.apply(work, decisions, loss_scale.scale))
                 run.progress.update += 1
         return loss
 
@@ -101,8 +111,20 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         Args:
             param_group: `params`, and any settings that shall overrule the plan's.
         """
+        first = len(self.param_groups)
         self._params.add_group(param_group, self.param_groups, self.defaults)
         self._state.is_complete = False
+        self._backward.watch(self, self.param_groups[first:])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. Under `step_in_backward` it also hooks parameters that a trainer swapped in.
+
+        Args:
+            set_to_none: Free the gradients, rather than fill them with zeros.
+        """
+        super().zero_grad(set_to_none)
+        if self.optim_factory_run.options.step_in_backward:
+            self._backward.watch(self, self.param_groups)
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -121,6 +143,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Plain data, in the format of docs/checkpoints.md. It involves no other rank."""
         run = self.optim_factory_run
+        self._backward.require_idle()
         return save_with_hooks(self, lambda: saving.save(run, self.param_groups, self._state))
 
     @disable_dynamo
@@ -135,6 +158,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         """
         parts = self.optim_factory_run, self.param_groups, self._params, self._state
         load_with_hooks(self, state_dict, functools.partial(loading.load, *parts))
+        self._backward.abandon()
 
     @property
     def algorithm(self) -> str:
@@ -184,6 +208,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         return self._clipper.answer_scaler(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._backward.require_idle()
         self._state.average.start_missing(self._state.held)
         return {**super().__getstate__(), **pickled_run(self.optim_factory_run, self.param_groups)}
 
@@ -194,3 +219,4 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it would become a group key.
         self._params.register(self.param_groups)
+        self._backward.watch(self, self.param_groups)

@@ -82,6 +82,10 @@ class Options:
         """Whether the update depends on the norm of the gradients."""
         return self.max_grad_norm > 0
 
+    @property
+    def needs_norm(self) -> bool:
+        return self.clips or self.skip_nonfinite or bool(self.skip_spikes)
+
     def saved(self) -> dict[str, object]:
         return {key: v for key, v in dataclasses.asdict(self).items() if key not in _UNSAVED}
 

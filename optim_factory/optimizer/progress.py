@@ -21,6 +21,8 @@ class Outcome(NamedTuple):
     grad_norm: float | None
     is_skipped: bool
     is_nonfinite: bool
+    nonfinite_by_name: Mapping[str, bool] | None = None
+    """Under `clip_scope: parameter`, that flag for each parameter that had a gradient."""
 
 
 class Progress:
@@ -33,6 +35,8 @@ class Progress:
         grad_norm: The last global norm before clipping, if it was measured.
         skipped: How many steps were skipped.
         streak: How many of the latest steps had a NaN or inf gradient.
+        streaks: Under `clip_scope: parameter`, that count for each parameter where it is not zero.
+            `streak` is then the longest of them.
         spikes: The recent norms, which `skip_spikes` compares a new one with.
         resumed_at: The step count of the last checkpoint loaded. All ranks must agree on it.
         unfinished: The call that is changing the state, or that was stopped while doing so.
@@ -43,6 +47,7 @@ class Progress:
         self.stages = dict(stages or {})
         self.grad_norm: float | None = None
         self.skipped = self.streak = self.resumed_at = 0
+        self.streaks: dict[str, int] = {}
         self.spikes = SpikeWindow()
         self.unfinished: str | None = None
         self._pending: deque[Callable[[bool], Outcome | None]] = deque()
@@ -70,7 +75,7 @@ class Progress:
         while self._pending and (outcome := self._pending[0](wait)) is not None:
             self._pending.popleft()
             self.grad_norm = outcome.grad_norm
-            self.streak = self.streak + 1 if outcome.is_nonfinite else 0
+            self._count_streaks(outcome)
             if outcome.is_skipped:
                 self.skipped += 1
                 logger.warning(
@@ -80,15 +85,26 @@ class Progress:
                 )
         return self
 
+    def _count_streaks(self, outcome: Outcome) -> None:
+        if (flags := outcome.nonfinite_by_name) is None:
+            self.streak, self.streaks = self.streak + 1 if outcome.is_nonfinite else 0, {}
+            return
+        before = self.streaks
+        self.streaks = {name: count for name, count in before.items() if name not in flags}
+        self.streaks |= {name: before.get(name, 0) + 1 for name, flag in flags.items() if flag}
+        self.streak = max(self.streaks.values(), default=0)
+
     def saved(self) -> dict[str, Any]:
         """The counts that a checkpoint keeps."""
         self.settled()
-        return {"update": self.update, "skipped_steps": self.skipped, "streak": self.streak}
+        counts = {"update": self.update, "skipped_steps": self.skipped, "streak": self.streak}
+        return {**counts, "streaks": self.streaks} if self.streaks else counts
 
     def resume(self, saved: Mapping[str, Any], steps: int) -> None:
         """`steps` is the most updates that any parameter has had, for a record without `update`."""
         self.settled().skipped, self.streak = saved.get("skipped_steps", 0), saved.get("streak", 0)
         self.update, self.resumed_at = saved.get("update", steps + self.skipped), steps
+        self.streaks = dict(saved.get("streaks", {}))
         self.spikes = SpikeWindow(**saved.get("spikes", {}))
 
     @contextlib.contextmanager

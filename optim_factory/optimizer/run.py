@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +37,8 @@ class Run(Generic[Rules]):
             update. torch's schedulers keep lists of those.
         average_decays: By the name of an lr group, the value that a ramp gives
             `weight_average.decay` now. It is in no parameter group, so it adds no checkpoint key.
+        before_early_update: The schedulers' calls that bring the groups up to date. Under
+            `step_in_backward` the update begins before torch runs the hooks of `step()`.
     """
 
     rules: Rules
@@ -48,6 +51,7 @@ class Run(Generic[Rules]):
     edits: GroupEdits = field(default_factory=GroupEdits)
     must_rebase: bool = False
     average_decays: dict[str, float] = field(default_factory=dict)
+    before_early_update: list[weakref.WeakMethod[Any]] = field(default_factory=list)
     backends: Backends = field(init=False)
 
     def __post_init__(self) -> None:
@@ -79,6 +83,12 @@ class Run(Generic[Rules]):
             rebase_schedulers(optimizer)
             self.must_rebase = False
         self.follow_edits(optimizer.param_groups)
+
+    def begin_update_early(self, optimizer: Optimizer) -> None:
+        """`begin_update`, for an update that begins in the backward pass."""
+        for call in filter(None, (alive() for alive in self.before_early_update)):
+            call()
+        self.begin_update(optimizer)
 
 
 RuleRun = Run[GroupRules]

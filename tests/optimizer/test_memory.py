@@ -88,7 +88,7 @@ def test_adding_groups_one_by_one_plans_the_model_once_and_binds_it_once():
     train(model, optimizer, [0])
     with (
         mock.patch.object(planner, "make_plan", side_effect=planner.make_plan) as plans,
-        mock.patch.object(parameters, "ParamTable", side_effect=parameters.ParamTable) as tables,
+        mock.patch.object(parameters, "make_table", side_effect=parameters.make_table) as tables,
     ):
         for layer in model[1:]:
             optimizer.add_param_group({"params": layer.requires_grad_().parameters()})

@@ -52,6 +52,13 @@ def build_for(
         raise ConfigError(problem, fix="Shard the experts as DTensors, under FSDP2.")
     hyperparams = _with_deepspeeds_clip(settings, hyperparams)
     options, stage = Options.of(hyperparams.optimizer, hyperparams.seed), zero_stage(settings)
+    if options.step_in_backward:
+        raise ConfigError(
+            "DeepSpeed takes the gradients and averages them by itself",
+            fix="Use FSDP2 (fully_shard), or turn step_in_backward off.",
+            key="optimizer.step_in_backward",
+            value=True,
+        )
     bf16 = bf16_section(settings)
     is_split = replicas is not None and replicas.size() < dist.get_world_size()
     if not stage and (is_split or int(value_at(settings, "tensor_parallel.autotp_size") or 1) > 1):
@@ -126,7 +133,7 @@ def _refuse_unsupported_keys(config: OptimizerConfig, run: RuleRun, groups: list
         problem = "DeepSpeed decides where the optimizer state lies"
         fix = "Remove it, and set zero_optimization.offload_optimizer in DeepSpeed's config."
         raise ConfigError(problem, fix=fix, key="optimizer.offload_state")
-    for key in ("step_in_backward", "clip_scope", "skip_spikes", "track_stats", "weight_average"):
+    for key in ("clip_scope", "skip_spikes", "track_stats", "weight_average"):
         if getattr(run.options, key) != getattr(Options(), key):
             raise ConfigError(f"needs {reason}", fix=_FIX, key=f"optimizer.{key}")
     if any(wants_int8(group, run.options) for group in groups):

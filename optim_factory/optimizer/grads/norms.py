@@ -22,27 +22,36 @@ def local_norms(table: ParamTable, grads: Sequence[Tensor | None], scopes: Scope
     return torch.stack([_local_norm(table, part) for part in parts])
 
 
+def local_norm_of_each(table: ParamTable, grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """One norm for each parameter. It is zero without a gradient, or without `grads`."""
+    norms = [torch.zeros((), dtype=table.wide, device=table.home)] * len(table.params)
+    for index, (info, grad) in enumerate(zip(table.params, grads, strict=False)):
+        if grad is not None and index not in table.empty:
+            norms[index] = _share(table, [grad], info.device, info.replicas)
+    return norms
+
+
 def combined(norms: Tensor) -> Tensor:
-    """The norm of several norms."""
-    peak = norms.amax().clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
-    return peak * (norms / peak).square().sum().sqrt()
+    """The norm of several norms, which lie along the last dimension."""
+    peak = norms.amax(-1).clamp(1.0, torch.finfo(norms.dtype).max)  # So that no square overflows.
+    return peak * (norms / peak.unsqueeze(-1)).square().sum(-1).sqrt()
 
 
 def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
-    """An element that r ranks hold counts 1/r on each.
-
-    Every replica reads its own copy, so an overflow on any one of them is seen.
-    """
     absent = where_none(grads)
     batches: dict[tuple[torch.device, int], list[Any]] = {
         key: pick(grads, without(indices, absent))
         for key, indices in (table.by_replication.items() if grads else ())
     }
-    norms = [
-        table.backend(device).norm(batch).to(table.home).to(table.wide) * replicas**-0.5
-        for (device, replicas), batch in batches.items()
-        if batch
-    ]
+    norms = [_share(table, batch, *key) for key, batch in batches.items() if batch]
     if len(norms) > 1:
         return combined(torch.stack(norms))
     return norms[0] if norms else torch.zeros((), dtype=table.wide, device=table.home)
+
+
+def _share(table: ParamTable, grads: list[Tensor], device: torch.device, replicas: int) -> Tensor:
+    """An element that r ranks hold counts 1/r on each.
+
+    Every replica reads its own copy, so an overflow on any one of them is seen.
+    """
+    return table.backend(device).norm(grads).to(table.home).to(table.wide) * replicas**-0.5

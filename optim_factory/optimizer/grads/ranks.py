@@ -21,8 +21,8 @@ Fingerprint = dict[str, object]
 
 _SHARED_BY_NORM_GROUP = ("max_grad_norm", "skip_nonfinite", "clip_scope", "skip_spikes")
 _FIX = (
-    "Nothing was changed. Give every rank the same config, model, schedule and checkpoint, and a "
-    "gradient for the same parameters (under DDP, set find_unused_parameters=True)."
+    "Give every rank the same config, model, schedule and checkpoint, and a gradient for the same "
+    "parameters (under DDP, set find_unused_parameters=True)."
 )
 
 
@@ -68,11 +68,12 @@ class RankChecks:
         """Takes a step's outcome. `mismatch` is its fingerprint, if another rank's differed."""
         self._was_applied, self._mismatch = was_applied, mismatch or self._mismatch
 
-    def raise_mismatch(self, table: ParamTable) -> None:
+    def raise_mismatch(self, table: ParamTable, options: Options) -> None:
         if self._mismatch is not None and table.ranks:
             fingerprint, self._mismatch = self._mismatch, None
             read = {key: v.item() if isinstance(v, Tensor) else v for key, v in fingerprint.items()}
-            table.ranks.agree({**read, **table.describe()}, _FIX)
+            fix = _FIX if options.step_in_backward else f"Nothing was changed. {_FIX}"
+            table.ranks.agree({**read, **table.describe()}, fix)
 
     def check_replicas(
         self, table: ParamTable, grads: Sequence[Tensor | None], progress: Progress

@@ -27,6 +27,17 @@ class ParamInfo(NamedTuple):
     """None where no other rank holds any of it."""
     region: Region
     """The part that this rank holds: for a flat one, a range of its elements."""
+    is_offloaded: bool = False
+    """Whether the state that is as large as the parameter lives on the host."""
+
+    @property
+    def state_device(self) -> torch.device:
+        return torch.device("cpu") if self.is_offloaded else self.device
+
+    @property
+    def largest_shard(self) -> int:
+        """The most elements that any rank holds. All ranks get the same answer."""
+        return self.layout.largest_shard if self.layout else math.prod(self.shape)
 
     @property
     def replicas(self) -> int:

@@ -14,7 +14,7 @@ from optim_factory.optimizer.params import groups as grouping
 from optim_factory.optimizer.params.model_watch import ModelWatch
 from optim_factory.optimizer.params.param import check_dtype
 from optim_factory.optimizer.params.storage import check_gradients
-from optim_factory.optimizer.params.table import Group, ParamTable, real, with_storage
+from optim_factory.optimizer.params.table import Group, ParamTable, make_table, real, with_storage
 from optim_factory.optimizer.params.torch_keys import refuse_unknown
 from optim_factory.optimizer.progress import WHOLE_RUN
 from optim_factory.optimizer.run import AnyRun
@@ -46,7 +46,8 @@ class Parameters:
             self.planned_matrices = {info.name for info in built.params if len(info.shape) > 1}
 
     def new_table(self, groups: Sequence[Group]) -> ParamTable:
-        return ParamTable(groups, self._run.wrapping, self._run.backends, self.table)
+        run = self._run
+        return make_table(groups, run.wrapping, run.backends, self.table, run.options.offload_state)
 
     def add_group(self, given: Group, groups: list[Group], defaults: Group) -> None:
         """Appends a group, split as the plan has it. torch's method would rescan every group."""
@@ -94,7 +95,8 @@ class Parameters:
         if table.has_dtensors:
             grads = all_local(grads)
         grads = Described(grads, table.home, column := read(grads, table.home))
-        self.watch.check(table.params, grads)
+        if not self._run.options.step_in_backward:  # That sees all gradients only at its end.
+            self.watch.check(table.params, grads)
         unusual = column.outside({ABSENT, *FLOATS})
         if not (unusual or self._run.progress.has_stages):
             return grads

@@ -48,34 +48,49 @@ class Backends(dict[torch.device, Backend]):
         return dict(ran)
 
 
+def make_table(
+    groups: Sequence[Group],
+    wrapping: Wrapping,
+    backends: Backends,
+    previous: ParamTable | None,
+    offloads: bool,
+) -> ParamTable:
+    """The table of all parameters in `groups`. `offloads` is the option `offload_state`."""
+    named = list(_named(groups, previous))
+    params = {name: param for name, param, _ in named}
+    if len(params) < len(named):
+        raise ValueError("Two parameters have one name. Give each its own in `param_names`.")
+    if len(set(map(id, params.values()))) < len(named):
+        raise ValueError("A parameter is in the optimizer twice. Pass it once.")
+    group, layouts = wrapping.locate(params)
+    infos = []
+    for name, param, index in named:
+        layout, shape = layouts.get(name), tuple(param.shape)
+        held = layout.region(group.rank()) if layout and group else regions.of(boxes.whole(shape))
+        shape = shape if layout is None or layout.flattened is None else layout.flattened
+        device = local(param).device
+        is_offloaded = offloads and is_accelerator(device)
+        infos.append(ParamInfo(name, param, index, device, shape, layout, held, is_offloaded))
+    sizes = [len(each["params"]) for each in groups]
+    return ParamTable(infos, range(len(infos)), sizes, group, wrapping, backends)
+
+
 class ParamTable:
-    """Facts about all parameters, found without communication. Valid while it `matches`."""
+    """Facts about parameters, found without communication. Valid while it `matches`."""
 
     def __init__(
         self,
-        groups: Sequence[Group],
+        params: list[ParamInfo],
+        positions: Sequence[int],
+        group_sizes: list[int],
+        group: dist.ProcessGroup | None,
         wrapping: Wrapping,
         backends: Backends,
-        previous: ParamTable | None,
     ) -> None:
-        named = list(_named(groups, previous))
-        params = {name: param for name, param, _ in named}
-        if len(params) < len(named):
-            raise ValueError("Two parameters have one name. Give each its own in `param_names`.")
-        self._tensors = list(params.values())
-        if len(set(map(id, self._tensors))) < len(named):
-            raise ValueError("A parameter is in the optimizer twice. Pass it once.")
-        self._sizes = [len(group["params"]) for group in groups]
-        self._traits = list(map(_traits, self._tensors))
-        group, layouts = wrapping.locate(params)
-        self.params = []
-        for name, param, index in named:
-            layout, shape = layouts.get(name), tuple(param.shape)
-            whole = regions.of(boxes.whole(shape))
-            held = layout.region(group.rank()) if layout and group else whole
-            shape = shape if layout is None or layout.flattened is None else layout.flattened
-            device = local(param).device
-            self.params.append(ParamInfo(name, param, index, device, shape, layout, held))
+        self.params, self._tensors = params, [info.param for info in params]
+        self.positions = positions
+        """Each parameter's index among all of the optimizer's. See `subset`."""
+        self._sizes, self._traits = group_sizes, list(map(_traits, self._tensors))
         self.empty = {i for i, param in enumerate(self._tensors) if not local(param).numel()}
         """The indices of the parameters of which this rank holds nothing."""
         self.by_group = _indices((info.group, info.device) for info in self.params)
@@ -106,14 +121,31 @@ class ParamTable:
         """The ranks that hold other parameters, and share only the gradient norm and the skip."""
         self.norm_copies = _shared_ranks(group, wrapping.norm_group)
         """How many ranks of `norm_group` are among `ranks`, and so contribute the same norm."""
+        self.has_offloaded = any(info.is_offloaded for info in self.params)
         self.assumed_replicas = [
             i for i, p in enumerate(self.params) if p.layout and p.layout.assumed
         ]
         self._elsewhere = [index for index, info in enumerate(self.params) if info.is_elsewhere]
-        self._backends, self._wrapping = backends, wrapping
+        self._backends, self._wrapping, self._group = backends, wrapping, group
+        self._subsets: dict[tuple[int, ...], ParamTable] = {}
         self._placer = GradientPlacer(self._tensors)
         self.memory = WeightMemory(self.params, self.home)
         self.digest = digest(self.describe()) if group else 0
+
+    def subset(self, indices: Sequence[int]) -> ParamTable:
+        """A table of some of the parameters, which can take a step by themselves.
+
+        Its `ranks` are None unless it has a parameter that other ranks hold too.
+        """
+        if (key := tuple(indices)) not in self._subsets:
+            if len(self._subsets) > 2 * len(self.params):  # Which experts get gradients may vary.
+                self._subsets.clear()
+            params, positions = pick(self.params, key), pick(self.positions, key)
+            group = self._group if any(info.layout for info in params) else None
+            shared = self._sizes, group, self._wrapping, self._backends
+            self._subsets[key] = ParamTable(params, positions, *shared)
+        self._subsets[key].memory.suspects()  # Reads the weights' addresses anew.
+        return self._subsets[key]
 
     def matches(self, groups: Sequence[Group]) -> bool:
         """False once a parameter is added, swapped, moved, cast, reshaped or resharded."""
@@ -170,6 +202,10 @@ class ParamTable:
         absent = self.params if grads is None else pick(self.params, where_none(grads))
         missing = [p.name for p in absent if p.layout and p.param.grad is None and not p.is_flat]
         return {"which parameters have no gradient": missing}
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 def _traits(param: Tensor) -> tuple[object, ...]:

@@ -32,6 +32,7 @@ class StateStore:
         held: What `optimizer.state` gives.
         is_complete: False once a group is added.
         noises: For each parameter in the table, the noise of its stochastic rounding.
+        offloaded_bytes: For each parameter in the table, the size of its state on the host.
     """
 
     def __init__(self, run: RuleRun, params: Parameters) -> None:
@@ -40,6 +41,7 @@ class StateStore:
         self.average = AveragedWeights()
         self.is_complete = self.has_int8 = False
         self.noises: list[Noise | None] | None = None
+        self.offloaded_bytes: list[int] = []
         self._int8: dict[str, bool] = {}
         """By name. Only a step or a load follows a group's new `state_dtype`, never a save."""
         self._state_keys: list[object] = []
@@ -72,10 +74,11 @@ class StateStore:
         snapshots, self._snapshots = self._snapshots, []
         if not (snapshots and self.is_fresh):
             return
+        pins = self._run.options.offload_state
         for state in filter(None, (alive() for alive in snapshots)):
             state.update({n: blank_like(t) for n, t in _tensors(state) if is_zero(t)})
         for state in (state for key, state in self.held.items() if isinstance(key, Tensor)):
-            state.update({name: tensor.clone() for name, tensor in _tensors(state)})
+            state.update({name: tensors.cloned(tensor, pins) for name, tensor in _tensors(state)})
 
     def completed(self, groups: Sequence[Group]) -> defaultdict[Tensor, Any]:
         table = self._params.table
@@ -115,8 +118,11 @@ class StateStore:
             table = self.new_table(groups)
         if previous and previous is not table:
             self._follow_swaps(previous, table)
+        sizes = []
         for info, specs in self._specs(table, groups):
             self.held[info.param] = self._carried_over(info, specs, self.held.get(info.param) or {})
+            sizes.append(tensors.offloaded_bytes(info, specs))
+        self.offloaded_bytes = sizes
         self._params.table, self.is_complete, options = table, True, self._run.options
         self.has_int8, self.noises = any(self._int8.values()), None
         if "stochastic" in map(options.precision_of, table.dtypes):
@@ -128,7 +134,9 @@ class StateStore:
         for info, specs in self._specs(table, groups):
             names = ("step", *specs) if self._needs_state(info) else ()
             wholes = {n: tensors.zeros(info, specs.get(n), torch.device("meta")) for n in names}
-            yield {n: blank_like(t, info.device) for n, t in wholes.items()}
+            yield {
+                n: blank_like(t, tensors.device_of(info, specs.get(n))) for n, t in wholes.items()
+            }
 
     def load(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import zlib
 from collections.abc import Container
 from typing import Any
@@ -39,6 +40,30 @@ def noise(info: ParamInfo, seed: int) -> Noise | None:
     return Noise(key, boxes.first_index(first, boxes.whole(info.stored_shape)))
 
 
+def is_offloaded(info: ParamInfo, spec: TensorSpec | None) -> bool:
+    """The step count and the state by row or by column are small, and stay on the device."""
+    return info.is_offloaded and spec is not None and spec.reduced is None
+
+
+def device_of(info: ParamInfo, spec: TensorSpec | None) -> torch.device:
+    return info.state_device if is_offloaded(info, spec) else info.device
+
+
+def offloaded_bytes(info: ParamInfo, specs: Specs) -> int:
+    """The most that any rank keeps on the host for this parameter. All ranks get one answer."""
+    own = [spec for spec in specs.values() if is_offloaded(info, spec)]
+    if info.is_flat:
+        return info.largest_shard * sum(spec.dtype.itemsize for spec in own)
+    whole = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in own)
+    return whole and -(-whole * info.largest_shard // math.prod(info.shape))
+
+
+def _is_placed(part: Tensor, info: ParamInfo, spec: TensorSpec | None) -> bool:
+    if is_offloaded(info, spec):
+        return part.is_cpu and (part.is_pinned() or not part.numel())
+    return part.device == info.device
+
+
 def fits(state: State, info: ParamInfo, specs: Specs) -> bool:
     """Whether a state is complete, and laid out for the parameter as it is now."""
     return (
@@ -48,7 +73,7 @@ def fits(state: State, info: ParamInfo, specs: Specs) -> bool:
         and all(
             name in state
             and (state[name].dtype, state[name].shape) == (spec.dtype, spec.shape)
-            and local(state[name]).device == info.device
+            and _is_placed(local(state[name]), info, spec)
             and placements_of(state[name]) == placements_of(info.param, spec.reduced or ())
             for name, spec in specs.items()
         )
@@ -83,6 +108,12 @@ def make_state(info: ParamInfo, specs: Specs, source: State, kept: State | None 
     return state
 
 
+def cloned(tensor: Tensor, keeps_pinning: bool) -> Tensor:
+    if keeps_pinning and (part := local(tensor)).is_cpu and part.is_pinned():
+        return like(part.clone().pin_memory(), tensor)
+    return tensor.clone()
+
+
 def _copied(value: Any, device: torch.device) -> Any:
     return value.to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
@@ -113,7 +144,7 @@ def reusable(
             and part.untyped_storage().data_ptr() in adoptable
         ):
             wanted = zeros(info, spec, torch.device("meta"))
-            if part.device == info.device and _layout(tensor) == _layout(wanted):
+            if _is_placed(part, info, spec) and _layout(tensor) == _layout(wanted):
                 kept[name] = tensor
     return kept
 
@@ -131,14 +162,14 @@ def _is_same_memory(a: Tensor, b: Tensor) -> bool:
 
 def zeros(info: ParamInfo, spec: TensorSpec | None, device: torch.device | None = None) -> Tensor:
     """One tensor of state. Without a spec it is the step count."""
-    device = device or info.device
+    pins, device = device is None and is_offloaded(info, spec), device or device_of(info, spec)
     if spec is None:
         return torch.zeros((), dtype=torch.int64, device=device)
     if spec.reduced is None and not (spec.is_scales or spec.dtype == torch.int8):
         part = torch.zeros_like(local(info.param), dtype=spec.dtype, device=device)
-        return like(part, info.param)
+        return like(part.pin_memory() if pins else part, info.param)
     part = torch.zeros(regions.extents(spec.region(info)), dtype=spec.dtype, device=device)
-    return like(part, info.param, spec.shape, spec.reduced or ())
+    return like(part.pin_memory() if pins else part, info.param, spec.shape, spec.reduced or ())
 
 
 def _own_part(source: Tensor, info: ParamInfo, spec: TensorSpec | None) -> Tensor:

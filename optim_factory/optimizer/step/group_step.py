@@ -122,6 +122,7 @@ def group_steps(
 ) -> list[GroupStep]:
     """Collects and checks the tensors of every group. Missing state raises a KeyError."""
     weights, states, absent = table.weights(), table.states(store.held), where_none(grads)
+    noises = store.noises and pick(store.noises, table.positions)
     has_masters, found = not table.dtypes.isdisjoint(NARROW), []
     for (index, device), members in _by_state(table, rules):
         rule, group, indices = rules[index], groups[index], without(members, absent)
@@ -141,7 +142,7 @@ def group_steps(
             list(map(itemgetter("step"), own)),
             _moments(own, names),
             [s.get("remainder", s.get("master")) for s in own] if has_masters else None,
-            pick(store.noises, indices) if store.noises else None,
+            pick(noises, indices) if noises else None,
             transposed(map(scales_of, own, names)) if store.has_int8 else (),
             tuple(list(map(itemgetter(name), own)) for name in reduced),
         )
@@ -285,7 +286,8 @@ def _check(info: ParamInfo, shard: ParamShard, state: State, reduced: Iterable[s
             "Nothing was changed. To reset the entry, delete it."
         )
     others = list(map(local, others))
-    if strays := {each.device for each in (*shard.outputs, *others)} - {shard.weight.device}:
+    strays = {each.device for each in shard.outputs[1:]} - {info.state_device}
+    if strays := strays | {each.device for each in others} - {info.device}:
         raise ValueError(
             f"{info.name!r} is on {shard.weight.device}, and some of its state is on "
             f"{strays.pop()}. Nothing was changed. Move the state back before step()."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import NamedTuple
@@ -138,11 +138,12 @@ class TransformState:
             tensors[entry] = tensors[entry][index]
         return tensors
 
-    def store(self, stepped: Collection[str], decision: StepDecision) -> None:
+    def store(self, stepped: Collection[str], decision_of: Callable[[str], StepDecision]) -> None:
         """Takes the owners' results for the parameters that were stepped."""
         results = self._totals(list(self._after.values()))
         for each, result in zip(self._travelling, results, strict=True):
             if each.info.name in stepped:
+                decision = decision_of(each.info.name)
                 decision.write(self._stored(each), regions.take(result, each.held))
 
     @functools.cached_property

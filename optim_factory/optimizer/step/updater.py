@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,10 +19,12 @@ from optim_factory.optimizer.state.store import StateStore
 from optim_factory.optimizer.step import elementwise, matrix, two_pass
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep, group_steps
-from optim_factory.optimizer.step.matrix_plan import MatrixPlan, MatrixPlanner, newton_schulz_of
+from optim_factory.optimizer.step.matrix_plan import MatrixPlanner, newton_schulz_of
+from optim_factory.optimizer.step.offload import Piece, StateStreamer, in_pieces
 from optim_factory.optimizer.step.stats import NormMeter, Stats
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.ops.lists import partition, pick
 from optim_kernels.ops.operands import StepDecision
 from optim_kernels.ops.updates import TwoPass
 
@@ -32,10 +35,8 @@ class PreparedUpdate(NamedTuple):
     table: ParamTable
     groups: Sequence[Group]
     grads: Sequence[Tensor | None]
-    aliased: frozenset[str]
-    steps: list[GroupStep]
-    matrices: list[tuple[MatrixPlan, list[GroupStep]]]
-    """For each device, the plan of the matrix rule and the `steps` that follow it."""
+    pieces: list[tuple[Sequence[int], Piece]]
+    """Each with the positions of its parameters in `table`."""
 
 
 class Updater:
@@ -43,8 +44,8 @@ class Updater:
         self._run, self._state = run, state
         self.stats: Stats | None = None
         self._ranks_agree = False
-        self._planners: dict[torch.device, MatrixPlanner] = {}
-        self._planned_for: object = None
+        self._planners = WeakKeyDictionary[ParamTable, dict[object, MatrixPlanner]]()
+        self._streamers: dict[torch.device, StateStreamer] = {}
 
     def agree_with_other_ranks(self, table: ParamTable) -> None:
         """Before the first step: compares the ranks, and settles on kernels that they all have."""
@@ -83,65 +84,130 @@ class Updater:
         """
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("step() cannot be captured in a CUDA graph. Call it outside.")
-        aliased = table.memory.aliased()
-        try:
-            steps = group_steps(table, groups, rules, grads, self._state, self._run)
-        except KeyError:  # The user has cleared some state, or switched momentum on.
-            self._state.lay_out(groups)
-            steps = group_steps(table, groups, rules, grads, self._state, self._run)
-        matrices = self._plan_matrices(table, rules, steps)
-        return PreparedUpdate(table, groups, grads, aliased, steps, matrices)
+        if not table.has_offloaded:
+            whole = range(len(table.params)), self._piece(table, groups, rules, grads)
+            return PreparedUpdate(table, groups, grads, [whole])
+        pieces = [
+            (indices, self._piece(table.subset(indices), groups, rules, pick(grads, indices)))
+            for indices in in_pieces(table, pick(self._state.offloaded_bytes, table.positions))
+        ]
+        return PreparedUpdate(table, groups, grads, pieces)
 
     def apply(
         self,
         prepared: PreparedUpdate,
         decisions: list[StepDecision] | None,
         loss_scale: Tensor | None,
-    ) -> None:
-        """`decisions` has one entry for each group, and is None where the step is skipped."""
+    ) -> list[Stats]:
+        """Takes what `GradientClipper.decide` returned, and returns the stats if any are due.
+
+        After the last `apply` of an update, pass them all to `finish`.
+        """
         table, state, update = prepared.table, self._state.held, self._run.progress.update
         is_measured = self._run.options.measures(update)
         meter = NormMeter(table, prepared.grads, loss_scale, state) if is_measured else None
         if decisions is not None:
             with record_function("optim_factory.update"):
-                for step in prepared.steps:
-                    step.decide(decisions[step.index])
-                _count_update(prepared.steps, table)
-                compiles = self._run.options.compile
-                _run_paths(prepared, StepContext(table, state, prepared.aliased, meter, compiles))
-        if meter:
-            self.stats = meter.finish(update + 1, prepared.groups)
+                pieces = [self._decided(*each, decisions) for each in prepared.pieces]
+                _count_update([step for piece in pieces for step in piece.steps])
+                self._run_pieces(pieces, meter)
+        return [meter.finish(update + 1, prepared.groups)] if meter else []
 
-    def _plan_matrices(
-        self, table: ParamTable, rules: Sequence[Rule], steps: Sequence[GroupStep]
-    ) -> list[tuple[MatrixPlan, list[GroupStep]]]:
+    def finish(self, table: ParamTable, stats: Sequence[Stats]) -> None:
+        """Ends an update of the parameters in `table`."""
+        for streamer in self._streamers.values():
+            streamer.finish()
+        if stats:
+            self.stats = _joined(stats, table) if len(stats) > 1 else stats[0]
+
+    def _piece(
+        self,
+        table: ParamTable,
+        groups: Sequence[Group],
+        rules: Sequence[Rule],
+        grads: Sequence[Tensor | None],
+    ) -> Piece:
+        aliased = table.memory.aliased()
+        try:
+            steps = group_steps(table, groups, rules, grads, self._state, self._run)
+        except KeyError:  # The user has cleared some state, or switched momentum on.
+            self._state.lay_out(groups)
+            steps = group_steps(table, groups, rules, grads, self._state, self._run)
+        plans = {
+            device: self._planner(table, rules, device).plan(own)
+            for device in table.devices
+            if (own := _matrix_steps(steps, device))
+        }
+        return Piece(table, aliased, steps, plans)
+
+    def _planner(
+        self, table: ParamTable, rules: Sequence[Rule], device: torch.device
+    ) -> MatrixPlanner:
         """Matrices get new owners only when the parameters or the groups' algorithms change."""
-        if self._planned_for != (routing := (table, list(map(type, rules)))):
-            self._planners, self._planned_for = {}, routing
-        found = []
-        for device in table.devices:
-            here = (step for step in steps if step.device == device)
-            if own := [step for step in here if isinstance(step.rule, MatrixRule)]:
-                if device not in self._planners:
-                    self._planners[device] = MatrixPlanner(self._run, table, rules, device)
-                found.append((self._planners[device].plan(own), own))
-        return found
+        known = self._planners.setdefault(table, {})
+        if (key := (device, *map(type, rules))) not in known:
+            known[key] = MatrixPlanner(self._run, table, rules, device)
+        return known[key]
+
+    def _decided(
+        self, indices: Sequence[int], piece: Piece, decisions: list[StepDecision]
+    ) -> Piece:
+        if self._run.options.clip_scope == "parameter":
+            own = pick(decisions, indices)
+            return piece._replace(steps=[run for step in piece.steps for run in step.cut_by(own)])
+        for step in piece.steps:
+            step.decide(decisions[step.index])
+        return piece
+
+    def _run_pieces(self, pieces: Sequence[Piece], meter: NormMeter | None) -> None:
+        def run(piece: Piece) -> None:
+            state, compiles = self._state.held, self._run.options.compile
+            _run_paths(piece, StepContext(piece.table, state, piece.aliased, meter, compiles))
+
+        for (device, is_offloaded), own in groupby(pieces, _place):
+            if not is_offloaded:
+                for piece in own:
+                    run(piece)
+                continue
+            if device not in self._streamers:
+                self._streamers[device] = StateStreamer(device)
+            self._streamers[device].run(list(own), run)
 
 
-def _count_update(steps: Sequence[GroupStep], table: ParamTable) -> None:
-    """Advances every parameter's `step`, with one kernel for each device."""
-    for device in table.devices:
-        here = [step for step in steps if step.device == device]
-        if counts := list(chain.from_iterable(step.shards.steps for step in here)):
-            here[0].backend.advance(counts, here[0].decision)
+def _place(piece: Piece) -> tuple[torch.device, bool]:
+    return piece.table.home, piece.table.has_offloaded
 
 
-def _run_paths(prepared: PreparedUpdate, context: StepContext) -> None:
+def _matrix_steps(steps: Sequence[GroupStep], device: torch.device) -> list[GroupStep]:
+    return [step for step in steps if step.device == device and isinstance(step.rule, MatrixRule)]
+
+
+def _count_update(steps: Sequence[GroupStep]) -> None:
+    """Advances every parameter's `step`, with one kernel for each device and skip flag."""
+    for indices in partition([(step.device, id(step.decision.skip)) for step in steps]).values():
+        alike = pick(steps, indices)
+        if counts := list(chain.from_iterable(step.shards.steps for step in alike)):
+            alike[0].backend.advance(counts, alike[0].decision)
+
+
+def _joined(parts: Sequence[Stats], table: ParamTable) -> Stats:
+    """The stats of an update that was made in parts, in the order of the table."""
+    rows = {
+        name: (group, row.to(table.home))
+        for part in parts
+        for name, group, row in zip(part.names, part.groups, part.squares, strict=True)
+    }
+    names = [info.name for info in table.params]
+    groups, squares = zip(*(rows[name] for name in names), strict=True)
+    return Stats(parts[0].update, names, list(groups), torch.stack(squares))
+
+
+def _run_paths(piece: Piece, context: StepContext) -> None:
     """Every rank takes the paths in this order, so that their collectives match."""
-    steps = [step for step in prepared.steps if not isinstance(step.rule, MatrixRule)]
+    steps = [step for step in piece.steps if not isinstance(step.rule, MatrixRule)]
     fused = [step for step in steps if step.update.fused]
     elementwise.run_fused([s for s in fused if not isinstance(s.update.fused, TwoPass)], context)
     two_pass.run([s for s in fused if isinstance(s.update.fused, TwoPass)], context)
     elementwise.run_unfused([step for step in steps if not step.update.fused], context)
-    for plan, own in prepared.matrices:
-        matrix.run(plan, own, context)
+    for device, plan in piece.plans.items():
+        matrix.run(plan, _matrix_steps(piece.steps, device), context)

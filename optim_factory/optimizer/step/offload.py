@@ -1,0 +1,145 @@
+"""`offload_state`: streams the optimizer state from the host through the device, piece by piece.
+
+Three pieces are on the device at a time. One is arriving, one is being updated, and one is on its
+way back. Each direction has a stream of its own, and the host waits only in `finish`.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory.optimizer.params.table import ParamTable
+from optim_factory.optimizer.step.group_step import GroupStep
+from optim_factory.optimizer.step.matrix_plan import MatrixPlan
+from optim_kernels.ops.chunks import cut
+from optim_kernels.ops.lists import batched, partition
+from optim_kernels.ops.shards import Shards
+from optim_kernels.ops.updates import Adagrad, Adam, Lion, Sgd
+
+DEVICE_BYTES = 256 << 20
+"""The most state on a device at a time, unless one parameter that cannot be cut has more."""
+
+
+class Piece(NamedTuple):
+    """Parameters that are updated together: all of a step's, unless their state is offloaded."""
+
+    table: ParamTable
+    aliased: frozenset[str]
+    steps: list[GroupStep]
+    plans: dict[torch.device, MatrixPlan]
+    """The matrix rule's plan for each device that has matrices."""
+
+
+def in_pieces(table: ParamTable, state_bytes: Sequence[int]) -> Iterator[Sequence[int]]:
+    """The indices of each piece's parameters. `state_bytes` has an entry for each in the table.
+
+    Parameters that only this rank has stay apart, so that all ranks cut the shared ones alike.
+    """
+    for indices in partition([(p.device, p.layout is None) for p in table.params]).values():
+        yield from batched(indices, state_bytes.__getitem__, DEVICE_BYTES // 3)
+
+
+class _OnDevice(NamedTuple):
+    piece: Piece
+    """With the device's copies in place of the host's tensors."""
+    copies: list[tuple[Tensor, Tensor]]
+    """Each tensor on the host, and its copy on the device."""
+    stream: Any
+    """The stream that allocated the copies, and that runs the kernels."""
+    event: Any
+    """The end of the transfer that was started last."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for _, copy in self.copies)
+
+
+class StateStreamer:
+    """Serves one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._uploads, self._downloads = self._module.Stream(device), self._module.Stream(device)
+        self._returning: deque[_OnDevice] = deque()
+
+    def run(self, pieces: Sequence[Piece], update: Callable[[Piece], None]) -> None:
+        """Calls `update` on each piece while its state is on the device."""
+        pieces = [chunk for piece in pieces for chunk in _chunks(piece)]
+        ahead = None
+        for piece, following in zip_longest(pieces, pieces[1:]):
+            here, ahead = ahead or self._upload(piece, beside=0), None
+            if following and here.nbytes + _nbytes(following) <= DEVICE_BYTES:
+                ahead = self._upload(following, beside=here.nbytes)
+            here.stream.wait_event(here.event)
+            update(here.piece)
+            back = [(copy, host) for host, copy in here.copies]
+            self._returning.append(here._replace(event=self._copy(back, self._downloads)))
+            del here, back
+
+    def finish(self) -> None:
+        """Waits until the host has all of the state, so that anyone may read it."""
+        if self._returning:
+            self._returning[-1].event.synchronize()
+            self._returning.clear()
+
+    def _upload(self, piece: Piece, beside: int) -> _OnDevice:
+        self._make_room(DEVICE_BYTES - beside - _nbytes(piece))
+        copies = {
+            id(t): (t, torch.empty_like(t, device=self._device)) for t in _host_tensors(piece)
+        }
+
+        def on_device(tensors: Sequence[Any]) -> list[Any]:
+            return [copies[id(each)][1] if id(each) in copies else each for each in tensors]
+
+        steps = [replace(step, shards=step.shards.with_state(on_device)) for step in piece.steps]
+        pairs, stream = list(copies.values()), self._module.current_stream(self._device)
+        return _OnDevice(
+            piece._replace(steps=steps), pairs, stream, self._copy(pairs, self._uploads)
+        )
+
+    def _make_room(self, room: int) -> None:
+        """Frees the pieces that have been sent back. The newest may stay, if it fits in `room`."""
+        while len(self._returning) > 1 or (self._returning and self._returning[0].nbytes > room):
+            # The allocator gives this memory to the stream's next tensor at once.
+            self._returning[0].stream.wait_event(self._returning[0].event)
+            self._returning.popleft()
+
+    def _copy(self, pairs: Sequence[tuple[Tensor, Tensor]], stream: Any) -> Any:
+        """Copies each (source, target) after the kernels that are queued. Returns its event."""
+        stream.wait_stream(self._module.current_stream(self._device))
+        with self._module.stream(stream):
+            for source, target in pairs:
+                target.copy_(source, non_blocking=True)
+        return stream.record_event()
+
+
+def _host_tensors(piece: Piece) -> list[Tensor]:
+    shards = [step.shards for step in piece.steps]
+    lists = (each for s in shards for each in (*s.moments, *s.scales, s.masters or ()))
+    return [each for each in chain.from_iterable(lists) if isinstance(each, Tensor)]
+
+
+def _nbytes(piece: Piece) -> int:
+    return sum(tensor.nbytes for tensor in _host_tensors(piece))
+
+
+def _chunks(piece: Piece) -> Iterator[Piece]:
+    """Cuts up a large parameter whose elements are updated independently of one another."""
+    step, nbytes, most = piece.steps[0], _nbytes(piece), DEVICE_BYTES // 3
+    is_elementwise = isinstance(step.update.fused, Adam | Lion | Sgd | Adagrad)
+    if not (nbytes > most and is_elementwise and len(piece.table.params) == 1):
+        yield piece
+        return
+    (shard,) = step.shards
+    shape, start = shard.weight.shape, shard.row_start
+    for index in cut(
+        shape, shape.numel() * most // nbytes, len(shape) - 1 if start is None else start
+    ):
+        yield piece._replace(steps=[replace(step, shards=Shards.of([shard.take(index)]))])
