@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_device_module
 
 from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.step.group_step import GroupStep
@@ -65,7 +65,7 @@ class StateStreamer:
     """Serves one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, torch.get_device_module(device)
+        self._device, self._module = device, get_device_module(device)
         self._uploads, self._downloads = self._module.Stream(device), self._module.Stream(device)
         self._returning: deque[_OnDevice] = deque()
 
