@@ -1,6 +1,7 @@
 """Microbenchmarks: python -m benchmarks [key=value ...]
 
-For example: suites=[muon,adamw] sets=[gpt2] device=cuda profile.enabled=true
+For example: suites=[muon,int8] sets=[gpt2] device=cuda profile.enabled=true
+The table of all rules beside their peers is `python -m benchmarks.peers`.
 """
 
 from __future__ import annotations

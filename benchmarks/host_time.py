@@ -1,7 +1,6 @@
-"""The step on 3,000 small tensors, where the host's work is nearly all of it.
+"""The step on 3,000 small DTensors beside plain tensors. The host's work is nearly all of it.
 
-    python -m benchmarks.host_time                                      # beside torch
-    torchrun --standalone --nproc-per-node 2 -m benchmarks.host_time    # DTensors beside plain ones
+    torchrun --standalone --nproc-per-node 2 -m benchmarks.host_time
 
 A turn is the mean of 30 steps, so it includes the garbage collector's pauses.
 """
@@ -36,12 +35,6 @@ def ours(rule, model):
     return build_optimizer(model, {"optimizer_type": rule}).step
 
 
-def torchs(model):
-    params = list(model.parameters())
-    optimizer = torch.optim.AdamW(params, fused=True)
-    return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
-
-
 def turn(step):
     return timeit.timeit(step, setup=gc.enable, number=STEPS) / STEPS
 
@@ -66,13 +59,7 @@ def race(steps):
         yield f"{name:28} {1e3 * seconds:7.2f} ms  {ratio:.3f} {spread}"
 
 
-def beside_torch():
-    steps = {"torch: clip, fused AdamW": torchs(make_model())}
-    steps |= {rule: ours(rule, make_model()) for rule in ("adamw", "muon", "lion", "lamb")}
-    print(*race(steps), sep="\n")
-
-
-def sharded():
+def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -85,4 +72,4 @@ def sharded():
 
 
 if __name__ == "__main__":
-    sharded() if dist.is_torchelastic_launched() else beside_torch()
+    main()

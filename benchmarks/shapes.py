@@ -124,6 +124,11 @@ SETS: dict[str, Callable[[], nn.Module]] = {
     "tiny": functools.partial(blocks, 250, 16, vectors=True),  # 3,000 tensors.
 }
 
+
+def usual_sets(device: str) -> list[str]:
+    return [name for name in SETS if name != "llama_8b" or device != "cpu"]
+
+
 # Count, rows and columns.
 MATRICES = [(1, 768, 768), (1, 3072, 768), (1, 768, 3072), (32, 256, 512), (256, 64, 64)]
 MATRICES += [(64, 16, 4096)]

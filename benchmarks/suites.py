@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.shapes import LARGE_MATRICES, MATRICES, SETS, blocks
+from benchmarks.shapes import LARGE_MATRICES, MATRICES, SETS, blocks, usual_sets
 from optim_factory import ConfigError, setting
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
 from optim_factory.cli.bench.baselines import Baseline, deepspeed_baselines, plain_newton_schulz
@@ -20,18 +20,8 @@ from optim_kernels import orthogonalize
 from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.selection import select
 
-_SUITES = ("newton_schulz", "muon", "adamw", "rules", "precision", "offload", "int8", "scaling")
+_SUITES = ("newton_schulz", "muon", "precision", "offload", "int8", "scaling")
 _NO_CLIP_OR_SKIP = {"max_grad_norm": 0, "skip_nonfinite": False}
-_RULES: dict[str, dict[str, Any]] = {
-    "adamw, unguarded": {"optimizer_type": "adamw", **_NO_CLIP_OR_SKIP},
-    "ema_adamw": {"optimizer_type": "ema_adamw"},
-    "adam": {"optimizer_type": "adam"},
-    "sgd": {"optimizer_type": "sgd"},
-    "sgd, momentum": {"optimizer_type": "sgd", "momentum": 0.9},
-    "adagrad": {"optimizer_type": "adagrad"},
-    "lion": {"optimizer_type": "lion"},
-    "lamb": {"optimizer_type": "lamb"},
-}
 _PRECISIONS = (
     ("float32", "native"),
     ("bfloat16", "native"),
@@ -63,9 +53,7 @@ class SuiteSettings(BenchSettings):
 def cases(settings: SuiteSettings) -> Iterator[Case]:
     suites = {
         "newton_schulz": _newton_schulz,
-        "muon": functools.partial(_steps, "muon"),
-        "adamw": functools.partial(_steps, "adamw"),
-        "rules": _rules,
+        "muon": _muon,
         "precision": _precision,
         "offload": _offload,
         "int8": _int8,
@@ -117,39 +105,24 @@ def _newton_schulz(settings: SuiteSettings) -> Iterator[Case]:
         yield newton_schulz_case(count, rows, cols, settings)
 
 
-def _steps(kind: str, settings: SuiteSettings) -> Iterator[Case]:
-    usual = [name for name in SETS if name != "llama_8b" or settings.device != "cpu"]
-    for name in settings.sets or usual:
-        yield _step(kind, name, SETS[name], settings, optimizer_type=kind)
-
-
-def _rules(settings: SuiteSettings) -> Iterator[Case]:
-    for name in settings.sets or ["gpt2"]:
-        for rule, keys in _RULES.items():
-            yield _step("rules", f"{rule} on {name}", SETS[name], settings, **keys)
+def _muon(settings: SuiteSettings) -> Iterator[Case]:
+    for name in settings.sets or usual_sets(settings.device):
+        yield _step("muon", name, SETS[name], settings, optimizer_type="muon")
 
 
 def _precision(settings: SuiteSettings) -> Iterator[Case]:
-    """AdamW under each precision, with torch's fused step where it has one; then Lion and LAMB."""
+    """AdamW under each precision."""
     for name in settings.sets or ["gpt2"]:
         contenders = []
         for dtype, precision in _PRECISIONS:
             case = _step("precision", name, SETS[name], settings, dtype, precision=precision)
-            ours, fused, *_ = case.contenders
-            contenders.append(ours._replace(name=f"{dtype} {precision}"))
-            if precision == "native":
-                contenders.append(fused._replace(name=f"torch fused, {dtype}"))
-        for kind in ("lion", "lamb"):
-            ours, *_ = _step(
-                "", name, SETS[name], settings, "float32", optimizer_type=kind
-            ).contenders
-            contenders.append(ours._replace(name=f"float32 {kind}"))
+            contenders.append(case.contenders[0]._replace(name=f"{dtype} {precision}"))
         yield case._replace(contenders=contenders)
 
 
 def _offload(settings: SuiteSettings) -> Iterator[Case]:
     """The bare AdamW step that DeepSpeed runs on the host, after its own clipping."""
-    peers = deepspeed_baselines(settings.torch_device)
+    peers = deepspeed_baselines(settings.torch_device, "adamw")
     for name, (dtype, precision) in itertools.product(settings.sets or ["gpt2"], _OFFLOADED):
         title, keys = f"{dtype} {precision} on {name}", {"precision": precision, **_NO_CLIP_OR_SKIP}
         case = _step("offload", title, SETS[name], settings, dtype, peers, **keys)

@@ -39,7 +39,7 @@ def test_contenders_take_turns_in_rotation_after_warming_up(calls):
         fake("c", 0.1, calls, scale=0.5),
     ]
     results = race(rivals, "rounds=3")
-    assert "".join(calls) == "aabbcc" + "abc" + "bca" + "cab"
+    assert "".join(calls) == "abc" + "abc" + "bca" + "cab"
     assert [result.ratio for result in results.values()] == pytest.approx([1, 3, 0.5])
     assert results["b"].seconds == [0.3] * 3
 
@@ -85,7 +85,9 @@ def small_model():
     return model
 
 
-@pytest.mark.parametrize("kind", ["adamw", "muon", "ema_adamw", "lamb", "sgd", "adam", "adagrad"])
+@pytest.mark.parametrize(
+    "kind", ["adamw", "muon", "ema_adamw", "lamb", "sgd", "adam", "adagrad", "lion", "adafactor"]
+)
 def test_every_contender_of_a_rule_moves_every_weight(kind):
     assert kind in registered_optimizers()
     model = small_model()

@@ -62,5 +62,5 @@ def test_the_command_runs_every_suite(tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_key_ends_with_a_message(tmp_path, capsys, override, message):
-    assert main(["suites=[adamw]", "sets=[moe]", f"out={tmp_path}", override]) == 2
+    assert main(["suites=[precision]", "sets=[moe]", f"out={tmp_path}", override]) == 2
     assert message in capsys.readouterr().err

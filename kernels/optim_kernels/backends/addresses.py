@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -131,8 +132,8 @@ def _noises(noises: Sequence[Noise | None]) -> tuple[array[int], array[int], arr
     rounds, filled = repeated(1, len(noises)), list(noises)
     for index in where_none(noises):
         rounds[index], filled[index] = 0, _NO_NOISE
-    keys, offsets, _ = zip(*filled, strict=True)
-    return rounds, array("q", keys), array("q", offsets)
+    keys, offsets = (array("q", map(attrgetter(field), filled)) for field in ("key", "offset"))
+    return rounds, keys, offsets
 
 
 def _check(shard: ParamShard) -> None:

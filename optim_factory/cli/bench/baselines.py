@@ -26,24 +26,41 @@ class Baseline(NamedTuple):
     """What its Newton-Schulz multiplies in, which can be very slow on a CPU."""
 
 
+_FOREACH = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
+_FUSED = {"fused": {"fused": True}, "foreach": {"foreach": True}}
+_ADAMW = [("torch.optim.AdamW", _FUSED)]
+# For each rule, the classes that have it, and the ways to run each of them.
+_CLASSES: dict[str, list[tuple[str, dict[str, dict[str, Any]]]]] = {
+    "adam": [("torch.optim.Adam", _FUSED)],
+    "sgd": [("torch.optim.SGD", _FUSED)],
+    "adagrad": [("torch.optim.Adagrad", _FUSED)],
+    "adafactor": [
+        ("torch.optim.Adafactor", _FOREACH),
+        ("transformers.Adafactor", {"": {"relative_step": False, "lr": 1e-3}}),
+    ],
+    "lion": [
+        ("lion_pytorch.Lion", {"loop": {}}),
+        ("lion_pytorch.foreach.Lion", {"foreach": {}}),
+        ("pytorch_optimizer.Lion", _FOREACH),
+    ],
+    "lamb": [("pytorch_optimizer.Lamb", _FOREACH)],
+}
+_CLASSES["jitlamb"] = _CLASSES["lamb"]
+_DEEPSPEED = {"adam": "Adam", "adamw": "Adam", "adagrad": "Adagrad", "lion": "Lion"}
+
+
 def baselines_of(config: OptimizerConfig) -> list[Baseline]:
-    """A rule that no other package has is compared with AdamW."""
+    """A rule that no installed package has is compared with AdamW."""
     if isinstance(config, MatrixKeys):
         return list(_muon_baselines())
     kind = config.optimizer_type
-    if kind in ("sgd", "adam", "adagrad"):
-        cls = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}.get(kind, torch.optim.Adagrad)
-        return [_torch_baseline(cls, "fused"), _torch_baseline(cls, "foreach")]
     if kind.endswith("ema_adamw"):
         return [Baseline("torch AdamW fused + average", _averaged_adamw)]
-    baselines = [
-        _torch_baseline(torch.optim.AdamW, "fused"),
-        _torch_baseline(torch.optim.AdamW, "foreach"),
-    ]
+    classes = [each for each in _CLASSES.get(kind, ()) if _installed(each[0].partition(".")[0])]
+    baselines = [_baseline(path, *way) for path, ways in classes or _ADAMW for way in ways.items()]
     if config.state_dtype == "int8":
-        baselines += map(_adamw_8bit, filter(_installed, ("bitsandbytes", "torchao")))
-    if kind.endswith("lamb") and _installed("pytorch_optimizer"):
-        baselines.append(Baseline("pytorch_optimizer Lamb", _pytorch_optimizer_lamb))
+        packages = filter(_installed, ("bitsandbytes", "torchao"))
+        baselines += (_baseline(f"{package}.optim.AdamW8bit", "", {}) for package in packages)
     if kind.endswith("adamw") and _installed("heavyball"):
         baselines.append(
             Baseline("HeavyBall AdamW", lambda groups, _: [_heavyball("AdamW", groups)])
@@ -51,15 +68,18 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
     return baselines
 
 
-def deepspeed_baselines(device: torch.device) -> list[Baseline]:
-    """DeepSpeedCPUAdam, which compiles at its first build. Its moments follow `precision`."""
+def deepspeed_baselines(device: torch.device, rule: str) -> list[Baseline]:
+    """DeepSpeed's CPU optimizer, which compiles when first built. Its state follows `precision`."""
+    if not (rule in _DEEPSPEED and device.type == "cpu" and _installed("deepspeed")):
+        return []
+    name = _DEEPSPEED[rule]
 
     def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
-        cls = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+        module = importlib.import_module(f"deepspeed.ops.{name.lower()}")
+        cls = getattr(module, f"DeepSpeedCPU{name}")
         return [cls(_bare(groups), fp32_optimizer_states=config.precision == "master")]
 
-    is_usable = device.type == "cpu" and _installed("deepspeed")
-    return [Baseline("DeepSpeedCPUAdam", build)] * is_usable
+    return [Baseline(f"DeepSpeedCPU{name}", build)]
 
 
 def muon_baseline(
@@ -164,21 +184,14 @@ def _muon_baselines() -> Iterator[Baseline]:
         yield Baseline("pytorch_optimizer Muon", pytorch_optimizers, torch.bfloat16)
 
 
-def _torch_baseline(cls: Callable[..., Optimizer], style: str) -> Baseline:
+def _baseline(path: str, way: str, keys: dict[str, Any]) -> Baseline:
+    module, _, name = path.rpartition(".")
+
     def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
-        keys = {
-            key: getattr(config, key) for key in ("momentum", "nesterov") if hasattr(config, key)
-        }
-        return [cls(_bare(groups), **(keys if cls is torch.optim.SGD else {}), **{style: True})]
+        shared = {key: getattr(config, key) for key in ("momentum", "nesterov") if name == "SGD"}
+        return [getattr(importlib.import_module(module), name)(_bare(groups), **shared, **keys)]
 
-    return Baseline(f"torch {cls.__name__} {style}", build)
-
-
-def _adamw_8bit(package: str) -> Baseline:
-    def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
-        return [importlib.import_module(f"{package}.optim").AdamW8bit(_bare(groups))]
-
-    return Baseline(f"{package} AdamW8bit", build)
+    return Baseline(f"{module.partition('.')[0]} {name} {way}".rstrip(), build)
 
 
 def _averaged_adamw(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
@@ -189,10 +202,6 @@ def _averaged_adamw(groups: list[Group], config: OptimizerConfig) -> list[Optimi
 def _adamw_for_the_rest(groups: list[Group]) -> list[Optimizer]:
     rest = _bare(group for group in groups if "matrices" not in group)
     return [torch.optim.AdamW(rest, fused=True)] if rest else []
-
-
-def _pytorch_optimizer_lamb(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
-    return [importlib.import_module("pytorch_optimizer").Lamb(_bare(groups))]
 
 
 def _heavyball(name: str, groups: list[Group]) -> Optimizer:

@@ -27,7 +27,9 @@ def measure(cases: Iterable[Case], settings: BenchSettings) -> Report:
     results: list[Result] = []
     console = Console(stderr=True)
     # A refresh thread would compete with the contenders.
-    bar = Progress(console=console, auto_refresh=False, disable=not console.is_terminal)
+    bar = Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    )
     with _on_device(settings), bar:
         for case in cases:
             task = bar.add_task(f"{case.suite}: {case.name}")
@@ -97,14 +99,15 @@ class _Runner:
             )
 
     def _prepare(self) -> None:
-        self._start(1)  # Imports and compiles, which count towards neither build time nor memory.
-        self.result.build_seconds = probes.clock(self._contender.build, self._device)
+        """The first start imports and compiles, which counts as neither build time nor memory."""
         calls = self._settings.warmup
         if self._settings.memory:  # Only the second call is sure to have all state in place.
+            self._start(1)
             start = functools.partial(self._start, max(2, calls))
             self._work, self._peak = probes.peak_bytes(start, self._device)
         else:
             self._work = self._start(calls)
+        self.result.build_seconds = probes.clock(self._contender.build, self._device)
 
     def _start(self, calls: int) -> Work:
         work = self._contender.build()
