@@ -77,6 +77,8 @@ class ResumedSettings:
     def _resume_options(self, record: Record) -> Options:
         ours, theirs, precedence = self._run.options, record.options, self.precedence
         kept = {key for key in ours.saved() if key in theirs and not precedence.takes(key)}
+        if ours.step_in_backward:  # It has no global norm, whatever the checkpoint's run had.
+            kept -= {"clip_scope", "skip_spikes"}
         is_left_out = ours.precision == "auto" and not precedence.states("precision")
         if not theirs.get("precision"):
             kept -= {"precision"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -222,6 +223,15 @@ class Scheduler(SchedulerBase):
             (Optimizer.register_load_state_dict_post_hook, self._after_optimizer_load),
         ):
             add_hook(self.optimizer, register, method)
+        if run := run_of(self.optimizer):
+            run.before_early_update.append(weakref.WeakMethod(self._before_early_update))
+
+    def _before_early_update(self) -> None:
+        """Under `step_in_backward`, the part of `_before_step` that the update depends on."""
+        self._catch_up()
+        self._ramps.refuse_mixed_groups()
+        if not self._check_sequence():
+            set_update_count(self)
 
     def _before_step(self, args: Any, kwargs: Any) -> Arguments | None:
         """torch runs the step hooks twice where one `step()` calls that of its base class."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from optim_factory._compat import local
+from optim_factory.errors import ConfigError
 from optim_factory.optimizer.params.groups import allows_average
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.run import AnyRun
@@ -25,9 +26,11 @@ class ForeignAverage(AveragedWeights):
         """The averages that have not begun. Many optimizers initialize only an empty state."""
         self._stepped: list[tuple[Tensor, float | None]] = []
         """The parameters of this update, each with the decay that a ramp gives it."""
+        self._check_fsdp1(dict(plan.settings) for plan in run.planner.plans.values())
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Call it once the gradients of the parameters that shall not move are hidden."""
+        self._check_fsdp1(optimizer.param_groups)
         self._stepped = []
         if self._run.options.weight_average:
             self._drop_stale(optimizer)
@@ -91,6 +94,20 @@ class ForeignAverage(AveragedWeights):
             if AVERAGE in (state := optimizer.state.get(param, {})):
                 saved = loaded["state"].get(key, state).get(AVERAGE, state[AVERAGE])
                 state[AVERAGE] = _widened(saved).to(param.device)
+
+    def _check_fsdp1(self, groups: Iterable[Group]) -> None:
+        run = self._run
+        if (
+            run.wrapping.fsdp1
+            and run.options.weight_average
+            and not all(map(allows_average, groups))
+        ):
+            raise ConfigError(
+                "FSDP1 can save another package's optimizer only if all parameters have the same "
+                "state, and a group has `weight_average: false`",
+                fix="Remove that key, or use a rule such as adamw, or FSDP2 (fully_shard).",
+                key="optimizer.lr_groups",
+            )
 
     def _groups(self, optimizer: Optimizer) -> Iterator[Group]:
         """The groups that keep an average."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
@@ -22,20 +23,21 @@ class _InFile(NamedTuple):
 
     @classmethod
     def append(cls, file: IO[bytes], tensor: Tensor) -> _InFile:
-        entry, data = cls(file, file.tell(), tensor.shape, tensor.dtype), bytearray(tensor.nbytes)
-        entry._view(data).copy_(tensor)
-        file.write(data)
+        entry, dense = cls(file, file.tell(), tensor.shape, tensor.dtype), tensor.contiguous()
+        file.write(_memory_of(dense))
         file.flush()
         return entry
 
     def read(self) -> Tensor:
-        data = bytearray(self.shape.numel() * self.dtype.itemsize)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self.file.seek(self.offset)
-        self.file.readinto(data)  # type: ignore[attr-defined]
-        return self._view(data)
+        self.file.readinto(_memory_of(tensor))  # type: ignore[attr-defined]
+        return tensor
 
-    def _view(self, data: bytearray) -> Tensor:
-        return torch.frombuffer(data, dtype=self.dtype).view(self.shape)
+
+def _memory_of(dense: Tensor) -> ctypes.Array[ctypes.c_char]:
+    """Valid while the tensor lives. A tensor gives no buffer of its own without NumPy."""
+    return (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
 
 
 class Parked:
@@ -55,7 +57,7 @@ class Parked:
             self._copies = [tensor.clone() for tensor in tensors]
 
     def _park(self, tensor: Tensor) -> Tensor | _InFile:
-        if not (tensor.is_cpu and is_plain(tensor) and tensor.numel()):
+        if not (tensor.is_cpu and is_plain(tensor)):
             return tensor.to("cpu", copy=True)
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
         return _InFile.append(self._file, tensor)
