@@ -92,23 +92,31 @@ def test_a_post_init_that_skips_ours_is_still_checked():
     assert refusal(HastyConfig(learning_rate=-1)).key == "optimizer.learning_rate"
 
 
-def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monkeypatch):
-    (tmp_path / "sound_plugin.py").write_text(
-        "import dataclasses, optim_factory as of\n"
-        "@of.register_optimizer_config('plugged')\n"
-        "@dataclasses.dataclass\n"
-        "class Config(of.OptimizerConfig):\n"
-        "    rho: float = 0.5\n"
-    )
-    (info := tmp_path / "plugin-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        "[optim_factory.optimizers]\nbroken = absent_plugin\nsound = sound_plugin\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(OPTIMIZERS, "_plugins_loaded", False)
-    monkeypatch.setattr(OPTIMIZERS, "_failures", [])
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a plug-in module that registers one type, with these entry points."""
 
+    def install(module, name, *entry_points):
+        (tmp_path / f"{module}.py").write_text(
+            "import optim_factory as of\n"
+            f"@of.register_optimizer_config({name!r})\n"
+            "class Config(of.OptimizerConfig):\n"
+            "    rho: float = 0.5\n"
+        )
+        (info := tmp_path / "plugin-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+        lines = ["[optim_factory.optimizers]", *entry_points]
+        (info / "entry_points.txt").write_text("\n".join(lines))
+        monkeypatch.syspath_prepend(tmp_path)
+        fresh = Registry("optimizer")
+        for key in ("_plugin_names", "_plugins_loaded", "_failures", "_rivals"):
+            monkeypatch.setitem(vars(OPTIMIZERS), key, getattr(fresh, key))
+
+    return install
+
+
+def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(install):
+    install("sound_plugin", "plugged", "broken = absent_plugin", "sound = sound_plugin")
     load_config({"optimizer": {"optimizer_type": "muon"}})
     assert "sound_plugin" not in sys.modules
     with pytest.warns(UserWarning, match="absent_plugin"):
@@ -120,22 +128,8 @@ def test_plugins_load_on_a_miss_and_a_broken_one_spares_the_rest(tmp_path, monke
 
 
 @pytest.mark.parametrize("entry_point", ["lion", "another_label"])
-def test_a_plug_in_that_claims_a_built_in_name_is_an_error(tmp_path, monkeypatch, entry_point):
-    (tmp_path / "rival_plugin.py").write_text(
-        "import optim_factory as of\n"
-        "@of.register_optimizer_config('lion')\n"
-        "class Config(of.OptimizerConfig): ...\n"
-    )
-    (info := tmp_path / "rival-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: rival\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        f"[optim_factory.optimizers]\n{entry_point} = rival_plugin\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    fresh = Registry("optimizer")
-    for name in ("_plugin_names", "_plugins_loaded", "_failures", "_rivals"):
-        monkeypatch.setitem(vars(OPTIMIZERS), name, getattr(fresh, name))
-
+def test_a_plug_in_that_claims_a_built_in_name_is_an_error(install, entry_point):
+    install("rival_plugin", "lion", f"{entry_point} = rival_plugin")
     with pytest.warns(UserWarning, match="rival_plugin"):  # noqa: PT031
         if entry_point != "lion":  # Only loading it shows which names it registers.
             registered_optimizers()

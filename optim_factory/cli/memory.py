@@ -24,10 +24,9 @@ from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.groups import allows_average
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
+from optim_factory.optimizer.step.backward import BUCKET_BYTES
+from optim_factory.optimizer.step.offload import DEVICE_BYTES
 from optim_factory.plan import Plan, param_groups
-
-BUCKET_BYTES = 16 * 2**20
-STREAMED_BYTES = 256 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +91,7 @@ def estimate(
     state = sum(states[param] * count for param, count in copies.items())
     if not config.offload_state:
         return dataclasses.replace(memory, state=state)
-    streamed = max([STREAMED_BYTES, *(states[param] for param in matrices)])
+    streamed = max([DEVICE_BYTES, *(states[param] for param in matrices)])
     return dataclasses.replace(memory, state=min(state, streamed), offloaded_state=state)
 
 
