@@ -5,9 +5,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/optim_kernels/backends/cpu/csrc/*)
 PARALLEL := -n 2 --dist loadfile
-MAIN_TESTS := -m "not gpu and not llamafactory and not packaging and not stacks"
+MAIN_TESTS := -m "not gpu and not llamafactory and not packaging and not stacks and not trainers"
 
-.PHONY: demo test test-stacks test-oldest test-newest test-llamafactory test-packaging lint docs bench gpu-check
+.PHONY: demo test test-stacks test-oldest test-newest test-llamafactory test-trainers
+.PHONY: test-packaging lint docs bench gpu-check
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -19,13 +20,27 @@ test: .venv/.dev
 test-stacks: .venv/.stacks
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m stacks $(ARGS)
 
-# These two need micromamba, since PyPI has only CUDA builds of their torch.
+# These three need micromamba, since PyPI has only CUDA builds of their torch.
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
 
 test-llamafactory: .venv-llamafactory/.installed
 	OMP_NUM_THREADS=1 .venv-llamafactory/bin/python -m pytest -m "" \
 		tests/llamafactory tests/cli/test_llamafactory.py tests/test_versions.py $(ARGS)
+
+# make test-trainers WALL_X=../wall-x MINDSPEED_MM=../MindSpeed-MM MINDSPEED=../MindSpeed
+# A trainer whose checkout is left out is skipped. CI has no checkouts.
+CHECKOUTS = $(abspath $(WALL_X) $(MINDSPEED_MM) $(MINDSPEED))
+test-trainers: checkouts .venv-trainers/.installed
+	OMP_NUM_THREADS=1 .venv-trainers/bin/python -m pytest -m trainers tests/trainers \
+		-o pythonpath=". $(CHECKOUTS)" $(ARGS)
+
+.PHONY: checkouts
+checkouts:
+	@test -n "$(CHECKOUTS)" || { echo "Set WALL_X, or MINDSPEED_MM and MINDSPEED, to checkouts."; false; }
+	@test -z "$(WALL_X)" || ls -d $(abspath $(WALL_X))/wall_x
+	@test -z "$(MINDSPEED_MM)$(MINDSPEED)" || \
+		ls -d $(abspath $(MINDSPEED_MM))/mindspeed_mm $(abspath $(MINDSPEED))/mindspeed
 
 # Whatever pip gives a new user today. That is a CUDA build of several gigabytes, so CI leaves it out.
 test-newest: .venv-newest/.installed
@@ -68,10 +83,12 @@ gpu-check:
 
 CONDA_oldest := pytorch-cpu=2.6.0 numpy=1.26
 CONDA_llamafactory := pytorch-cpu=2.7.1 torchaudio torchvision
+CONDA_trainers := pytorch-cpu=2.7.1  # MindSpeed-MM patches the FSDP2 of this release.
 GROUP_oldest := test
 GROUP_llamafactory := llamafactory
+GROUP_trainers := trainers
 
-.venv-oldest/.torch .venv-llamafactory/.torch: .venv-%/.torch:
+.venv-oldest/.torch .venv-llamafactory/.torch .venv-trainers/.torch: .venv-%/.torch:
 	$(MICROMAMBA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge python=3.11 "pip>=25.1" $(CONDA_$*)
 	touch $@
