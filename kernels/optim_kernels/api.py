@@ -30,8 +30,10 @@ def orthogonalize(
         coefficients: "default", "jordan", or a list of (a, b, c): one, or one for each step.
         backend: "gram" iterates on the Gram matrix, and "direct" on the matrix itself. "fast" clips
             the largest singular values first, and needs fewer products from a side of 256.
-            It takes no other `steps` or `coefficients`.
-        dtype: The dtype of the matrix products. None picks the fastest one that is accurate enough.
+            It takes no other `steps` or `coefficients`. "auto" is what the optimizers take by
+            default: "fast" where it is known to be quicker, and "gram" elsewhere.
+        dtype: The dtype of the matrix products. None picks the fastest one that is accurate enough,
+            by the shape and the hardware. On a CPU too that may be bfloat16.
         kernel: "auto", "portable", "cpu", "triton" or "npu".
     """
     if x.ndim < 2 or not x.is_floating_point() or x.layout != torch.strided:
@@ -39,10 +41,10 @@ def orthogonalize(
             "orthogonalize takes a dense real matrix or a batch of them, "
             f"not {x.layout} {x.dtype} of shape {tuple(x.shape)}"
         )
-    ns = NewtonSchulz.of(steps, coefficients, backend, dtype)
+    kernels = select(x.device, kernel)
+    ns = NewtonSchulz.of(steps, coefficients, backend, dtype, kernels.prefers_fast)
     if x.numel() == 0:
         return x.clone()
-    kernels = select(x.device, kernel)
     rows, cols = x.shape[-2:]
     matrices = x.reshape(math.prod(x.shape[:-2]), rows, cols)
     out = torch.empty_like(matrices, memory_format=torch.contiguous_format)

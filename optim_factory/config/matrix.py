@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, MISSING, dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from optim_factory.config.groups import LRGroupConfig
 from optim_factory.config.optimizer import OptimizerConfig
@@ -31,6 +31,17 @@ class SplitConfig(Settings):
             )
 
 
+def ns_backend_setting(default: str) -> Any:
+    """The key `ns_backend`, whose default differs between rules."""
+    return setting(
+        default,
+        "`gram` iterates on the Gram matrix, and `direct` on the matrix itself. `fast` has its own "
+        "polynomial and takes fewer products. `auto` is `fast` where that is measured to be "
+        "quicker, unless you change `ns_steps` or `ns_coefficients`, and `gram` elsewhere.",
+        choices=("auto", "gram", "direct", "fast"),
+    )
+
+
 @dataclass
 class MatrixKeys(OptimizerConfig):
     """Momentum, Newton-Schulz, the update's size, and which parameters are matrices."""
@@ -43,22 +54,18 @@ class MatrixKeys(OptimizerConfig):
     momentum: float = setting(0.95, "The decay rate of the momentum buffer.", ge=0, lt=1)
     nesterov: bool = setting(True, "Use Nesterov momentum.")
     ns_steps: int = setting(5, "Newton-Schulz iterations.", ge=1, le=100)
-    ns_backend: str = setting(
-        "gram",
-        "Iterate on the Gram matrix, or on the matrix itself. `fast` takes fewer products.",
-        choices=("gram", "direct", "fast"),
-    )
+    ns_backend: str = ns_backend_setting("gram")
     ns_coefficients: str | list[tuple[float, float, float]] = setting(
         "default", "`default` (`polar_express`), `jordan` (`wallx_muon`), or a list of triples."
     )
     ns_dtype: str = setting(
         "auto",
-        "The dtype of the iteration.",
+        "The dtype of Newton-Schulz's products. `auto` goes by the hardware and the shape.",
         choices=("auto", "float32", "bfloat16", "float16", "float64"),
     )
     ns_kernel: str = setting(
         "auto",
-        "The back end of the iteration.",
+        "The kernels that run Newton-Schulz.",
         choices=("auto", "portable", "cpu", "triton", "npu"),
     )
     update_scale: str = setting(

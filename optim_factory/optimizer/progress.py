@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from optim_factory.errors import logger
 from optim_factory.optimizer.grads.spikes import SpikeWindow
+from optim_factory.optimizer.step.matrix_auto import AutoChoices
 
 Stage = tuple[int, int | None]
 """An lr group's `start_step` and `stop_step`."""
@@ -38,6 +39,7 @@ class Progress:
         streaks: Under `clip_scope: parameter`, that count for each parameter where it is not zero.
             `streak` is then the longest of them.
         spikes: The recent norms, which `skip_spikes` compares a new one with.
+        newton_schulz: What `ns_backend: auto` and `ns_dtype: auto` chose as the run began.
         resumed_at: The step count of the last checkpoint loaded. All ranks must agree on it.
         unfinished: The call that is changing the state, or that was stopped while doing so.
     """
@@ -48,7 +50,7 @@ class Progress:
         self.grad_norm: float | None = None
         self.skipped = self.streak = self.resumed_at = 0
         self.streaks: dict[str, int] = {}
-        self.spikes = SpikeWindow()
+        self.spikes, self.newton_schulz = SpikeWindow(), AutoChoices()
         self.unfinished: str | None = None
         self._pending: deque[Callable[[bool], Outcome | None]] = deque()
 
@@ -98,7 +100,8 @@ class Progress:
         """The counts that a checkpoint keeps."""
         self.settled()
         counts = {"update": self.update, "skipped_steps": self.skipped, "streak": self.streak}
-        return {**counts, "streaks": self.streaks} if self.streaks else counts
+        saved = {**counts, "ns_auto": self.newton_schulz.saved()}
+        return {**saved, "streaks": self.streaks} if self.streaks else saved
 
     def resume(self, saved: Mapping[str, Any], steps: int) -> None:
         """`steps` is the most updates that any parameter has had, for a record without `update`."""
@@ -106,6 +109,7 @@ class Progress:
         self.update, self.resumed_at = saved.get("update", steps + self.skipped), steps
         self.streaks = dict(saved.get("streaks", {}))
         self.spikes = SpikeWindow(**saved.get("spikes", {}))
+        self.newton_schulz.resume(saved.get("ns_auto"))
 
     @contextlib.contextmanager
     def changing(self, call: str) -> Iterator[None]:

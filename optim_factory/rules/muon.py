@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optim_factory.config.matrix import MatrixKeys
+from optim_factory.config.matrix import MatrixKeys, ns_backend_setting
 from optim_factory.config.settings import setting
 from optim_factory.registry import register_optimizer_config
 from optim_factory.rules.base import MatrixRule, ParamView, StateSpec, register_rule
@@ -20,6 +20,7 @@ class MuonConfig(MatrixKeys):
     """Muon for hidden matrices and AdamW for the other parameters, with shared settings."""
 
     optimizer_type: str = setting("muon", "The registered update rule.")
+    ns_backend: str = ns_backend_setting("auto")
     weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
     betas: tuple[float, float] = setting((0.9, 0.95), "AdamW's moment decay rates.", ge=0, lt=1)
     eps: float = setting(1e-8, "Added to the root of AdamW's second moment.", ge=0)

@@ -14,8 +14,6 @@ from optim_factory.rules.muon import MuonConfig
 from optim_kernels.backends.normuon import normalize_outputs_
 from optim_kernels.ops import updates
 
-VARIANCES = "output_var"
-
 
 @register_optimizer_config("normuon")
 @dataclass
@@ -33,7 +31,7 @@ class NorMuon(MatrixRule):
     config: NorMuonConfig
 
     def state(self, shape: tuple[int, ...]) -> dict[str, StateSpec]:
-        return {"momentum_buffer": StateSpec(), VARIANCES: StateSpec(("out",))}
+        return {"momentum_buffer": StateSpec(), "output_var": StateSpec(("out",))}
 
     def direction(self, p: ParamView) -> Tensor:
         momentum = self.config.momentum
@@ -43,7 +41,7 @@ class NorMuon(MatrixRule):
     def transform(
         self, x: Tensor, state: Mapping[str, Tensor], orthogonalize: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        return normalize_outputs_(orthogonalize(x), state[VARIANCES], self.config.normuon_beta2)
+        return normalize_outputs_(orthogonalize(x), state["output_var"], self.config.normuon_beta2)
 
     def fused_update(self) -> updates.Muon:
         """The matrix path adds the normalization to this kernel."""

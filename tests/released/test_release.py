@@ -89,6 +89,8 @@ def test_every_type_has_the_keys_and_defaults_that_it_had(api):
     for name, released in api["defaults"].items():
         if name.startswith("optimizer"):
             released |= dict.fromkeys(NOW_AUTO, "auto")
+        if name == "optimizer muon":
+            released["ns_backend"] = "auto"
         assert {key: now[name][key] for key in released} == released, name
 
 
@@ -112,7 +114,9 @@ def test_the_steps_are_the_same(results, kernel, rule, monkeypatch):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_config_files_load(folder, rule):
-    expected = load_config(config_of(rule), overrides=["optimizer.resume_settings=checkpoint"])
+    overrides = ["optimizer.resume_settings=checkpoint"]
+    overrides += ["optimizer.ns_backend=gram"] * (rule == "muon")
+    expected = load_config(config_of(rule), overrides=overrides)
     assert load_config(folder / f"{rule}.yaml") == expected
 
 

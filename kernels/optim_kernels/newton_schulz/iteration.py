@@ -13,7 +13,7 @@ from optim_kernels.newton_schulz import fast
 from optim_kernels.newton_schulz.coefficients import Coefficients, Row, resolve, top_singular_values
 from optim_kernels.newton_schulz.products import Products, storage_scale
 
-METHODS = ("gram", "direct", "fast")
+METHODS = ("auto", "gram", "direct", "fast")
 
 # Gram steps amplify the rounding errors in R by the square of the gain, which is the product of
 # their coefficients `a`. Past these gains, the iteration restarts: it computes R from X again.
@@ -31,14 +31,24 @@ class NewtonSchulz(NamedTuple):
 
     @classmethod
     def of(
-        cls, steps: int, coefficients: Coefficients, method: str, dtype: torch.dtype | None
+        cls,
+        steps: int,
+        coefficients: Coefficients,
+        method: str,
+        dtype: torch.dtype | None,
+        prefers_fast: bool = False,
     ) -> NewtonSchulz:
-        """Checks the settings as a user gives them."""
+        """Checks the settings as a user gives them.
+
+        The method "auto" is "fast" if that is preferred and no polynomial was chosen, else "gram".
+        """
         if method not in METHODS:
             raise ValueError(f"the Newton-Schulz backend is one of {METHODS}, not {method!r}")
         if dtype is not None and dtype not in _MAX_GAIN:
             raise ValueError(f"Newton-Schulz runs in one of {tuple(_MAX_GAIN)}, not {dtype!r}")
         rows = resolve(coefficients, steps)
+        if method == "auto":
+            method = "fast" if prefers_fast and (coefficients, steps) == ("default", 5) else "gram"
         if method == "fast" and rows != resolve("default", 5):
             raise ValueError(
                 "the fast backend has its own polynomial, "

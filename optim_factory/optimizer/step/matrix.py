@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, groupby
 
 import torch
@@ -29,7 +30,6 @@ from optim_factory.optimizer.step.matrix_plan import (
 )
 from optim_factory.optimizer.step.matrix_state import TransformState
 from optim_factory.rules.base import MatrixRule
-from optim_factory.rules.normuon import VARIANCES
 from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.newton_schulz.iteration import direction_dtype
 from optim_kernels.ops.lists import pick
@@ -72,7 +72,8 @@ class _MatrixStep:
         self._plan, self._context, self._device = plan, context, steps[0].device
         self._backend, self._decisions = steps[0].backend, _Decisions(steps, context.table)
         self._rules = {step.index: step.rule for step in steps if isinstance(step.rule, MatrixRule)}
-        self._shards = Shards.joined([step.shards for step in steps])
+        shards = Shards.joined([step.shards for step in steps])
+        self._shards, self._reduced = replace(shards, reduced=()), shards.reduced
         self._updates = list(chain.from_iterable(s.shard_updates(context.table) for s in steps))
         self._state = TransformState(plan.reduced_state, context)
 
@@ -151,15 +152,20 @@ class _MatrixStep:
     ) -> Iterator[tuple[Sequence[int], MatrixJobs, StepDecision]]:
         """The entries of `local` that each kernel call takes, with their jobs and decision."""
         jobs = local.jobs(self._shards, self._updates)
+        # A measured step copies smaller batches only where their size cannot change the result.
+        limit = self._backend.batch_bytes if self._backend.name.startswith("cpu/") else None
         for run, decision in self._decisions.runs(local.blocks):
-            for batch in self._context.batches(jobs.shards.select(run), pick(local.indices, run)):
+            shards, indices = jobs.shards.select(run), pick(local.indices, run)
+            for batch in self._context.batches(shards, indices, limit):
                 entries = run[batch[0] : batch[-1] + 1]
                 yield entries, jobs.select(entries), decision
 
     def _variances(self, key: BatchKey, local: LocalBlocks) -> OutputVariances | None:
         if key.normuon_beta2 is None:
             return None
-        tensors = self._state.of_local_blocks(VARIANCES, local.blocks, local.indices, local.cuts)
+        tensors = self._state.of_shards(
+            pick(self._reduced[0], local.shards), local.blocks, local.cuts
+        )
         return OutputVariances(tensors, key.normuon_beta2, key.inputs_first)
 
     def _transform_each(self, key: BatchKey, blocks: Sequence[Block], x: Tensor) -> Tensor:

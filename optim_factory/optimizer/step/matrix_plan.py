@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim_factory.config import MatrixKeys
 from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
@@ -27,6 +26,7 @@ from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.specs import param_specs
 from optim_factory.optimizer.step.group_step import GroupStep
+from optim_factory.optimizer.step.matrix_auto import newton_schulz_of as newton_schulz_of
 from optim_factory.optimizer.step.matrix_state import ReducedState, StateLayout
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_factory.rules.muon import Muon
@@ -36,11 +36,6 @@ from optim_kernels.ops.lists import batched, pick
 from optim_kernels.ops.operands import ParamShard
 from optim_kernels.ops.shards import MatrixJobs, Shards
 from optim_kernels.ops.updates import Update
-
-
-def newton_schulz_of(config: MatrixKeys) -> NewtonSchulz:
-    dtype = None if config.ns_dtype == "auto" else getattr(torch, config.ns_dtype)
-    return NewtonSchulz.of(config.ns_steps, config.ns_coefficients, config.ns_backend, dtype)
 
 
 class _GroupSettings(NamedTuple):
@@ -53,10 +48,9 @@ class _GroupSettings(NamedTuple):
     normuon_beta2: float | None
 
     @classmethod
-    def of(cls, step: GroupStep) -> _GroupSettings:
+    def of(cls, step: GroupStep, ns: NewtonSchulz) -> _GroupSettings:
         config, group = step.rule.config, None if step.update.fused else step.index
         beta2 = float(config.normuon_beta2) if type(step.rule) is NorMuon else None
-        ns = newton_schulz_of(config)
         return cls(ns, config.update_scale, config.matched_adamw_rms, group, beta2)
 
     def scale(self, block: Block) -> float:
@@ -161,7 +155,7 @@ class MatrixPlan(NamedTuple):
 
 
 class MatrixPlanner:
-    """Assigns the owners of one device's matrices once, and plans the batches when they change.
+    """Assigns the owners of one device's matrices, and plans the batches when they change.
 
     A parameter without a gradient joins no batch, but keeps its place in the buckets.
     """
@@ -169,43 +163,31 @@ class MatrixPlanner:
     def __init__(
         self, run: RuleRun, table: ParamTable, rules: Sequence[Rule], device: torch.device
     ) -> None:
-        self._params, self._backend = table.params, table.backend(device)
-        params = [
+        self._run, self._params, self._backend = run, table.params, table.backend(device)
+        self._ranks, self._auto = table.ranks, run.progress.newton_schulz
+        self._backends = list(map(table.backend, table.devices))
+        self._matrices = [
             (info, rule)
             for info in table.params
             if info.device == device and isinstance(rule := rules[info.group], MatrixRule)
         ]
-        self._tiles = {info.name: _tiles(info, table.ranks) for info, _ in params}
-        matrices = {
-            info.name: Matrices(
-                info.shape,
-                run.view(info.name),
-                newton_schulz_of(rule.config),
-                info.layout,
-                type(rule) is Muon,
-            )
-            for info, rule in params
-        }
-        exchange = plan_exchange(matrices, self._backend)
-        self._in_place = list(exchange.private)
-        self._rounds: list[tuple[Round, Route, list[Route]]] = []
-        if ranks := table.ranks:
-            self._in_place += [task.block for task in exchange.resident if task.owner == ranks.rank]
-            self._rounds = [(r, *routes(r, ranks, exchange.cap)) for r in exchange.rounds]
-        moving = {task.block.name for round in exchange.rounds for task in round.tasks}
-        self._reduced_state = StateLayout(
-            ReducedState(info, name, spec.reduced, info.name in moving)
-            for info, rule in params
-            for name, spec in param_specs(run, info, rule, int8=False).items()
-            if spec.reduced is not None
-        )
+        self._tiles = {info.name: _tiles(info, table.ranks) for info, _ in self._matrices}
+        self._ns: dict[int, NewtonSchulz] = {}
+        """By group, the settings for which the owners were assigned."""
         self._stepped: dict[str, tuple[int, int, _GroupSettings]] = {}
         """By name: the position in the table, that among the step's shards, and the settings."""
         self._last: tuple[object, MatrixPlan] | None = None
 
     def plan(self, steps: Sequence[GroupStep]) -> MatrixPlan:
         """Raises for Newton-Schulz settings that are not valid."""
-        wanted = [(_GroupSettings.of(step), step.indices) for step in steps]
+        self._auto.settle(self._backends)
+        configs = {step.index: step.rule.config for step in steps}
+        ns = {group: self._auto.resolve(each, self._backend) for group, each in configs.items()}
+        if (
+            ns != self._ns
+        ):  # They decide a matrix's cost, and the dtype in which its update returns.
+            self._assign_owners(ns)
+        wanted = [(_GroupSettings.of(step, ns[step.index]), step.indices) for step in steps]
         if self._last is None or self._last[0] != wanted:
             stepped = ((index, settings) for settings, indices in wanted for index in indices)
             self._stepped = {
@@ -220,6 +202,32 @@ class MatrixPlanner:
             plan = MatrixPlan(frozenset(self._stepped), in_place, rounds, self._reduced_state)
             self._last = wanted, plan
         return self._last[1]
+
+    def _assign_owners(self, ns: dict[int, NewtonSchulz]) -> None:
+        matrices = {
+            info.name: Matrices(
+                info.shape,
+                self._run.view(info.name),
+                ns[info.group],
+                info.layout,
+                type(rule) is Muon,
+            )
+            for info, rule in self._matrices
+        }
+        exchange = plan_exchange(matrices, self._backend)
+        self._in_place = list(exchange.private)
+        self._rounds: list[tuple[Round, Route, list[Route]]] = []
+        if ranks := self._ranks:
+            self._in_place += [task.block for task in exchange.resident if task.owner == ranks.rank]
+            self._rounds = [(r, *routes(r, ranks, exchange.cap)) for r in exchange.rounds]
+        moving = {task.block.name for round in exchange.rounds for task in round.tasks}
+        self._reduced_state = StateLayout(
+            ReducedState(info, name, spec.reduced, info.name in moving)
+            for info, rule in self._matrices
+            for name, spec in param_specs(self._run, info, rule, int8=False).items()
+            if spec.reduced is not None
+        )
+        self._ns, self._last = ns, None
 
     def _round(self, round: Round, inbound: Route, outbound: Sequence[Route]) -> RoundPlan:
         outs = {(t.task.block, t.part.box): view for t, view in self._as_matrices(inbound.send)}

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optim_factory._compat import all_local, local
+from optim_factory._compat import local
 from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.boxes import Box
 from optim_factory.distributed.regions import Region
 from optim_factory.optimizer.params.param import ParamInfo
-from optim_factory.optimizer.state.specs import State
 from optim_factory.optimizer.step.context import StepContext
 from optim_kernels.backends.normuon import joined
-from optim_kernels.ops.lists import pick
 from optim_kernels.ops.operands import Index, StepDecision
 
 
@@ -117,22 +113,19 @@ class TransformState:
         """Each block's part of its parameter's only state, to change in place."""
         return [self._part(*self._layout.parts(block)[0]) for block in blocks]
 
-    def of_local_blocks(
-        self, name: str, blocks: Sequence[Block], indices: Sequence[int], cuts: Iterable[int]
-    ) -> list[Tensor]:
+    def of_shards(
+        self, tensors: Sequence[Tensor], blocks: Sequence[Block], cuts: Collection[int]
+    ) -> Sequence[Tensor]:
         """`of_blocks`, with no Python call for a block that is a whole shard.
 
         Args:
-            name: The name of the state.
+            tensors: For each block, the state of the shard that holds it.
             blocks: Blocks that this rank holds.
-            indices: The position of each block's parameter in the table.
             cuts: The positions in `blocks` of those that are only a part of their shard.
         """
         if self._travelling:
             return self.of_blocks(blocks)
-        tensors = list(map(itemgetter(name), pick(self._states, indices)))
-        if self._context.table.has_dtensors:
-            tensors = all_local(tensors)
+        tensors = list(tensors)
         for entry in cuts:
             ((_, index),) = self._layout.parts(blocks[entry])
             tensors[entry] = tensors[entry][index]
@@ -145,10 +138,6 @@ class TransformState:
             if each.info.name in stepped:
                 decision = decision_of(each.info.name)
                 decision.write(self._stored(each), regions.take(result, each.held))
-
-    @functools.cached_property
-    def _states(self) -> list[State]:
-        return self._context.table.states(self._context.state)
 
     def _stored(self, each: ReducedState) -> Tensor:
         return local(self._context.state[each.info.param][each.name])

@@ -19,7 +19,8 @@ from optim_factory.optimizer.state.store import StateStore
 from optim_factory.optimizer.step import elementwise, matrix, two_pass
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep, group_steps
-from optim_factory.optimizer.step.matrix_plan import MatrixPlanner, newton_schulz_of
+from optim_factory.optimizer.step.matrix_auto import agree_on_hardware, newton_schulz_of
+from optim_factory.optimizer.step.matrix_plan import MatrixPlanner
 from optim_factory.optimizer.step.offload import Piece, StateStreamer, in_pieces
 from optim_factory.optimizer.step.stats import NormMeter, Stats
 from optim_factory.rules.base import MatrixRule, Rule
@@ -55,7 +56,7 @@ class Updater:
         facts: dict[str, object] = {"the algorithm": rule.name, **run.options.effective()}
         facts |= {key: getattr(rule.config, key) for key in rule.added_keys}
         facts |= {f"the matrices of {name}": view for name, view in run.views.items()}
-        facts |= {"ns_dtype": getattr(rule.config, "ns_dtype", None)}
+        facts |= {key: getattr(rule.config, key, None) for key in ("ns_backend", "ns_dtype")}
         facts |= table.describe() | table.describe_gradients()
         table.ranks.agree(facts, "Give every rank the same config, model and gradients.")
         names = table.ranks.share(table.backend(table.home).name)
@@ -65,6 +66,7 @@ class Updater:
                 failed, run.backends[device] = table.backend(device).failed, Backend(device)
                 run.backends[device].failed = failed  # The device's own products may be at fault.
         if isinstance(rule, MatrixRule):
+            agree_on_hardware(map(table.backend, table.devices), table.ranks)
             # `auto` goes by the hardware, and all ranks must pack their buckets in one dtype.
             dtype = table.backend(table.home).ns_dtype(newton_schulz_of(rule.config), 4096, 4096)
             if len(set(table.ranks.share(str(dtype)))) > 1:

@@ -11,11 +11,12 @@ from optim_kernels import orthogonalize
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.newton_schulz import coefficients
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, multiply_adds
+from optim_kernels.selection import select
 from tests.kernels.devices.checks import real_gradient
 from tests.kernels.newton_schulz.test_float16_range import Flushing, Keeping
 from tests.oracles import SPECTRA, matrix_with_spectrum, newton_schulz, relative_error
 
-fast = functools.partial(orthogonalize, backend="fast")
+fast = functools.partial(orthogonalize, backend="fast", dtype=torch.float32)
 SIDE = 256
 
 
@@ -67,8 +68,8 @@ def hard():
         )
 
 
-def assert_is_bounded(result):
-    assert 0.9 < torch.linalg.matrix_norm(result.float(), 2) <= 1.2
+def assert_is_bounded(result, least=0.9):
+    assert least < torch.linalg.matrix_norm(result.float(), 2) <= 1.2
 
 
 def test_it_is_as_near_to_the_polar_factor_as_the_default(kernel):
@@ -92,6 +93,19 @@ def test_hard_inputs_stay_bounded(kernel):
 def test_so_they_do_in_16_bits(dtype):
     for x in hard():
         assert_is_bounded(narrow(x, dtype))
+
+
+def test_the_native_kernel_holds_both_in_bfloat16():
+    backend = select(torch.device("cpu"))
+    if backend.name == "portable":
+        pytest.skip("needs the native kernels")
+    for x, exact, factor in full_rank():
+        ours, default = (narrow(x, torch.bfloat16, each, backend) for each in ("fast", "gram"))
+        assert relative_error(ours, exact) <= 1.01 * factor * relative_error(default, exact)
+    for x in hard():
+        # Equal elements round alike, which lowers the one singular value of a matrix of ones.
+        assert_is_bounded(narrow(x, torch.bfloat16, backend=backend), least=0.8)
+    assert {kernel for _, kernel in backend.ran} == {backend.name}
 
 
 def test_rounding_noise_does_not_fill_the_directions_that_a_low_rank_input_lacks(kernel):
@@ -128,7 +142,7 @@ def test_neither_the_batch_nor_the_global_generator_changes_a_bit(kernel, shape)
 
 @pytest.mark.parametrize("shape", [(SIDE - 1, 600), (600, 16), (1, 1)])
 def test_a_small_or_thin_matrix_gets_the_default(kernel, shape):
-    assert torch.equal(fast(sample(*shape)), orthogonalize(sample(*shape)))
+    assert torch.equal(fast(sample(*shape)), orthogonalize(sample(*shape), dtype=torch.float32))
 
 
 def test_the_octics_are_minimax_and_keep_their_margins():
@@ -192,6 +206,7 @@ def test_the_key_reaches_the_step(kernel, rule):
     weight.detach().zero_()
     weight.grad = grad = matrix_with_spectrum("1/k", 300, SIDE)
     keys = {"optimizer_type": rule, rate: 1.0, "ns_backend": "fast", "muon_include": ["0"]}
+    keys["ns_dtype"] = "float32"
     expected = -0.2 * math.sqrt(300) * fast(grad.double(), dtype=torch.float64, kernel="portable")
     build_optimizer(model, keys).step()
     assert relative_error(weight.detach(), expected) < 2e-3

@@ -16,12 +16,13 @@ from torch.autograd.graph import increment_version
 
 from optim_kernels.backends.addresses import check_storage, interleaved
 from optim_kernels.backends.cpu import tables
-from optim_kernels.backends.cpu.batches import Batch, BatchRunner
+from optim_kernels.backends.cpu.batches import Batch, BatchRunner, gains_from_bfloat16
 from optim_kernels.backends.cpu.library import open_library, widest_instruction_set
 from optim_kernels.backends.cpu.tables import doubles
 from optim_kernels.backends.normuon import OutputVariances
 from optim_kernels.backends.portable.backend import Backend, suits_amx
-from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast
+from optim_kernels.newton_schulz.fast import MIN_SIDE
+from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.ops.columns import repeated
 from optim_kernels.ops.lists import pick, where_none, without
 from optim_kernels.ops.operands import ParamShard, StepDecision
@@ -55,6 +56,8 @@ class CpuBackend(Backend):
         self.name = f"cpu/{instruction_set}"
         self._native = open_library(instruction_set)
         self._runner = BatchRunner(self._native)
+        self.prefers_fast = not suits_amx(MIN_SIDE, MIN_SIDE)  # AMX has not been timed.
+        self.has_fast_bfloat16 = self._native.has_fast_bfloat16()
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         total, odd = self._sum_squares(tensors)
@@ -251,11 +254,16 @@ class CpuBackend(Backend):
             yield
         self._count("normalize_outputs", batch.count)
 
+    def ns_dtype(self, ns: NewtonSchulz, rows: int, cols: int) -> torch.dtype:
+        if ns.dtype is None and self.has_fast_bfloat16 and gains_from_bfloat16(ns, rows, cols):
+            return torch.bfloat16
+        return super().ns_dtype(ns, rows, cols)
+
     def _iterates(self, ns: NewtonSchulz, rows: int, cols: int) -> bool:
         """Whether the native Newton-Schulz takes such a matrix."""
         dtype = self.ns_dtype(ns, rows, cols)
         if dtype == torch.bfloat16:
-            return not (is_fast(ns, rows, cols) or suits_amx(rows, cols))
+            return not suits_amx(rows, cols)
         return dtype == torch.float32
 
     def _count(self, operation: str, count: int) -> None:

@@ -19,6 +19,8 @@ from optim_kernels.newton_schulz.iteration import NewtonSchulz, is_fast, multipl
 # for each thread from which sharing is a gain, and from which the waiting is negligible.
 _SHARING_PAYS, _SHARING_IS_FREE = 1 << 23, 1 << 29
 _WORK_OF_A_PASS = 64  # The multiply-adds that take as long as moving one element through memory.
+# Measured on a Zen 5. The cost is that of a multiply-add, with the rounding, over float32's.
+_BFLOAT16_MIN_SIDE, _BFLOAT16_COST, _FAST_BFLOAT16_ASPECT = 128, 0.58, 5
 
 
 class Batch(ctypes.Structure):
@@ -68,21 +70,18 @@ class BatchRunner:
         """Uses up to `budget` bytes of scratch memory, or more if a single matrix needs it."""
         steps = _steps(runs(ns, batch.rows, batch.cols, dtype))
         batch.step_count, batch.steps = len(ns.coefficients), ctypes.addressof(steps)
-        floats = self._native.scratch_floats(batch.rows, batch.cols)
         batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
         if is_fast(ns, batch.rows, batch.cols):
-            side = min(batch.rows, batch.cols)
-            batch.fast = ctypes.addressof(_fast(spike_count(side)))
-            floats += self._native.scratch_floats(side, spike_count(side))
-        self._launch(batch, floats, multiply_adds(ns, batch.rows, batch.cols, dtype), budget)
+            batch.fast = ctypes.addressof(_fast(spike_count(min(batch.rows, batch.cols))))
+        self._launch(batch, multiply_adds(ns, batch.rows, batch.cols, dtype), budget)
 
     def run_without_iterating(self, batch: Batch, budget: int) -> None:
         """Only NorMuon's normalization, which thus gives the bits that it has after `run`."""
-        floats = self._native.scratch_floats(batch.rows, batch.cols)
-        self._launch(batch, floats, _WORK_OF_A_PASS * batch.rows * batch.cols, budget)
+        self._launch(batch, _WORK_OF_A_PASS * batch.rows * batch.cols, budget)
 
-    def _launch(self, batch: Batch, floats: int, work: int, budget: int) -> None:
+    def _launch(self, batch: Batch, work: int, budget: int) -> None:
         threads = torch.get_num_threads()
+        floats = self._native.scratch_floats(ctypes.addressof(batch))
         workers, alone = share_out(batch.count, work, threads, budget // (4 * floats))
         scratch = self._scratch(floats * workers, budget)
         batch.scratch, batch.worker_floats = scratch.data_ptr(), floats
@@ -110,6 +109,18 @@ def _fast(spikes: int) -> Fast:
     basis = tuple(_Steps(_steps([row] for row in rows), len(rows)) for rows in BASIS)
     octics = doubles(x for row in OCTICS for x in row)
     return Fast(spikes, basis, _Steps(_steps([CLIP]), len(CLIP)), octics)
+
+
+def gains_from_bfloat16(ns: NewtonSchulz, rows: int, cols: int) -> bool:
+    """Whether bfloat16 products at twice float32's rate make the whole iteration quicker.
+
+    They need restarts, whose cost grows with the long side, and passes that round the operands.
+    """
+    n, m = sorted((rows, cols))
+    if is_fast(ns, rows, cols):
+        return m <= _FAST_BFLOAT16_ASPECT * n
+    narrow, wide = (multiply_adds(ns, n, m, dtype) for dtype in (torch.bfloat16, torch.float32))
+    return n >= _BFLOAT16_MIN_SIDE and _BFLOAT16_COST * narrow < wide
 
 
 def share_out(count: int, work: int, threads: int, room: int) -> tuple[int, int]:

@@ -20,6 +20,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "supports_avx2": (c_bool,),
     "supports_avx512": (c_bool,),
     "supports_avx512_bf16": (c_bool,),
+    "has_fast_bfloat16": (c_bool,),
     "use_openmp": (None, c_void_p),
     "prefer_huge_pages": (None, c_void_p, c_int64),
     "advance": (None, c_int64, c_void_p),
@@ -36,7 +37,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "adagrad": (None, *_TABLE, c_void_p, c_double),
     "muon_direction": (None, *_TABLE, c_void_p),
     "muon_descend": (None, *_TABLE, c_void_p),
-    "scratch_floats": (c_int64, c_int64, c_int64),
+    "scratch_floats": (c_int64, c_void_p),
     "orthogonalize": (None, c_int, c_void_p, c_int64, c_int64),
 }
 

@@ -48,6 +48,10 @@ class Backend:
         """`batch_bytes` for the batches that go to `muon`."""
         self.chunk_elements = self.batch_bytes // (32 if device.type == "cpu" else 64)
         """The most elements of a tensor that a rule gets at once, which bounds its temporaries."""
+        self.prefers_fast = False
+        """Whether the method "fast" has been measured to be quicker here than "gram"."""
+        self.has_fast_bfloat16 = False
+        """Whether `ns_dtype` may choose the bfloat16 products of a CPU's vector units."""
         self.ran: Counter[tuple[str, str]] = Counter()
         """(operation, kernel) → how many tensors or matrices it has handled."""
         self.failed: Mapping[str, str] = {}
@@ -272,9 +276,5 @@ def _write_direction(update: Update, shard: ParamShard, p: Fp32View, out: Tensor
 
 
 def suits_amx(rows: int, cols: int) -> bool:
-    """Whether to use the CPU's matrix units, which only torch's bfloat16 products reach.
-
-    Without AMX, bfloat16 is at most twice as fast as float32. On an oblong matrix, the restarts
-    that bfloat16 needs cost more than that gains.
-    """
+    """Whether to use the CPU's matrix units, which only torch's bfloat16 products reach."""
     return min(rows, cols) >= _AMX_MIN_SIDE and _compat.has_amx()

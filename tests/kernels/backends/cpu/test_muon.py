@@ -1,12 +1,15 @@
+import functools
+
 import pytest
 import torch
 
+from optim_kernels import orthogonalize
 from optim_kernels.backends.cpu.batches import share_out
-from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.newton_schulz.iteration import NewtonSchulz
 from optim_kernels.ops.operands import StepDecision
 from optim_kernels.ops.updates import MatrixJob
 from tests import oracles
+from tests.kernels.devices.checks import real_gradient
 from tests.kernels.shards import PRECISIONS, assert_same_bits, kernels, make_shard, random
 from tests.kernels.updates import muon
 from tests.oracles import relative_error
@@ -14,6 +17,7 @@ from tests.oracles import relative_error
 GRAM = NewtonSchulz.of(5, "default", "gram", torch.float32)
 FAST = NewtonSchulz.of(5, "default", "fast", torch.float32)
 BF16 = NewtonSchulz.of(5, "default", "gram", torch.bfloat16)
+FAST_BF16 = FAST._replace(dtype=torch.bfloat16)
 RULE = muon(0.1, 0.9, True, 0.2)
 HALF = StepDecision(torch.tensor(0.5))
 # Off the vector's width, and past a tile's columns and a block's depth, columns and rows.
@@ -42,7 +46,13 @@ def test_the_fused_step_equals_the_oracle(native, shape, nesterov):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("shape", "ns"),
-    [((19, 45), GRAM), ((1030, 9), GRAM), ((270, 257), FAST), ((40, 75), BF16)],
+    [
+        ((19, 45), GRAM),
+        ((1030, 9), GRAM),
+        ((270, 257), FAST),
+        ((40, 75), BF16),
+        ((257, 270), FAST_BF16),
+    ],
 )
 def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shape, ns, precision):
     fused, owner, replica = (make_shard(shape, 1, precision) for _ in range(3))
@@ -66,6 +76,7 @@ def test_the_three_passes_of_a_distributed_step_equal_the_fused_one(native, shap
         ((259, 300), FAST),
         ((530, 515), FAST),
         ((200, 800), BF16),
+        ((259, 800), FAST_BF16),
     ],
 )
 def test_neither_threads_nor_batching_change_a_bit(native, set_threads, shape, ns):
@@ -145,11 +156,26 @@ def test_matrix_units_get_the_large_matrices_in_bfloat16(native, monkeypatch):
         assert native.ran["symmetric", "portable"] == products
 
 
-def test_without_matrix_units_the_default_is_float32(native, monkeypatch):
+@pytest.mark.parametrize(
+    ("ns", "narrow", "wide"),
+    [
+        (GRAM, [(128, 128), (2048, 2048), (1536, 768)], [(127, 127), (768, 2304)]),
+        (FAST, [(128, 128), (768, 768), (3072, 768)], [(255, 1020), (256, 2048)]),
+        (GRAM._replace(method="direct"), [(128, 4096)], [(16, 4096)]),
+    ],
+)
+def test_without_matrix_units_the_dtype_goes_by_the_shape(native, monkeypatch, ns, narrow, wide):
     monkeypatch.setattr("optim_kernels._compat.has_amx", lambda: False)
-    x = random(1, 256, 256)
-    default = native.orthogonalize(x.clone(), GRAM._replace(dtype=None))
-    assert torch.equal(default, native.orthogonalize(x, GRAM))
+
+    def dtypes(shapes):
+        return {native.ns_dtype(ns._replace(dtype=None), *shape) for shape in shapes}
+
+    assert native.name == "cpu/avx512_bf16" or not native.has_fast_bfloat16
+    native.has_fast_bfloat16 = True
+    assert (dtypes(narrow), dtypes(wide)) == ({torch.bfloat16}, {torch.float32})
+    assert native.ns_dtype(ns, *narrow[0]) == torch.float32
+    native.has_fast_bfloat16 = False
+    assert dtypes(narrow + wide) == {torch.float32}
 
 
 def test_other_dtypes_iterate_on_the_portable_products(native):
@@ -159,10 +185,29 @@ def test_other_dtypes_iterate_on_the_portable_products(native):
     assert native.ran["symmetric", "portable"]
 
 
-def test_so_does_the_fast_method_in_bfloat16(native):
-    x, ns = random(1, 256, 256), FAST._replace(dtype=torch.bfloat16)
-    result = native.orthogonalize(x.clone(), ns)
-    assert torch.equal(result, Backend(x.device).orthogonalize(x, ns))
+@functools.cache
+@torch.enable_grad()
+def fast_cases():
+    """Matrices, the fast method's exact result, and the error of direct steps in bfloat16."""
+    spectra = [oracles.matrix_with_spectrum(name, 259, 300) for name in oracles.SPECTRA]
+    matrices = [*spectra, random(256, 256), random(600, 259), real_gradient(400, 256)]
+    return [
+        (
+            x,
+            orthogonalize(x.double(), backend="fast", dtype=torch.float64),
+            relative_error(
+                oracles.newton_schulz(x, dtype=torch.bfloat16), oracles.newton_schulz(x)
+            ),
+        )
+        for x in matrices
+    ]
+
+
+def test_the_fast_method_in_bfloat16_meets_the_accuracy_contract(native):
+    for x, exact, yardstick in fast_cases():
+        (result,) = native.orthogonalize(x.contiguous().clone()[None], FAST_BF16)
+        assert relative_error(result, exact) <= 1.25 * yardstick
+    assert kernels(native) == {native.name}
 
 
 def test_scratch_does_not_grow_with_the_batch(native):

@@ -1,30 +1,20 @@
-// Direct steps in bfloat16. The panels stay float32; each is rounded when it becomes an operand.
+// Products in bfloat16. The panels stay float32; each is rounded when it becomes an operand.
 #include "iteration.h"
 #include "threads.h"
 
-// Where the terms of a sum lie: down the columns of a right or a transposed operand, and across the
-// rows of a left one.
-typedef enum { DOWN, ACROSS } Axis;
-
 typedef struct {
-    Panels from, to;  // `to` is optional.
+    Panels from, to;
     float scale;
     Axis axis;
 } Rounding;
 
-// Rounds a vector in place. Beyond the matrix there are zeros.
+// Beyond the matrix there are zeros.
 INLINE Words round_vector(const Rounding *r, int64_t row, int64_t col) {
     if (row >= r->from.rows || col >= r->from.cols) return (Words){0};
     float *at = vector_at(r->from, row, col);
-    Floats x = r->scale * load(at, LANES);
-    Words rounded = carried(x, to_nearest_even(x)) & 0xFFFF0000;
-    store(at, (Floats)rounded, LANES);
-    return rounded;
-}
-
-static void round_panel(const void *context, int64_t panel) {
-    const Rounding r = *(const Rounding *)context;
-    for (int64_t row = 0; row < r.from.rows; row++) round_vector(&r, row, panel * LANES);
+    Floats rounded = rounded_to_bfloat16(r->scale * load_floats(at, 0, LANES));
+    if (r->axis == DOWN) store(at, rounded, LANES);
+    return (Words)rounded;
 }
 
 // Terms may be paired in any way that both operands share. LANES apart, none has to change lanes.
@@ -45,8 +35,7 @@ static void copy_panel(const void *context, int64_t panel) {
     }
 }
 
-// Rounds scale·`from` in place, and returns it as an operand in the memory of `idle`.
-static Panels operand(int threads, Panels from, float scale, Axis axis, Panels idle) {
+Panels operand(int threads, Panels from, float scale, Axis axis, Panels idle) {
     int64_t rows = from.rows >> (HAS_PAIRS && axis == DOWN);
     int64_t cols = from.cols >> (HAS_PAIRS && axis == ACROSS);
     Rounding r = {from, borrow(idle, rows, cols), scale, axis};
@@ -54,18 +43,20 @@ static Panels operand(int threads, Panels from, float scale, Axis axis, Panels i
     return r.to;
 }
 
+void gram_bfloat16(int threads, Panels out, Panels x, float scale, Panels idle) {
+    Panels both = operand(threads, x, scale, DOWN, idle);
+    multiply(threads, (Product){both, both, out, .alpha = 1, .transposed = true, .symmetric = true,
+                                .paired = true});
+}
+
+// Direct steps: X ← aX + X(bR + cR²).
 void iterate_bfloat16(int threads, Workspace w, const Step *steps, int64_t count, float scale) {
     for (const Step *step = steps; step < steps + count; step++, scale = 1) {
-        Panels x = operand(threads, w.x, scale, DOWN, w.next);
-        multiply(threads, (Product){x, x, w.r, .alpha = 1, .transposed = true, .symmetric = true,
-                                    .paired = true});
+        gram_bfloat16(threads, w.r, w.x, scale, w.next);
         Panels r = operand(threads, w.r, 1, DOWN, w.q);
         multiply(threads, (Product){r, r, w.r, w.r, step->c, step->b, .transposed = true,
                                     .symmetric = true, .paired = true});
-        Panels z = operand(threads, w.r, 1, DOWN, w.q);
-        x = operand(threads, w.x, 1, ACROSS, w.next);
-        multiply(threads, (Product){x, z, w.x, w.x, 1, step->a, .paired = true});
+        Panels z = operand(threads, w.r, 1, DOWN, w.q), x = operand(threads, w.x, 1, ACROSS, w.next);
+        multiply(threads, (Product){x, z, w.x, w.x, 1, step->a, .paired = true, .rounded = true});
     }
-    // The result has the same bits whether it is applied here or sent to another rank.
-    parallel_for(threads, w.x.cols / LANES, round_panel, &(Rounding){w.x, .scale = 1});
 }

@@ -43,7 +43,18 @@ void gram_steps(int threads, Workspace w, const Step *step, const Step *last);
 // X ← the steps applied to scale·X.
 void iterate(int threads, Workspace *w, const Step *steps, int64_t count, float scale);
 
-// The same in bfloat16, where every step is a direct one.
+// Where the terms of a sum lie: down the columns of a right or a transposed operand, and across the
+// rows of a left one.
+typedef enum { DOWN, ACROSS } Axis;
+
+// scale·`from` in bfloat16, for a `paired` product, in the memory of `idle`. With DOWN, `from`
+// itself is scaled and rounded too.
+Panels operand(int threads, Panels from, float scale, Axis axis, Panels idle);
+
+// X ← scale·X, rounded to bfloat16; out = XᵀX.
+void gram_bfloat16(int threads, Panels out, Panels x, float scale, Panels idle);
+
+// `iterate` in bfloat16, where every step is a direct one.
 void iterate_bfloat16(int threads, Workspace w, const Step *steps, int64_t count, float scale);
 
 // Mirrors `Octic` in coefficients.py.
@@ -65,3 +76,7 @@ typedef struct {
 
 // X ← the fast method applied to scale·X. `thin` is laid out for the short side by `spikes`.
 void iterate_fast(int threads, Workspace *w, Workspace thin, const Fast *fast, float scale);
+
+// The same with X in bfloat16. `extra` is one more square.
+void iterate_fast_bfloat16(int threads, Workspace w, Workspace thin, Panels extra, const Fast *fast,
+                           float scale);

@@ -33,6 +33,15 @@ EXPORT bool supports_avx512(void) {
 
 EXPORT bool supports_avx512_bf16(void) { return supports_avx512() && has_avx512_bf16(); }
 
+// AMD's processors multiply bfloat16 at twice float32's rate. Intel's vector units do not.
+EXPORT bool has_fast_bfloat16(void) {
+#ifdef __AVX512BF16__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 // Huge pages spread a block of a matrix evenly over the level-2 cache. Only a hint.
 EXPORT void prefer_huge_pages(void *start, int64_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -63,6 +63,13 @@ INLINE void accumulate(Sums sums, const float *a, const float *ahead, const floa
     }
 }
 
+static void round_tile(float *tile, int64_t stride, int rows, int vectors) {
+    for (float *panel = tile; panel < tile + vectors * stride; panel += stride) {
+        for (float *at = panel; at < panel + rows * LANES; at += LANES)
+            store(at, rounded_to_bfloat16(load(at, LANES)), LANES);
+    }
+}
+
 // Adds the terms from `first` to `first + depth` to one tile of the result.
 INLINE void multiply_tile(const Product *p, int64_t row, int64_t col, int64_t first, int64_t depth,
                           TileShape tile) {
@@ -93,6 +100,7 @@ INLINE void multiply_tile(const Product *p, int64_t row, int64_t col, int64_t fi
             store(out + j * stride + i * LANES, x, LANES);
         }
     }
+    if (p->rounded && first + depth == p->b.rows) round_tile(out, stride, tile.rows, tile.vectors);
 }
 
 // LANES rows by `vectors` vectors.

@@ -36,7 +36,12 @@ typedef struct {
 static void run_iteration(int threads, const Batch *batch, Workspace *w, float *scratch, float scale) {
     if (batch->fast) {
         Workspace thin = lay_out(scratch + w->floats, w->r.rows, batch->fast->spikes);
-        iterate_fast(threads, w, thin, batch->fast, scale);
+        int64_t used = w->floats + thin.floats;
+        Panels extra = take_panels(scratch, &used, w->r.rows, w->r.cols);
+        if (batch->bfloat16)
+            iterate_fast_bfloat16(threads, *w, thin, extra, batch->fast, scale);
+        else
+            iterate_fast(threads, w, thin, batch->fast, scale);
     } else if (batch->bfloat16) {
         iterate_bfloat16(threads, *w, batch->steps, batch->step_count, scale);
     } else {
@@ -64,8 +69,13 @@ static void orthogonalize_one(int threads, const Batch *batch, int64_t index, fl
     unpack(threads, w.x, matrix);
 }
 
-EXPORT int64_t scratch_floats(int64_t rows, int64_t cols) {
-    return lay_out(NULL, rows, cols).floats;
+// What one worker needs.
+EXPORT int64_t scratch_floats(const Batch *batch) {
+    int64_t floats = lay_out(NULL, batch->rows, batch->cols).floats;
+    int64_t side = min(batch->rows, batch->cols);
+    if (batch->fast) floats += lay_out(NULL, side, batch->fast->spikes).floats;
+    if (batch->fast && batch->bfloat16) take_panels(NULL, &floats, side, side);
+    return floats;
 }
 
 typedef struct {

@@ -61,6 +61,11 @@ typedef struct {
     bool transposed;  // Take the transpose of `a`.
     bool symmetric;   // Compute the lower triangle, and mirror it.
     bool paired;      // `a` and `b` are for `fmadd_pairs`.
+    bool rounded;     // Round the result to bfloat16, as it would be on the way to another rank.
 } Product;
+
+INLINE Floats rounded_to_bfloat16(Floats x) {
+    return (Floats)(carried(x, to_nearest_even(x)) & 0xFFFF0000);
+}
 
 void multiply(int threads, Product product);
