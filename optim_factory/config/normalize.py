@@ -122,6 +122,16 @@ def refuse_idle_keys(normalized: NormalizedConfig) -> None:
     if config.weight_average and (key := getattr(normalized.rule, "average_key", "")) in chosen:
         problem, fix = "weight_average has a decay of its own", "Keep one of them."
         raise ConfigError(problem, fix=fix, key=f"optimizer.{key}", value=getattr(config, key))
+    keeps_average = config.weight_average or getattr(normalized.rule, "average_key", None)
+    for key, group in normalized.groups.items():
+        if group.weight_average and not keeps_average:
+            raise ConfigError(
+                "the optimizer keeps no average of the weights",
+                fix="Set optimizer.weight_average, and give the groups that shall have no "
+                "average `weight_average: false`.",
+                key=f"{key}.weight_average",
+                value=True,
+            )
     if isinstance(config, DMuonConfig):
         refuse_idle_dmuon_keys(config, has_groups=bool(normalized.groups))
 
