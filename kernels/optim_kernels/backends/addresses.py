@@ -75,7 +75,7 @@ def locate(shards: Shards, device: torch.device) -> Addresses:
     if len(reduced) == _FACTORS:
         left.update(_invalid_factors(weights, reduced))
     for index in left:
-        _check(shards[index])
+        check_shard(shards[index])
     noises = _noises(shards.noises) if shards.noises else None
     columns = weights, grads, steps, moments, masters, noises, scales, widths, reduced
     return Addresses(*columns, sorted(left))
@@ -136,17 +136,23 @@ def _noises(noises: Sequence[Noise | None]) -> tuple[array[int], array[int], arr
     return rounds, keys, offsets
 
 
-def _check(shard: ParamShard) -> None:
+def check_shard(shard: ParamShard, owner: str = "a parameter") -> None:
     """Raises for a shard that the portable kernels could not update either."""
     arrays = shard.grad, *shard._replace(scales=()).outputs
     if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
-        raise ValueError(f"A weight, its gradient and its state differ in shape: {shapes}.")
-    check_storage((*shard.outputs, *shard.reduced))
+        raise ValueError(
+            f"The weight, the gradient and the state of {owner} differ in shape: {shapes}. "
+            "Nothing was changed."
+        )
+    check_storage((shard.step, *shard.outputs, *shard.reduced), owner)
 
 
-def check_storage(state: Iterable[Tensor]) -> None:
+def check_storage(state: Iterable[Tensor], owner: str = "a parameter") -> None:
     if any(map(outruns_storage, state)):
-        raise RuntimeError("The storage of the optimizer's state was freed. Restore it first.")
+        raise RuntimeError(
+            f"The state of {owner} is a view of storage that was freed or shrunk, and nothing was "
+            "changed. Keep that storage until step() returns."
+        )
 
 
 def interleaved(fields: Sequence[array[int] | None], left: Sequence[int] = ()) -> array[int]:

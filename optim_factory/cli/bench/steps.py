@@ -16,10 +16,10 @@ from optim_factory.config import MatrixKeys
 from optim_factory.factory import build_optimizer, explain
 from optim_factory.loading import load_for_optimizer
 from optim_factory.optimizer.options import Options
-from optim_factory.optimizer.step.matrix_plan import newton_schulz_of
+from optim_factory.optimizer.step.matrix_auto import newton_schulz_of
 from optim_factory.plan import param_groups
-from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.newton_schulz.iteration import NewtonSchulz, multiply_adds
+from optim_kernels.selection import select
 
 Shape = tuple[int, int, int]  # The count, rows and columns of a batch of matrices.
 
@@ -73,14 +73,16 @@ def step_case(
     contenders = [Contender("optim-factory", ours, "ours")]
     contenders += map(rival, [*baselines_of(config), *extra_baselines])
     if isinstance(config, MatrixKeys):
-        contenders.append(floor(shapes, newton_schulz_of(config), device))
+        contenders.append(
+            floor(shapes, newton_schulz_of(config, select(device).prefers_fast), device)
+        )
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 
 def floor(shapes: Sequence[Shape], ns: NewtonSchulz, device: torch.device) -> Contender:
     """Newton-Schulz's multiply-adds, symmetric products at half price, at `torch.mm`'s rate."""
     largest = max(shapes, key=lambda shape: min(shape[1:]))
-    dtype = Backend(device).ns_dtype(ns, *largest[1:])
+    dtype = select(device).ns_dtype(ns, *largest[1:])
     total = sum(count * multiply_adds(ns, rows, cols, dtype) for count, rows, cols in shapes)
 
     def build() -> Work:
