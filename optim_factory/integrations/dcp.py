@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from optim_factory.errors import CheckpointError
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.params.groups import RECORD
-from optim_factory.plan import canonical_name
+from optim_factory.plan import canonical_name, named_parameters
 
 _STATE, _GROUPS = "optimizer.state.", "optimizer.param_groups."
 
@@ -51,7 +51,7 @@ def _read_stored(
     Unlike a rule, other optimizers keep no state for a parameter that never had a gradient, so
     their own `state_dict` does not tell what to read.
     """
-    params = {canonical_name(name): param for name, param in model.named_parameters()}
+    params = named_parameters(model)
     entries: dict[str, Any] = {key: None for key in stored if key.startswith((_STATE, _GROUPS))}
     for key in entries:
         if isinstance(item := stored[key], TensorStorageMetadata):

@@ -23,7 +23,7 @@ from optim_factory.integrations.adapting import over_framework, replaced, schedu
 from optim_factory.integrations.plain_trainer import load_schedule
 from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
-from optim_factory.plan import canonical_name
+from optim_factory.plan import named_parameters
 from optim_factory.schedules import build_scheduler
 
 try:
@@ -156,8 +156,8 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
 
     def _shard_state(self, states: dict[Any, Any]) -> None:
         """A rule takes its shard of a whole tensor, but another package's optimizer does not."""
-        for name, param in self.model.named_parameters():
-            state = states.get(canonical_name(name), {}) if isinstance(param, DTensor) else {}
+        for name, param in named_parameters(self.model).items():
+            state = states.get(name, {}) if isinstance(param, DTensor) else {}
             for key, whole in state.items():
                 if getattr(whole, "shape", None) == param.shape:
                     state[key] = distribute_tensor(whole, param.device_mesh, param.placements)
@@ -171,7 +171,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         lr_groups = resolve_lr_group_configs(config, keywords)
         groups = build_lr_param_groups(self.model, config, lr_groups) or []
         if [len(group["params"]) for group in groups] == [len(group["params"]) for group in saved]:
-            names = {param: name for name, param in self.model.named_parameters()}
+            names = {param: name for name, param in named_parameters(self.model).items()}
             for each, group in zip(saved, groups, strict=True):
                 each["param_names"] = [names[param] for param in group["params"]]
 

@@ -88,11 +88,15 @@ class Model(nn.Module):
         MODELS.append(cls())
         return MODELS[-1]
 
+    _from_config = from_pretrained
+
     def forward(self, tokens, use_cache):
         hidden = self.embedding(tokens)
         for layer in self.layers:
             hidden = layer(hidden)
-        loss = nn.functional.cross_entropy(self.output_layer(hidden).float(), (tokens * 3 + 1) % 101)
+        loss = nn.functional.cross_entropy(
+            self.output_layer(hidden).float(), (tokens * 3 + 1) % 101
+        )
         return Output(loss)
 
 

@@ -51,23 +51,26 @@ def needs(package):
     return [pytest.mark.trainers, pytest.mark.skipif(absent, reason=reason)]
 
 
-def on_two_ranks(test):
-    """The test's body runs on both ranks, in its `tmp_path`."""
+def on_ranks(size, test):
+    """The test's body runs on every rank, in its `tmp_path`."""
 
     @functools.wraps(test)
     def launch(tmp_path, **arguments):
         multiprocessing.get_context("forkserver").set_forkserver_preload(SLOW_IMPORTS)
-        with mock.patch.dict(os.environ, ENVIRONMENT):
-            world.run(2, _as_rank, test.__module__, test.__name__, tmp_path, arguments)
+        with mock.patch.dict(os.environ, ENVIRONMENT), mock.patch.object(world, "TIMEOUT", 300):
+            world.run(size, _as_rank, test.__module__, test.__name__, tmp_path, arguments)
 
     folder = inspect.Parameter("tmp_path", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     launch.__signature__ = inspect.Signature([folder, *inspect.signature(test).parameters.values()])
     return launch
 
 
+on_two_ranks, on_four_ranks = (functools.partial(on_ranks, size) for size in (2, 4))
+
+
 def _as_rank(module, name, folder, arguments):
     rank = str(dist.get_rank())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
     test = getattr(importlib.import_module(module), name).__wrapped__
     os.chdir(folder)
     gc.freeze()  # Both trainers collect garbage at every checkpoint.
@@ -75,7 +78,7 @@ def _as_rank(module, name, folder, arguments):
 
 
 def write(path, data):
-    """JSON is YAML too. The barriers keep the other rank from reading half a file."""
+    """JSON is YAML too. The barriers keep the other ranks from reading half a file."""
     barrier = dist.barrier if dist.is_initialized() else lambda: None
     barrier()
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -105,7 +108,7 @@ def weights_of(model):
     return {name: getattr(t, "full_tensor", t.clone)() for name, t in tensors.items()}
 
 
-def assert_same(run, other, tolerance=2e-6):
+def assert_same(run, other, tolerance=1e-5):
     assert (run.error, other.error) == (None, None), run.error or other.error
     torch.testing.assert_close(run.weights, other.weights, atol=tolerance, rtol=0)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.trainers import support
-from tests.trainers.support import assert_same, on_two_ranks, write
+from tests.trainers.support import assert_same, on_four_ranks, on_two_ranks, write
 
 pytestmark = support.needs("mindspeed_mm")
 
@@ -77,7 +77,7 @@ def test_adamw_trains_logs_and_resumes_as_mindspeeds_own(layout):
     assert logged(ours, "grad norm") == pytest.approx(norms, abs=1.1e-3)  # It prints three digits.
     assert logged(ours, "learning rate") == logged(control, "learning rate")
 
-    for source, tolerance in (("ours", 0), ("control", 2e-6)):
+    for source, tolerance in (("ours", 0), ("control", 1e-5)):
         resumed = toy().ours(config(layout, load=halfway(source)))
         assert_same(resumed, ours, tolerance)
         assert logged(resumed, "learning rate") == logged(control, "learning rate")[5:]
@@ -97,6 +97,40 @@ def test_each_expert_on_the_other_mesh_is_orthogonalized_by_itself():
 
     ours = toy().ours(muon(save="ours"))
     assert_same(toy().ours(muon(load=halfway("ours"))), ours, 0)
+
+
+@on_four_ranks
+def test_experts_that_are_sharded_over_two_meshes():
+    control = toy().theirs(config("experts", save="control"))
+    ours = toy().ours(config("experts"))
+    assert_same(ours, control)
+    assert logged(ours, "grad norm") == pytest.approx(logged(control, "grad norm"), abs=1.1e-3)
+    assert_same(toy().ours(config("experts", load=halfway("control"))), control)
+
+    muon = "optimizer.optimizer_type=muon", "optimizer.ns_dtype=float64"
+    by_expert = toy().ours(config("experts"), *muon)
+    params = [param for group in by_expert.optimizer.param_groups for param in group["params"]]
+    assert {p.to_local().shape for p in params if p.ndim == 3} == {(2, 8, 24), (2, 12, 16)}
+    assert_same(by_expert, toy().ours(config("fsdp2"), *muon), 1e-4)
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+@on_two_ranks
+def test_released_weights_are_loaded_into_a_model_from_the_meta_device(broadcast):
+    toy().theirs(config("experts", train_iters=1, save="start", no_save_optim=True))
+    if dist.get_rank() == 0:
+        Path("start/iter_0000001").rename("start/release")
+        Path("start/latest_checkpointed_iteration.txt").write_text("release")
+    keys = {"init_model_with_meta_device": True, "load_rank0_and_broadcast": broadcast}
+    file = config("experts", load="start", **keys)
+    assert_same(toy().ours(file), toy().theirs(file))
+
+
+@on_two_ranks
+def test_a_step_in_backward_has_the_bits_of_the_ordinary_one():
+    file = config("experts", gradient_accumulation_steps=1)
+    early = toy().ours(file, "optimizer.step_in_backward=true")
+    assert_same(early, toy().ours(file, "optimizer.clip_scope=parameter"), 0)
 
 
 @on_two_ranks

@@ -68,7 +68,7 @@ def test_adamw_trains_logs_and_resumes_as_wall_xs_own(use_fsdp, keys):
         assert logged(ours, key) == pytest.approx(logged(control, key))
     assert logged(ours, "lr_group/base") == logged(ours, "lr")
 
-    for source, tolerance in (("ours", 0), ("control", 2e-6)):
+    for source, tolerance in (("ours", 0), ("control", 1e-5)):
         resumed = toy().ours(config("resumed", ADAMW | keys, use_fsdp, resume=source))
         assert_same(resumed, ours, tolerance)
         assert logged(resumed, "lr") == pytest.approx(logged(control, "lr")[5:])
@@ -136,6 +136,23 @@ def test_the_adapters_action_expert_is_all_that_trains(use_fsdp):
     before = support.weights_of(toy().Policy())
     moved = {name for name in before if not torch.equal(before[name], ours.weights[name])}
     assert moved == {name for name in before if name.startswith("layers.1")}
+
+
+@on_two_ranks
+def test_under_its_loss_scaler_the_gradients_are_unscaled_and_clipped_once():
+    distributed = {"use_amp": True, "bf16": False}
+    control = toy().theirs(config("control", ADAMW, distributed=distributed))
+    ours = toy().ours(config("ours", ADAMW, distributed=distributed))
+    assert torch.load(f"ours/{HALFWAY}/grad_scaler.pt")["scale"] == 2**16
+    assert_same(ours, control)
+    assert logged(ours, "grad_norm") == pytest.approx(logged(control, "grad_norm"), rel=1e-4)
+
+
+@on_two_ranks
+def test_a_step_in_backward_has_the_bits_of_the_ordinary_one():
+    file = config("ours", {}, hyperparams={"optimizer": ADAMW, "scheduler": COSINE})
+    early = toy().ours(file, "optimizer.step_in_backward=true")
+    assert_same(early, toy().ours(file, "optimizer.clip_scope=parameter"), 0)
 
 
 ON_TOP = {

@@ -25,6 +25,10 @@ MODELS = []
 
 class TorchOnCpu:
     cuda = mock.Mock()
+    amp = SimpleNamespace(
+        GradScaler=lambda _: torch.amp.GradScaler("cpu"),
+        autocast=lambda _, dtype: torch.autocast("cpu", dtype, enabled=False),
+    )
     distributed = SimpleNamespace(
         init_process_group=lambda *_, **__: dist.is_initialized() or dist.init_process_group("gloo")
     )
