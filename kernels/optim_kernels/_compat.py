@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 foreach_add = torch._foreach_add
 foreach_add_ = torch._foreach_add_
@@ -38,3 +41,39 @@ def tensor_offset() -> int | None:
     offsets = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, word)
     words = {ctypes.c_void_p.from_address(id(sample) + at).value: at for at in offsets}
     return words.get(sample._cdata)
+
+
+def compile_for_any_length(
+    function: Callable[..., list[Tensor]], examples: Sequence[Tensor], varies: Sequence[bool]
+) -> Callable[..., Sequence[Tensor]]:
+    """Compiles once, with `torch.compile`'s back end and without Dynamo's guards and recompiles.
+
+    Args:
+        function: Takes contiguous tensors, and may change them in place.
+        examples: They give the dtypes, devices and shapes of its arguments.
+        varies: For each, whether its first dimension has the length that differs between calls.
+    """
+    from torch import _guards, _inductor
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental import symbolic_shapes as shapes
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = FakeTensorMode(shape_env=shapes.ShapeEnv())
+
+    def stand_in(example: Tensor, is_long: bool) -> Tensor:
+        shape, kinds = list(example.shape), [shapes.DimDynamic.STATIC] * example.ndim
+        if is_long:  # The kernel is tuned for this length, whichever tensor came first.
+            shape[0], kinds[0] = (
+                (1 << 18) // math.prod(shape[1:] and widest),
+                shapes.DimDynamic.DUCK,
+            )
+        context = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+        return mode.from_tensor(example.new_empty(shape), symbolic_context=context)
+
+    widest = max(each.shape[1:] for each in examples)
+    with torch.inference_mode(False), torch.no_grad():
+        inputs = list(map(stand_in, examples, varies))
+        with _guards.tracing(_guards.TracingContext(mode)):
+            graph = make_fx(function, tracing_mode="symbolic")(*inputs)
+            options = {"cpp.dynamic_threads": True, "compile_threads": 1, "size_asserts": False}
+            return _inductor.compile(graph, inputs, options)

@@ -26,15 +26,25 @@ def cut(shape: Sequence[int], limit: int, deepest: int, above: Index = ()) -> It
         yield from cut(shape, limit, deepest, index) if inner > limit and dim < deepest else [index]
 
 
-def chunks_of(shard: ParamShard, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
-    """Chunks of at most `limit` elements, each with its index: None for the whole shard."""
+def chunk_indices(shard: ParamShard, limit: int) -> Iterable[Index | None]:
+    """The indices of chunks of at most `limit` elements. None stands for the whole shard."""
     shape, start = shard.weight.shape, shard.row_start
     limit = min(limit, CHUNK_ELEMENTS) if shard.scales else limit
     if shape.numel() <= limit:
-        yield None, shard
-        return
-    for index in cut(shape, limit, len(shape) - 1 if start is None else start):
-        yield index, shard.take(index)
+        return [None]
+    return cut(shape, limit, len(shape) - 1 if start is None else start)
+
+
+def chunks_of(shard: ParamShard, limit: int) -> Iterator[tuple[Index | None, ParamShard]]:
+    """Each of the `chunk_indices`, with its chunk."""
+    for index in chunk_indices(shard, limit):
+        yield index, shard if index is None else shard.take(index)
+
+
+def extent(index: Index, shape: Sequence[int]) -> tuple[int, tuple[int, ...]]:
+    """The row-major position of a chunk's first element, and the chunk's shape."""
+    first = sum(part.start * math.prod(shape[dim + 1 :]) for dim, part in enumerate(index))
+    return first, (*(part.stop - part.start for part in index), *shape[len(index) :])
 
 
 def batches(shards: Iterable[ParamShard], limit: int) -> Iterator[list[ParamShard]]:

@@ -1,27 +1,36 @@
 """The elementwise path: a fused kernel, or else the rule's own `passes` and `direction`.
 
-A large shard is given to the rule in chunks. To the rule, a chunk is just a smaller shard.
+A large shard is given to the rule in chunks. To the rule, a chunk is just a smaller shard. A rule
+that `formulas` can record is also replayed on `packs` of small shards, and may be `compiled`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from optim_factory._compat import local
-from optim_factory.distributed import boxes, regions
-from optim_factory.distributed.rank_group import RankGroup
+from optim_factory.distributed import regions
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import State, reduced_dims
+from optim_factory.optimizer.step import packs
 from optim_factory.optimizer.step.context import StepContext
+from optim_factory.optimizer.step.formulas import STEP, AddUp, Formulas, Operands
 from optim_factory.optimizer.step.group_step import GroupStep
+from optim_factory.optimizer.step.group_work import GroupWork
+from optim_factory.optimizer.step.sums import PartialSum, add_up_over_ranks
+from optim_factory.optimizer.step.tape import Ref
 from optim_factory.rules.base import Axes, ParamView, keep_assignments
-from optim_kernels.ops.chunks import chunks_of
-from optim_kernels.ops.operands import Index, ParamShard
+from optim_kernels.backends.packing import Scratch
+from optim_kernels.ops.chunks import chunk_indices, extent
+from optim_kernels.ops.lists import without
+from optim_kernels.ops.noise import PERIOD, periodic_table
+from optim_kernels.ops.operands import Index, ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View, wide_sum
 
 T = TypeVar("T")
@@ -35,30 +44,35 @@ def run_fused(steps: Sequence[GroupStep], context: StepContext) -> None:
 
 def run_unfused(steps: Sequence[GroupStep], context: StepContext) -> None:
     """Each pass runs over all parameters, so that one all-reduce completes all of its sums."""
-    for step in (step for step in steps if step.indices):
-        step.backend.ran[step.update.name, "portable"] += len(step.indices)
-    params = [param for step in steps for param in _param_steps(step, context)]
+    if not steps:
+        return
+    scratch = Scratch()
+    params = [param for step in steps for param in _param_steps(GroupWork(step, context, scratch))]
     for index in range(max((len(param.passes) for param in params), default=0)):
         sums = [(param, param.run_pass(index)) for param in params if index < len(param.passes)]
         if ranks := context.table.ranks:
-            _add_up_over_ranks([(param.info, each) for param, each in sums], ranks)
+            parts = [(param.info, part) for param, each in sums for part in each.values()]
+            add_up_over_ranks([PartialSum(info, p.dims, p.tensor) for info, p in parts], ranks)
         for param, each in sums:
             param.sums |= each
     for param in params:
-        param.descend(context)
+        param.descend()
 
 
-def _param_steps(step: GroupStep, context: StepContext) -> Iterator[_ParamStep]:
-    """A sharded parameter without a gradient joins the passes too, with no rows.
+def _param_steps(work: GroupWork) -> Iterator[_ParamStep]:
+    """Steps the parameters that suit a pack or a sweep, and yields the others.
 
-    So ranks that disagree on which gradients exist do not hang, and can report it.
+    A sharded parameter without a gradient joins the passes too, with no rows. So ranks that
+    disagree on which gradients exist do not hang, and can report it.
     """
-    table, shards = context.table, dict(zip(step.indices, step.shards, strict=True))
-    for index in table.by_group[step.index, step.device] if table.ranks else shards:
+    step, context, table = work.step, work.context, work.context.table
+    places = {step.indices[place]: place for place in packs.run(work)}
+    absent = without(step.members, step.indices) if table.ranks and step.rule.passes() else ()
+    for index in sorted([*places, *absent]):
         info = table.params[index]
         state, is_sharded = context.state[info.param], info.layout and info.layout.cut_dims
-        if index in shards or (is_sharded and "step" in state and step.rule.passes()):
-            yield _ParamStep(step, info, state, shards.get(index))
+        if index in places or (is_sharded and "step" in state):
+            yield _ParamStep(work, info, state, places.get(index))
 
 
 class _Reduced(NamedTuple):
@@ -79,45 +93,101 @@ class _Reduced(NamedTuple):
 
 
 class _ParamStep:
-    """Calls a rule on each chunk of one parameter. `shard` is None if it has no gradient."""
+    """Applies a rule to each chunk of one parameter.
 
-    def __init__(
-        self, step: GroupStep, info: ParamInfo, state: State, shard: ParamShard | None
-    ) -> None:
-        self.info, self._step, self._shard = info, step, shard
-        self.passes = step.rule.passes()
+    `place` is its position in the group's shards, and None if it has no gradient.
+    """
+
+    def __init__(self, work: GroupWork, info: ParamInfo, state: State, place: int | None) -> None:
+        self.info, self._work, self._step, self._place = info, work, work.step, place
+        self.passes = work.step.rule.passes()
         self.sums: dict[str, _Reduced] = {}
         self._dtype = torch.promote_types(info.param.dtype.to_real(), torch.float32)
-        self._moment_names, reduced = step.state_names(info.shape)
+        self._moment_names, reduced = work.step.state_names(info.shape)
         self._reduced = {
             name: _Reduced(local(state[name]), reduced_dims(axes, len(info.shape)))
             for name, axes in reduced.items()
         }
-        if shard is not None:
-            self._chunks = list(chunks_of(shard, step.backend.chunk_elements))
-        else:
+        self._formulas: Formulas | None = None
+        self._chunks: list[Index | None] = [None]
+        self._is_buffered = False
+        if place is None:
             nothing, count = local(info.param)[:0], torch.ones_like(state["step"])
             moments = tuple(local(state[name])[:0] for name in self._moment_names)
-            self._chunks = [((slice(0, 0),), ParamShard(nothing, nothing, count, moments))]
+            self._shard, self._chunks = (
+                ParamShard(nothing, nothing, count, moments),
+                [(slice(0, 0),)],
+            )
+            return
+        self._shard = shard = work.step.shards[place]
+        if work.compiler and shard.weight.numel() and shard.is_plain:
+            self._formulas = work.formulas(info.shape, shard)
+        is_converted = any(each.dtype != self._dtype for each in (shard.grad, *shard.outputs))
+        self._is_buffered = is_converted and work.buffers.takes([place])
+        self._chunks = list(chunk_indices(shard, work.step.backend.chunk_elements))
 
     def run_pass(self, number: int) -> dict[str, _Reduced]:
         """Returns this rank's share of the sums that the pass asks for."""
         sums: dict[str, _Reduced] = {}
-        for index, chunk in self._chunks:
-            view = Fp32View(chunk, self._step.decision)
-            add_up = functools.partial(self._add_up, sums, index, view.shape)
-            self._call(self.passes[number], index, view, add_up)
-            view.store_moments()
+        for index in self._chunks:
+            with self._chunk(index, writes_weight=False) as (chunk, decision):
+                add_up = functools.partial(self._add_up, sums, index, chunk.weight.shape)
+                if not self._run_compiled(number, chunk, decision, add_up):
+                    view = Fp32View(chunk, decision)
+                    self._call(self.passes[number], index, view, add_up)
+                    view.store_moments()
         return sums
 
-    def descend(self, context: StepContext) -> None:
-        step = self._step
-        for index, chunk in self._chunks if self._shard is not None else ():
-            with context.measuring([chunk]):
-                view = Fp32View(chunk, step.decision)
-                with step.update.averaging([view]):
-                    step.update.descend(view, self._call(step.rule.direction, index, view, None))
-                view.store()
+    def descend(self) -> None:
+        if self._place is None:
+            return
+        step, kernel = self._step, "compiled"
+        for index in self._chunks:
+            measuring = self._work.context.measuring(map(self._stored, [index]))
+            with measuring, self._chunk(index, writes_weight=True) as (chunk, decision):
+                if not self._run_compiled(len(self.passes), chunk, decision, None):
+                    view, kernel = Fp32View(chunk, decision), "portable"
+                    with step.update.averaging([view]):
+                        step.update.descend(
+                            view, self._call(step.rule.direction, index, view, None)
+                        )
+                    view.store()
+        step.backend.ran[step.update.name, kernel] += 1
+
+    def _stored(self, index: Index | None) -> ParamShard:
+        return self._shard if index is None or self._place is None else self._shard.take(index)
+
+    @contextmanager
+    def _chunk(
+        self, index: Index | None, writes_weight: bool
+    ) -> Iterator[tuple[ParamShard, StepDecision]]:
+        """A chunk as it is stored, or else a float32 copy that is clipped and is then stored."""
+        if self._place is None or not self._is_buffered:
+            yield self._stored(index), self._step.decision
+            return
+        begin, shape = extent(index or (), self._shard.weight.shape)
+        with self._work.buffers.widened([self._place], shape, begin, writes_weight, True) as chunk:
+            yield chunk, StepDecision()
+
+    def _run_compiled(
+        self, number: int, chunk: ParamShard, decision: StepDecision, add_up: AddUp | None
+    ) -> bool:
+        """Whether a compiled kernel has applied this stage of the rule to the chunk."""
+        if not (self._work.compiler and self._formulas):
+            return False
+        others = {Ref("sum", name): each.tensor.to(self._dtype) for name, each in self.sums.items()}
+        if not self._work.knows_steps:
+            others[STEP] = chunk.step.to(self._dtype)
+        operands = Operands(chunk, decision, others)
+        if chunk.noise:
+            first, streams = chunk.noise.offset % PERIOD, 1 + len(chunk.moments)
+            table = periodic_table(self._step.device, self._step.backend.chunk_elements)
+            bits = [table[first : first + chunk.weight.numel()]] * streams
+            words = self._work.noise_words[self._place, :streams].clone()
+            operands = operands._replace(bits=bits, words=words)
+        if kernel := self._work.compiler.bind(self._formulas, number, operands, add_up):
+            kernel()
+        return kernel is not None
 
     def _call(
         self, formula: Callable[[ParamView], T], index: Index | None, view: Fp32View, add_up: Any
@@ -131,7 +201,7 @@ class _ParamStep:
         keep_assignments(p)
         # State that chunks share must advance once, so only the last chunk's copy is stored.
         for name, each in self._reduced.items():
-            if self._shard is not None and each.ends_with(index, self._shard.weight.shape):
+            if self._place is not None and each.ends_with(index, self._shard.weight.shape):
                 self._step.decision.write(each.part(index), state[name])
         return result
 
@@ -152,22 +222,3 @@ class _ParamStep:
             held = regions.extents(regions.collapsed(self.info.region, dims))
             sums[name] = _Reduced(part.new_zeros(() if axes is None else held), dims)
         sums[name].part(index).add_(part)
-
-
-def _add_up_over_ranks(
-    sums: Sequence[tuple[ParamInfo, Mapping[str, _Reduced]]], ranks: RankGroup
-) -> None:
-    """One all-reduce completes the sums that span shards. Only the first replica contributes."""
-    wholes, parts = [], []
-    for info, named in sums:
-        for part, dims in named.values():
-            if info.layout and info.layout.cuts_any(dims):
-                box = boxes.collapsed(boxes.whole(info.stored_shape), dims)
-                held = regions.collapsed(info.region, dims)
-                wholes.append(whole := part.new_zeros(boxes.extents(box)))
-                if info.is_first_replica(ranks.rank):
-                    regions.put(whole, held, part.view(regions.extents(held)))
-                parts.append((part, held))
-    if wholes:
-        for total, (part, held) in zip(ranks.totals(wholes), parts, strict=True):
-            part.copy_(regions.take(total, held).view(part.shape))

@@ -16,7 +16,7 @@ from optim_factory.errors import logger
 from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.store import StateStore
-from optim_factory.optimizer.step import elementwise, matrix, two_pass
+from optim_factory.optimizer.step import compiled, elementwise, matrix, two_pass
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep, group_steps
 from optim_factory.optimizer.step.matrix_auto import agree_on_hardware, newton_schulz_of
@@ -135,6 +135,8 @@ class Updater:
         except KeyError:  # The user has cleared some state, or switched momentum on.
             self._state.lay_out(groups)
             steps = group_steps(table, groups, rules, grads, self._state, self._run)
+        if self._run.options.compile:
+            compiled.check(steps)
         plans = {
             device: self._planner(table, rules, device).plan(own)
             for device in table.devices

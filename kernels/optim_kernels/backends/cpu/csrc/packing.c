@@ -1,0 +1,147 @@
+// Moves tensors into one flat buffer and back, for a rule that has no kernel here. See packing.py.
+#include "quantized.h"
+#include "threads.h"
+
+enum { PERIOD = 4093, PIECE = 1 << 11, AHEAD = 1 << 11, LEAD = 4 };
+
+// Copies bytes. torch would take a microsecond for each tensor.
+EXPORT void copy_packed(int64_t count, char *const *tensors, const int64_t *sizes,
+                        int64_t item_bytes, char *flat, bool unpacks) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t bytes = sizes[i] * item_bytes;
+        if (i + LEAD < count) __builtin_prefetch(tensors[i + LEAD]);
+        memcpy(unpacks ? tensors[i] : flat, unpacks ? flat : tensors[i], bytes);
+        flat += bytes;
+    }
+}
+
+// A row of the table that packing.py builds.
+typedef struct {
+    int64_t size;
+    const int64_t *step;
+    int64_t stochastic, noise_key, noise_offset, width;
+    void *master;
+    struct {
+        Array array;
+        uint16_t *scales;
+    } streams[];  // The gradient, the weight, then any number of moments.
+} Row;
+
+enum { GRAD, WEIGHT };
+
+// `Window` in packing.py: the elements from `begin` to `end` of each of some rows.
+typedef struct {
+    const char *table;
+    int64_t streams;
+    const float *noise;  // The bits of `periodic_table` in ops/noise.py.
+    double grad_scale;
+    float *flat;  // One run of `stride` floats for each stream.
+    int64_t stride;
+    const int64_t *members, *starts;
+    int64_t count, begin, end;
+} Window;
+
+// One stream of one row. `floats` is indexed like the row's elements.
+typedef struct {
+    const Window *window;
+    const Row *row;
+    int stream;
+    float *floats;
+} Transfer;
+
+// The formats are constants at each call, which gives each a loop of its own.
+INLINE void widen_loop(const Transfer *t, Array array, void *master, int64_t begin, int64_t end) {
+    float *const floats = t->floats, scale = t->stream == GRAD ? t->window->grad_scale : 1;
+    const Array stored = t->row->streams[t->stream].array;
+    const int bytes = stored.format == FLOAT32 ? 4 : stored.format == INT8 ? 1 : 2;
+    Cursor c = {.shard = {.weight = array, .master = master}, .at = begin, .count = LANES};
+    for (; c.at + LANES <= end; c.at += LANES) {
+        prefetch(stored.data, (c.at + AHEAD) * bytes);
+        store(floats + c.at, read_weight(&c) * scale, LANES);
+    }
+    if ((c.count = end - c.at) > 0) store(floats + c.at, read_weight(&c) * scale, c.count);
+}
+
+INLINE void narrow_loop(const Transfer *t, Array array, void *master, int64_t begin, int64_t end) {
+    const float *const floats = t->floats;
+    Cursor c = {.shard = {.weight = array, .master = master}, .at = begin, .count = LANES};
+    for (; c.at + LANES <= end; c.at += LANES) write_weight(&c, load(floats + c.at, LANES));
+    if ((c.count = end - c.at) > 0) write_weight(&c, load(floats + c.at, c.count));
+}
+
+INLINE void round_vector(void *to, int64_t at, const float *x, const float *noise, Words word, int count) {
+    Words bits = (Words)load(noise, count) ^ word;
+    store_shorts(to, at, to_bfloat16(load(x + at, count), bits), count);
+}
+
+// It rounds with the portable kernels' noise, so that a result does not depend on the path.
+static void round_stochastically(const Transfer *t, void *to, int64_t at, int64_t end) {
+    const Row *row = t->row;
+    const float *floats = t->floats, *noise = t->window->noise + (row->noise_offset + at) % PERIOD;
+    Words word = mix((Words){0} + (uint32_t)(4 * *row->step + t->stream - WEIGHT));
+    word = mix(word + (uint32_t)row->noise_key) & 0xFFFF;
+    for (; at + LANES <= end; at += LANES, noise += LANES) round_vector(to, at, floats, noise, word, LANES);
+    if (at < end) round_vector(to, at, floats, noise, word, end - at);
+}
+
+// Both ranges take their array as the shard's first moment, where `step_range` has decoded it.
+static void widen_range(const ParamShard *shard, const void *t, int64_t begin, int64_t end) {
+    const Array array = shard->moments[0];
+    if (array.format == FLOAT32)
+        widen_loop(t, (Array){array.data, FLOAT32}, NULL, begin, end);
+    else if (array.format == BFLOAT16 && !shard->master)
+        widen_loop(t, (Array){array.data, BFLOAT16}, NULL, begin, end);
+    else
+        widen_loop(t, array, shard->master, begin, end);
+}
+
+static void narrow_range(const ParamShard *shard, const void *t, int64_t begin, int64_t end) {
+    const Array array = shard->moments[0];
+    if (array.format == FLOAT32)
+        narrow_loop(t, (Array){array.data, FLOAT32}, NULL, begin, end);
+    else if (array.format == BFLOAT16 && ((const Transfer *)t)->row->stochastic)
+        round_stochastically(t, array.data, begin, end);
+    else
+        narrow_loop(t, array, shard->master, begin, end);
+}
+
+typedef struct {
+    const Window *window;
+    int64_t pieces;  // Of each row.
+    int first, last;
+    bool narrows;
+} Job;
+
+static void transfer_piece(const void *context, int64_t index) {
+    const Job *job = context;
+    const Window *w = job->window;
+    const int64_t member = index / job->pieces, row_bytes = sizeof(Row) + w->streams * sizeof *((Row *)0)->streams;
+    const Row *row = (const Row *)(w->table + w->members[member] * row_bytes);
+    const int64_t begin = w->begin + index % job->pieces * PIECE;
+    const int64_t end = min(begin + PIECE, min(w->end, row->size));
+    for (int stream = job->first; begin < end && stream < job->last; stream++) {
+        uint16_t *scales = row->streams[stream].scales;
+        ParamShard shard = {
+            .step = row->step,
+            .master = stream == WEIGHT ? row->master : NULL,
+            .weight = row->streams[WEIGHT].array,
+            .grad = row->streams[GRAD].array,
+            .moments = {row->streams[stream].array},
+            .width = scales ? row->width : 0,
+            .scales = {scales},
+        };
+        uintptr_t floats = (uintptr_t)(w->flat + stream * w->stride + w->starts[member]);
+        Transfer transfer = {w, row, stream, (float *)(floats - 4 * w->begin)};
+        if (job->narrows)
+            step_range(&shard, narrow_range, &transfer, begin, end);
+        else
+            read_range(&shard, widen_range, &transfer, begin, end);
+    }
+}
+
+// Converts the streams from `first` to `last` to float32, or back to how they are stored.
+EXPORT void transfer_window(int threads, const Window *window, int first, int last, bool narrows) {
+    Job job = {window, divide_up(window->end - window->begin, PIECE), first, last, narrows};
+    threads = window->starts[window->count] < 1 << 14 ? 1 : threads;
+    parallel_for(threads, window->count * job.pieces, transfer_piece, &job);
+}

@@ -1,0 +1,199 @@
+"""A rule's passes and its update as recordings, which can be replayed on a pack or compiled."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optim_factory.optimizer.step.group_step import GroupStep, Shape, StateNames
+from optim_factory.optimizer.step.tape import Recording, Ref, Tape, replay
+from optim_factory.rules.base import Axes, ParamView, keep_assignments
+from optim_kernels.ops.operands import ParamShard, StepDecision
+from optim_kernels.ops.precision import Fp32View, round_stochastically_
+
+GRAD, WEIGHT, STEP = Ref("grad"), Ref("weight"), Ref("step")
+
+AddUp = Callable[[str, Tensor, Axes | None], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Formulas:
+    """What a step does to one parameter."""
+
+    stages: list[Recording]
+    """Each pass, and last `direction` together with weight decay and the weight average."""
+    along_axes: frozenset[Ref]
+    """The inputs that have a value for each row, column or matrix."""
+
+    @property
+    def needs_shape(self) -> bool:
+        """Whether it matters where one parameter, or one row, ends and the next begins."""
+        return len(self.stages) > 1 or bool(self.along_axes)
+
+
+class Recorder:
+    """Records one group's rule, at one step. Parameters share a recording wherever they can."""
+
+    def __init__(self, step: GroupStep, compiles: bool) -> None:
+        self._step, self._compiles = step, compiles
+        self._known: dict[object, Formulas | Exception] = {}
+
+    def formulas(self, shape: Shape, shard: ParamShard, count: int | None) -> Formulas | Exception:
+        """The formulas for a parameter, or the reason why its rule has to be called directly.
+
+        Args:
+            shape: The whole parameter's shape.
+            shard: This rank's part of it.
+            count: Its number of updates, or None where only the device knows that.
+        """
+        names, weight = self._step.state_names(shape), shard.weight
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        any_shape = count, dtype, names.moments, *names.reduced.items()
+        this_shape = any_shape, shape, weight.ndim
+        if found := self._known.get(any_shape) or self._known.get(this_shape):
+            return found
+        like = torch.ones((1,) * weight.ndim, dtype=dtype, device=weight.device)
+        trial = _Trial(self._step, self._compiles, shape, names, like, count)
+        try:
+            found = trial.record()
+        except Exception as error:  # A fault of the rule itself is raised again by the direct call.
+            found = error.with_traceback(None)
+        self._known[this_shape if trial.reads_shape else any_shape] = found
+        return found
+
+
+class _WatchedView(ParamView):
+    """Notes whether a rule reads the parameter's shape."""
+
+    __slots__ = ("reads_shape",)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "shape":
+            self.reads_shape = True
+        return super().__getattribute__(name)
+
+
+class _Trial:
+    """Runs a rule on stand-ins that have one element."""
+
+    def __init__(
+        self,
+        step: GroupStep,
+        compiles: bool,
+        shape: Shape,
+        names: StateNames,
+        like: Tensor,
+        count: int | None,
+    ) -> None:
+        self._step, self._compiles, self._shape, self._names = step, compiles, shape, names
+        self._like, self._count = like, count
+        self._sums: dict[str, Axes | None] = {}
+        self.reads_shape = False
+
+    def record(self) -> Formulas:
+        stages = [self._record(function) for function in (*self._step.rule.passes(), None)]
+        along_axes = [Ref("sum", name) for name, axes in self._sums.items() if axes is not None]
+        along_axes += [Ref("reduced", name) for name in self._names.reduced]
+        return Formulas(stages, frozenset(along_axes))
+
+    def _record(self, a_pass: Callable[[ParamView], None] | None) -> Recording:
+        like, count, update = self._like, self._count, self._step.update
+        moments = {name: like.clone() for name in self._names.moments}
+        reduced = {name: like.clone() for name in self._names.reduced}
+        sums = {k: like.new_ones(() if v is None else like.shape) for k, v in self._sums.items()}
+        shard = ParamShard(like.clone(), like.clone(), like.new_ones(()), tuple(moments.values()))
+        inputs = {GRAD: shard.grad, WEIGHT: shard.weight, STEP: shard.step}
+        inputs |= {Ref("moment", place): each for place, each in enumerate(shard.moments)}
+        inputs |= {Ref("reduced", name): each for name, each in reduced.items()}
+        inputs |= {Ref("sum", name): each for name, each in sums.items()}
+        tape = Tape(inputs)
+
+        def add_up(name: str, terms: Tensor, axes: Axes | None) -> None:
+            self._sums[name] = axes
+            tape.emit(name, terms, axes)
+
+        step = (
+            shard.step if count is None else float(max(count, 1))
+        )  # A skipped step may be the first.
+        view = own = _loaded(shard, step)
+        if self._compiles and not a_pass:
+            # These keep a weight decay of zero, and the start of the average, in the same program.
+            update = update._replace(weight_decay=update.weight_decay or sys.float_info.min)
+            own = _loaded(shard, shard.step if count is None else like.new_full((), count))
+        p = _WatchedView(view, moments | reduced, self._shape, update.lr, sums, a_pass and add_up)
+        p.reads_shape = False
+        try:
+            with tape:
+                if a_pass:
+                    a_pass(p)
+                    keep_assignments(p)
+                else:
+                    with update.averaging([own]):
+                        direction = self._step.rule.direction(p)
+                        keep_assignments(p)
+                        update.descend(own, direction)
+        finally:
+            self.reads_shape |= p.reads_shape or tape.reads_ndim
+        return tape.finish()
+
+
+def _loaded(shard: ParamShard, step: float | Tensor) -> Fp32View:
+    """A view whose lazy conversions are done, so that no tape records them."""
+    view = Fp32View(shard, StepDecision())
+    view.step, _ = step, (view.grad, view.weight, view.moments)
+    return view
+
+
+class Operands(NamedTuple):
+    """The tensors that a formula is applied to. All broadcast to the shard's shape."""
+
+    shard: ParamShard
+    decision: StepDecision
+    others: Mapping[Ref, Tensor]
+    """The step count on an accelerator, the sums, and the state along axes."""
+    bits: Sequence[Tensor] = ()
+    """The noise of stochastic rounding for the weight and for each moment, if it is used."""
+    words: Tensor | None = None
+    """For each of `bits`, a word that is still to be XORed into it."""
+
+
+def writes_moments(recording: Recording, is_quantized: bool) -> bool:
+    """Quantized moments are always stored, as after a direct call: that may change them."""
+    return is_quantized or any(ref.kind == "moment" for ref in recording.program.writes)
+
+
+def apply(recording: Recording, operands: Operands, add_up: AddUp | None) -> None:
+    """Converts to float32 and clips, replays the recording, then rounds and stores what changed."""
+    shard, decision, others, bits, words = operands
+    if words is not None:
+        bits = [each ^ (word & 0xFFFF) for each, word in zip(bits, words, strict=True)]
+    reads, writes = recording.program.reads, recording.program.writes
+    state = Fp32View(shard._replace(noise=None), decision)
+    weight = Fp32View(shard._replace(noise=None, moments=(), scales=()), decision)
+
+    def read(ref: Ref) -> Tensor:
+        if ref.kind == "moment":
+            return state.moments[int(ref.key)]
+        if ref in (GRAD, WEIGHT):
+            return weight.grad if ref == GRAD else weight.weight
+        return others[ref].clone() if ref in writes else others[ref]
+
+    inputs = {ref: read(ref) for ref in reads}
+    replay(recording, inputs, add_up)
+    if writes_moments(recording, bool(shard.scales)):
+        for stored, value, noise in zip(shard.moments, state.moments, bits[1:], strict=False):
+            if stored.dtype == torch.bfloat16:
+                round_stochastically_(value, noise)
+        state.store_moments()
+    if WEIGHT in writes:
+        if bits and shard.weight.dtype == torch.bfloat16:
+            round_stochastically_(weight.weight, bits[0])
+        weight.store()
+    for ref in writes:
+        if ref.kind == "reduced":
+            decision.write(others[ref], inputs[ref])

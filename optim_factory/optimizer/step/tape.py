@@ -1,0 +1,210 @@
+"""Records the elementwise torch calls that a function makes, to replay them on other tensors.
+
+The function runs as ordinary Python, so it may branch on numbers and call `math`. The numbers that
+reach torch are kept apart from the calls. Two recordings that differ only in a learning rate, a
+beta or a step count therefore have equal programs, and one compiled kernel serves both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SCALED = {"add": "alpha", "sub": "alpha", "subtract": "alpha", "addcmul": "value"}
+_SCALED |= {"addcdiv": "value"}
+"""For each of these operators, the argument that multiplies its second operand."""
+
+_TAKE_NUMBERS = frozenset(
+    """add sub subtract rsub mul multiply div divide rdiv truediv true_divide addcmul addcdiv lerp
+    clamp clamp_min clamp_max clip pow rpow where masked_fill fill copysign fmod remainder xlogy
+    eq ne lt le gt ge""".split()  # noqa: SIM905
+)
+"""The operators that accept a scalar tensor in the place of a number."""
+
+_ELEMENTWISE = _TAKE_NUMBERS | frozenset(
+    """abs absolute neg negative sign sgn signbit sqrt rsqrt square reciprocal exp exp2 expm1 log
+    log2 log10 log1p sin cos tan asin acos atan atan2 arctan arctan2 sinh cosh tanh asinh atanh
+    sigmoid erf erfc erfinv relu softplus hypot floor ceil round trunc frac heaviside maximum
+    minimum fmax fmin logaddexp nan_to_num isnan isinf isfinite logical_and logical_or logical_xor
+    logical_not bitwise_and bitwise_or bitwise_xor bitwise_not and or xor iand ior invert zero copy
+    clone contiguous to type_as float double half bfloat16 bool int long zeros_like ones_like
+    full_like empty_like""".split()  # noqa: SIM905
+)
+
+_NEED_NO_ELEMENTS = frozenset(
+    """dtype device ndim dim is_cpu is_cuda is_floating_point is_complex is_sparse
+    new_tensor new_full new_zeros new_ones""".split()  # noqa: SIM905
+)
+
+_CHEAP_POWERS = (2, 3, 0.5, -0.5, -1, -2)
+"""These exponents stay in the program, where a compiler turns them into products and roots."""
+
+
+class NotElementwise(Exception):
+    """The function did something that a replay on other tensors would not reproduce."""
+
+
+class Ref(NamedTuple):
+    """A value in a program: an input, a "number", an outside "scalar" tensor, or a "result"."""
+
+    kind: str
+    key: int | str = 0
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any] | None
+    """None for a call of `Tape.emit`."""
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+
+class Program(NamedTuple):
+    calls: tuple[Call, ...]
+    reads: tuple[Ref, ...]
+    """The inputs that it uses."""
+    writes: frozenset[Ref]
+    """The inputs that it may change."""
+
+
+class Recording(NamedTuple):
+    program: Program
+    numbers: list[float]
+    scalars: list[Tensor]
+
+
+class Tape(TorchFunctionMode):
+    """Records what is done to `inputs`, which are stand-ins whose values and sizes do not count."""
+
+    def __init__(self, inputs: Mapping[Ref, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.reads_ndim = False
+        self._refs = {id(tensor): ref for ref, tensor in inputs.items()}
+        self._inputs, self._alive = inputs, list[Tensor]()  # No id may be used twice.
+        self._calls: list[Call] = []
+        self._reads: dict[Ref, None] = {}
+        self._writes: set[Ref] = set()
+        self._numbers: list[float] = []
+        self._scalars: list[Tensor] = []
+        self._refusal: NotElementwise | None = None
+
+    def finish(self) -> Recording:
+        if self._refusal:  # The function has caught it.
+            raise self._refusal
+        program = Program(tuple(self._calls), tuple(self._reads), frozenset(self._writes))
+        return Recording(program, self._numbers, self._scalars)
+
+    def emit(self, *args: Any) -> None:
+        """Has a replay call its own `emit` at this point."""
+        self._calls.append(Call(None, tuple(self._operand(arg, False) for arg in args), ()))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, _name(func)
+        operands = [*args, *kwargs.values()]
+        self.reads_ndim |= name in ("ndim", "dim")
+        if not self._follows(operands[1:] if name in _NEED_NO_ELEMENTS else operands):
+            return func(*args, **kwargs)
+        if name in ("detach", "data"):
+            return args[0]
+        is_binary = name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor)
+        if name not in _ELEMENTWISE and not is_binary:
+            raise self._refuse(f"it uses `{name}`, which is not elementwise arithmetic")
+        result = func(*args, **kwargs)
+        is_in_place = any(result is operand for operand in operands)
+        if not isinstance(result, Tensor):
+            raise self._refuse(f"it reads a tensor's values in Python, with `{name}`")
+        if is_in_place and id(result) not in self._refs:
+            raise self._refuse(f"its `{name}` writes to a tensor that does not come from `p`")
+
+        is_power = name == "pow" and type(operands[1]) in (int, float)
+        lifts = name in _TAKE_NUMBERS and not (is_power and operands[1] in _CHEAP_POWERS)
+        lifts = lifts and (result.is_floating_point() or result.dtype == torch.bool)
+        recorded = tuple((key, self._operand(value, lifts)) for key, value in kwargs.items())
+        self._calls.append(Call(func, tuple(self._operand(arg, lifts) for arg in args), recorded))
+        if not is_in_place:
+            self._refs[id(result)] = Ref("result", len(self._calls) - 1)
+            self._alive.append(result)
+        elif self._refs[id(result)] in self._inputs and (
+            func.__name__[-1] == "_" or "out" in kwargs
+        ):
+            self._writes.add(self._refs[id(result)])
+        return result
+
+    def _follows(self, values: Iterable[Any]) -> bool:
+        """Whether any of these depends on an input."""
+        return any(
+            self._follows(value) if isinstance(value, list | tuple) else id(value) in self._refs
+            for value in values
+        )
+
+    def _operand(self, value: Any, lifts: bool) -> Any:
+        if ref := self._refs.get(id(value)):
+            if ref in self._inputs:
+                self._reads[ref] = None
+            return ref
+        if isinstance(value, Tensor):
+            if value.ndim:
+                raise self._refuse("it uses a tensor that is neither a scalar nor a part of `p`")
+            self._scalars.append(value.clone())
+            return Ref("scalar", len(self._scalars) - 1)
+        if lifts and isinstance(value, int | float) and not isinstance(value, bool):
+            self._numbers.append(value)
+            return Ref("number", len(self._numbers) - 1)
+        return value
+
+    def _refuse(self, reason: str) -> NotElementwise:
+        self._refusal = NotElementwise(reason)
+        return self._refusal
+
+
+def replay(
+    recording: Recording, inputs: Mapping[Ref, Tensor], emit: Callable[..., None] | None
+) -> None:
+    """Repeats the calls on `inputs`. The recording's numbers may be replaced by scalar tensors."""
+    results: dict[int, Tensor] = {}
+    sources: dict[str, Any] = {"number": recording.numbers, "scalar": recording.scalars}
+    sources["result"] = results
+    has_tensors = any(isinstance(number, Tensor) for number in recording.numbers[:1])
+
+    def value(operand: Any) -> Any:
+        if not isinstance(operand, Ref):
+            return operand
+        return sources[operand.kind][operand.key] if operand.kind in sources else inputs[operand]
+
+    for place, (function, args, named) in enumerate(recording.program.calls):
+        values, kwargs = list(map(value, args)), {key: value(each) for key, each in named}
+        if function is None:
+            assert emit
+            emit(*values)
+        elif has_tensors:
+            results[place] = _call(function, values, kwargs)
+        else:
+            results[place] = function(*values, **kwargs)
+
+
+def _call(function: Callable[..., Tensor], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Calls an operator, with tensors even where torch would take only a number."""
+    name = _name(function)
+    if name in _SCALED and isinstance(kwargs.get(_SCALED[name]), Tensor):
+        factor = kwargs.pop(_SCALED[name])
+        if len(args) > 1:
+            args[1] = factor * args[1]
+        else:
+            key = "other" if "other" in kwargs else "tensor1"
+            kwargs[key] = factor * kwargs[key]
+    elif name == "rpow" and isinstance(args[1], Tensor):
+        return torch.pow(args[1], args[0])
+    return function(*args, **kwargs)
+
+
+def _name(function: Any) -> str:
+    """The same for a function, a method, its in-place form and its Python operator."""
+    is_property = function.__name__ == "__get__"
+    return str(
+        getattr(function.__self__, "__name__", "") if is_property else function.__name__
+    ).strip("_")
