@@ -75,7 +75,8 @@ def main(argv=None):
     trainer.train()
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
-    print(f"Kernels: {trainer.optimizer.optimizer.kernels}")
+    if kernels := getattr(trainer.optimizer.optimizer, "kernels", None):  # Only a rule has them.
+        print(f"Kernels: {kernels}")
     print(f"Held-out loss: {before:.3f} -> {after:.3f}. Saved the model in {args.out}")
 
 

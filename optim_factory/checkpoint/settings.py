@@ -110,6 +110,7 @@ class ResumedSettings:
             Difference(key, f"{key} of {label}: {how}", key in taken)
             for key, how in changed_settings(saved, now).items()
             if not _is_scheduled(key, saved[key], now[key], moving)
+            and (key in taken or (key, now[key]) != ("ns_backend", "auto"))  # It follows the run.
         )
         return ResumedGroup(settings, configured | {key: now[key] for key in taken & now.keys()})
 

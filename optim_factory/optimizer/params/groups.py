@@ -41,6 +41,7 @@ class GroupRules:
         self.fallback = _fallback(rule, config)
         self.keys = list(group_keys(type(config), rule))
         """The keys of the config that are also keys of every parameter group."""
+        self._numeric = [key for key in self.keys if field_types(type(config))[key] is float]
 
     def defaults(self) -> Group:
         config = self.main.config
@@ -58,10 +59,9 @@ class GroupRules:
 
     def of_each(self, groups: Iterable[Group]) -> list[Rule]:
         """The rules of a step. Anyone may have edited the groups, so their keys are checked."""
-        rules, config = [], self.main.config
-        numeric = [key for key in self.keys if field_types(type(config))[key] is float]
+        rules = []
         for group in groups:
-            for key in (key for key in numeric if not hasattr(group[key], "__float__")):
+            for key in (key for key in self._numeric if not hasattr(group[key], "__float__")):
                 raise TypeError(f"A group's {key} must be a number, not {group[key]!r}.")
             rules.append(rule := self.of(group))
             refuse_unknown(group, rule, self.keys)
