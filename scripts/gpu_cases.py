@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks.shapes import SETS, llama
@@ -16,6 +18,7 @@ from benchmarks.suites import newton_schulz_case
 from optim_factory import build_optimizer
 from optim_factory.cli.bench import BenchSettings, Case, Contender, Work, step_case
 from optim_factory.cli.bench.baselines import muon_baseline, plain_newton_schulz
+from optim_factory.cli.bench.probes import clock, peak_bytes
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.selection import select
 
@@ -52,6 +55,36 @@ def ready_optimizer(rule: str, device: torch.device) -> Optimizer:
     for param in model.parameters():
         param.grad = torch.randn(param.shape).to(device)
     return build_optimizer(model, {"optimizer_type": rule})
+
+
+class Trained(NamedTuple):
+    weights: list[Tensor]
+    peak: float
+    """Bytes for each parameter. NaN where the device keeps no statistics."""
+    seconds: float
+
+
+def train(rule: str, keys: Sequence[str], device: torch.device, tiny: bool) -> Trained:
+    """Three steps in bfloat16 with these keys on, each clipped by parameter. The last is timed."""
+    width, depth = (32, 2) if tiny else (4096, 16)
+    section = {"optimizer_type": rule, "clip_scope": "parameter", **dict.fromkeys(keys, True)}
+
+    def run() -> tuple[list[Tensor], float]:
+        torch.manual_seed(0)
+        where = {"device": device, "dtype": torch.bfloat16}
+        model = nn.Sequential(*(nn.Linear(width, width, False, **where) for _ in range(depth)))
+        optimizer, inputs = build_optimizer(model, section), torch.randn(width // 4, width, **where)
+
+        def step() -> None:
+            model(inputs).float().square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        *_, seconds = (clock(step, device) for _ in range(3))
+        return [param.detach().cpu() for param in model.parameters()], seconds
+
+    (weights, seconds), peak = peak_bytes(run, device)
+    return Trained(weights, (peak or math.nan) / (depth * width**2), seconds)
 
 
 def _compiled_baselines() -> dict[str, Orthogonalize]:

@@ -32,6 +32,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = {"cuda": "triton", "npu": "npu", "cpu": "auto"}
 TARGETS = {("muon", "torch.optim.Muon"): 1.5, ("adamw", "torch AdamW fused"): 1.3}
 BYTE_RATIOS = {("adamw", "torch AdamW fused"): 1.25}
+LESS_MEMORY = [[], ["step_in_backward"], ["offload_state"], ["step_in_backward", "offload_state"]]
 BYTE_RATIO_NOTE = (
     "- AdamW's target lies above the byte ratio: torch's clip and step read or write each tensor's "
     "size 10 times, and ours 8. Beyond 1.25×, our kernels must reach more of the bandwidth."
@@ -98,6 +99,23 @@ def host_syncs(settings: CheckSettings, deadline: float) -> Section:
         rows.append([rule, ", ".join(sorted(support.kernels_of(optimizer))), outcome])
     passed = all(row[-1] == _word(True) for row in rows)
     return Section(passed, _table(["Rule", "Kernels", "Two steps without a sync"], rows))
+
+
+def less_memory(settings: CheckSettings, deadline: float) -> Section:
+    """Real streams and pinned memory, with real gradients, at the real sizes of the pieces."""
+    device, rows = settings.torch_device, []
+    for rule in ("adamw", "muon"):
+        expected = None
+        for keys in LESS_MEMORY:
+            trained = gpu_cases.train(rule, keys, device, settings.tiny)
+            expected = expected or trained.weights
+            is_same = all(map(torch.equal, trained.weights, expected))
+            figures = f"{trained.peak:.2f}", f"{1e3 * trained.seconds:.1f}"
+            rows.append(
+                [rule, ", ".join(keys) or "neither", *figures, "same" if is_same else "FAILED"]
+            )
+    header = ["Rule", "Keys", "Peak bytes a parameter", "ms for a training step", "Bits"]
+    return Section(all(row[-1] == "same" for row in rows), _table(header, rows))
 
 
 def tilings(settings: CheckSettings, deadline: float) -> Section:
@@ -180,6 +198,7 @@ PARTS: dict[str, Callable[[CheckSettings, float], Section]] = {
     "Device tests": device_tests,
     "Accuracy contract": accuracy,
     "Host syncs": host_syncs,
+    "Less memory": less_memory,
     "Tilings": tilings,
     "Speed": speed,
 }

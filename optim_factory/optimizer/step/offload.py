@@ -25,6 +25,7 @@ from optim_kernels.ops.updates import Adagrad, Adam, Lion, Sgd
 
 DEVICE_BYTES = 256 << 20
 """The most state on a device at a time, unless one parameter that cannot be cut has more."""
+_ALIGNMENT = 32  # Flat chunks end on whole vectors, so that cutting a tensor changes no rounding.
 
 
 class Piece(NamedTuple):
@@ -138,8 +139,9 @@ def _chunks(piece: Piece) -> Iterator[Piece]:
         yield piece
         return
     (shard,) = step.shards
+    if not shard.scales and all(map(Tensor.is_contiguous, (shard.grad, *shard.outputs))):
+        shard = shard.view(Tensor.flatten)
     shape, start = shard.weight.shape, shard.row_start
-    for index in cut(
-        shape, shape.numel() * most // nbytes, len(shape) - 1 if start is None else start
-    ):
+    limit = shape.numel() * most // nbytes // _ALIGNMENT * _ALIGNMENT
+    for index in cut(shape, limit, len(shape) - 1 if start is None else start):
         yield piece._replace(steps=[replace(step, shards=Shards.of([shard.take(index)]))])

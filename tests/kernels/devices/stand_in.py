@@ -70,6 +70,9 @@ class NpuTensor(torch.Tensor):
     def __repr__(self):
         return f"npu:{self.held}"
 
+    def tolist(self):
+        return self.cpu().tolist()
+
     def to(self, *arguments, **keys):
         if arguments == (self.dtype,):  # torch-npu's `_to_copy` overlooks `copy=True` here.
             return self
@@ -92,6 +95,8 @@ class NpuTensor(torch.Tensor):
         if torch.Tag.data_dependent_output in operator.tags:
             torch.npu.wait(operator)
         held, held_keys = tree_map_only(cls, lambda tensor: tensor.held, (arguments, keys))
+        if keys.get("device") == _CPU:  # Such as `zeros_like`, for a tensor on the host.
+            return operator(*held, **held_keys)
         result = _run(operator, held, held_keys)
         if operator.namespace == "c10d":
             return result
