@@ -105,7 +105,7 @@ class Muon(RuleOptimizer):
         betas: AdamW's moment decay rates.
         eps: Added to the root of AdamW's second moment.
         ns_steps: Newton-Schulz iterations.
-        ns_backend: "gram", "direct" or "fast".
+        ns_backend: "auto", "gram", "direct" or "fast".
         ns_coefficients: "default", "jordan", one (a, b, c), or a list of them.
         ns_dtype: The name of the iteration's dtype, or "auto".
         ns_kernel: The name of a back end, or "auto".
@@ -130,7 +130,7 @@ class Muon(RuleOptimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         ns_steps: int = 5,
-        ns_backend: str = "gram",
+        ns_backend: str = "auto",
         ns_coefficients: Coefficients | tuple[float, float, float] = "default",
         ns_dtype: str = "auto",
         ns_kernel: str = "auto",

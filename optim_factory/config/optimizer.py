@@ -30,8 +30,12 @@ _SPELLING_IN_A_GROUP = {
 class LRScaleConfig(Settings):
     """A factor on the learning rate of the parameters that a regex matches."""
 
-    match: str = setting(MISSING, "A regex, matched from the start of the name.", regex=True)
-    scale: float = setting(1.0, "Multiplies the parameter's learning rate.", ge=0)
+    match: str = setting(
+        MISSING, "A regex that is matched from the start of each parameter's name.", regex=True
+    )
+    scale: float = setting(
+        1.0, "The factor on the learning rate of each parameter that matches.", ge=0
+    )
     fail_on_empty: bool = setting(True, "Whether a regex that matches nothing is an error.")
 
 
@@ -39,16 +43,32 @@ class LRScaleConfig(Settings):
 class WeightAverageConfig(Settings):
     """A running average of the weights, read with `optimizer.ema_weights()`."""
 
-    decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
-    warmup: bool = setting(True, "Whether update k keeps at most (1 + k)/(10 + k) of it.")
+    decay: float = setting(
+        0.9999,
+        "Each update keeps this share of the old average, and takes the rest from the new weights.",
+        ge=0,
+        le=1,
+    )
+    warmup: bool = setting(
+        True,
+        "Limit the decay at update k to (1 + k)/(10 + k), so that the average soon forgets the "
+        "initial weights.",
+    )
 
 
 @dataclass
 class SkipSpikesConfig(Settings):
     """Skips a step whose gradient norm lies far above the recent ones."""
 
-    window: int = setting(128, "How many of the latest norms count as recent.", ge=4, le=10_000)
-    sigma: float = setting(6.0, "How many standard deviations above their mean is far.", gt=0)
+    window: int = setting(
+        128, "How many of the latest gradient norms a new one is compared with.", ge=4, le=10_000
+    )
+    sigma: float = setting(
+        6.0,
+        "A gradient norm is a spike if it lies this many standard deviations above the mean of "
+        "the window.",
+        gt=0,
+    )
 
 
 @dataclass
@@ -71,40 +91,69 @@ class OptimizerConfig(Settings):
 
     optimizer_type: str = setting("adamw", "The registered update rule.")
     learning_rate: float = setting(
-        1e-4, "The learning rate before groups, scales and the schedule apply.", ge=0
+        1e-4,
+        "The base learning rate. Groups, scaling factors and the schedule start from it.",
+        ge=0,
     )
-    max_grad_norm: float = setting(1.0, "The limit on the global L2 norm; 0 is off.", ge=0)
+    max_grad_norm: float = setting(
+        1.0,
+        "Gradients are clipped to this L2 norm, which by default is taken over all of them "
+        "together. 0 turns clipping off.",
+        ge=0,
+    )
     enable_grad_clip: bool = setting(True, "Whether `max_grad_norm` applies.")
-    skip_nonfinite: bool = setting(True, "Skip and count a step with a NaN or inf gradient.")
+    skip_nonfinite: bool = setting(
+        True,
+        "Skip a step that has a NaN or inf gradient, and count it in `optimizer.skipped_steps`.",
+    )
     lr_groups: list[LRGroupConfig] | None = setting(
-        None, "Named groups with their own settings. The other parameters form `base`."
+        None,
+        "Named groups of parameters, each with its own learning rate and other settings. All "
+        "other parameters form the group `base`.",
     )
     lr_scaling_plan: list[LRScaleConfig] | None = setting(
-        None, "Factors on the learning rate, by regex. The first match wins."
+        None,
+        "Factors on the learning rates of the parameters that regexes match. A parameter takes "
+        "the first entry that matches it.",
     )
     layer_decay: float | None = setting(
-        None, "Multiplies the learning rate once for each block below the top.", gt=0, le=1
+        None,
+        "Layer-wise learning-rate decay: each block's learning rate is this factor times that of "
+        "the block above it.",
+        gt=0,
+        le=1,
     )
     no_decay_params: list[str] = setting(
-        [], "No weight decay where the name contains one of these, in any case."
+        [],
+        "Parameters whose names contain one of these strings get no weight decay. Letter case is "
+        "ignored.",
     )
     no_decay_modules: list[str] = setting(
-        [], "No weight decay inside modules of these class names."
+        [], "Parameters inside modules with these class names get no weight decay."
     )
-    no_decay_1d: bool = setting(False, "No weight decay on vectors and scalars.")
+    no_decay_1d: bool = setting(False, "Give vectors and scalars no weight decay.")
     no_decay_norms_and_biases: bool = setting(
-        False, "No weight decay on norm layers and biases, as the transformers Trainer finds them."
+        False,
+        "Give no weight decay to normalization layers and biases, as the transformers Trainer "
+        "finds them.",
     )
     no_decay_fail_on_empty: bool = setting(
         True, "Whether an unused `no_decay_params` or `no_decay_modules` entry is an error."
     )
     action_expert_learning_rate: float | None = setting(
-        None, "Shorthand for one group, of the parameters in `action_lr_keywords`.", ge=0
+        None,
+        "The learning rate of the parameters that `action_lr_keywords` names. It is shorthand for "
+        "one entry of `lr_groups`.",
+        ge=0,
     )
     action_lr_keywords: list[str] | None = setting(
-        None, "Substrings that name the action expert's parameters. Omitted: those of wall-x."
+        None,
+        "Substrings of the names of the action expert's parameters. The default is wall-x's list.",
     )
-    train_action_expert_only: bool = setting(False, "Freeze the parameters that are in no group.")
+    train_action_expert_only: bool = setting(
+        False,
+        "Freeze every parameter that is in neither the action expert nor an entry of `lr_groups`.",
+    )
     precision: str = setting(
         "auto",
         "How 16-bit weights are updated. `auto` is `stochastic` for bfloat16 and `master` for "
@@ -122,11 +171,15 @@ class OptimizerConfig(Settings):
         False, "Apply weight decay only where the update also moves the weight towards zero."
     )
     local_params: list[str] = setting(
-        [], "Regexes of plain tensors that differ between ranks, such as experts.", regex=True
+        [],
+        "Regexes for the parameters that are not DTensors and of which each rank has its own, "
+        "such as experts.",
+        regex=True,
     )
     state_dtype: str = setting(
         "auto",
-        "`int8` stores each large moment in about one byte. `auto` leaves it to `precision`.",
+        "`int8` stores the moments of large matrices in about one byte for each element. Under "
+        "`auto` their dtype follows from `precision`.",
         choices=("auto", "int8"),
     )
     clip_scope: str = setting(
@@ -138,26 +191,41 @@ class OptimizerConfig(Settings):
         choices=("auto", "global", "algorithm", "parameter"),
     )
     skip_spikes: SkipSpikesConfig | None = setting(
-        None, "Skip and count a step whose gradient norm is a spike."
+        None,
+        "Skip a step whose gradient norm lies far above the recent ones, and count it in "
+        "`optimizer.skipped_steps`.",
     )
     max_consecutive_skips: int | None = setting(
-        50, "This many steps in a row with NaN or inf gradients raise an error; null is off.", gt=0
+        50,
+        "Raise an error after this many steps in a row with NaN or inf gradients. Under "
+        "`clip_scope: parameter` it counts for each parameter. Null turns it off.",
+        gt=0,
     )
-    weight_average: WeightAverageConfig | None = setting(None, "Keep an average of the weights.")
+    weight_average: WeightAverageConfig | None = setting(
+        None, "Keep an exponential moving average of the weights."
+    )
     stack_order: list[str] = setting(
-        [], "For `layer_decay`: regexes of the stacks of blocks, from input to output.", regex=True
+        [],
+        "For `layer_decay` in a model with several stacks of blocks: a regex for each stack, in "
+        "order from the input to the output.",
+        regex=True,
     )
     width: WidthConfig | None = setting(
         None, "Scale the hidden matrices' learning rate and weight decay with the model's width."
     )
     track_stats: bool | int = setting(
-        False, "Measure `optimizer.stats()` at every update, or every n updates.", ge=0
+        False,
+        "Measure the gradient, update and weight norms for `optimizer.stats()`: at every update "
+        "if true, or at every n-th if it is a number n.",
+        ge=0,
     )
     unique_group_names: bool = setting(
         False, "Give each parameter group its own name, such as `base/no_decay`."
     )
     resume_partial: bool = setting(
-        False, "Load a checkpoint of other parameters. Those that it lacks start with fresh state."
+        False,
+        "Accept a checkpoint that has only some of this optimizer's parameters. The other "
+        "parameters start with fresh state.",
     )
     step_in_backward: bool = setting(
         False,

@@ -64,6 +64,7 @@ class ViewStep:
         )
         replicated = tuple(view.param for view in self._views)
         inner = Run(run.rules, options, Wrapping(ranks, replicated=replicated, flat=tuple(flat)))
+        inner.progress.newton_schulz = run.progress.newton_schulz  # Checkpoints record the outer.
         self.optimizer = RuleOptimizer(inner_groups, inner, run.rules.main.config.learning_rate)
         self.optimizer.state = self._held = defaultdict[Tensor, Any](dict)
 

@@ -1,0 +1,100 @@
+"""`clip_scope: parameter`, `step_in_backward` and `offload_state` over several ranks."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from optim_factory import AdamW, ConfigError, build_optimizer
+from optim_factory.optimizer.step import backward
+from tests.distributed import world, zoo
+from tests.kernels.devices import streams
+from tests.optimizer.support import assert_same_bits, config, net
+
+EARLY, ORDINARY = {"step_in_backward": True}, {"clip_scope": "parameter"}
+RULES = ["adamw", "muon", "normuon", "lamb", "adafactor"]
+
+
+def loss_of(model, step):
+    tokens = (torch.arange(11) * (dist.get_rank() + 1) + step) % 11
+    return torch.nn.functional.cross_entropy(model(tokens), tokens.roll(1))
+
+
+def trained_under_fsdp2(rule, mesh, **keys):
+    model = net()
+    for module in (model.up, model.down, model.head, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = build_optimizer(model, config(rule, max_grad_norm=0.3, track_stats=True, **keys))
+    for step in range(2):
+        before = model.head.weight.to_local().clone()
+        loss_of(model, step).backward()
+        if "step_in_backward" in keys:
+            assert all(param.grad is None for param in model.parameters())
+            assert not torch.equal(model.head.weight.to_local(), before)
+        optimizer.step()
+        optimizer.zero_grad()
+    return zoo.weights(model), [optimizer.grad_norm, optimizer.stats()["params"]]
+
+
+def _fsdp2(shape, rules):
+    mesh = zoo.line() if shape == "line" else zoo.square()
+    for rule in rules:
+        weights, norms = trained_under_fsdp2(rule, mesh, **ORDINARY)
+        with mock.patch.object(backward, "BUCKET_BYTES", 120):
+            early = trained_under_fsdp2(rule, mesh, **EARLY)
+            with streams.simulated(600, on_the_cpu=True):
+                offloaded = trained_under_fsdp2(rule, mesh, **EARLY, offload_state=True)
+        for actual in (early, offloaded):
+            assert_same_bits(actual[0], weights)
+            torch.testing.assert_close(actual[1], norms)
+
+
+@pytest.mark.parametrize(("size", "shape", "rules"), [(2, "line", RULES), (4, "square", ["muon"])])
+def test_fsdp2_has_the_bits_of_the_ordinary_step(size, shape, rules):
+    world.run(size, _fsdp2, shape, rules)
+
+
+def clipped_by_parameter(layout, rule, **keys):
+    model, optimizer = zoo.start(layout, rule, max_grad_norm=5, **ORDINARY, **keys)
+    for step in range(3):
+        zoo.set_gradients(model, step, without=["wide.weight"] * (step == 2))
+        if step == 1 and (layout is None or dist.get_rank() == 0):
+            grad = dict(zoo.named_parameters(model))["up.weight"].grad
+            getattr(grad, "_local_tensor", grad)[0] = math.nan
+        optimizer.step()
+    return zoo.weights(model), optimizer.grad_norm
+
+
+def _layouts():
+    for rule in RULES[1:]:
+        alone = clipped_by_parameter(None, rule)
+        for layout in ("ddp", "fsdp2"):
+            torch.testing.assert_close(actual := clipped_by_parameter(layout, rule), alone)
+        with streams.simulated(900, on_the_cpu=True):
+            assert_same_bits(clipped_by_parameter("fsdp2", rule, offload_state=True), actual)
+
+
+def test_each_tensor_is_clipped_and_skipped_as_on_one_process():
+    world.run(2, _layouts)
+
+
+def _replicas():
+    with pytest.raises(ConfigError, match=r"step_in_backward.*DDP"):
+        build_optimizer(DistributedDataParallel(net()), EARLY)
+    with pytest.raises(ConfigError, match=r"step_in_backward.*DDP.*embed\.weight"):
+        build_optimizer(net(), EARLY, process_group=dist.group.WORLD)
+    with pytest.raises(ConfigError, match=r"step_in_backward.*pipeline"):
+        AdamW(net().parameters(), norm_group=dist.group.WORLD, **EARLY)
+    optimizer = build_optimizer(model := net(), EARLY)
+    loss_of(wrapped := DistributedDataParallel(model), 0).backward()
+    with pytest.raises(RuntimeError, match=r"step_in_backward had taken .* DDP"):
+        optimizer.step()
+    del wrapped
+
+
+def test_replicas_are_refused_even_where_the_build_cannot_see_them():
+    world.run(2, _replicas)
