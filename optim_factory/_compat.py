@@ -383,6 +383,8 @@ class TrainerOverrides:
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Loads the schedule apart: the Trainer would drop every warning of that load."""
+        if self._load_mapped(checkpoint):
+            return
         scheduler, states = self.lr_scheduler, list[dict[str, Any]]()
         if isinstance(scheduler, SchedulerBase):
             self.lr_scheduler = SimpleNamespace(load_state_dict=states.append)
@@ -402,6 +404,9 @@ class TrainerOverrides:
         self._after_best_model()
 
     def _training(self, trial: Any) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _load_mapped(self, checkpoint: str | None) -> bool:
         raise NotImplementedError
 
     def _load_schedule(self, state: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -206,6 +207,22 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                     "num_training_steps out of optim_config."
                 )
         return cast(LRScheduler, self.lr_scheduler)
+
+    def _load_mapped(self, checkpoint: str | None) -> bool:
+        """Resumes from a mapped file, where the Trainer would hold a second copy of the state.
+
+        False where FSDP or DeepSpeed does the load, and for another package's optimizer, which
+        might keep tensors of the file as its state.
+        """
+        if checkpoint is None or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return False
+        state, schedule = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
+        optimizer = self.optimizer and innermost(self.optimizer)
+        if not (isinstance(optimizer, RuleOptimizer) and state.is_file() and schedule.is_file()):
+            return False
+        optimizer.load_state_dict(torch.load(state, "cpu", weights_only=True, mmap=True))
+        self._load_schedule(torch.load(schedule, weights_only=True))
+        return True
 
     def _load_schedule(self, state: dict[str, Any]) -> None:
         plain_trainer.load_schedule(self.lr_scheduler, state)
