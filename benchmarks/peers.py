@@ -58,6 +58,9 @@ class PeerSettings(BenchSettings):
 
 
 def main(overrides: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(overrides):
+        print(__doc__)
+        return 0
     try:
         settings = load_settings(overrides, PeerSettings)
         Path(settings.out).mkdir(parents=True, exist_ok=True)

@@ -70,19 +70,19 @@ def newton_schulz_case(
     settings: BenchSettings,
     extra_baselines: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> Case:
-    """`orthogonalize` on each back end and method, and the plain loop."""
+    """The default, then each back end and method (on a CPU in float32), and the plain loop."""
     device, shapes = settings.torch_device, [(count, rows, cols)]
     x = torch.randn(count, rows, cols, device=device)
 
     def calling(function: Callable[..., Tensor], **keys: Any) -> Callable[[], Work]:
         return lambda: Work(functools.partial(function, x, **keys))
 
-    fastest = select(device).name
-    contenders = [
-        Contender(f"{name} {method}", calling(orthogonalize, backend=method, kernel=kernel), "ours")
-        for name, kernel in {fastest: "auto", "portable": "portable"}.items()
-        for method in ("gram", "direct")
-    ]
+    fastest, wide = select(device).name, torch.float32 if device.type == "cpu" else None
+    contenders = [Contender(f"{fastest} auto", calling(orthogonalize, backend="auto"), "ours")]
+    for name, kernel in {fastest: "auto", "portable": "portable"}.items():
+        for method in ("gram", "direct"):
+            build = calling(orthogonalize, backend=method, dtype=wide, kernel=kernel)
+            contenders.append(Contender(f"{name} {method}", build, "ours"))
     narrow = calling(orthogonalize, dtype=torch.bfloat16)
     seconds = plain_seconds(shapes, torch.bfloat16, device) if fastest == "portable" else 0.0
     contenders.append(Contender(f"{fastest} bf16", narrow, "ours", estimate=seconds))
@@ -95,7 +95,8 @@ def newton_schulz_case(
     contenders += [
         Contender(name, calling(baseline)) for name, baseline in (extra_baselines or {}).items()
     ]
-    contenders.append(floor(shapes, NewtonSchulz.of(5, "default", "gram", None), device))
+    default = NewtonSchulz.of(5, "default", "auto", None, select(device).prefers_fast)
+    contenders.append(floor(shapes, default, device))
     return Case("newton_schulz", f"{count} of {rows}×{cols}", contenders)
 
 

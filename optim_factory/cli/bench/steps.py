@@ -73,9 +73,8 @@ def step_case(
     contenders = [Contender("optim-factory", ours, "ours")]
     contenders += map(rival, [*baselines_of(config), *extra_baselines])
     if isinstance(config, MatrixKeys):
-        contenders.append(
-            floor(shapes, newton_schulz_of(config, select(device).prefers_fast), device)
-        )
+        ns = newton_schulz_of(config, select(device).prefers_fast)
+        contenders.append(floor(shapes, ns, device))
     return Case(suite or config.optimizer_type, name, contenders, sum(p.numel() for p in params))
 
 
