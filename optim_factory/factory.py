@@ -29,13 +29,14 @@ from optim_factory.optimizer.params.planner import Planner
 from optim_factory.optimizer.progress import Progress
 from optim_factory.optimizer.run import AnyRun, Run
 from optim_factory.optimizer.run_start import RunStart
-from optim_factory.optimizer.step.matrix_plan import newton_schulz_of
+from optim_factory.optimizer.step.matrix_auto import newton_schulz_of
 from optim_factory.plan import Plan
 from optim_factory.plan.planner import find_local
 from optim_factory.plan.structure.blocks import lacks_blocks
 from optim_factory.plan.structure.networks import Model, as_module
 from optim_factory.schedules import describe_schedule, ramped_names
 from optim_kernels.backends.portable.backend import Backend
+from optim_kernels.selection import select
 
 
 def explain(model: Model, cfg: Any, *, process_group: dist.ProcessGroup | None = None) -> Plan:
@@ -160,14 +161,17 @@ def _with_rank_loads(plan: Plan, model: nn.Module, config: MatrixKeys, wrapping:
     group, layouts = wrapping.locate({name: tensors[name] for name in plan.params})
     if group is None:
         return plan
-    how, is_muon = newton_schulz_of(config), normalize(config).algorithms[0].name == "muon"
+    device = local(next(tensors[name] for name, p in plan.params.items() if p.matrix)).device
+    if device.type == "meta":
+        device = torch.device(device_types(group)[0])
+    # An accelerator's own back end chooses as the portable one does, and would run its self-check.
+    backend = select(device, config.ns_kernel) if device.type == "cpu" else Backend(device)
+    how = newton_schulz_of(config, backend.prefers_fast)
+    is_muon = normalize(config).algorithms[0].name == "muon"
     matrices = {
         name: Matrices(plan.params[name].shape, view, how, layouts.get(name), is_muon)
         for each in planning.param_groups(plan, model)  # The order breaks ties between owners.
         for name, view in zip(each["param_names"], each.get("matrices", ()), strict=False)
     }
-    device = local(tensors[next(iter(matrices))]).device
-    if device.type == "meta":
-        device = torch.device(device_types(group)[0])
-    exchange = plan_exchange(matrices, Backend(device))
+    exchange = plan_exchange(matrices, backend)
     return dataclasses.replace(plan, ranks=exchange.loads(group.size()))

@@ -77,6 +77,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         self._read_arguments()
         self.add_callback(_LeaveClippingToTheOptimizer())
         self.add_callback(_ScheduleFreeModes())
+        self.add_callback(_OnTrainBegin(self._hook_swapped_parameters))
         if self.is_deepspeed_enabled:
             check_settings(self._deepspeed_settings(), "optim_config")
             self.add_callback(_OnTrainBegin(self._bind_to_deepspeed))
@@ -111,6 +112,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         training_arguments.refuse_search(searched, self._stated, self.args, self.model)
         self._read_arguments()
         training_arguments.report_unused(self._stated, self.args)
+        self._check_step_in_backward()
         now, before = self.optim_config.optimizer, self._built_from
         if self.optimizer and now != before:
             if before and before.optimizer_type == now.optimizer_type and not self._partitioned:
@@ -122,6 +124,24 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             yield
         finally:
             self.args.max_grad_norm = limit
+
+    def _check_step_in_backward(self) -> None:
+        if not self.optim_config.optimizer.step_in_backward:
+            return
+        if (count := self.args.gradient_accumulation_steps) > 1:
+            problem = f"it frees each gradient at once, and gradient_accumulation_steps is {count}"
+            fix = "Set gradient_accumulation_steps to 1, or turn step_in_backward off."
+        elif self.accelerator.scaler is not None:
+            problem = "it updates the weights before fp16's loss scaler can find an overflow"
+            fix = "Use bf16 in place of fp16, or turn step_in_backward off."
+        else:
+            return
+        raise ConfigError(problem, fix=fix, key="optimizer.step_in_backward", value=True)
+
+    def _hook_swapped_parameters(self) -> None:
+        """Accelerate swaps FSDP2's shards in after the build, and `zero_grad` hooks them."""
+        if self.optim_config.optimizer.step_in_backward:
+            innermost(self.optimizer).zero_grad()
 
     def _searched_arguments(self, trial: Any) -> list[str]:
         if trial is None or self.hp_search_backend is None:

@@ -25,7 +25,7 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     if any(group.state_dtype == "int8" for group in config.lr_groups or ()):
         options = dataclasses.replace(options, state_dtype="int8")
     keys = "precision", "cautious_weight_decay", "state_dtype", "step_in_backward", "offload_state"
-    for key in (*keys, "clip_scope"):
+    for key in (*keys, "clip_scope", "compile"):
         if (value := getattr(options, key)) not in (getattr(Options(), key), "native", "algorithm"):
             raise ConfigError(
                 f"only rules have it: {config.optimizer_type} is another package's optimizer, "
