@@ -1,131 +1,161 @@
-"""What `state_dtype: int8` costs: each rule's error, and the demo's loss beside float32 state."""
+"""How closely 8-bit state follows float32 state. bitsandbytes and torchao join if installed."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from optim_factory import build_optimizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
-from byte_transformer import ByteTransformer, History, Run, Text, compose, train
+from byte_transformer import Run, Text, compose, train
 
-RULES = ("adamw", "muon", "normuon", "sgd", "adagrad", "lamb", "lion")
-SCALES = (1e-9, 1e-6, 1.0, 1e4)
-INT8 = "optimizer.state_dtype=int8"
-FLOAT_TABLES = "optimizer.lr_groups=[{name: tables, roles: [embedding], state_dtype: auto}]"
-
-Gradients = Sequence[Sequence[Tensor]]
-"""For each step, one for each parameter of the demo's model."""
+RULES = ("adamw", "lion", "adagrad", "sgd", "muon", "normuon", "lamb")
+ELEMENTWISE = RULES[:4]
+PEERS = {
+    "bitsandbytes": {
+        "adamw": "AdamW8bit",
+        "lion": "Lion8bit",
+        "adagrad": "Adagrad8bit",
+        "sgd": "SGD8bit",
+    },
+    "torchao": {"adamw": "AdamW8bit"},
+}
+OUTLIERS = {
+    # How many elements in each 32, their ratio to the others, and for how many steps in each 600.
+    "1 at 100": (1, 1e2, 600),
+    "1 at 1,000": (1, 1e3, 600),
+    "1 at 10,000": (1, 1e4, 600),
+    "2 at 10,000": (2, 1e4, 600),
+    "16 at 10,000": (16, 1e4, 600),
+    "31 at 10,000": (31, 1e4, 600),
+    "1 that comes and goes": (1, 1e4, 100),
+    "1 at 100,000": (1, 1e5, 600),
+}
 
 
 def main(argv: list[str] | None = None) -> None:
+    parts = {"pace": pace, "least_squares": least_squares, "error": error, "loss": loss}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=("error", "loss"))
-    parser.add_argument("--steps", type=int, help="default: 100 for error, 400 for loss")
-    parser.add_argument("--seeds", type=int, nargs="+", default=(0, 1, 2))
-    parser.add_argument("--out", type=Path, default=Path("out"), help="for the plot")
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--steps", type=int, help="default: 3000, 1000, 100 and 400, by part")
     args = parser.parse_args(argv)
-    text = Text()
-    if "error" in args.parts:
-        print(*error_table(text, args.steps or 100), sep="\n", flush=True)
-    if "loss" in args.parts:
-        runs = dict(loss_runs(text, args.steps or 400, args.seeds))
-        for (rule, state), histories in runs.items():
-            print(f"{rule}, {state}:", *(f"{each.losses[-1]:.4f}" for each in histories))
-        args.out.mkdir(parents=True, exist_ok=True)
-        plot(runs).savefig(args.out / "small_state.png")
+    for name in args.parts:
+        print(parts[name].__doc__)
+        for line in parts[name](args.steps) if args.steps else parts[name]():
+            print(line, flush=True)
 
 
-def error_table(text: Text, steps: int) -> Iterator[str]:
-    """The distance from the float32 run's weights, over how far that run has moved them."""
-    real = real_gradients(text, steps)
+def pace(steps: int = 3000) -> Iterator[str]:
+    """How far the neighbours of large elements move, over how far they move with float32 state."""
+    count, ratio, duration = torch.tensor(list(OUTLIERS.values())).T[..., None]
+    is_large = torch.arange(1024) % 32 < count
     torch.manual_seed(0)
-    noise = [list(map(torch.randn_like, step)) for step in real]
-    yield f"rule: Gaussian gradients at the scales {SCALES}; real ones; bfloat16 state on those"
-    for rule in RULES:
-        errors = [error(rule, noise, scale) for scale in SCALES]
-        errors += error(rule, real, 1.0), error(rule, real, 1.0, rounds_to_bfloat16=True)
-        yield f"{rule}: {'  '.join(f'{each:.1%}' for each in errors)}"
+    mean = torch.randn(is_large.shape).sign() / 3  # The neighbours' noise is three times as large.
+    gradients = [
+        torch.where(is_large & (step % 600 < duration), ratio, mean + torch.randn_like(mean))
+        for step in range(steps)
+    ]
+    yield "outliers in each 32: " + "; ".join(OUTLIERS)
+    for rule in ELEMENTWISE:
+        expected = movement(rule, "auto", gradients) * ~is_large
+        for state in states(rule):
+            along = (movement(rule, state, gradients) * expected).sum(1)
+            yield row(f"{rule}, {state}", along / expected.square().sum(1), ".0%")
 
 
-def real_gradients(text: Text, steps: int) -> Gradients:
-    run, recorded = Run(compose("muon"), text), []
-    params = list(run.model.parameters())
-    run.optimizer.register_step_pre_hook(lambda *_: recorded.append([p.grad for p in params]))
+def least_squares(steps: int = 1000) -> Iterator[str]:
+    """The error left by AdamW, where one feature in 32 is 1, 100 or 1,000 times the others."""
+
+    def remaining(state: str, ratio: float) -> Tensor:
+        torch.manual_seed(0)
+        sizes = torch.where(torch.arange(64) % 32 == 0, ratio, 1.0)
+        weight, truth = nn.Parameter(torch.zeros(64, 64)), torch.randn(64, 64) / sizes / 10
+        optimizer = optimizer_for(weight, "adamw", state)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+        for _ in range(steps):
+            features = torch.randn(256, 64) * sizes
+            weight.grad = (weight.detach() - truth) @ (features.T @ features) / 256
+            optimizer.step()
+            scheduler.step()
+        return (weight.detach() - truth).norm() / truth.norm()
+
+    for state in ("auto", *states("adamw")):
+        yield row(state, (remaining(state, ratio) for ratio in (1.0, 1e2, 1e3)), ".1%")
+
+
+def error(steps: int = 100) -> Iterator[str]:
+    """The distance from the float32 run's weights, over how far that run has moved them."""
+    run, real = Run(compose("muon"), Text()), list[Tensor]()
+    matrices = [param for param in run.model.parameters() if param.ndim == 2]
+    weight = matrices[len(matrices) // 2]
+    run.optimizer.register_step_pre_hook(lambda *_: real.append(weight.grad.clone()))
     for _ in range(steps):
         run.step()
-    return recorded
-
-
-def error(rule: str, grads: Gradients, scale: float, rounds_to_bfloat16: bool = False) -> float:
-    expected = movement(rule, grads, scale, "auto")
-    state = "bfloat16" if rounds_to_bfloat16 else "int8"
-    return float((movement(rule, grads, scale, state) - expected).norm() / expected.norm())
-
-
-def movement(rule: str, grads: Gradients, scale: float, state: str) -> Tensor:
-    """Both runs get the same gradients, whatever their weights."""
     torch.manual_seed(0)
-    model = ByteTransformer()
-    start = nn.utils.parameters_to_vector(model.parameters()).detach()
-    section = {"optimizer_type": rule, "max_grad_norm": 0, "weight_decay": 0}
-    section |= {"learning_rate": 1e-3 / scale, "momentum": 0.9} if rule == "sgd" else {}
-    section |= {"eps": 1e-8 * min(scale, 1)} if rule not in ("sgd", "lion") else {}
-    optimizer = build_optimizer(
-        model, section | {"state_dtype": "int8" if state == "int8" else "auto"}
-    )
-    for step in grads:
-        for param, grad in zip(model.parameters(), step, strict=True):
-            param.grad = grad * scale
-        optimizer.step()
-        for held in optimizer.state.values() if state == "bfloat16" else ():
-            for moment in (tensor for tensor in held.values() if tensor.ndim):
-                moment.copy_(moment.bfloat16())
-    return nn.utils.parameters_to_vector(model.parameters()).detach() - start
+    gaussian = torch.randn(steps, *weight.shape)
+    yield "gradients: Gaussian; the same times 1e-9; those of one matrix of the demo's model"
+    for rule in RULES:
+        sets = list(gaussian), list(gaussian * 1e-9), real
+        expected = [movement(rule, "auto", each) for each in sets]
+        for state in states(rule):
+            pairs = zip((movement(rule, state, each) for each in sets), expected, strict=True)
+            yield row(f"{rule}, {state}", ((a - b).norm() / b.norm() for a, b in pairs), ".1%")
 
 
-def loss_runs(
-    text: Text, steps: int, seeds: Sequence[int]
-) -> Iterator[tuple[tuple[str, str], list[History]]]:
-    length = f"scheduler.num_training_steps={steps}"
+def loss(steps: int = 400) -> Iterator[str]:
+    """The demo's final held-out loss."""
     for rule in ("adamw", "muon"):
-        states = {"float32": [], "int8": [INT8]}
-        if rule == "adamw":
-            states["int8, float32 embeddings"] = [INT8, FLOAT_TABLES]
-        if rule == "adamw" and importlib.util.find_spec("bitsandbytes"):
-            ours = compose(rule).optimizer
-            states["bitsandbytes"] = [
-                "optimizer.optimizer_type=bitsandbytes.optim.AdamW8bit",
-                f"optimizer.args={{betas: {list(ours.betas)}}}",
-            ]
-        for state, keys in states.items():
-            configs = (compose(rule, [length, *keys, f"seed={seed}"]) for seed in seeds)
-            yield (rule, state), [train(cfg, text, f"{rule}, {state}") for cfg in configs]
+        for state in ("auto", "int8"):
+            keys = [f"scheduler.num_training_steps={steps}", f"optimizer.state_dtype={state}"]
+            yield row(
+                f"{rule}, {state}", train(compose(rule, keys), Text(), rule).losses[-1:], ".4f"
+            )
 
 
-def plot(runs: dict[tuple[str, str], list[History]]) -> Figure:
-    figure = Figure(figsize=(10, 3.6), dpi=100, layout="constrained")
-    for axes, rule in zip(figure.subplots(1, 2), ("adamw", "muon"), strict=True):
-        own = {state: histories for (name, state), histories in runs.items() if name == rule}
-        for index, (state, histories) in enumerate(own.items()):
-            for history in histories:
-                label = state if history is histories[0] else None
-                points = history.steps[1:], history.losses[1:]
-                axes.plot(*points, color=f"C{index}", linewidth=0.8, label=label)
-        axes.set(title=rule, xlabel="steps", ylabel="held-out loss, nats per byte")
-        axes.grid(alpha=0.3)
-        axes.legend()
-    return figure
+def states(rule: str) -> list[str]:
+    peers = (name for name, rules in PEERS.items() if rule in rules)
+    return ["int8", *filter(importlib.util.find_spec, peers)]
+
+
+def optimizer_for(weight: nn.Parameter, rule: str, state: str) -> Optimizer:
+    """`state` is a `state_dtype`, or one of the `PEERS`."""
+    keys: dict[str, object] = {"weight_decay": 0}
+    keys |= {"momentum": 0.9} if rule == "sgd" else {} if rule == "lion" else {"eps": 1e-17}
+    keys |= {"betas": (0.9, 0.999)} if rule == "adamw" else {}
+    if state in PEERS:
+        cls = getattr(importlib.import_module(f"{state}.optim"), PEERS[state][rule])
+        return cls([weight], lr=1e-3, **keys)
+    keys |= {
+        "optimizer_type": rule,
+        "state_dtype": state,
+        "learning_rate": 1e-3,
+        "max_grad_norm": 0,
+    }
+    keys |= {"muon_include": ["weight"]} if "muon" in rule else {}
+    return build_optimizer({"weight": weight}, keys)
+
+
+def movement(rule: str, state: str, gradients: Sequence[Tensor]) -> Tensor:
+    """From weights of zero. Every run gets the same gradients, whatever its weights."""
+    optimizer = optimizer_for(weight := nn.Parameter(torch.zeros_like(gradients[0])), rule, state)
+    for weight.grad in gradients:
+        optimizer.step()
+    return weight.detach()
+
+
+def row(label: str, values: Iterable[float | Tensor], form: str) -> str:
+    return f"{label}: {'  '.join(format(float(value), form) for value in values)}"
 
 
 if __name__ == "__main__":
+    torch.compiler.set_stance("force_eager")  # torchao would compile its step, which takes minutes.
     main()

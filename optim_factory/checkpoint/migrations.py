@@ -1,4 +1,4 @@
-"""All that reads what an earlier release stored differently: names, routing and pickles.
+"""All that reads what an earlier release stored differently: names, routing, 8-bit state, pickles.
 
 A release may correct a guess about a model. A run that began before goes on as it began, with the
 routing and the groups of its checkpoint.
@@ -6,6 +6,7 @@ routing and the groups of its checkpoint.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import re
@@ -14,15 +15,23 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
-from optim_factory._compat import hook_attribute
+import torch
+from torch import Tensor
+
+from optim_factory._compat import hook_attribute, local
 from optim_factory.checkpoint.contents import Live, Saved
+from optim_factory.distributed import regions
+from optim_factory.distributed.layouts import is_dtensor, like
 from optim_factory.errors import listed, warn
 from optim_factory.optimizer.params.groups import RECORD
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import Group
+from optim_factory.optimizer.state.int8 import SCALES, chunk_indices, is_quantized, scales_region
+from optim_factory.optimizer.state.specs import State
 from optim_factory.plan import MatrixView, canonical_name
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.base import Rule
+from optim_kernels.ops.quantization import BLOCK, encode
 
 _VIEW = re.compile(r"out_dim=(\d+) stacked=(\w+) splits=(\[.*?\])")
 _OLD_ATTRIBUTE = re.compile(
@@ -180,6 +189,41 @@ def with_known_precision(saved: Saved) -> Saved:
     return saved._replace(record=record, is_loose=True)
 
 
+def with_current_int8(states: dict[str, State], saved: Saved, live: Live) -> dict[str, State]:
+    """Format 3 has the same names, shapes and dtypes for 8-bit state, but other formulas."""
+    if saved.record.progress.get("format", 1) > 3:
+        return states
+    return {p.name: _requantized(states[p.name], p) for p in live.params if p.name in states}
+
+
+@torch.inference_mode(False)
+def _requantized(state: State, info: ParamInfo | None = None) -> State:
+    """With new tensors for the quantized moments, since the caller may load the old ones again."""
+    found = dict(state)
+    for name in (name for name in state if is_quantized(state, name)):
+        whole, whole_scales = state[name], state[name + SCALES]
+        old, old_scales = local(whole), local(whole_scales)
+        if info and is_dtensor(whole) and not is_dtensor(whole_scales):
+            # DCP had no sharded scales to load into, because this optimizer keeps floats.
+            old_scales = regions.take(whole_scales, scales_region(info))
+        new, scales = (
+            old.new_empty(old.shape),
+            old.new_empty(old_scales.shape, dtype=torch.bfloat16),
+        )
+        for index, blocks in chunk_indices(old, scales):
+            values = _decoded_format_3(old[index], old_scales[blocks].to(old.device))
+            new[index], scales[blocks] = encode(values, scales[blocks], 0.5)
+        found |= {name: like(new, whole), name + SCALES: like(scales, whole, whole_scales.shape)}
+    return found
+
+
+def _decoded_format_3(quantized: Tensor, scales: Tensor) -> Tensor:
+    q = quantized.float().flatten(scales.ndim - 1)
+    a = scales.float().repeat_interleave(BLOCK, -1)[..., : q.shape[-1]]
+    values = torch.where(a < 0, (a * (q + 128) / 255).square(), a * q / (254 - q.abs()))
+    return values.reshape(quantized.shape)
+
+
 def upgraded_pickle(state: dict[str, Any], rule: type[Rule] | None) -> dict[str, Any]:
     """An optimizer's attributes in commit 4223888 or a236ec6, as `pickled_run` writes them now.
 
@@ -212,6 +256,11 @@ def upgraded_pickle(state: dict[str, Any], rule: type[Rule] | None) -> dict[str,
         "must_rebase": False,
     }
     rest = {key: value for key, value in state.items() if not _OLD_ATTRIBUTE.fullmatch(key)}
+    if rule:
+        held = rest["state"] = copy.copy(rest["state"])
+        held.update(
+            {key: _requantized(own) for key, own in held.items() if isinstance(key, Tensor)}
+        )
     return {**rest, RECORD: stored}
 
 

@@ -178,7 +178,9 @@ def _step(update: Update, moments: int, int8: bool, skip: bool, backend: Backend
         shards = [_quantized(shard, moments, sample) for shard in shards]
     if is_factored:
         shards = [_factored(shard, sample) for shard in shards]
-    scale = torch.full((), math.nan if skip else 0.5, dtype=torch.float32, device=device)
+    # Halved 16-bit gradients could cancel a quantized moment, and its last bit then decide a scale.
+    factor = math.nan if skip else math.sqrt(0.5) if int8 else 0.5
+    scale = torch.full((), factor, dtype=torch.float32, device=device)
     decision = StepDecision(scale, scale.isnan())
     directions = [torch.zeros_like(shard.grad, dtype=torch.float32) for shard in shards]
     backend.advance([shard.step for shard in shards], decision)

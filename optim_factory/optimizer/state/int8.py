@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from optim_factory.distributed.regions import Region
 from optim_factory.errors import ConfigError
 from optim_factory.optimizer.params.param import ParamInfo
+from optim_factory.optimizer.state.blank import is_zero
 from optim_factory.plan import MatrixView
 from optim_kernels.ops.chunks import cut
 from optim_kernels.ops.operands import Index, scales_index
@@ -39,11 +40,32 @@ def is_quantized(state: Mapping[str, Any], name: str) -> bool:
 
 
 def scales_of(state: Mapping[str, Tensor], moments: Sequence[str]) -> tuple[Tensor | None, ...]:
-    """`ParamShard.scales`. An int8 moment that has lost its scales raises a KeyError."""
-    scales = [state[n + SCALES] if state[n].dtype == torch.int8 else None for n in moments]
-    while scales and scales[-1] is None:
-        scales.pop()
-    return tuple(scales)
+    """`ParamShard.scales`. A KeyError asks for the state to be laid out again, and so checked."""
+    found = [state.get(name + SCALES) for name in moments]
+    for name, scales in zip(moments, found, strict=True):
+        is_int8 = state[name].dtype == torch.int8
+        if is_int8 if scales is None else not (is_int8 and scales.dtype == torch.bfloat16):
+            raise KeyError(name + SCALES)
+    while found and found[-1] is None:
+        found.pop()
+    return tuple(found)
+
+
+def check_readable(param: str, state: Mapping[str, Tensor], name: str) -> None:
+    """Raises if a caller has parted a moment from its scales, or spoiled either by a cast."""
+    moment, scales = state[name], state.get(name + SCALES)
+    if scales is None and moment.dtype == torch.int8:
+        raise RuntimeError(f"{param!r} has lost its {name + SCALES}. Clear all its state.")
+    if scales is None or (moment.dtype == torch.int8 and scales.dtype != torch.float16):
+        return
+    if not is_zero(moment):  # Zeros mean zeros in any dtype.
+        cast = name + SCALES if moment.dtype == torch.int8 else name
+        raise RuntimeError(
+            f"The {cast} of {param!r} has become {state[cast].dtype}, but with `state_dtype: int8` "
+            f"{name} holds quantized values in int8, and {name + SCALES} their scales in bfloat16. "
+            "Move the optimizer's state without casting it, and mask it in place. To give a moment "
+            f"values of your own, assign them as floats and delete {name + SCALES}."
+        )
 
 
 def _keeps_blocks(shape: tuple[int, ...], dim: int, edges: Iterable[int]) -> bool:
@@ -90,11 +112,16 @@ def convert(source: Tensor, scales: Tensor | None, out: Tensor, out_scales: Tens
     """Quantizes or dequantizes a moment into `out`, a chunk at a time. The int8 side has scales."""
     some = out_scales if scales is None else scales
     assert some is not None
-    start = some.ndim - 1
-    pieces: Iterable[Index] = cut(out.shape, CHUNK_ELEMENTS, start) if out.numel() else ()
-    for index in pieces:
-        part, blocks = source[index].to(out.device), scales_index(index, out.shape, start)
+    for index, blocks in chunk_indices(out, some):
+        part = source[index].to(out.device)
         if scales is not None:
             out[index] = decode(part, scales[blocks].to(out.device))
         else:
             out[index], some[blocks] = encode(part, some[blocks], 0.5)
+
+
+def chunk_indices(moment: Tensor, scales: Tensor) -> Iterator[tuple[Index, Index]]:
+    """The index of each chunk of a moment, with the index of that chunk's scales."""
+    start = scales.ndim - 1
+    for index in cut(moment.shape, CHUNK_ELEMENTS, start) if moment.numel() else ():
+        yield index, scales_index(index, moment.shape, start)

@@ -23,6 +23,8 @@ NEAREST = {
 }
 STOCHASTIC = NEAREST | {torch.bfloat16: _BFLOAT16_STOCHASTIC.value}
 _SMALLEST, _LARGEST = tl.constexpr(quantization.SMALLEST), tl.constexpr(quantization.LARGEST)
+_OCTAVE, _SIXTEENTH = tl.constexpr(quantization.OCTAVE), tl.constexpr(quantization.SIXTEENTH)
+_ONE, _REACH = tl.constexpr(quantization.ONE), tl.constexpr(quantization.REACH)
 
 
 @triton.jit
@@ -98,15 +100,7 @@ def store_weight(weight, master, tile, value, seed):
 
 @triton.jit
 def load_moment(moment, scaling, tile, QUANTIZED: tl.constexpr):
-    if QUANTIZED:
-        bits = tl.load(scaling[0] + tile[2], mask=tile[3], other=0).to(tl.int32) << 16
-        a = bits.to(tl.float32, bitcast=True)[:, None]
-        q = read(moment, tile, tl.int8).to(tl.float32)
-        root = tl.where(tile[1], q + 128, 0.0) * tl.div_rn(a, 255.0)
-        value = tl.where(a < 0, root * root, tl.div_rn(q, 254 - tl.abs(q)) * a)
-    else:
-        value = load(moment, tile)
-    return value
+    return _decode(moment, scaling[0], tile) if QUANTIZED else load(moment, tile)
 
 
 @triton.jit
@@ -118,20 +112,73 @@ def store_moment(moment, scaling, tile, value, seed, QUANTIZED: tl.constexpr):
 
 
 @triton.jit
+def _decode(moment, scales, tile):
+    scale = tl.load(scales + tile[2], mask=tile[3], other=0).to(tl.int32)[:, None]
+    mantissa, tail = _format(scale >= 0, scale & 7)
+    q = read(moment, tile, tl.int8).to(tl.int32)
+    q = tl.where(scale >= 0, q, q & 255)
+    n = tl.abs(q) - tail
+    in_tail = _float((tl.minimum(n, 1) - 1) * _OCTAVE + _ONE)
+    size = tl.maximum(_above_tail(n, mantissa), in_tail) * _float((scale & 0x7FF8) << 16)
+    return tl.where(q == 0, 0.0, tl.where(q < 0, -size, size))
+
+
+@triton.jit
 def _encode(moment, scaling, tile, x):
     scales, threshold = scaling
-    is_signed = tl.max((x < 0).to(tl.int32), 1) > 0
-    size = tl.where(tl.abs(x) < _LARGEST, tl.abs(x), _LARGEST)
-    size = tl.where(is_signed[:, None], size, tl.sqrt_rn(size))
-    peak = tl.maximum(tl.max(size, 1), _SMALLEST)
-    high = (peak.to(tl.int32, bitcast=True) + 0xFFF0) >> 16
-    a = (high << 16).to(tl.float32, bitcast=True)[:, None]
-    signed = tl.minimum((tl.div_rn(254 * size, a + size) + threshold).to(tl.int32), 127)
-    root = (size * (tl.div_rn(1.0, a) * 255) + threshold).to(tl.int32)
-    root = tl.minimum(tl.maximum(root, (size > 0).to(tl.int32)), 255) - 128
-    q = tl.where(is_signed[:, None], tl.where(x < 0, -signed, signed), root)
-    write(moment, tile, q.to(tl.int8))
-    tl.store(scales + tile[2], tl.where(is_signed, high, high - 0x8000).to(tl.int16), mask=tile[3])
+    is_signed, size = tl.min(_bits(x), 1) < 0, _bits(x) & 0x7FFFFFFF
+    peak = tl.maximum(tl.max(size, 1), _SMALLEST) & -0x10000
+    level = _level(peak[:, None] - (size & -0x10000), is_signed)
+    mantissa, tail = _format(is_signed, level)
+    grain = tl.where(is_signed, _SIXTEENTH, _OCTAVE)
+    bound = _float(tl.minimum(peak, _LARGEST) + 0x10000)
+    unit = (_bits(tl.div_rn(bound, _above_tail(7 * (tail + 1), mantissa))) + grain - 1) & -grain
+
+    in_units = _float(tl.minimum(size, _LARGEST)) * tl.div_rn(1.0, _float(unit))[:, None]
+    q = ((_position(in_units, mantissa[:, None]) + threshold) >> 16) + tail[:, None]
+    q = tl.maximum(q, tl.where(is_signed[:, None], 0, tl.minimum(size, 1)))
+    write(moment, tile, tl.where(x < 0, -q, q).to(tl.int8))
+    scale = (unit >> 16) + level - tl.where(is_signed, 0, 0x8000)
+    tl.store(scales + tile[2], scale.to(tl.int16), mask=tile[3])
+
+
+@triton.jit
+def _level(depths, is_signed):
+    near = tl.where(depths < _REACH, depths >> 16, 0)
+    total = tl.where(is_signed, tl.sum(near, 1), tl.max(near, 1))
+    count = tl.where(is_signed, tl.maximum(tl.sum((depths < _REACH).to(tl.int32), 1), 1), 1)
+    spread = tl.div_rn((total - 128 * count).to(tl.float32), (96 * count).to(tl.float32))
+    return tl.minimum((_bits(tl.maximum(spread, 1.0)) - _ONE) >> 23, 4)
+
+
+@triton.jit
+def _format(is_signed, level):
+    """The knee's base-2 logarithm, and the length of the tail."""
+    return tl.where(is_signed, 6, 7) - level, tl.where(is_signed, 15, 31)
+
+
+@triton.jit
+def _above_tail(n, mantissa):
+    knee = mantissa * _OCTAVE + _ONE
+    return _float(knee + (n << (23 - mantissa))) - _float(knee)
+
+
+@triton.jit
+def _position(size, mantissa):
+    """In fixed point, with 16 binary places."""
+    knee = mantissa * _OCTAVE + _ONE
+    above = _bits(tl.maximum(size, 1.0) + _float(knee)) - knee
+    return (above >> (7 - mantissa)) + ((_bits(tl.minimum(size, 1.0)) - _ONE) >> 7)
+
+
+@triton.jit
+def _bits(floats):
+    return floats.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit

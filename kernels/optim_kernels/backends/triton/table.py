@@ -89,9 +89,9 @@ def tile_of(row, start, stop, ALIGNED: tl.constexpr, QUANTIZED: tl.constexpr):
 
 @triton.jit
 def scales_of(row, PLACE: tl.constexpr):
-    """A quantized moment's scales and `quantization.threshold`, for `formats.load_moment`."""
-    turn = (step_of(row) % 4096 * 2531 % 4096).to(tl.float32)
-    return tl.load(row + _SCALES + PLACE).to(tl.pointer_type(tl.int16)), (turn + 0.5) * (1 / 4096)
+    """A quantized moment's scales, and 2¹⁶ times `quantization.threshold`."""
+    threshold = (step_of(row) % 65536 * 40503 % 65536).to(tl.int32)
+    return tl.load(row + _SCALES + PLACE).to(tl.pointer_type(tl.int16)), threshold
 
 
 @triton.jit
