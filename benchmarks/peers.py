@@ -5,7 +5,8 @@
     python -m benchmarks.peers sets=[two_blocks] peers=[.*]  # with the peers that always lose
 
 A cell is the fastest peer's time over ours, so above 1× ours is faster. Both sides clip. All peers
-take one turn first, and only the fastest goes on to take turns with us.
+take one turn first, and only the fastest goes on to take turns with us. DeepSpeed builds its
+kernels in the first run on a machine, which adds a few minutes.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ _TYPES = "adamw adam ema_adamw sgd adagrad lion lamb adafactor muon normuon".spl
 RULES: dict[str, dict[str, Any]] = {name: {"optimizer_type": name} for name in _TYPES}
 RULES["sgd_momentum"] = {"optimizer_type": "sgd", "momentum": 0.9}
 _DTYPES = ("float32", "bfloat16")
-# These took at least 1.5 times as long as the fastest peer. HeavyBall and DeepSpeed also compile.
-_NEVER_FASTEST = "HeavyBall|DeepSpeed|transformers|torch (AdamW?|Adagrad) foreach"
+# These took at least 1.5 times as long as the fastest peer. HeavyBall also compiles for minutes.
+_NEVER_FASTEST = "HeavyBall|transformers|torch (AdamW?|Adagrad) foreach"
 _LONG_SECONDS, _LONG_ROUNDS = 0.15, 3  # A peer with a longer step takes at most so many turns.
 
 Row = tuple[str, str]

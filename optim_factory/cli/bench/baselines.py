@@ -46,7 +46,8 @@ _CLASSES: dict[str, list[tuple[str, dict[str, dict[str, Any]]]]] = {
     "lamb": [("pytorch_optimizer.Lamb", _FOREACH)],
 }
 _CLASSES["jitlamb"] = _CLASSES["lamb"]
-_DEEPSPEED = {"adam": "Adam", "adamw": "Adam", "adagrad": "Adagrad", "lion": "Lion"}
+_DEEPSPEED = {"adam": "Adam", "adamw": "Adam", "ema_adamw": "Adam"}
+_DEEPSPEED |= {"adagrad": "Adagrad", "lion": "Lion"}
 
 
 def baselines_of(config: OptimizerConfig) -> list[Baseline]:
@@ -55,7 +56,7 @@ def baselines_of(config: OptimizerConfig) -> list[Baseline]:
         return list(_muon_baselines())
     kind = config.optimizer_type
     if kind.endswith("ema_adamw"):
-        return [Baseline("torch AdamW fused + average", _averaged_adamw)]
+        return [_averaged(_baseline("torch.optim.AdamW", "fused", _FUSED["fused"]))]
     classes = [each for each in _CLASSES.get(kind, ()) if _installed(each[0].partition(".")[0])]
     baselines = [_baseline(path, *way) for path, ways in classes or _ADAMW for way in ways.items()]
     if config.state_dtype == "int8":
@@ -79,7 +80,8 @@ def deepspeed_baselines(device: torch.device, rule: str) -> list[Baseline]:
         cls = getattr(module, f"DeepSpeedCPU{name}")
         return [cls(_bare(groups), fp32_optimizer_states=config.precision == "master")]
 
-    return [Baseline(f"DeepSpeedCPU{name}", build)]
+    baseline = Baseline(f"DeepSpeedCPU{name}", build)
+    return [_averaged(baseline) if rule == "ema_adamw" else baseline]
 
 
 def muon_baseline(
@@ -194,9 +196,12 @@ def _baseline(path: str, way: str, keys: dict[str, Any]) -> Baseline:
     return Baseline(f"{module.partition('.')[0]} {name} {way}".rstrip(), build)
 
 
-def _averaged_adamw(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
-    params = [param for group in groups for param in group["params"]]
-    return [torch.optim.AdamW(_bare(groups), fused=True), _Average(params)]
+def _averaged(baseline: Baseline) -> Baseline:
+    def build(groups: list[Group], config: OptimizerConfig) -> list[Optimizer]:
+        params = [param for group in groups for param in group["params"]]
+        return [*baseline.build(groups, config), _Average(params)]
+
+    return Baseline(f"{baseline.name} + average", build)
 
 
 def _adamw_for_the_rest(groups: list[Group]) -> list[Optimizer]:
