@@ -107,11 +107,14 @@ def test_experts_that_are_sharded_over_two_meshes():
     assert logged(ours, "grad norm") == pytest.approx(logged(control, "grad norm"), abs=1.1e-3)
     assert_same(toy().ours(config("experts", load=halfway("control"))), control)
 
-    muon = "optimizer.optimizer_type=muon", "optimizer.ns_dtype=float64"
-    by_expert = toy().ours(config("experts"), *muon)
+
+@on_four_ranks
+def test_muon_on_two_meshes_equals_muon_on_one():
+    keys = {"optimizer": "muon", "train_iters": 2, "gradient_accumulation_steps": 1}
+    by_expert = toy().ours(config("experts", **keys), "optimizer.ns_dtype=float64")
     params = [param for group in by_expert.optimizer.param_groups for param in group["params"]]
     assert {p.to_local().shape for p in params if p.ndim == 3} == {(2, 8, 24), (2, 12, 16)}
-    assert_same(by_expert, toy().ours(config("fsdp2"), *muon), 1e-4)
+    assert_same(by_expert, toy().ours(config("fsdp2", **keys), "optimizer.ns_dtype=float64"))
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
