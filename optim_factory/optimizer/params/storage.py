@@ -15,7 +15,7 @@ from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_kernels.backends.metadata import read
 from optim_kernels.ops.columns import USABLE, Described
-from optim_kernels.ops.operands import ParamShard, is_plain, outruns_storage, span
+from optim_kernels.ops.operands import is_plain, outruns_storage, span
 
 T = TypeVar("T")
 
@@ -27,18 +27,6 @@ def check_gradients(
     for index in suspects:
         if (grad := grads[index]) is not None and outruns_storage(grad):
             raise _freed("gradient", params[index])
-
-
-def check_state(info: ParamInfo, shard: ParamShard, reduced: Iterable[Tensor]) -> None:
-    """`reduced` is the parameter's state that is not shaped like it, and so not in the shard."""
-    arrays = shard.grad, *shard._replace(scales=()).outputs
-    if len(shapes := {tuple(tensor.shape) for tensor in arrays}) > 1:
-        raise ValueError(
-            f"The weight, the gradient and the state of {info.name!r} differ in shape: {shapes}. "
-            "Nothing was changed."
-        )
-    if any(map(outruns_storage, (shard.step, *shard.outputs, *reduced))):
-        raise _freed("state", info)
 
 
 def _freed(kind: str, info: ParamInfo) -> RuntimeError:

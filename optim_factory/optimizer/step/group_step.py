@@ -16,14 +16,13 @@ from torch import Tensor
 from optim_factory._compat import all_local, local
 from optim_factory.optimizer.options import Options
 from optim_factory.optimizer.params.param import NARROW, ParamInfo
-from optim_factory.optimizer.params.storage import check_state
 from optim_factory.optimizer.params.table import Group, ParamTable, real
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.int8 import scales_of
 from optim_factory.optimizer.state.specs import State, average_decay, declared_state
 from optim_factory.optimizer.state.store import StateStore
 from optim_factory.rules.base import Axes, ParamView, Rule, fused_kernel, keep_assignments
-from optim_kernels.backends.addresses import invalid_steps
+from optim_kernels.backends.addresses import check_shard, invalid_steps
 from optim_kernels.backends.metadata import read
 from optim_kernels.backends.portable.backend import Backend
 from optim_kernels.ops.columns import ABSENT, USABLE, Described
@@ -286,10 +285,10 @@ def _check(info: ParamInfo, shard: ParamShard, state: State, reduced: Iterable[s
             "Nothing was changed. To reset the entry, delete it."
         )
     others = list(map(local, others))
-    strays = {each.device for each in shard.outputs[1:]} - {info.state_device}
-    if strays := strays | {each.device for each in others} - {info.device}:
-        raise ValueError(
-            f"{info.name!r} is on {shard.weight.device}, and some of its state is on "
-            f"{strays.pop()}. Nothing was changed. Move the state back before step()."
-        )
-    check_state(info, shard, others)
+    for tensors, device in ((shard.outputs[1:], info.state_device), (others, info.device)):
+        if strays := {each.device for each in tensors} - {device}:
+            raise ValueError(
+                f"{info.name!r} is on {info.device}, and some of its state is on {strays.pop()}. "
+                f"Nothing was changed. Move that state back to {device} before step()."
+            )
+    check_shard(shard._replace(reduced=tuple(others)), repr(info.name))
