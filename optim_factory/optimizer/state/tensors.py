@@ -16,7 +16,7 @@ from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.layouts import is_dtensor, like, placements_of
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.blank import is_blank
-from optim_factory.optimizer.state.int8 import SCALES, convert, is_quantized
+from optim_factory.optimizer.state.int8 import SCALES, check_readable, convert, is_quantized
 from optim_factory.optimizer.state.specs import (
     AVERAGE,
     MASTERS,
@@ -96,8 +96,8 @@ def make_state(info: ParamInfo, specs: Specs, source: State, kept: State | None 
     for name, value in source.items():
         if is_blank(value) or (name in kept and name in state):
             continue
-        if name in specs and value.dtype == torch.int8 and name + SCALES not in source:
-            raise RuntimeError(f"{info.name!r} has lost its {name + SCALES}. Clear all its state.")
+        if name in specs:
+            check_readable(info.name, source, name)
         if name in specs and is_quantized(source, name) != is_quantized(state, name):
             _convert(name, source, state, info, specs[name])
         elif name in state:
