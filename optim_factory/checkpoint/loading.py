@@ -64,7 +64,7 @@ def load(
     were = _saved_groups(saved, live)
     for group, own in zip(live.groups, were, strict=True):
         settings.add_group(group.get("name"), settings_of(group), own)
-    states = _checked_states(saved, live, settings)
+    states = migrations.with_current_int8(_checked_states(saved, live, settings), saved, live)
     added = () if saved.is_torchs else run.rules.main.added_keys
     kept = {key: saved.record.options[key] for key in added if not precedence.takes(key)}
     config = dataclasses.replace(run.rules.main.config, **kept) if kept else run.rules.main.config
