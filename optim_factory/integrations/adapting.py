@@ -52,17 +52,23 @@ def over_framework(
     both = load_on_top(unstated(theirs, _ADAMS_KEYS.__contains__), *ours, overrides=overrides)
     readings, origins = readings_of(theirs), origins_of(both)
     alone = unstated(both, lambda path: origins[path].reading in readings)
-    config = load_on_top(base_for(alone, theirs), *ours, overrides=overrides)
-    if config.optimizer.step_in_backward and (steps := config.gradient_accumulation_steps) > 1:
-        with blame(config):
-            raise ConfigError(
-                "it updates the weights in every backward pass, so gradients cannot accumulate "
-                f"over gradient_accumulation_steps = {steps} passes",
-                fix="Set gradient_accumulation_steps to 1, or turn step_in_backward off.",
-                key="optimizer.step_in_backward",
-                value=True,
-            )
-    return config
+    return load_on_top(base_for(alone, theirs), *ours, overrides=overrides)
+
+
+def check_step_in_backward(config: TrainHyperParams, *, has_loss_scaler: bool = False) -> None:
+    """Refuses before the training what the optimizer would refuse in its first update."""
+    if not config.optimizer.step_in_backward:
+        return
+    if (count := config.gradient_accumulation_steps) > 1:
+        problem = f"it frees each gradient at once, and gradient_accumulation_steps is {count}"
+        fix = "Set gradient_accumulation_steps to 1, or turn step_in_backward off."
+    elif has_loss_scaler:
+        problem = "it updates the weights before fp16's loss scaler can find an overflow"
+        fix = "Use bf16 in place of fp16, or turn step_in_backward off."
+    else:
+        return
+    with blame(config):
+        raise ConfigError(problem, fix=fix, key="optimizer.step_in_backward", value=True)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from optim_factory.config.ignoring import ignoring
 from optim_factory.errors import CheckpointError
 from optim_factory.factory import build_optimizer
-from optim_factory.integrations.adapting import over_framework, replaced, schedule_free_mode
+from optim_factory.integrations.adapting import (
+    check_step_in_backward,
+    over_framework,
+    replaced,
+    schedule_free_mode,
+)
 from optim_factory.integrations.dcp import load_optimizer
 from optim_factory.integrations.plain_trainer import load_schedule
 from optim_factory.loading import load_config
@@ -65,6 +70,7 @@ class ConfiguredTrainer(trainer.Trainer):  # type: ignore[misc]
         with ignoring(ignore):
             theirs = load_config(_Settings(training=settings), dialect="mindspeed_mm")
             self.optim_config = over_framework(theirs, optim_config, overrides=overrides)
+        check_step_in_backward(self.optim_config)
         with replaced(trainer, "TrainEngine", _Engine):
             super().__init__(args, model_provider, dataloader_provider)
 

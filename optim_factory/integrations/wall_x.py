@@ -19,7 +19,12 @@ from optim_factory.config.ignoring import ignoring
 from optim_factory.errors import CheckpointError
 from optim_factory.factory import build_optimizer, freeze
 from optim_factory.frameworks.dialects.wall_x import as_written
-from optim_factory.integrations.adapting import over_framework, replaced, schedule_free_mode
+from optim_factory.integrations.adapting import (
+    check_step_in_backward,
+    over_framework,
+    replaced,
+    schedule_free_mode,
+)
 from optim_factory.integrations.plain_trainer import load_schedule
 from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
@@ -79,6 +84,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
             keys["action_lr_keywords"] = keys.get("action_lr_keywords") or default
         theirs = load_config(_Settings(hyperparams=self._written), dialect="wall_x")
         self.optim_config = over_framework(theirs, self._ours, overrides=self._overrides)
+        check_step_in_backward(self.optim_config, has_loss_scaler=self.grad_scaler is not None)
         if total_steps := self.optim_config.scheduler.num_training_steps:
             self.num_training_steps = total_steps  # In wall-x this key also ends the run.
         super().load_normalizer()

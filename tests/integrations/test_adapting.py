@@ -16,7 +16,12 @@ from typer.testing import CliRunner
 from optim_factory import CheckpointError, ConfigError, build_optimizer, load_config
 from optim_factory.cli.app import app
 from optim_factory.frameworks.dialects.wall_x import as_written
-from optim_factory.integrations.adapting import over_framework, replaced, split_overrides
+from optim_factory.integrations.adapting import (
+    check_step_in_backward,
+    over_framework,
+    replaced,
+    split_overrides,
+)
 from optim_factory.integrations.dcp import load_optimizer
 from tests.distributed import world
 
@@ -49,8 +54,11 @@ def test_what_the_framework_would_not_follow_is_refused_in_its_words():
     theirs = load_config({"training": {"lr": 0.1, "gradient_accumulation_steps": 4}})
     with pytest.raises(ConfigError, match="micro_batch_size = 1"):
         over_framework(theirs, {"batch_size_per_gpu": 8})
-    with pytest.raises(ConfigError, match="gradient_accumulation_steps"):
-        over_framework(theirs, overrides=["optimizer.step_in_backward=true"])
+    early = {"optimizer": {"step_in_backward": True}}
+    with pytest.raises(ConfigError, match="gradient_accumulation_steps is 4"):
+        check_step_in_backward(over_framework(theirs, early))
+    with pytest.raises(ConfigError, match="loss scaler"):
+        check_step_in_backward(load_config(early), has_loss_scaler=True)
 
 
 def test_wall_xs_config_keeps_the_files_other_keys_and_the_programs_edits():

@@ -183,7 +183,7 @@ def test_overrides_and_errors():
     shorter = toy().ours(file, "scheduler.num_training_steps=6", "scheduler.warmup_ratio=0.5")
     assert logged(shorter, "lr")[2:] == pytest.approx([0.01, 0.00775, 0.00325, 0.001])
     assert (
-        "gradient_accumulation_steps = 2"
+        "gradient_accumulation_steps is 2"
         in toy().ours(file, "optimizer.step_in_backward=true").error
     )
     misspelled = toy().ours(config("typo", ADAMW | {"weight_decy": 0}))
