@@ -45,7 +45,8 @@ INLINE void accumulate(Sums sums, const float *a, const float *ahead, const floa
                 KEEP_IN_REGISTER(right[j]);
                 if (LANES == LINE_FLOATS) prefetch(b + j * b_stride, 512);
             }
-            // Only a transposed `a` is read in sequence, which the hardware foresees.
+            // A transposed `a` is read in sequence. With narrower vectors, the hardware keeps up.
+            if (tile.transposed && LANES == LINE_FLOATS) prefetch(a, 2048);
             if (!tile.transposed && k * LANES % LINE_FLOATS == 0) {
                 prefetch(ahead, 0);
                 ahead += LINE_FLOATS * tile.rows / LANES;
@@ -84,9 +85,14 @@ INLINE void multiply_tile(const Product *p, int64_t row, int64_t col, int64_t fi
     UNROLL for (int j = 0; j < tile.vectors; j++) {
         UNROLL for (int i = 0; i < tile.rows; i++) {
             sums[i][j] = splat(0);
-            if (depth < 8 * LANES || i * LANES % LINE_FLOATS) continue;
-            prefetch_far(out + j * stride + i * LANES);
-            if (addend) prefetch_far(addend + j * stride + i * LANES);
+            if (i * LANES % LINE_FLOATS) continue;
+            int64_t at = j * stride + i * LANES;
+            if (depth >= 8 * LANES) {
+                prefetch_far(out + at);
+                if (addend) prefetch_far(addend + at);
+            } else if (addend) {  // So short a sum ends before its own addend could arrive.
+                prefetch(addend + at, 4 * LANES * LANES);
+            }
         }
     }
     for (int64_t block = 0; block < depth / LANES; block++, a += a_step, b += LANES * LANES)
