@@ -58,11 +58,13 @@ class Runs:
                 print(json.dumps({"loss": self.losses[key], "run": identity}), file=file)
         return self.losses[key]
 
-    def step_seconds(self, contenders: Mapping[str, Settings], width: int) -> dict[str, float]:
+    def step_seconds(
+        self, contenders: Mapping[str, Settings], width: int, steps: int
+    ) -> dict[str, float]:
         """The median CPU time of a whole step. The contenders take turns, one step each."""
         runs = {name: self._start(settings, width) for name, settings in contenders.items()}
         seconds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(min(settings[TOTAL_STEPS] for settings in contenders.values())):
+        for _ in range(steps):
             for name, run in runs.items():
                 start = time.process_time()
                 run.step()

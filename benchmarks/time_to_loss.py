@@ -1,13 +1,13 @@
 """The steps and CPU time in which Muon reaches AdamW's final loss, and a recipe reaches Muon's.
 
-AdamW and Muon get the same search on seed 0. The winners then run on other seeds. To find how few
-steps reach a loss, the whole schedule is shortened: every loss here is the end of a run.
+AdamW and Muon have the settings that one search on seed 0 found for each; `--search` repeats it.
+They run on other seeds. To find how few steps reach a loss, the whole schedule is shortened: every
+loss here is the end of a run.
 """
 
 from __future__ import annotations
 
 import argparse
-import bisect
 import json
 import statistics
 from collections.abc import Callable, Sequence
@@ -27,15 +27,19 @@ from benchmarks.runs import (
     read_settings,
     spread,
 )
-from benchmarks.tuning import AXES, START, best, search, settings_at
+from benchmarks.tuning import AXES, START, TUNED, best, search, settings_at
 
 RACES = {"muon": "adamw", "recipe": "muon"}
 """Each contender, and whose final loss it has to reach."""
+EXPECTED = {"muon": 0.6, "recipe": 0.8}
+"""The share of the steps that each tries first. It decides only how many runs are needed."""
+TIMED_STEPS = 100
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=int, default=30, help="runs in each optimizer's search")
+    parser.add_argument("--search", type=int, metavar="RUNS", help="for each optimizer; it had 30")
+    parser.add_argument("--races", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--recipe", type=Path, default=RECIPE)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--seeds", type=int, nargs="+", default=(1, 2, 3))
@@ -47,12 +51,13 @@ def main(argv: list[str] | None = None) -> None:
                 lambda point, name=name: runs.loss(settings_at(point, name) | shared, args.width),
                 AXES,
                 START,
-                args.budget,
+                args.search,
             )
-            for name in ("adamw", "muon")
+            for name in (TUNED if args.search else ())
         }
-        contenders = {name: settings_at(best(trials[name]), name) | shared for name in trials}
-        report = race(runs, contenders | {"recipe": recipe}, args.width, args.seeds)
+        points = TUNED | {name: best(each) for name, each in trials.items()}
+        tuned = {name: settings_at(point, name) | shared for name, point in points.items()}
+        report = race(runs, tuned | {"recipe": recipe}, args.races, args.width, args.seeds)
         report["trials"] = trials
         print(summary(report))
         (args.out / "time_to_loss.json").write_text(json.dumps(report, indent=1))
@@ -60,9 +65,10 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def race(
-    runs: Runs, contenders: dict[str, Settings], width: int, seeds: Sequence[int]
+    runs: Runs, known: dict[str, Settings], races: Sequence[str], width: int, seeds: Sequence[int]
 ) -> dict[str, Any]:
-    full = contenders["adamw"][TOTAL_STEPS]
+    full, rivals = known["adamw"][TOTAL_STEPS], [RACES[name] for name in races]
+    contenders = {name: each for name, each in known.items() if name in {*races, *rivals}}
     lengths = sorted({max(1, full * tenths // 10) for tenths in range(1, 11)})
     losses: dict[str, dict[int, dict[int, float]]] = {
         name: {seed: {} for seed in seeds} for name in contenders
@@ -74,25 +80,32 @@ def race(
 
     def needed(name: str, seed: int) -> float | None:
         target = loss(RACES[name], seed, full)
-        return steps_to(target, lambda steps: loss(name, seed, steps), lengths)
+        return steps_to(target, lambda n: loss(name, seed, n), lengths, EXPECTED[name] * full)
 
     return {
         "full": full,
-        "final": {name: [loss(name, seed, full) for seed in seeds] for name in contenders},
-        "steps": {name: [needed(name, seed) for seed in seeds] for name in RACES},
+        "final": {name: [loss(name, seed, full) for seed in seeds] for name in rivals},
+        "steps": {name: [needed(name, seed) for seed in seeds] for name in races},
         "losses": losses,
-        "step_seconds": runs.step_seconds(contenders, width),
+        "step_seconds": runs.step_seconds(contenders, width, min(full, TIMED_STEPS)),
     }
 
 
-def steps_to(target: float, loss: Callable[[int], float], lengths: Sequence[int]) -> float | None:
-    """The length of the run that ends at `target`, by bisection and linear interpolation.
+def steps_to(
+    target: float, loss: Callable[[int], float], lengths: Sequence[int], expected: float
+) -> float | None:
+    """The length of the run that ends at `target`, interpolated between the two around it.
 
-    None if the longest misses it, and the shortest if that already reaches it.
+    The search for those starts at `expected`. None if the longest run misses the target, and the
+    shortest length if that already reaches it.
     """
-    at = bisect.bisect_left(lengths, True, key=lambda steps: loss(steps) <= target)
+    at = min(range(len(lengths)), key=lambda index: abs(lengths[index] - expected))
+    while at < len(lengths) and loss(lengths[at]) > target:
+        at += 1
     if at == len(lengths):
         return None
+    while at and loss(lengths[at - 1]) <= target:
+        at -= 1
     if at == 0:
         return lengths[0]
     short, long = lengths[at - 1 : at + 1]
@@ -102,11 +115,13 @@ def steps_to(target: float, loss: Callable[[int], float], lengths: Sequence[int]
 def summary(report: dict[str, Any]) -> str:
     lines = ["Mean over the seeds (least to most)"]
     seconds = report["step_seconds"]
-    for name, final in report["final"].items():
-        lines.append(f"{name}: final loss {spread(final, '.3f')}, {seconds[name]:.4f} s a step")
+    for name in seconds:
+        lines.append(f"{name}: {seconds[name]:.4f} s a step")
+        if final := report["final"].get(name):
+            lines.append(f"  final loss {spread(final, '.3f')}")
         if trials := report["trials"].get(name):
             lines.append(f"  best of {len(trials)} runs: {best(trials)}")
-        if name not in RACES:
+        if name not in report["steps"]:
             continue
         rival, needed = RACES[name], report["steps"][name]
         if None in needed:
@@ -122,8 +137,11 @@ def summary(report: dict[str, Any]) -> str:
 
 
 def plot(report: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(11, 4), dpi=100, layout="constrained")
-    tuning, lengths = figure.subplots(1, 2)
+    columns = 2 if report["trials"] else 1
+    figure = Figure(figsize=(5.5 * columns, 4), dpi=100, layout="constrained")
+    tuning, lengths = figure.subplots(1, columns, squeeze=False)[
+        0, [0, -1]
+    ]  # One, without a search.
     for index, (name, by_seed) in enumerate(report["losses"].items()):
         color = f"C{index}"
         if trials := report["trials"].get(name):
@@ -132,9 +150,9 @@ def plot(report: dict[str, Any]) -> Figure:
         for curve in by_seed.values():
             (line,) = lengths.plot(*zip(*sorted(curve.items()), strict=True), ".-", color=color)
         line.set_label(name)
-        if name in RACES.values():
+        if name in report["final"]:
             lengths.axhline(statistics.fmean(report["final"][name]), color=color, linestyle=":")
-    tuning.set(title="The search, on seed 0", xlabel="runs", ylabel="lowest held-out loss")
+    tuning.set(title="The search, on seed 0", xlabel="runs", ylabel="held-out loss")
     lengths.set(title="Each dot is a whole run; a line for each seed", xlabel="steps")
     lengths.legend()
     for axes in figure.axes:

@@ -38,6 +38,13 @@ START: Point = {
     "weight decay": 0.1,
     "beta2": 0.95,
 }
+TUNED: dict[str, Point] = {
+    "adamw": START
+    | {"warm-up": 0.1, "beta1": 0.8, "beta2": 0.98, "weight decay": 0.01}
+    | {"schedule": "60% stable, then linear"},
+    "muon": START | {"learning rate": 0.032, "warm-up": 0.02, "beta1": 0.8},
+}
+"""What 30 runs of `search` found for each, at `time_to_loss`'s defaults."""
 
 
 def settings_at(point: Point, optimizer: str) -> Settings:

@@ -54,7 +54,8 @@ def test_every_value_of_the_search_is_a_different_config(benchmark, optimizer):
 @pytest.mark.parametrize(("target", "steps"), [(2.75, 225), (2, 300), (9, 100), (0.5, None)])
 def test_the_horizon_is_interpolated(benchmark, target, steps):
     losses = {100: 5, 200: 3, 300: 2, 400: 1}
-    assert benchmark("time_to_loss").steps_to(target, losses.get, list(losses)) == steps
+    for expected in losses:
+        assert benchmark("time_to_loss").steps_to(target, losses.get, [*losses], expected) == steps
 
 
 def test_a_run_is_computed_once_for_its_settings_and_text(benchmark, settings):
@@ -78,12 +79,12 @@ def test_the_recipe_trains_with_the_rates_that_its_comments_give(benchmark, scri
     plans = explain(script("byte_transformer").ByteTransformer(32), load_config(runs.RECIPE)).params
     names = ("tokens", "blocks.0.up", "blocks.0.out", "blocks.0.down", "norm", "head")
     rates = [plans[f"{name}.weight"].lr for name in names]
-    assert rates == [0.032, 0.032, 0.016, 0.016, 0.008, 0.008]
+    assert rates == pytest.approx([0.032, 0.0448, 0.016, 0.0224, 0.016, 0.008])
     assert runs.Runs(Path("runs.jsonl"), Path("text")).loss(settings, 32) < math.log(256) / 2
 
 
 def test_both_optimizers_get_the_budget_and_the_winners_run_on_other_seeds(benchmark):
-    benchmark("time_to_loss").main([*TINY, *["--budget", "3", "--width", "32", "--seeds", "7"]])
+    benchmark("time_to_loss").main([*TINY, *["--search", "3", "--width", "32", "--seeds", "7"]])
     records = [json.loads(line) for line in Path("out/runs.jsonl").read_text().splitlines()]
     report = json.loads(Path("out/time_to_loss.json").read_text())
     for name in ("adamw", "muon"):
@@ -92,6 +93,14 @@ def test_both_optimizers_get_the_budget_and_the_winners_run_on_other_seeds(bench
         winner = min(own[:3], key=lambda record: record["loss"])["run"] | {"seed": 7}
         assert report["final"][name] == [r["loss"] for r in own if r["run"] == winner]
     assert Path("out/time_to_loss.png").exists()
+
+
+def test_without_a_search_one_race_runs_only_its_two_contenders(benchmark, capsys):
+    benchmark("time_to_loss").main([*TINY, *["--races", "recipe", "--width", "32", "--seeds", "7"]])
+    runs = [json.loads(line)["run"] for line in Path("out/runs.jsonl").read_text().splitlines()]
+    kinds = {(run["optimizer.optimizer_type"], run["seed"]) for run in runs}
+    assert kinds == {("muon", 7), ("normuon", 7)}
+    assert "muon's loss" in capsys.readouterr().out
 
 
 def test_the_time_counts_the_cost_of_a_step(benchmark):
@@ -110,7 +119,7 @@ def test_the_time_counts_the_cost_of_a_step(benchmark):
 def test_each_removal_changes_the_run(benchmark, capsys):
     benchmark("ablation").main([*TINY, *["--width", "32", "--seeds", "1"]])
     losses = {json.loads(line)["loss"] for line in Path("out/runs.jsonl").read_text().splitlines()}
-    assert len(losses) == 1 + capsys.readouterr().out.count("without") == 5
+    assert len(losses) == 1 + capsys.readouterr().out.count("without") == 6
 
 
 def test_the_width_key_changes_the_sweep(benchmark, capsys):
