@@ -26,7 +26,6 @@ from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.run import RuleRun
 from optim_factory.optimizer.state.specs import param_specs
 from optim_factory.optimizer.step.group_step import GroupStep
-from optim_factory.optimizer.step.matrix_auto import newton_schulz_of as newton_schulz_of
 from optim_factory.optimizer.step.matrix_state import ReducedState, StateLayout
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_factory.rules.muon import Muon
