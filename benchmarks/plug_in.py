@@ -1,10 +1,11 @@
-"""A plug-in rule with three moments, beside our AdamW and beside a plain foreach optimizer.
+"""A plug-in rule, with and without `compile`, beside our AdamW and a plain foreach optimizer.
 
-    python -m benchmarks.plug_in                        # everything, on two sets of shapes
-    python -m benchmarks.plug_in --shapes lora --formats float32
+    python -m benchmarks.plug_in                        # three moments, on two sets of shapes
+    python -m benchmarks.plug_in --rule normalized --shapes lora --formats float32
 
-The rule is AdEMAMix (Pagliardini et al., arXiv 2409.03137). Every contender clips. Each figure is
-a time over the time of the first line in its block, as the median of turns taken in one run.
+Every contender clips. Each figure is a time over AdamW's in the same format, as the median of turns
+taken in one run. In bfloat16 the plain foreach optimizer rounds every intermediate result to
+nearest. Its second form computes in float32 as we do, but it too does not round stochastically.
 """
 
 import argparse
@@ -31,12 +32,11 @@ FORMATS = {
     "bfloat16": (torch.bfloat16, "auto"),
     "bfloat16+int8": (torch.bfloat16, "int8"),
 }
-MOMENTS = ("fast", "slow", "squares")
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 0.1
 
 
 class AdEMAMixConfig(OptimizerConfig):
-    """Adam with a second, slow average of the gradients."""
+    """Adam with a second, slow average of the gradients (Pagliardini et al., arXiv 2409.03137)."""
 
     betas: tuple[float, float, float] = setting((0.9, 0.999, 0.9999), "The moments' decay rates.")
     alpha: float = setting(5.0, "The weight of the slow average.")
@@ -46,7 +46,7 @@ class AdEMAMixConfig(OptimizerConfig):
 
 class AdEMAMix(Rule):
     def state(self, shape):
-        return dict.fromkeys(MOMENTS, StateSpec())
+        return dict.fromkeys(("fast", "slow", "squares"), StateSpec())
 
     def direction(self, p):
         beta1, beta2, beta3 = self.config.betas
@@ -57,35 +57,71 @@ class AdEMAMix(Rule):
         return (fast / (1 - beta1**p.step)).add_(slow, alpha=self.config.alpha).div_(root)
 
 
-class ForeachAdEMAMix:
-    """The same formula as people write it for speed. In bfloat16 it rounds to nearest."""
+def foreach_ademamix(config, step, params, grads, fast, slow, squares):
+    beta1, beta2, beta3 = config.betas
+    torch._foreach_lerp_(fast, grads, 1 - beta1)
+    torch._foreach_lerp_(slow, grads, 1 - beta3)
+    torch._foreach_mul_(squares, beta2)
+    torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
+    roots = torch._foreach_div(squares, 1 - beta2**step)
+    torch._foreach_sqrt_(roots)
+    torch._foreach_add_(roots, config.eps)
+    mixed = torch._foreach_div(fast, 1 - beta1**step)
+    torch._foreach_add_(mixed, slow, alpha=config.alpha)
+    torch._foreach_addcdiv_(params, mixed, roots, value=-LEARNING_RATE)
 
-    def __init__(self, model):
+
+class Normalized(Rule):
+    """The momentum over its norm. With a sum and little arithmetic, it is our hardest case."""
+
+    def state(self, shape):
+        return {"fast": StateSpec()}
+
+    def passes(self):
+        return [self.measure]
+
+    def measure(self, p):
+        p.add_up("squares", p.state["fast"].lerp_(p.grad, 1 - self.config.betas[0]).square())
+
+    def direction(self, p):
+        return p.state["fast"] / p.sums["squares"].sqrt().clamp_min(self.config.eps)
+
+
+def foreach_normalized(config, step, params, grads, fast):
+    torch._foreach_lerp_(fast, grads, 1 - config.betas[0])
+    norms = torch._foreach_norm(fast)
+    torch._foreach_clamp_min_(norms, config.eps)
+    torch._foreach_add_(params, torch._foreach_div(fast, norms), alpha=-LEARNING_RATE)
+
+
+RULES = {"ademamix": (AdEMAMix, foreach_ademamix), "normalized": (Normalized, foreach_normalized)}
+
+
+class Foreach:
+    """The same formula, as people write it for speed."""
+
+    def __init__(self, model, name, widens=False):
+        (rule, self.formula), self.widens = RULES[name], widens
         self.params, self.config, self.count = list(model.parameters()), AdEMAMixConfig(), 0
-        self.moments = [[torch.zeros_like(param) for param in self.params] for _ in MOMENTS]
+        self.moments = [list(map(torch.zeros_like, self.params)) for _ in rule(None).state(())]
 
     @torch.no_grad()
     def step(self):
         nn.utils.clip_grad_norm_(self.params, 1.0, foreach=True)
         self.count += 1
-        (beta1, beta2, beta3), (fast, slow, squares) = self.config.betas, self.moments
-        grads = [param.grad for param in self.params]
-        torch._foreach_lerp_(fast, grads, 1 - beta1)
-        torch._foreach_lerp_(slow, grads, 1 - beta3)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
-        roots = torch._foreach_div(squares, 1 - beta2**self.count)
-        torch._foreach_sqrt_(roots)
-        torch._foreach_add_(roots, self.config.eps)
-        mixed = torch._foreach_div(fast, 1 - beta1**self.count)
-        torch._foreach_add_(mixed, slow, alpha=self.config.alpha)
-        torch._foreach_mul_(self.params, 1 - LEARNING_RATE * WEIGHT_DECAY)
-        torch._foreach_addcdiv_(self.params, mixed, roots, value=-LEARNING_RATE)
+        lists = stored = [[param.grad for param in self.params], self.params, *self.moments]
+        if self.widens:
+            lists = [[tensor.float() for tensor in tensors] for tensors in stored]
+        grads, params, *moments = lists
+        torch._foreach_mul_(params, 1 - LEARNING_RATE * WEIGHT_DECAY)
+        self.formula(self.config, self.count, params, grads, *moments)
+        for targets, values in zip(stored[1:], lists[1:], strict=True) if self.widens else ():
+            torch._foreach_copy_(targets, values)
 
 
-def register():
-    register_optimizer_config("ademamix")(AdEMAMixConfig)
-    register_rule("ademamix")(AdEMAMix)
+def register(name):
+    register_optimizer_config(name)(AdEMAMixConfig)
+    register_rule(name)(RULES[name][0])
 
 
 def make_model(shapes, dtype):
@@ -101,24 +137,26 @@ def ours(model, rule, **keys):
     return build_optimizer(model, {"optimizer_type": rule, **section, **keys})
 
 
-def contenders(shapes, dtype, state_dtype):
+def contenders(rule, shapes, dtype, state_dtype):
+    def model():
+        return make_model(shapes, dtype)
+
     optimizers = {
-        name: ours(make_model(shapes, dtype), rule, state_dtype=state_dtype, compile=compiles)
-        for name, rule, compiles in (
-            ("our AdamW", "adamw", False),
-            ("plug-in, compile: true", "ademamix", True),
-            ("plug-in", "ademamix", False),
-        )
+        "our AdamW": ours(model(), "adamw", state_dtype=state_dtype),
+        "plug-in, compile: true": ours(model(), rule, state_dtype=state_dtype, compile=True),
+        "plug-in": ours(model(), rule, state_dtype=state_dtype),
     }
     if state_dtype == "auto":
-        optimizers["plain foreach"] = ForeachAdEMAMix(make_model(shapes, dtype))
+        optimizers["plain foreach"] = Foreach(model(), rule)
+    if state_dtype == "auto" and dtype != torch.float32:
+        optimizers["foreach through float32"] = Foreach(model(), rule, widens=True)
     return optimizers
 
 
-def race(optimizers, rounds):
+def race(rule, optimizers, rounds):
     for optimizer in optimizers.values():
         optimizer.step()
-    assert list(optimizers["plug-in, compile: true"].kernels["ademamix"]) == ["compiled"]
+    assert list(optimizers["plug-in, compile: true"].kernels[rule]) == ["compiled"]
     steps = {name: optimizer.step for name, optimizer in optimizers.items()}
     for name, seconds, ratios in in_turns(steps, lambda f: timeit.timeit(f, number=2) / 2, rounds):
         spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
@@ -127,15 +165,17 @@ def race(optimizers, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rule", choices=RULES, default="ademamix")
     parser.add_argument("--shapes", nargs="+", choices=SETS, default=["two_blocks", "tiny"])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    register()
+    register(rule := arguments.rule)
     for shapes in arguments.shapes:
         for name in arguments.formats:
             print(f"{shapes}, {name}, {torch.get_num_threads()} threads")
-            print(*race(contenders(shapes, *FORMATS[name]), arguments.rounds), sep="\n", flush=True)
+            optimizers = contenders(rule, shapes, *FORMATS[name])
+            print(*race(rule, optimizers, arguments.rounds), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from tests.optimizer.support import assert_same_bits, set_gradients, snapshot, t
 from tests.optimizer.test_own_rules import Centered, register
 
 SHAPES = [(), (), (1,), (7,), (7,), (7,), (33,), (5, 9), (5, 9), (64, 64), (64, 64), (2, 3, 4)]
-SHAPES += [(0,), (150, 128), (150, 128), (130, 70), (130, 70), (3, 5000)]
+SHAPES += [(0,), (270, 128), (130, 70), (480, 70), (1, 33_005)]
 FORMATS = {
     "float32": (torch.float32, {}),
     "float64": (torch.float64, {}),
@@ -79,7 +79,7 @@ RULES = {
 def _isolated(monkeypatch):
     isolate(monkeypatch, OPTIMIZERS)
     monkeypatch.setattr(compiled, "_programs", defaultdict(dict))
-    monkeypatch.setattr(group_work, "_CACHED", 18_000 // torch.get_num_threads())
+    monkeypatch.setattr(group_work, "_CACHED", 33_000 // torch.get_num_threads())
     compiled._report_once.cache_clear()
 
 
@@ -141,7 +141,7 @@ def assert_agree_to_rounding(actual, expected):
 
 
 CASES = [("three moments", form) for form in FORMATS] + [("python", "float32")]
-CASES += [("sums", "stochastic"), ("sums", "int8")]
+CASES += [("sums", "float32"), ("sums", "stochastic"), ("sums", "int8")]
 
 
 @pytest.mark.parametrize(("rule", "form"), [*CASES, ("axes", "float32"), ("axes", "stochastic")])
@@ -189,8 +189,8 @@ def test_the_traced_kernels_agree_with_the_direct_call(rule, form, backend, grap
 )
 def test_inductors_kernels_agree_with_the_direct_call(backend, form):
     register(*RULES["three moments"])
-    (dtype, keys), shapes = FORMATS[form], [(64, 64), (150, 128), (1, 4096)]
-    shapes += [(1,), (7,), (33, 3), (200, 70)] if backend == "cpu" else []
+    (dtype, keys), shapes = FORMATS[form], [(64, 64), (270, 128), (1, 4096)]
+    shapes += [(1,), (7,), (33, 3), (480, 70)] if backend == "cpu" else []
     before = torch._inductor.config.get_config_copy()
     actual, kernels = trained(dtype, shapes, compile=True, **keys)
     assert_agree_to_rounding(actual, directly(dtype, shapes, **keys))
@@ -254,7 +254,7 @@ def test_a_tensor_that_is_skipped_by_itself_stays_as_it_is(compiles, graphs):
     for name in spoiled:
         model[int(name)].grad[0] = math.nan
     optimizer.step()
-    for name in ("6", "9", "14", *spoiled):
+    for name in ("6", "9", "15", *spoiled):
         assert torch.equal(model[int(name)], before[name]) == (name in spoiled)
 
 
@@ -394,7 +394,7 @@ import torch
 from benchmarks import plug_in
 from optim_factory import ConfigError
 
-plug_in.register()
+plug_in.register("ademamix")
 model = torch.nn.Linear(2, 2)
 before = model.weight.clone()
 model(torch.ones(2)).sum().backward()
@@ -414,10 +414,12 @@ plug_in.ours(model, "adamw", compile=True).step()
     assert "Install a C++ compiler" in printed
 
 
-def test_the_benchmarks_foreach_optimizer_has_the_same_formula():
-    register(*RULES["three moments"])
+@pytest.mark.parametrize("widens", [False, True])
+@pytest.mark.parametrize("rule", plug_in.RULES)
+def test_the_benchmarks_foreach_optimizers_have_the_same_formulas(rule, widens):
+    register(plug_in.RULES[rule][0], plug_in.AdEMAMixConfig)
     model, optimizer = build(learning_rate=plug_in.LEARNING_RATE, max_grad_norm=1.0)
     twin, _ = build()
     train(model, optimizer, range(3))
-    train(twin, plug_in.ForeachAdEMAMix(twin), range(3))
+    train(twin, plug_in.Foreach(twin, rule, widens), range(3))
     torch.testing.assert_close(weights(model), weights(twin))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_double, c_int, c_int64, c_void_p
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +28,6 @@ from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.quantization import BLOCK
 from optim_kernels.ops.shards import Shards
 
-_GRAD, _WEIGHT, _MOMENTS = range(3)
 _PIECE = 1 << 11  # As in csrc/packing.c.
 
 
@@ -49,6 +49,13 @@ def unpack(flat: Tensor, tensors: Sequence[Tensor], backend: Backend) -> None:
     assert (flat.dtype, flat.numel()) == (tensors[0].dtype, sum(column.sizes))
     _copy(column, flat.contiguous(), backend, unpacks=True)
     increment_version(tensors)
+
+
+class Access(NamedTuple):
+    """A flag for the gradient, for the weight and for each moment."""
+
+    reads: bytes
+    writes: bytes
 
 
 class _Window(ctypes.Structure):
@@ -100,6 +107,7 @@ class Float32Buffers:
     ) -> None:
         self._shards, self._decision, self._scratch = shards, decision, scratch
         self._device, self._native = backend.device, _library(backend.name)
+        self._streams = 2 + len(shards.moments)
 
     @functools.cached_property
     def _located(self) -> Addresses:
@@ -130,12 +138,7 @@ class Float32Buffers:
 
     @contextmanager
     def widened(
-        self,
-        members: Sequence[int],
-        shape: tuple[int, ...],
-        begin: int,
-        writes_weight: bool,
-        writes_moments: bool,
+        self, members: Sequence[int], shape: tuple[int, ...], begin: int, access: Access
     ) -> Iterator[ParamShard]:
         """Yields a float32 shard with a clipped gradient, and then stores what was written to it.
 
@@ -143,51 +146,49 @@ class Float32Buffers:
             members: The positions of shards that it `takes`. Several are taken whole, end to end.
             shape: The shape to give their elements.
             begin: Where the part of a single shard starts, at the start of a quantization block.
-            writes_weight: Whether to store the weight.
-            writes_moments: Whether to store the moments.
+            access: Which tensors to load, and which to store. The others hold anything.
         """
         shard = self._view(*shape)._replace(step=self._shards.steps[members[0]])
         sizes = pick(self._located.weights.sizes, members)
         lengths = sizes if len(members) > 1 else [math.prod(shape)]
         assert sum(lengths) == math.prod(shape)
-        window, transfer = self._window(members, lengths)
-        window.begin, window.end, streams = begin, begin + max(lengths), window.streams
-        transfer(_GRAD, streams, False)
+        window, transfer = self._window(members, lengths, access)
+        window.begin, window.end = begin, begin + max(lengths)
+        transfer(access.reads, False)
         yield shard
-        transfer(
-            _WEIGHT if writes_weight else _MOMENTS, streams if writes_moments else _MOMENTS, True
-        )
-        if writes_weight:
+        transfer(access.writes, True)
+        if access.writes[1]:
             increment_version(pick(self._shards.weights, members))
 
-    def sweep(self, member: int, limit: int) -> Iterator[ParamShard]:
-        """`widened` for each run of one large shard, with less overhead. It stores everything.
+    def sweep(self, member: int, limit: int, access: Access) -> Iterator[ParamShard]:
+        """`widened` for each run of one large shard, with less overhead.
 
         Runs of one length are given as the same tensors, and without the shard's `step`.
         """
         size, width = self._located.weights.sizes[member], self._located.widths[member]
         limit = max(BLOCK, limit)
         self._view(limit)
-        window, transfer = self._window([member], [limit])
-        begin, streams = 0, window.streams
+        window, transfer = self._window([member], [limit], access)
+        begin = 0
         while begin < size:
             end = min(begin + limit, size)
             end -= end % width % BLOCK if width else 0
             window.begin, window.end = begin, end
-            transfer(_GRAD, streams, False)
+            transfer(access.reads, False)
             yield self._view(end - begin)
-            transfer(_WEIGHT, streams, True)
+            transfer(access.writes, True)
             begin = end
         increment_version(self._shards.weights[member])
 
     def _window(
-        self, members: Sequence[int], lengths: Sequence[int]
-    ) -> tuple[_Window, Callable[[int, int, bool], None]]:
+        self, members: Sequence[int], lengths: Sequence[int], access: Access
+    ) -> tuple[_Window, Callable[[bytes, bool], None]]:
         """A window on the scratch as it is now, and the function that converts its streams."""
         assert self._native
+        assert len(access.reads) == len(access.writes) == self._streams
         flat, scale = self._scratch.rows, self._decision.scale
         window = _Window(
-            streams=_MOMENTS + len(self._shards.moments),
+            streams=self._streams,
             flat=flat.data_ptr(),
             stride=flat.stride(0),
         )
@@ -203,7 +204,7 @@ class Float32Buffers:
         )
 
     def _view(self, *shape: int) -> ParamShard:
-        return self._scratch.view(_MOMENTS + len(self._shards.moments), shape)
+        return self._scratch.view(self._streams, shape)
 
 
 def _addresses(tensors: Sequence[Tensor], backend: Backend) -> Column | None:
@@ -231,5 +232,5 @@ def _library(backend: str) -> ctypes.CDLL | None:
         return None
     library = open_library(instruction_set)
     library.copy_packed.argtypes = c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_bool
-    library.transfer_window.argtypes = c_int, c_void_p, c_int, c_int, c_bool
+    library.transfer_window.argtypes = c_int, c_void_p, c_void_p, c_bool
     return library

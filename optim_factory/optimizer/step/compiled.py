@@ -111,8 +111,9 @@ class _Stage:
         self._rule, self._recording, self._kernels = rule, recording, kernels
         self._sums = [call.args for call in recording.program.calls if not call.function]
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        numbers = torch.tensor(recording.numbers, dtype=dtype, device="cpu")
+        numbers = torch.tensor(recording.of_kind("number"), dtype=dtype, device="cpu")
         self._numbers = numbers.to(weight.device, non_blocking=True)
+        self._scalars = recording.of_kind("scalar")
         self._no_clip = numbers.new_ones((), dtype=torch.float32, device=weight.device)
 
     def bind(self, operands: Operands, add_up: AddUp | None) -> Callable[[], None] | None:
@@ -134,7 +135,7 @@ class _Stage:
             [_dense(each.expand(shape)).view(layout) if each.ndim else each for each in used],
             list(map(written, (shard.weight, shard.master, *shard.moments))),
             [written(each, (-1, 1)) for each in shard.scales],
-            (self._numbers, words, shard.step, scale, decision.skip, *self._recording.scalars),
+            (self._numbers, words, shard.step, scale, decision.skip, *self._scalars),
         )
         if (kernel := self._kernel(lists, operands)) is None:
             return None
@@ -155,7 +156,7 @@ class _Stage:
         signature = self._numbers.device, *kinds, *map(len, lists)
         if signature not in self._kernels:
             try:
-                self._kernels[signature] = _compile(self._recording.program, lists, operands)
+                self._kernels[signature] = _compile(self._recording, lists, operands)
             except Exception as error:
                 report(self._rule, f"torch failed to compile it ({_summary(error)})")
                 self._kernels[signature] = None
@@ -170,7 +171,8 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _compile(program: Program, lists: _Lists, operands: Operands) -> Kernel:
+def _compile(recording: Recording, lists: _Lists, operands: Operands) -> Kernel:
+    program = recording.program
     refs = [ref for ref in program.reads if ref in operands.others]
 
     def step(*tensors: Tensor) -> list[Tensor]:
@@ -181,8 +183,9 @@ def _compile(program: Program, lists: _Lists, operands: Operands) -> Kernel:
         shard = ParamShard(weight, grad, count, tuple(moments), master, None, tuple(scales))
         terms: list[Tensor] = []
         named = dict(zip(refs, others, strict=True))
+        sources = {"number": iter(numbers.unbind()), "scalar": iter(scalars)}
         apply(
-            Recording(program, list(numbers), scalars),
+            Recording(program, {ref: next(sources[ref.kind]) for ref in recording.constants}),
             Operands(shard, StepDecision(scale, skip), named, bits, words),
             lambda name, each, axes: terms.append(each.expand_as(grad).clone()),
         )

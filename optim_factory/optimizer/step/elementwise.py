@@ -26,7 +26,7 @@ from optim_factory.optimizer.step.group_work import GroupWork
 from optim_factory.optimizer.step.sums import PartialSum, add_up_over_ranks
 from optim_factory.optimizer.step.tape import Ref
 from optim_factory.rules.base import Axes, ParamView, keep_assignments
-from optim_kernels.backends.packing import Scratch
+from optim_kernels.backends.packing import Access, Scratch
 from optim_kernels.ops.chunks import chunk_indices, extent
 from optim_kernels.ops.lists import without
 from optim_kernels.ops.noise import PERIOD, periodic_table
@@ -113,24 +113,28 @@ class _ParamStep:
         self._is_buffered = False
         if place is None:
             nothing, count = local(info.param)[:0], torch.ones_like(state["step"])
-            moments = tuple(local(state[name])[:0] for name in self._moment_names)
+            moments = tuple(local(state[name])[:0].to(info.device) for name in self._moment_names)
             self._shard, self._chunks = (
                 ParamShard(nothing, nothing, count, moments),
                 [(slice(0, 0),)],
             )
             return
         self._shard = shard = work.step.shards[place]
-        if work.compiler and shard.weight.numel() and shard.is_plain:
+        if shard.weight.numel() > (0 if work.compiler else work.pack_elements) and shard.is_plain:
             self._formulas = work.formulas(info.shape, shard)
         is_converted = any(each.dtype != self._dtype for each in (shard.grad, *shard.outputs))
         self._is_buffered = is_converted and work.buffers.takes([place])
-        self._chunks = list(chunk_indices(shard, work.step.backend.chunk_elements))
+        # A compiled kernel has no temporaries to keep in the cache. An unrecorded rule may draw
+        # random numbers, which must not depend on the number of threads as `pack_elements` does.
+        is_cached = self._formulas and (self._is_buffered or self.passes or not work.compiler)
+        limit = work.pack_elements if is_cached else work.step.backend.chunk_elements
+        self._chunks = list(chunk_indices(shard, limit))
 
     def run_pass(self, number: int) -> dict[str, _Reduced]:
         """Returns this rank's share of the sums that the pass asks for."""
         sums: dict[str, _Reduced] = {}
         for index in self._chunks:
-            with self._chunk(index, writes_weight=False) as (chunk, decision):
+            with self._chunk(index, number) as (chunk, decision):
                 add_up = functools.partial(self._add_up, sums, index, chunk.weight.shape)
                 if not self._run_compiled(number, chunk, decision, add_up):
                     view = Fp32View(chunk, decision)
@@ -144,7 +148,7 @@ class _ParamStep:
         step, kernel = self._step, "compiled"
         for index in self._chunks:
             measuring = self._work.context.measuring(map(self._stored, [index]))
-            with measuring, self._chunk(index, writes_weight=True) as (chunk, decision):
+            with measuring, self._chunk(index, len(self.passes)) as (chunk, decision):
                 if not self._run_compiled(len(self.passes), chunk, decision, None):
                     view, kernel = Fp32View(chunk, decision), "portable"
                     with step.update.averaging([view]):
@@ -158,15 +162,18 @@ class _ParamStep:
         return self._shard if index is None or self._place is None else self._shard.take(index)
 
     @contextmanager
-    def _chunk(
-        self, index: Index | None, writes_weight: bool
-    ) -> Iterator[tuple[ParamShard, StepDecision]]:
+    def _chunk(self, index: Index | None, number: int) -> Iterator[tuple[ParamShard, StepDecision]]:
         """A chunk as it is stored, or else a float32 copy that is clipped and is then stored."""
         if self._place is None or not self._is_buffered:
             yield self._stored(index), self._step.decision
             return
         begin, shape = extent(index or (), self._shard.weight.shape)
-        with self._work.buffers.widened([self._place], shape, begin, writes_weight, True) as chunk:
+        if self._formulas:
+            access = self._work.access(self._formulas.stages[number])
+        else:
+            moments, moves = [True] * len(self._shard.moments), number == len(self.passes)
+            access = Access(bytes([True, True, *moments]), bytes([False, moves, *moments]))
+        with self._work.buffers.widened([self._place], shape, begin, access) as chunk:
             yield chunk, StepDecision()
 
     def _run_compiled(

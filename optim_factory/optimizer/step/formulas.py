@@ -13,6 +13,7 @@ from torch import Tensor
 from optim_factory.optimizer.step.group_step import GroupStep, Shape, StateNames
 from optim_factory.optimizer.step.tape import Recording, Ref, Tape, replay
 from optim_factory.rules.base import Axes, ParamView, keep_assignments
+from optim_kernels.backends.packing import Access
 from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.precision import Fp32View, round_stochastically_
 
@@ -107,8 +108,8 @@ class _Trial:
         reduced = {name: like.clone() for name in self._names.reduced}
         sums = {k: like.new_ones(() if v is None else like.shape) for k, v in self._sums.items()}
         shard = ParamShard(like.clone(), like.clone(), like.new_ones(()), tuple(moments.values()))
-        inputs = {GRAD: shard.grad, WEIGHT: shard.weight, STEP: shard.step}
-        inputs |= {Ref("moment", place): each for place, each in enumerate(shard.moments)}
+        tensors = shard.step, shard.grad, shard.weight, *shard.moments
+        inputs = dict(zip((STEP, *shard_refs(len(moments))), tensors, strict=True))
         inputs |= {Ref("reduced", name): each for name, each in reduced.items()}
         inputs |= {Ref("sum", name): each for name, each in sums.items()}
         tape = Tape(inputs)
@@ -162,9 +163,16 @@ class Operands(NamedTuple):
     """For each of `bits`, a word that is still to be XORed into it."""
 
 
-def writes_moments(recording: Recording, is_quantized: bool) -> bool:
-    """Quantized moments are always stored, as after a direct call: that may change them."""
-    return is_quantized or any(ref.kind == "moment" for ref in recording.program.writes)
+def shard_refs(moments: int) -> tuple[Ref, ...]:
+    return GRAD, WEIGHT, *(Ref("moment", place) for place in range(moments))
+
+
+def access_of(recording: Recording, moments: int, is_quantized: bool) -> Access:
+    """Quantized moments are always stored, as after a direct call, since that may change them."""
+    refs = shard_refs(moments)
+    writes = recording.program.writes.union(refs[2:] if is_quantized else ()) - {GRAD}
+    reads = writes.union(recording.program.reads)
+    return Access(bytes(ref in reads for ref in refs), bytes(ref in writes for ref in refs))
 
 
 def apply(recording: Recording, operands: Operands, add_up: AddUp | None) -> None:
@@ -185,7 +193,7 @@ def apply(recording: Recording, operands: Operands, add_up: AddUp | None) -> Non
 
     inputs = {ref: read(ref) for ref in reads}
     replay(recording, inputs, add_up)
-    if writes_moments(recording, bool(shard.scales)):
+    if shard.scales or any(ref.kind == "moment" for ref in writes):
         for stored, value, noise in zip(shard.moments, state.moments, bits[1:], strict=False):
             if stored.dtype == torch.bfloat16:
                 round_stochastically_(value, noise)

@@ -16,15 +16,17 @@ from optim_factory.optimizer.step.formulas import (
     Formulas,
     Operands,
     Recorder,
+    access_of,
     apply,
 )
 from optim_factory.optimizer.step.group_step import GroupStep, Shape
-from optim_kernels.backends.packing import Float32Buffers, Scratch, pack
+from optim_factory.optimizer.step.tape import Recording
+from optim_kernels.backends.packing import Access, Float32Buffers, Scratch, pack
 from optim_kernels.ops import noise
 from optim_kernels.ops.operands import ParamShard
 
-_CACHED = 1 << 17
-"""So many elements of each tensor stay in the cache of one core, and repay a call from Python."""
+_CACHED = 1 << 18
+"""So many elements of each tensor stay in a CPU's cache, and repay a thread's calls from Python."""
 
 
 class GroupWork:
@@ -39,7 +41,7 @@ class GroupWork:
         """How many elements to step at once, where the result does not depend on that."""
         if _is_host(step.device):
             self.pack_elements = min(self.pack_elements, _CACHED * torch.get_num_threads())
-        self.largest = self.pack_elements // 4
+        self.largest = self.pack_elements // 8
         """The size of the largest tensor that is worth packing."""
 
     def bind(
@@ -49,6 +51,9 @@ class GroupWork:
         if self.compiler and (kernel := self.compiler.bind(formulas, number, operands, add_up)):
             return "compiled", kernel
         return "portable", functools.partial(apply, formulas.stages[number], operands, add_up)
+
+    def access(self, stage: Recording) -> Access:
+        return access_of(stage, len(self.step.shards.moments), bool(self.step.shards.scales))
 
     def formulas(self, shape: Shape, shard: ParamShard) -> Formulas | None:
         """`Recorder.formulas`, or None where the rule has to be called directly."""

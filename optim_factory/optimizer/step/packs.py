@@ -1,8 +1,8 @@
-"""Replays a recorded rule on copies that have a good size: packs and sweeps.
+"""Replays a recorded rule on tensors of a good size: packs of small ones, runs of large ones.
 
-A pack holds many small tensors, so that the rule's operators run once for all of them. They lie end
-to end, or equally shaped ones in a stack where the rule has sums or state along axes. A sweep takes
-a large 16-bit or 8-bit tensor in float32 runs. Neither changes any element's result.
+In a pack the rule's operators run once for many tensors. They lie end to end, or equally shaped
+ones in a stack where the rule has sums or state along axes. A sweep takes a large tensor in runs
+that stay in the CPU's cache. Neither changes any element's result.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from operator import attrgetter
 from typing import Any, cast
 
@@ -23,14 +24,14 @@ from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import reduced_dims
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.formulas import (
+    GRAD,
     STEP,
-    WEIGHT,
     Formulas,
     Operands,
-    writes_moments,
+    shard_refs,
 )
 from optim_factory.optimizer.step.group_work import GroupWork, integers
-from optim_factory.optimizer.step.tape import Recording, Ref
+from optim_factory.optimizer.step.tape import Recording, Ref, replay
 from optim_factory.rules.base import Axes
 from optim_kernels.backends.metadata import read
 from optim_kernels.backends.packing import pack, unpack
@@ -40,8 +41,10 @@ from optim_kernels.ops.lists import batched, partition, pick, without
 from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import wide_sum
 
+_Way = Callable[[GroupWork, list[int], Formulas], None]
+
 _FLOAT32 = {FLOAT32, INT64, ABSENT}
-"""The formats of a shard that needs no conversion, so that a large one is stepped in place."""
+"""The formats of a shard that needs no conversion."""
 _FEWEST = 3
 """Fewer tensors do not repay the recording of the rule."""
 
@@ -52,27 +55,21 @@ def run(work: GroupWork) -> Sequence[int]:
     sizes = read(shards.weights, work.step.device).sizes
     if len(shards) < _FEWEST and max(sizes, default=0) <= work.largest:
         return range(len(shards))
-    for (formulas, is_large, _), members in _alike(work).items():
-        if is_large:
-            _sweep(work, members, formulas)
-        elif len(members) > 1:
-            for batch in batched(members, sizes.__getitem__, work.pack_elements):
-                with work.context.measuring(map(shards.__getitem__, batch)):
-                    _Pack(work, batch, formulas, sum(pick(sizes, batch))).run()
-        else:
-            continue
-        done += members
+    for (way, formulas, _), members in _alike(work).items():
+        if way is not _run_packs or len(members) > 1:
+            way(work, members, formulas)
+            done += members
     return without(range(len(shards)), done) if len(done) < len(shards) else ()
 
 
-def _alike(work: GroupWork) -> dict[tuple[Formulas, bool, object], list[int]]:
-    """The positions of the shards that can be stepped in one way, and whether they are large."""
+def _alike(work: GroupWork) -> dict[tuple[_Way, Formulas, object], list[int]]:
+    """The positions of the shards that can be stepped together, by the function that does so."""
     step, context = work.step, work.context
     shards, device = step.shards, step.device
     infos = pick(context.table.params, step.indices)
     lists = shards.weights, shards.grads, shards.steps, shards.masters or shards.steps
     columns = [read(each, device) for each in (*lists, *shards.moments)]
-    sizes, has_passes = columns[0].sizes, bool(step.rule.passes())
+    has_passes = bool(step.rule.passes())
     facts: list[Iterable[object]] = [map(attrgetter("shape"), infos), columns[0].shapes]
     facts += [column.formats for column in columns if len(column.found) > 1]
     if work.knows_steps:
@@ -83,31 +80,76 @@ def _alike(work: GroupWork) -> dict[tuple[Formulas, bool, object], list[int]]:
     found = defaultdict(list)
     for members in partition(list(zip(*facts, strict=True))).values():
         first = members[0]
-        info, shard, is_large = infos[first], shards[first], sizes[first] > work.largest
+        info, shard = infos[first], shards[first]
         formats = tuple(each.formats[first] for each in columns[: len(lists) + len(shard.moments)])
         if UNUSABLE in formats or _stays_alone(info, context, has_passes):
             continue
-        if is_large and (has_passes or context.meter or {*formats} <= _FLOAT32):
-            continue
-        if (is_large or shard.scales) and not work.buffers.takes(members):
-            continue
-        formulas = work.formulas(info.shape, shard)
-        if formulas and not (is_large and formulas.needs_shape):
+        way = _way(work, members, shard, {*formats} <= _FLOAT32)
+        formulas = way and work.formulas(info.shape, shard)
+        if way and formulas and (way is _run_packs or not formulas.along_axes):
             shapes = (info.shape, shard.weight.shape) if formulas.needs_shape else None
-            found[formulas, is_large, (formats, shapes)] += members
+            found[way, formulas, (formats, shapes)] += members
     return found
 
 
-def _sweep(work: GroupWork, members: Sequence[int], formulas: Formulas) -> None:
+def _way(work: GroupWork, members: list[int], shard: ParamShard, is_float32: bool) -> _Way | None:
+    """How to step shards like this one. None leaves them to `elementwise`, which takes any."""
+    size = shard.weight.numel()
+    if size <= work.largest:
+        return _run_packs if not shard.scales or work.buffers.takes(members) else None
+    if work.context.meter or work.step.decision.skip is not None or not work.knows_steps:
+        return None
+    if is_float32:
+        has_short_rows = size <= len(shard.weight) * work.pack_elements
+        return _sweep_in_place if has_short_rows and not work.compiler else None
+    return _sweep if not work.step.rule.passes() and work.buffers.takes(members) else None
+
+
+def _run_packs(work: GroupWork, members: list[int], formulas: Formulas) -> None:
+    shards = work.step.shards
+    sizes = read(shards.weights, work.step.device).sizes
+    for batch in batched(members, sizes.__getitem__, work.pack_elements):
+        with work.context.measuring(map(shards.__getitem__, batch)):
+            _Pack(work, batch, formulas, sum(pick(sizes, batch))).run()
+
+
+def _sweep(work: GroupWork, members: list[int], formulas: Formulas) -> None:
     """Steps large shards in runs that are converted to float32 and stay in the cache."""
+    access = work.access(formulas.stages[0])
     bound: dict[int, tuple[str, Callable[[], None]]] = {}
     for member in members:
-        for run in work.buffers.sweep(member, work.pack_elements):
+        for run in work.buffers.sweep(member, work.pack_elements, access):
             if (size := len(run.weight)) not in bound:
                 bound[size] = work.bind(formulas, 0, Operands(run, StepDecision(), {}), None)
             kernel, function = bound[size]
             function()
     work.step.backend.ran[work.step.update.name, kernel] += len(members)
+
+
+def _sweep_in_place(work: GroupWork, members: list[int], formulas: Formulas) -> None:
+    """Steps large float32 shards in runs of rows, with little Python between the operators."""
+    step, scale = work.step, work.step.decision.scale
+    sums: dict[Ref, Tensor] = {}
+
+    def add_up(name: str, terms: Tensor, axes: None) -> None:
+        part = wide_sum(terms.expand_as(run[GRAD]), tuple(range(run[GRAD].ndim)))
+        sums[Ref("sum", name)] = part + sums.get(Ref("sum", name), 0)
+
+    for shard in map(step.shards.__getitem__, members):
+        tensors, refs = (shard.grad, shard.weight, *shard.moments), shard_refs(len(shard.moments))
+        rows = work.pack_elements * len(shard.weight) // shard.weight.numel()
+        parts = [each.split(rows) if len(each) > rows else [each] for each in tensors]
+        runs = [dict(zip(refs, each, strict=True)) for each in zip(*parts, strict=True)]
+        known: dict[Ref, Tensor] = {}
+        for stage in formulas.stages:
+            for run in runs:
+                inputs = run | {ref: total.float() for ref, total in known.items()}
+                if scale is not None and GRAD in stage.program.reads:
+                    inputs[GRAD] = run[GRAD] * scale
+                replay(stage, inputs, add_up)
+            known |= sums
+            sums.clear()
+    step.backend.ran[step.update.name, "portable"] += len(members)
 
 
 def _stays_alone(info: ParamInfo, context: StepContext, has_passes: bool) -> bool:
@@ -146,24 +188,25 @@ class _Pack:
     def _operands(self, stage: Recording, others: dict[Ref, Tensor]) -> Iterator[Operands]:
         """Yields copies of the parameters and their moments, then writes back what has changed."""
         step, members, buffers = self._step, self._members, self._work.buffers
-        writes = WEIGHT in stage.program.writes, writes_moments(stage, bool(step.shards.scales))
+        access = self._work.access(stage)
         if buffers.takes(members):
-            with buffers.widened(members, self._shape, 0, *writes) as shard:
+            with buffers.widened(members, self._shape, 0, access) as shard:
                 yield Operands(shard, StepDecision(), others)
             return
         shards, first = step.shards, step.shards[members[0]]
-        weights = [shards.weights, *([] if first.master is None else [shards.masters])]
-        lists: list[Any] = [*shards.moments[: len(first.moments)], *weights]
-        copies = [self._packed(each, *self._shape) for each in lists]
-        moments, (weight, master, *_) = copies[: -len(weights)], (*copies[-len(weights) :], None)
-        grad = self._packed(shards.grads, *self._shape)
+        lists: list[Any] = [shards.grads, shards.weights, *shards.moments[: len(first.moments)]]
+        writes = list(access.writes[: len(lists)])
+        if first.master is not None:
+            lists.append(shards.masters)
+            writes.append(access.writes[1])
+        grad, weight, *moments = copies = [self._packed(each, *self._shape) for each in lists]
+        master = None if first.master is None else moments.pop()
         shard = ParamShard(weight, grad, first.step, tuple(moments), master)
         bits = self._noise(1 + len(moments)) if first.noise else []
         words = bits[0].new_zeros(len(bits)) if bits else None  # So chunks share the kernel.
         yield Operands(shard, step.decision, others, bits, words)
-        for place, (copy, tensors) in enumerate(zip(copies, lists, strict=True)):
-            if writes[place < len(moments)]:
-                unpack(copy, pick(tensors, members), step.backend)
+        for copy, tensors in compress(zip(copies, lists, strict=True), writes):
+            unpack(copy, pick(tensors, members), step.backend)
 
     def _packed(self, tensors: Sequence[Tensor], *shape: int) -> Tensor:
         return pack(pick(tensors, self._members), self._step.backend).view(shape)

@@ -59,7 +59,8 @@ class Call(NamedTuple):
     function: Callable[..., Any] | None
     """None for a call of `Tape.emit`."""
     args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
+    result: Ref = Ref("result", -1)
 
 
 class Program(NamedTuple):
@@ -72,8 +73,11 @@ class Program(NamedTuple):
 
 class Recording(NamedTuple):
     program: Program
-    numbers: list[float]
-    scalars: list[Tensor]
+    constants: Mapping[Ref, Any]
+    """The values of its numbers and of its outside scalars."""
+
+    def of_kind(self, kind: str) -> list[Any]:
+        return [value for ref, value in self.constants.items() if ref.kind == kind]
 
 
 class Tape(TorchFunctionMode):
@@ -87,19 +91,18 @@ class Tape(TorchFunctionMode):
         self._calls: list[Call] = []
         self._reads: dict[Ref, None] = {}
         self._writes: set[Ref] = set()
-        self._numbers: list[float] = []
-        self._scalars: list[Tensor] = []
+        self._constants: dict[Ref, Any] = {}
         self._refusal: NotElementwise | None = None
 
     def finish(self) -> Recording:
         if self._refusal:  # The function has caught it.
             raise self._refusal
         program = Program(tuple(self._calls), tuple(self._reads), frozenset(self._writes))
-        return Recording(program, self._numbers, self._scalars)
+        return Recording(program, self._constants)
 
     def emit(self, *args: Any) -> None:
         """Has a replay call its own `emit` at this point."""
-        self._calls.append(Call(None, tuple(self._operand(arg, False) for arg in args), ()))
+        self._calls.append(Call(None, tuple(self._operand(arg, False) for arg in args)))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -124,10 +127,11 @@ class Tape(TorchFunctionMode):
         is_power = name == "pow" and type(operands[1]) in (int, float)
         lifts = name in _TAKE_NUMBERS and not (is_power and operands[1] in _CHEAP_POWERS)
         lifts = lifts and (result.is_floating_point() or result.dtype == torch.bool)
-        recorded = tuple((key, self._operand(value, lifts)) for key, value in kwargs.items())
-        self._calls.append(Call(func, tuple(self._operand(arg, lifts) for arg in args), recorded))
+        positional = tuple(self._operand(arg, lifts) for arg in args)
+        named = tuple((key, self._operand(value, lifts)) for key, value in kwargs.items())
+        self._calls.append(call := Call(func, positional, named, Ref("result", len(self._calls))))
         if not is_in_place:
-            self._refs[id(result)] = Ref("result", len(self._calls) - 1)
+            self._refs[id(result)] = call.result
             self._alive.append(result)
         elif self._refs[id(result)] in self._inputs and (
             func.__name__[-1] == "_" or "out" in kwargs
@@ -150,12 +154,14 @@ class Tape(TorchFunctionMode):
         if isinstance(value, Tensor):
             if value.ndim:
                 raise self._refuse("it uses a tensor that is neither a scalar nor a part of `p`")
-            self._scalars.append(value.clone())
-            return Ref("scalar", len(self._scalars) - 1)
+            return self._constant("scalar", value.clone())
         if lifts and isinstance(value, int | float) and not isinstance(value, bool):
-            self._numbers.append(value)
-            return Ref("number", len(self._numbers) - 1)
+            return self._constant("number", value)
         return value
+
+    def _constant(self, kind: str, value: Any) -> Ref:
+        self._constants[ref := Ref(kind, len(self._constants))] = value
+        return ref
 
     def _refuse(self, reason: str) -> NotElementwise:
         self._refusal = NotElementwise(reason)
@@ -166,25 +172,18 @@ def replay(
     recording: Recording, inputs: Mapping[Ref, Tensor], emit: Callable[..., None] | None
 ) -> None:
     """Repeats the calls on `inputs`. The recording's numbers may be replaced by scalar tensors."""
-    results: dict[int, Tensor] = {}
-    sources: dict[str, Any] = {"number": recording.numbers, "scalar": recording.scalars}
-    sources["result"] = results
-    has_tensors = any(isinstance(number, Tensor) for number in recording.numbers[:1])
-
-    def value(operand: Any) -> Any:
-        if not isinstance(operand, Ref):
-            return operand
-        return sources[operand.kind][operand.key] if operand.kind in sources else inputs[operand]
-
-    for place, (function, args, named) in enumerate(recording.program.calls):
-        values, kwargs = list(map(value, args)), {key: value(each) for key, each in named}
+    values: dict[Ref, Any] = {**inputs, **recording.constants}
+    has_tensors = any(isinstance(each, Tensor) for each in recording.constants.values())
+    for function, args, named, result in recording.program.calls:
+        operands = [values[each] if type(each) is Ref else each for each in args]
+        kwargs = {key: values[each] if type(each) is Ref else each for key, each in named}
         if function is None:
             assert emit
-            emit(*values)
+            emit(*operands)
         elif has_tensors:
-            results[place] = _call(function, values, kwargs)
+            values[result] = _call(function, operands, kwargs)
         else:
-            results[place] = function(*values, **kwargs)
+            values[result] = function(*operands, **kwargs)
 
 
 def _call(function: Callable[..., Tensor], args: list[Any], kwargs: dict[str, Any]) -> Tensor:

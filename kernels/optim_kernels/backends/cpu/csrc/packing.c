@@ -15,16 +15,18 @@ EXPORT void copy_packed(int64_t count, char *const *tensors, const int64_t *size
     }
 }
 
+typedef struct {
+    Array array;
+    uint16_t *scales;
+} Stream;
+
 // A row of the table that packing.py builds.
 typedef struct {
     int64_t size;
     const int64_t *step;
     int64_t stochastic, noise_key, noise_offset, width;
     void *master;
-    struct {
-        Array array;
-        uint16_t *scales;
-    } streams[];  // The gradient, the weight, then any number of moments.
+    Stream streams[];  // The gradient, the weight, then any number of moments.
 } Row;
 
 enum { GRAD, WEIGHT };
@@ -108,18 +110,19 @@ static void narrow_range(const ParamShard *shard, const void *t, int64_t begin, 
 typedef struct {
     const Window *window;
     int64_t pieces;  // Of each row.
-    int first, last;
+    const bool *chosen;  // For each stream.
     bool narrows;
 } Job;
 
 static void transfer_piece(const void *context, int64_t index) {
     const Job *job = context;
     const Window *w = job->window;
-    const int64_t member = index / job->pieces, row_bytes = sizeof(Row) + w->streams * sizeof *((Row *)0)->streams;
+    const int64_t member = index / job->pieces, row_bytes = sizeof(Row) + w->streams * sizeof(Stream);
     const Row *row = (const Row *)(w->table + w->members[member] * row_bytes);
     const int64_t begin = w->begin + index % job->pieces * PIECE;
     const int64_t end = min(begin + PIECE, min(w->end, row->size));
-    for (int stream = job->first; begin < end && stream < job->last; stream++) {
+    for (int stream = 0; begin < end && stream < w->streams; stream++) {
+        if (!job->chosen[stream]) continue;
         uint16_t *scales = row->streams[stream].scales;
         ParamShard shard = {
             .step = row->step,
@@ -139,9 +142,9 @@ static void transfer_piece(const void *context, int64_t index) {
     }
 }
 
-// Converts the streams from `first` to `last` to float32, or back to how they are stored.
-EXPORT void transfer_window(int threads, const Window *window, int first, int last, bool narrows) {
-    Job job = {window, divide_up(window->end - window->begin, PIECE), first, last, narrows};
+// Converts the chosen streams to float32, or back to how they are stored.
+EXPORT void transfer_window(int threads, const Window *window, const bool *chosen, bool narrows) {
+    Job job = {window, divide_up(window->end - window->begin, PIECE), chosen, narrows};
     threads = window->starts[window->count] < 1 << 14 ? 1 : threads;
     parallel_for(threads, window->count * job.pieces, transfer_piece, &job);
 }
