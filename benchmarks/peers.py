@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import re
 import sys
 from collections import defaultdict
@@ -36,8 +35,8 @@ _TYPES = "adamw adam ema_adamw sgd adagrad lion lamb adafactor muon normuon".spl
 RULES: dict[str, dict[str, Any]] = {name: {"optimizer_type": name} for name in _TYPES}
 RULES["sgd_momentum"] = {"optimizer_type": "sgd", "momentum": 0.9}
 _DTYPES = ("float32", "bfloat16")
-# These took at least 1.5 times as long as the fastest peer. HeavyBall also compiles for minutes.
-_NEVER_FASTEST = "HeavyBall|transformers|torch (AdamW?|Adagrad) foreach"
+# With the development packages installed, none of these was the fastest on any set that was tried.
+_NEVER_FASTEST = "HeavyBall|torch.optim.Muon|torch (AdamW?|Adagrad) foreach"
 _LONG_SECONDS, _LONG_ROUNDS = 0.15, 3  # A peer with a longer step takes at most so many turns.
 
 Row = tuple[str, str]
@@ -105,14 +104,15 @@ def race(case: Case, settings: BenchSettings) -> tuple[Result, Result]:
     ours, *peers = (each for each in case.contenders if each.role != "bound")
     peers = [peer for peer in peers if any(re.match(p, peer.name) for p in settings.peers)]
     # A Muon whose products are in the slower dtype cannot win where products take the time.
-    limit = max(_LONG_SECONDS, 1.2 * min((peer.estimate for peer in peers), default=0))
-    peers = [peer for peer in peers if peer.estimate <= limit]
+    seconds = min((peer.estimate for peer in peers), default=0.0)
+    peers = [peer for peer in peers if peer.estimate <= max(_LONG_SECONDS, 1.2 * seconds)]
     if len(peers) > 1:
         heat = measure([case._replace(contenders=peers)], replace(settings, rounds=1)).results
-        seconds, index = min((each.median or math.inf, i) for i, each in enumerate(heat))
+        ran = [(each.median, index) for index, each in enumerate(heat) if each.median]
+        seconds, index = min(ran, default=(0.0, 0))
         peers = [peers[index]]
-        if seconds > _LONG_SECONDS:
-            settings = replace(settings, rounds=min(settings.rounds, _LONG_ROUNDS))
+    if seconds > _LONG_SECONDS:
+        settings = replace(settings, rounds=min(settings.rounds, _LONG_ROUNDS))
     own, *others = measure([case._replace(contenders=[ours, *peers])], settings).results
     if not (others and others[0].ratio):
         reasons = "".join(f" ({other.contender}: {other.skipped})" for other in others)
