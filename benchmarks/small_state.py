@@ -145,11 +145,12 @@ def optimizer_for(weight: nn.Parameter, rule: str, state: str) -> Optimizer:
 
 
 def movement(rule: str, state: str, gradients: Sequence[Tensor]) -> Tensor:
-    """From weights of zero. Every run gets the same gradients, whatever its weights."""
-    optimizer = optimizer_for(weight := nn.Parameter(torch.zeros_like(gradients[0])), rule, state)
+    """Every run gets the same gradients. LAMB's step is in proportion to the weights."""
+    start = torch.full_like(gradients[0], 0.1 if rule == "lamb" else 0)
+    optimizer = optimizer_for(weight := nn.Parameter(start.clone()), rule, state)
     for weight.grad in gradients:
         optimizer.step()
-    return weight.detach()
+    return weight.detach() - start
 
 
 def row(label: str, values: Iterable[float | Tensor], form: str) -> str:

@@ -85,7 +85,7 @@ def test_vectors_and_small_tensors_stay_floats_and_a_group_may_choose():
 
 @pytest.mark.parametrize("scale", [1e-9, 1e-6, 1, 1e4])
 @pytest.mark.parametrize("rule", ["adamw", "muon"])
-def test_100_steps_stay_within_3_percent_of_float32s_movement(kernel, rule, scale):
+def test_100_steps_stay_close_to_float32s_movement(kernel, rule, scale):
     def run(state_dtype):
         torch.manual_seed(0)
         model = nn.Linear(100, 48, bias=False)
@@ -95,7 +95,9 @@ def test_100_steps_stay_within_3_percent_of_float32s_movement(kernel, rule, scal
         train(model, optimizer, range(100), scale=scale)
         return weights(model), start
 
-    assert 0 < error_over_movement(run("int8")[0], *run("auto")) < 0.03
+    assert (
+        0 < error_over_movement(run("int8")[0], *run("auto")) < {"adamw": 0.02, "muon": 0.025}[rule]
+    )
 
 
 @pytest.mark.parametrize("rule", RULES)

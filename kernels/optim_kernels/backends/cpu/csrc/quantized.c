@@ -19,7 +19,9 @@ INLINE void store_codes(int8_t *to, const Ints q[VECTORS]) {
 }
 INLINE Ints larger(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE Ints smaller(Ints a, Ints b) { return (Ints)_mm512_min_epi32((__m512i)a, (__m512i)b); }
-INLINE Halves larger_halves(Halves a, Halves b) { return (Halves)_mm512_max_epi16((__m512i)a, (__m512i)b); }
+INLINE Halves larger_halves(Halves a, Halves b) {
+    return (Halves)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
 INLINE Ints absolute(Ints x) { return (Ints)_mm512_abs_epi32((__m512i)x); }
 #elif LANES == 8
 INLINE Ints load_codes(const int8_t *from) {
@@ -34,7 +36,9 @@ INLINE void store_codes(int8_t *to, const Ints q[VECTORS]) {
 }
 INLINE Ints larger(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE Ints smaller(Ints a, Ints b) { return (Ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
-INLINE Halves larger_halves(Halves a, Halves b) { return (Halves)_mm256_max_epi16((__m256i)a, (__m256i)b); }
+INLINE Halves larger_halves(Halves a, Halves b) {
+    return (Halves)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
 INLINE Ints absolute(Ints x) { return (Ints)_mm256_abs_epi32((__m256i)x); }
 #else
 INLINE Ints load_codes(const int8_t *from) { return (Ints){from[0], from[1], from[2], from[3]}; }
@@ -43,11 +47,14 @@ INLINE void store_codes(int8_t *to, const Ints q[VECTORS]) {
 }
 INLINE Ints larger(Ints a, Ints b) { return (Ints)choose(a > b, (Words)a, (Words)b); }
 INLINE Ints smaller(Ints a, Ints b) { return (Ints)choose(a < b, (Words)a, (Words)b); }
-INLINE Halves larger_halves(Halves a, Halves b) { return (Halves)choose((Ints)(a > b), (Words)a, (Words)b); }
+INLINE Halves larger_halves(Halves a, Halves b) {
+    return (Halves)choose((Ints)(a > b), (Words)a, (Words)b);
+}
 INLINE Ints absolute(Ints x) { return (x ^ x >> 31) - (x >> 31); }
 #endif
 
 INLINE Ints each(int32_t x) { return (Ints){0} + x; }
+INLINE Ints either(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
 INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints low(Halves x) { return (Ints)x & 0xFFFF; }
 INLINE Ints high(Halves x) { return (Ints)((Words)x >> 16); }
@@ -63,7 +70,8 @@ typedef struct {
 INLINE Formats formats_of(Ints scales) {
     Ints is_unsigned = scales >> 15, mantissa = 6 + is_unsigned - (scales & 7);
     Ints tail = 15 + 16 * is_unsigned, shift = 23 - mantissa, knee = ONE + mantissa * OCTAVE;
-    return (Formats){tail, shift, knee - (tail << shift), (Floats)knee, (Floats)((scales & 0x7FF8) << 16)};
+    Floats unit = (Floats)((scales & 0x7FF8) << 16);
+    return (Formats){tail, shift, knee - (tail << shift), (Floats)knee, unit};
 }
 
 // The constants for each block of a run. They are worked out a vector at a time.
@@ -74,7 +82,8 @@ typedef struct {
 
 INLINE void set_constants(Constants *k, int b, Formats formats, Ints offset, Floats factor) {
     Ints tail_shift = 23 - formats.shift;
-    memcpy(k->shift + b, &formats.shift, sizeof(Ints)), memcpy(k->tail_shift + b, &tail_shift, sizeof(Ints));
+    memcpy(k->shift + b, &formats.shift, sizeof(Ints));
+    memcpy(k->tail_shift + b, &tail_shift, sizeof(Ints));
     memcpy(k->offset + b, &offset, sizeof(Ints));
     store(k->knee + b, formats.knee, LANES), store(k->factor + b, factor, LANES);
 }
@@ -82,10 +91,12 @@ INLINE void set_constants(Constants *k, int b, Formats formats, Ints offset, Flo
 INLINE void decode_block(float *to, const int8_t *codes, const Constants *k, int64_t b, bool is_signed) {
     const int32_t shift = k->shift[b], offset = k->offset[b];
     const float knee = k->knee[b], unit = k->factor[b];
+    const int32_t first = is_signed ? 16 : 32;  // The quantized value of one unit.
+    const float to_units = is_signed ? 0x1p111f : 0x1p95f;
     UNROLL for (int i = 0; i < BLOCK; i += LANES) {
         Ints q = load_codes(codes + i), code = is_signed ? absolute(q) : q & 255;
-        // As a float's exponent, the code gives the tail's powers of two, and 0 gives zero.
-        Floats tail = (Floats)(smaller(code, each(is_signed ? 16 : 32)) << 23) * (is_signed ? 0x1p111f : 0x1p95f);
+        // Read as a float's exponent, it gives the tail's powers of two, and zero for 0.
+        Floats tail = (Floats)(smaller(code, each(first)) << 23) * to_units;
         Ints size = larger((Ints)((Floats)((code << shift) + offset) - knee), (Ints)tail);
         store(to + i, (Floats)(is_signed ? size | (q & INT32_MIN) : size) * unit, LANES);
     }
@@ -112,7 +123,8 @@ INLINE Ints scales_for(const float *x) {
     UNROLL for (int i = 0; i < PAIRS; i += LANES) {
         UNROLL for (int b = 0; b < LANES; b++) {
             const float *at = x + b * BLOCK + 2 * i;
-            pairs[i + b] = (Floats)((Words)load(at, LANES) >> 16 | ((Words)load(at + LANES, LANES) & 0xFFFF0000));
+            Words first = (Words)load(at, LANES), second = (Words)load(at + LANES, LANES);
+            pairs[i + b] = (Floats)(first >> 16 | (second & 0xFFFF0000));
         }
         transpose(pairs + i);
     }
@@ -123,22 +135,23 @@ INLINE Ints scales_for(const float *x) {
         sizes[i] = (Halves)pairs[i] & INT16_MAX;
         peaks = larger_halves(peaks, sizes[i]);
     }
-    Ints peak = larger(low(peaks), high(peaks));
+    Ints peak = larger(low(peaks), high(peaks)), is_signed = (low(signs) | high(signs)) > INT16_MAX;
+
     Halves deepest = zero, sums = zero, counts = zero;
     UNROLL for (int i = 0; i < PAIRS; i++) {
         Halves depth = (Halves)(peak | peak << 16) - sizes[i], is_near = depth < (REACH >> 16);
         deepest = larger_halves(deepest, depth & is_near), sums += depth & is_near, counts -= is_near;
     }
-    Ints is_signed = (low(signs) | high(signs)) > INT16_MAX;
-    Ints total = (Ints)choose(is_signed, (Words)(low(sums) + high(sums)), (Words)larger(low(deepest), high(deepest)));
+    Ints total = either(is_signed, low(sums) + high(sums), larger(low(deepest), high(deepest)));
     Ints count = larger(is_signed & (low(counts) + high(counts)), each(1));
-    Floats spread = as_floats(total - count * (OCTAVE >> 16)) / (as_floats(count) * (0.75f * (OCTAVE >> 16)));
+    Floats octaves = as_floats(count * (OCTAVE >> 16));
+    Floats spread = (as_floats(total) - octaves) / (0.75f * octaves);
     Ints level = smaller((larger((Ints)spread, each(ONE)) - ONE) >> 23, each(4));
     Ints scales = level | (~is_signed & 0x8000);
 
     Formats f = formats_of(scales);
     Floats top = (Floats)(((8 * f.tail + 7) << f.shift) + f.origin) - f.knee;
-    Ints grain = (Ints)choose(is_signed, (Words)each(SIXTEENTH), (Words)each(OCTAVE));
+    Ints grain = either(is_signed, each(SIXTEENTH), each(OCTAVE));
     Floats bound = (Floats)((smaller(peak, each(LARGEST >> 16)) + 1) << 16);
     return scales | (((Ints)(bound / top) + grain - 1) & -grain) >> 16;
 }
@@ -146,7 +159,8 @@ INLINE Ints scales_for(const float *x) {
 static void decode(float *x, const int8_t *codes, const uint16_t *scales, int64_t blocks) {
     Constants k;
     for (int b = 0; b < blocks; b += LANES) {
-        Shorts some = b + LANES <= blocks ? load_shorts(scales, b, LANES) : load_shorts(scales, b, blocks - b);
+        Shorts some = blocks - b < LANES ? load_shorts(scales, b, blocks - b)
+                                         : load_shorts(scales, b, LANES);
         Formats formats = formats_of((Ints)widen(some));
         set_constants(&k, b, formats, formats.origin, formats.unit);
     }
@@ -163,7 +177,8 @@ static void encode(int8_t *codes, uint16_t *scales, const float *x, int64_t bloc
     for (int b = 0; b < blocks; b += LANES) {
         Ints some = scales_for(x + b * BLOCK);
         Formats formats = formats_of(some);
-        Ints offset = (threshold << (formats.shift - 16)) - formats.origin - (ONE >> (23 - formats.shift));
+        Ints dither = threshold << (formats.shift - 16);
+        Ints offset = dither - formats.origin - (ONE >> (23 - formats.shift));
         set_constants(&k, b, formats, offset, 1 / formats.unit);
         store_shorts(found, b, narrow((Words)some), LANES);
     }
@@ -193,7 +208,7 @@ static void visit(const ParamShard *shard, Range *range, const void *context, in
         int8_t padded[RUN];  // Stands for the quantized values where the last block is short.
         for (int i = 0; i < 2 && shard->scales[i]; i++) {
             int8_t *codes = (int8_t *)shard->moments[i].data + at;
-            if (size % BLOCK) memset(padded + size, 0, BLOCK - size % BLOCK), codes = memcpy(padded, codes, size);
+            if (size % BLOCK) codes = memcpy(memset(padded, 0, blocks * BLOCK), codes, size);
             decode(floats[i], codes, shard->scales[i] + block, blocks);
             // The formulas count from the start of the shard.
             decoded.moments[i] = (Array){(void *)((uintptr_t)floats[i] - 4 * at), FLOAT32};
