@@ -14,6 +14,7 @@ from optim_factory.optimizer.step import backward
 from tests.distributed import world, zoo
 from tests.kernels.devices import streams
 from tests.optimizer.support import assert_same_bits, config, net
+from tests.optimizer.test_step_in_backward import Reusing, learn, real_loss
 
 EARLY, ORDINARY = {"step_in_backward": True}, {"clip_scope": "parameter"}
 RULES = ["adamw", "muon", "normuon", "lamb", "adafactor"]
@@ -56,6 +57,27 @@ def _fsdp2(shape, rules):
 @pytest.mark.parametrize(("size", "shape", "rules"), [(2, "line", RULES), (4, "square", ["muon"])])
 def test_fsdp2_has_the_bits_of_the_ordinary_step(size, shape, rules):
     world.run(size, _fsdp2, shape, rules)
+
+
+def trained_with_reuse(uses, reentrant, shards_block, keys):
+    model = Reusing(uses, reentrant)
+    for module in (model.block, model) if shards_block else (model,):
+        fully_shard(module, mesh=zoo.line())
+    learn(model, build_optimizer(model, config("adamw", **keys)), range(2), loss=real_loss)
+    return zoo.weights(model)
+
+
+def _reuse():
+    backward.BUCKET_BYTES = 1
+    for case in [(2, None, False), (2, None, True), (2, False, True), (1, True, True)]:
+        assert_same_bits(*(trained_with_reuse(*case, keys) for keys in (EARLY, ORDINARY)))
+    for keys in (EARLY, ORDINARY):  # FSDP2 leaves a unit in two reentrant checkpoints unreduced.
+        with pytest.raises(RuntimeError, match=r"gradients for block\.0\.weight"):
+            trained_with_reuse(2, True, True, keys)
+
+
+def test_fsdp2_with_tied_weights_a_layer_used_twice_and_checkpointing():
+    world.run(2, _reuse)
 
 
 def clipped_by_parameter(layout, rule, **keys):

@@ -151,6 +151,9 @@ class Reusing(nn.Module):
         self.head.weight, self.uses, self.reentrant = self.embed.weight, uses, reentrant
 
     def loss(self):
+        return self()
+
+    def forward(self):
         x = self.embed(tokens := torch.arange(11))
         for _ in range(self.uses):
             plain = self.reentrant is None

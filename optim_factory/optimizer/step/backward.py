@@ -227,8 +227,7 @@ def _second_gradient(name: str) -> RuntimeError:
         f"{name!r} got a second gradient before step(), and step_in_backward may have updated it "
         "with the first. Call step() after every backward(): gradients cannot be accumulated. If "
         "the weight is used in a reentrant activation checkpoint and also elsewhere, pass "
-        "use_reentrant=False. If it is in an FSDP2 module that runs twice in one forward pass, "
-        "apply fully_shard to the enclosing module instead."
+        "use_reentrant=False."
     )
 
 

@@ -51,7 +51,7 @@ class GroupStep:
     Attributes:
         index: The group's position in `param_groups`.
         state_names: The names of the state of a parameter with the given shape.
-        members: The positions in the table of the parameters, and of those that lack a gradient.
+        members: The table positions of its parameters, including those that lack a gradient.
         indices: The positions of those that have a gradient.
         shards: This rank's part of each parameter, with its gradient and its state.
         decision: The factor on the gradients and the skip flag. `decide` sets it.

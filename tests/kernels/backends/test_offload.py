@@ -10,11 +10,15 @@ from torch.utils._pytree import tree_map_only
 
 from optim_factory import build_optimizer
 from optim_factory.optimizer.step import backward, offload
+from optim_factory.registry import OPTIMIZERS
+from tests.config.helpers import isolate
 from tests.kernels.devices import streams
 from tests.kernels.devices.checks import no_host_sync
 from tests.kernels.devices.targets import on
 from tests.optimizer import support
 from tests.optimizer.support import RULES, assert_same_bits, config, gradient
+from tests.optimizer.test_own_rules import register
+from tests.optimizer.test_step_in_backward import learn
 
 CPU = torch.device("cpu")
 LIMIT = 60_000
@@ -80,6 +84,25 @@ def test_it_changes_no_bit_of_the_native_kernels(rule, keys):
 )
 def test_it_changes_no_bit_on_a_device(device, rule, keys):
     assert_changes_no_bit(device, rule, keys, support.net)
+
+
+@pytest.mark.parametrize("like", ["adamw", "adafactor", "normuon"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_both_keys_change_no_bit_of_a_plug_in_rule(like, dtype, monkeypatch):
+    """A subclass has no fused kernel, so its own formulas run."""
+
+    def run(**keys):
+        model, optimizer = start(CPU, "own", dtype, clip_scope="parameter", **keys)
+        for number in range(3):
+            learn(model, optimizer, [number], poisoned=["up.weight"] * (number == 1))
+        assert "own" in optimizer.kernels or like == "normuon"
+        return on_the_host(model, optimizer)
+
+    isolate(monkeypatch, OPTIMIZERS)
+    register(type("Own", (OPTIMIZERS.rule(like),), {}), OPTIMIZERS.classes[like])
+    expected = run()
+    with streaming(CPU), mock.patch.object(backward, "BUCKET_BYTES", 20_000):
+        assert_same_bits(run(step_in_backward=True, offload_state=True), expected)
 
 
 def large_state(optimizer):
