@@ -1,4 +1,4 @@
-"""What it takes to train inside LLaMA-Factory, wall-x or MindSpeed-MM. It imports none of them."""
+"""What it takes to train inside another framework's trainer. It imports no such framework."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from optim_factory.distributed.wrapping import reshard
 from optim_factory.errors import ConfigError, listed, warn
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer, training_arguments
+from optim_factory.integrations.adapting import check_step_in_backward
 from optim_factory.integrations.deepspeed.building import build_for
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import check_settings
@@ -112,7 +114,12 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         training_arguments.refuse_search(searched, self._stated, self.args, self.model)
         self._read_arguments()
         training_arguments.report_unused(self._stated, self.args)
-        self._check_step_in_backward()
+        check_step_in_backward(
+            replace(
+                self.optim_config, gradient_accumulation_steps=self.args.gradient_accumulation_steps
+            ),
+            has_loss_scaler=self.accelerator.scaler is not None,
+        )
         now, before = self.optim_config.optimizer, self._built_from
         if self.optimizer and now != before:
             if before and before.optimizer_type == now.optimizer_type and not self._partitioned:
@@ -124,19 +131,6 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             yield
         finally:
             self.args.max_grad_norm = limit
-
-    def _check_step_in_backward(self) -> None:
-        if not self.optim_config.optimizer.step_in_backward:
-            return
-        if (count := self.args.gradient_accumulation_steps) > 1:
-            problem = f"it frees each gradient at once, and gradient_accumulation_steps is {count}"
-            fix = "Set gradient_accumulation_steps to 1, or turn step_in_backward off."
-        elif self.accelerator.scaler is not None:
-            problem = "it updates the weights before fp16's loss scaler can find an overflow"
-            fix = "Use bf16 in place of fp16, or turn step_in_backward off."
-        else:
-            return
-        raise ConfigError(problem, fix=fix, key="optimizer.step_in_backward", value=True)
 
     def _hook_swapped_parameters(self) -> None:
         """Accelerate swaps FSDP2's shards in after the build, and `zero_grad` hooks them."""

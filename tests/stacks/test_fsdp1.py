@@ -1,5 +1,7 @@
 """FSDP1 with `use_orig_params`, where a rank holds a range of each parameter's elements."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -162,3 +164,29 @@ def refuse_int8():
 
 def test_int8_state_is_refused_at_the_build():
     world.run(2, refuse_int8)
+
+
+STAGED = [{"name": "late", "include": ["layers.2"], "start_step": 2, "stop_step": 5}]
+WATCHED = {"lr_groups": STAGED, "track_stats": True, "skip_spikes": {}, "weight_average": {}}
+OTHER_KEYS = [
+    ("muon", WATCHED | {"clip_scope": "algorithm"}),
+    ("adamw", WATCHED | {"clip_scope": "parameter", "skip_spikes": None}),
+    ("torch.optim.RMSprop", WATCHED),
+]
+
+
+def watched(rule, keys, is_wrapped=True):
+    net = wrap(task.model()) if is_wrapped else task.model()
+    optimizer, scheduler = task.build(net, rule, **keys)
+    batches = task.own_batch if is_wrapped else task.batch
+    task.train(net, optimizer, scheduler, range(STEPS), batches)
+    with optimizer.ema_weights():
+        return weights(net) if is_wrapped else deepcopy(net.state_dict()), optimizer.stats()
+
+
+@pytest.mark.parametrize(("rule", "keys"), OTHER_KEYS)
+def test_stages_clip_scopes_statistics_and_the_average_equal_one_process(rule, keys):
+    expected, expected_stats = watched(rule, keys, is_wrapped=False)
+    for average, stats in world.run(2, watched, rule, keys):
+        task.assert_close(average, expected)
+        torch.testing.assert_close(stats, expected_stats, rtol=1e-3, atol=1e-5)
