@@ -347,7 +347,7 @@ def _kernel_for(update: Update) -> tuple[Any, Sequence[float], int | None]:
         return elementwise.adam, (*logs, *moments, fused.eps, fused.l2, *decay), 2
     if isinstance(fused, Lion):
         return elementwise.lion, (1 - fused.beta1, 1 - fused.beta2, *decay), 1
-    assert fused is not None
+    assert isinstance(fused, Sgd | Adagrad)
     return elementwise.sgd if isinstance(fused, Sgd) else elementwise.adagrad, fused, None
 
 
