@@ -55,16 +55,14 @@ def over_framework(
     return load_on_top(base_for(alone, theirs), *ours, overrides=overrides)
 
 
-def check_step_in_backward(
-    config: TrainHyperParams, accumulation_steps: int, loss_scaler: object = None
-) -> None:
+def check_step_in_backward(config: TrainHyperParams, *, has_loss_scaler: bool = False) -> None:
     """Refuses before the training what the optimizer would refuse in its first update."""
     if not config.optimizer.step_in_backward:
         return
-    if (count := accumulation_steps) > 1:
+    if (count := config.gradient_accumulation_steps) > 1:
         problem = f"it frees each gradient at once, and gradient_accumulation_steps is {count}"
         fix = "Set gradient_accumulation_steps to 1, or turn step_in_backward off."
-    elif loss_scaler is not None:
+    elif has_loss_scaler:
         problem = "it updates the weights before fp16's loss scaler can find an overflow"
         fix = "Use bf16 in place of fp16, or turn step_in_backward off."
     else:

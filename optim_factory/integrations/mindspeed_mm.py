@@ -70,7 +70,7 @@ class ConfiguredTrainer(trainer.Trainer):  # type: ignore[misc]
         with ignoring(ignore):
             theirs = load_config(_Settings(training=settings), dialect="mindspeed_mm")
             self.optim_config = over_framework(theirs, optim_config, overrides=overrides)
-        check_step_in_backward(self.optim_config, args.training.gradient_accumulation_steps)
+        check_step_in_backward(self.optim_config)
         with replaced(trainer, "TrainEngine", _Engine):
             super().__init__(args, model_provider, dataloader_provider)
 

@@ -84,7 +84,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
             keys["action_lr_keywords"] = keys.get("action_lr_keywords") or default
         theirs = load_config(_Settings(hyperparams=self._written), dialect="wall_x")
         self.optim_config = over_framework(theirs, self._ours, overrides=self._overrides)
-        check_step_in_backward(self.optim_config, self.grad_accum_steps, self.grad_scaler)
+        check_step_in_backward(self.optim_config, has_loss_scaler=self.grad_scaler is not None)
         if total_steps := self.optim_config.scheduler.num_training_steps:
             self.num_training_steps = total_steps  # In wall-x this key also ends the run.
         super().load_normalizer()

@@ -56,9 +56,9 @@ def test_what_the_framework_would_not_follow_is_refused_in_its_words():
         over_framework(theirs, {"batch_size_per_gpu": 8})
     early = {"optimizer": {"step_in_backward": True}}
     with pytest.raises(ConfigError, match="gradient_accumulation_steps is 4"):
-        check_step_in_backward(over_framework(theirs, early), 4)
+        check_step_in_backward(over_framework(theirs, early))
     with pytest.raises(ConfigError, match="loss scaler"):
-        check_step_in_backward(load_config(early), 1, torch.amp.GradScaler("cpu"))
+        check_step_in_backward(load_config(early), has_loss_scaler=True)
 
 
 def test_wall_xs_config_keeps_the_files_other_keys_and_the_programs_edits():
