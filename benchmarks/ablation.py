@@ -31,7 +31,10 @@ def removals(recipe: Settings) -> dict[str, Settings]:
     groups = recipe[GROUPS]
     return {
         "normuon": {"optimizer.optimizer_type": "muon"},
-        "cautious weight decay": {"optimizer.cautious_weight_decay": False, "optimizer.weight_decay": 0.1},
+        "cautious weight decay": {
+            "optimizer.cautious_weight_decay": False,
+            "optimizer.weight_decay": 0.1,
+        },
         "AdamW's own weight decay": {"optimizer.adamw_weight_decay": None},
         "groups by role": {GROUPS: [group for group in groups if "roles" not in group]},
         "groups by name": {GROUPS: [group for group in groups if "roles" in group]},

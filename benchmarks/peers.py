@@ -36,7 +36,7 @@ RULES: dict[str, dict[str, Any]] = {name: {"optimizer_type": name} for name in _
 RULES["sgd_momentum"] = {"optimizer_type": "sgd", "momentum": 0.9}
 _DTYPES = ("float32", "bfloat16")
 # With the development packages installed, none of these was the fastest on any set that was tried.
-_NEVER_FASTEST = "HeavyBall|torch.optim.Muon|torch (AdamW?|Adagrad) foreach"
+_NEVER_FASTEST = "HeavyBall|lion_pytorch|torch.optim.Muon|.* (AdamW?|Adagrad|Lion) foreach"
 _LONG_SECONDS, _LONG_ROUNDS = 0.15, 3  # A peer with a longer step takes at most so many turns.
 
 Row = tuple[str, str]
