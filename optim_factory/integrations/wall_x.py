@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from optim_factory._compat import wall_x_file
@@ -139,7 +139,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         ):
             super().resume_from_checkpoint()
         folder = Path(self.cfg.checkpoint.resume_from)
-        loaders = {
+        loaders: dict[Path, Callable[[dict[str, Any]], None]] = {
             folder / "optimizer.pt": self._load_optimizer,
             folder / "scheduler.pt": functools.partial(load_schedule, self.lr_scheduler),
         }
@@ -162,10 +162,10 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
 
     def _shard_state(self, states: dict[Any, Any]) -> None:
         """A rule takes its shard of a whole tensor, but another package's optimizer does not."""
-        for name, param in named_parameters(self.model).items():
-            state = states.get(name, {}) if isinstance(param, DTensor) else {}
-            for key, whole in state.items():
-                if getattr(whole, "shape", None) == param.shape:
+        params: Mapping[str, Tensor] = named_parameters(self.model)
+        for name, param in params.items():
+            for key, whole in (state := states.get(name, {})).items():
+                if isinstance(param, DTensor) and getattr(whole, "shape", None) == param.shape:
                     state[key] = distribute_tensor(whole, param.device_mesh, param.placements)
 
     def _name_parameters(self, saved: list[dict[str, Any]]) -> None:
