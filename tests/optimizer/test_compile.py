@@ -188,12 +188,13 @@ def test_the_traced_kernels_agree_with_the_direct_call(rule, form, backend, grap
     assert kernels["portable"] == 3 * (1 + ragged)  # One parameter is empty.
 
 
-@pytest.mark.parametrize(
-    ("backend", "form"), [("cpu", "int8"), ("portable", "int8")], indirect=["backend"]
-)
-def test_inductors_kernels_agree_with_the_direct_call(backend, form):
-    register(*RULES["three moments"])
-    (dtype, keys), shapes = FORMATS[form], [(64, 64), (270, 128), (1, 4096)]
+def test_inductors_kernels_agree_with_the_direct_call(backend):
+    """Without the native kernels, Inductor compiles the 8-bit coding too, which takes it long."""
+    one_moment = rule_of(
+        lambda p: p.state["m"].lerp_(p.grad, 0.1), state=lambda *_: {"m": StateSpec()}
+    )
+    register(plug_in.AdEMAMix if backend == "cpu" else one_moment, plug_in.AdEMAMixConfig)
+    (dtype, keys), shapes = FORMATS["int8"], [(64, 64), (270, 128), (1, 4096)]
     shapes += [(1,), (7,), (33, 3), (480, 70)] if backend == "cpu" else []
     before = torch._inductor.config.get_config_copy()
     actual, kernels = trained(dtype, shapes, compile=True, **keys)

@@ -28,7 +28,7 @@ from optim_kernels.ops.operands import ParamShard, StepDecision
 from optim_kernels.ops.quantization import BLOCK
 from optim_kernels.ops.shards import Shards
 
-_PIECE = 1 << 11  # As in csrc/packing.c.
+_PIECE = 1 << 13  # As in csrc/packing.c, which reads so much noise from any offset.
 
 
 def pack(tensors: Sequence[Tensor], backend: Backend) -> Tensor:

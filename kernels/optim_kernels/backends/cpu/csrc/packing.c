@@ -2,7 +2,7 @@
 #include "quantized.h"
 #include "threads.h"
 
-enum { PERIOD = 4093, PIECE = 1 << 11, AHEAD = 1 << 11, LEAD = 4 };
+enum { PERIOD = 4093, PIECE = 1 << 13, AHEAD = 1 << 11, LEAD = 4 };
 
 // Copies bytes. torch would take a microsecond for each tensor.
 EXPORT void copy_packed(int64_t count, char *const *tensors, const int64_t *sizes,
@@ -86,7 +86,7 @@ static void round_stochastically(const Transfer *t, void *to, int64_t at, int64_
     if (at < end) round_vector(to, at, floats, noise, word, end - at);
 }
 
-// Both ranges take their array as the shard's first moment, where `step_range` has decoded it.
+// Both ranges take their array as the shard's first moment, which is float32 here if it is quantized.
 static void widen_range(const ParamShard *shard, const void *t, int64_t begin, int64_t end) {
     const Array array = shard->moments[0];
     if (array.format == FLOAT32)
