@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,21 +60,20 @@ def compile_for_any_length(
     from torch.fx.experimental.proxy_tensor import make_fx
 
     mode = FakeTensorMode(shape_env=shapes.ShapeEnv())
+    # The kernel is tuned for this length, whichever tensor came first.
+    length = (1 << 18) // max(math.prod(each.shape[1:]) for each in examples)
 
-    def stand_in(example: Tensor, is_long: bool) -> Tensor:
+    def stand_in(example: Tensor, is_long: bool) -> Any:
         shape, kinds = list(example.shape), [shapes.DimDynamic.STATIC] * example.ndim
-        if is_long:  # The kernel is tuned for this length, whichever tensor came first.
-            shape[0], kinds[0] = (
-                (1 << 18) // math.prod(shape[1:] and widest),
-                shapes.DimDynamic.DUCK,
-            )
-        context = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+        if is_long:
+            shape[0], kinds[0] = length, shapes.DimDynamic.DUCK
+        context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
         return mode.from_tensor(example.new_empty(shape), symbolic_context=context)
 
-    widest = max(each.shape[1:] for each in examples)
     with torch.inference_mode(False), torch.no_grad():
         inputs = list(map(stand_in, examples, varies))
         with _guards.tracing(_guards.TracingContext(mode)):
             graph = make_fx(function, tracing_mode="symbolic")(*inputs)
             options = {"cpp.dynamic_threads": True, "compile_threads": 1, "size_asserts": False}
-            return _inductor.compile(graph, inputs, options)
+            kernel: Callable[..., Sequence[Tensor]] = _inductor.compile(graph, inputs, options)
+    return kernel

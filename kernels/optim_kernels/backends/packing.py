@@ -43,7 +43,7 @@ def pack(tensors: Sequence[Tensor], backend: Backend) -> Tensor:
 def unpack(flat: Tensor, tensors: Sequence[Tensor], backend: Backend) -> None:
     """Copies what `pack` returned back into the tensors."""
     if (column := _addresses(tensors, backend)) is None:
-        parts = flat.view(-1).split(list(map(Tensor.numel, tensors)))  # type: ignore[no-untyped-call]
+        parts = flat.view(-1).split(list(map(Tensor.numel, tensors)))
         _compat.foreach_copy_(list(tensors), list(map(Tensor.view_as, parts, tensors)))
         return
     assert (flat.dtype, flat.numel()) == (tensors[0].dtype, sum(column.sizes))

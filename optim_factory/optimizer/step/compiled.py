@@ -93,7 +93,7 @@ class Compiler:
             report(self._rule, f"the length of some 8-bit rows is no multiple of {BLOCK}")
             return None
         stage = self._stages[formulas, number]
-        return stage and stage.bind(operands, add_up)
+        return stage.bind(operands, add_up) if stage else None
 
     def _stage(self, formulas: Formulas, recording: Recording, weight: Tensor) -> _Stage | None:
         programs = _programs[type(self._rule)]

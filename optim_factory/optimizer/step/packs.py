@@ -77,7 +77,7 @@ def _alike(work: GroupWork) -> dict[tuple[_Way, Formulas, object], list[int]]:
     if context.aliased or (has_passes and context.table.ranks):
         facts.append([_stays_alone(info, context, has_passes) for info in infos])
 
-    found = defaultdict(list)
+    found: dict[tuple[_Way, Formulas, object], list[int]] = defaultdict(list)
     for members in partition(list(zip(*facts, strict=True))).values():
         first = members[0]
         info, shard = infos[first], shards[first]
@@ -92,7 +92,9 @@ def _alike(work: GroupWork) -> dict[tuple[_Way, Formulas, object], list[int]]:
     return found
 
 
-def _way(work: GroupWork, members: list[int], shard: ParamShard, is_float32: bool) -> _Way | None:
+def _way(
+    work: GroupWork, members: Sequence[int], shard: ParamShard, is_float32: bool
+) -> _Way | None:
     """How to step shards like this one. None leaves them to `elementwise`, which takes any."""
     size = shard.weight.numel()
     if size <= work.largest:
@@ -129,10 +131,11 @@ def _sweep(work: GroupWork, members: list[int], formulas: Formulas) -> None:
 def _sweep_in_place(work: GroupWork, members: list[int], formulas: Formulas) -> None:
     """Steps large float32 shards in runs of rows, with little Python between the operators."""
     step, scale = work.step, work.step.decision.scale
+    inputs: dict[Ref, Tensor] = {}
     sums: dict[Ref, Tensor] = {}
 
     def add_up(name: str, terms: Tensor, axes: None) -> None:
-        part = wide_sum(terms.expand_as(run[GRAD]), tuple(range(run[GRAD].ndim)))
+        part = wide_sum(terms.expand_as(inputs[GRAD]), tuple(range(inputs[GRAD].ndim)))
         sums[Ref("sum", name)] = part + sums.get(Ref("sum", name), 0)
 
     for shard in map(step.shards.__getitem__, members):

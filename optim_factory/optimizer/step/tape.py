@@ -84,7 +84,7 @@ class Tape(TorchFunctionMode):
     """Records what is done to `inputs`, which are stand-ins whose values and sizes do not count."""
 
     def __init__(self, inputs: Mapping[Ref, Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.reads_ndim = False
         self._refs = {id(tensor): ref for ref, tensor in inputs.items()}
         self._inputs, self._alive = inputs, list[Tensor]()  # No id may be used twice.
