@@ -56,6 +56,7 @@ void output_gains(int threads, Panels x, Matrix matrix, float *variances, double
                   float *gains) {
     int64_t outputs = matrix.inputs_first ? matrix.cols : matrix.rows;
     Task *sum = matrix.inputs_first == matrix.transposed ? sum_across : sum_down;
+    for (int64_t at = 0; at < outputs; at += LINE_FLOATS) prefetch_far(variances + at);
     parallel_for(threads, divide_up(outputs, LANES), sum, &(Squares){x, gains});
 
     float share = (double)outputs / (matrix.rows * matrix.cols), rest = 1 - beta2;
