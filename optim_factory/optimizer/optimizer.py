@@ -122,6 +122,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         Args:
             set_to_none: Free the gradients, rather than fill them with zeros.
         """
+        self._backward.require_idle("zero_grad()")
         super().zero_grad(set_to_none)
         if self.optim_factory_run.options.step_in_backward:
             self._backward.watch(self, self.param_groups)
@@ -143,7 +144,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Plain data, in the format of docs/checkpoints.md. It involves no other rank."""
         run = self.optim_factory_run
-        self._backward.require_idle()
+        self._backward.require_idle("state_dict()")
         return save_with_hooks(self, lambda: saving.save(run, self.param_groups, self._state))
 
     @disable_dynamo
@@ -208,7 +209,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         return self._clipper.answer_scaler(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._backward.require_idle()
+        self._backward.require_idle("A copy of the optimizer")
         self._state.average.start_missing(self._state.held)
         return {**super().__getstate__(), **pickled_run(self.optim_factory_run, self.param_groups)}
 

@@ -247,12 +247,71 @@ def test_it_follows_the_schedule_with_its_edits_stages_and_holds(in_closure):
     assert_same_bits(run(EARLY), run(ORDINARY))
 
 
-def test_a_learning_rate_that_comes_after_backward_is_an_error():
+@pytest.mark.parametrize("key", ["lr", "weight_decay", "eps"])
+def test_a_setting_that_comes_after_backward_is_an_error(key):
     model, optimizer = build("adamw", **EARLY)
     model.loss().backward()
-    optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.raises(RuntimeError, match=r"from 0\.01 to 0\.5 between backward"):
+    optimizer.param_groups[0][key] = 0.5
+    with pytest.raises(RuntimeError, match=rf"{key} changed from \S+ to 0\.5 between backward"):
         optimizer.step()
+
+
+def test_zero_grad_cannot_discard_a_backward_pass():
+    model, optimizer = build("adamw", **EARLY)
+    model.loss().backward()
+    with pytest.raises(RuntimeError, match=r"zero_grad\(\) came between .*backward\(inputs="):
+        optimizer.zero_grad()
+    optimizer.step()
+    learn(model, optimizer, [1])
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_generators_pass_is_kept_off_the_discriminator_as_the_error_says(freezes):
+    def run(keys):
+        torch.manual_seed(0)
+        generator, critic = pair = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+        optimizers = [AdamW(each.parameters(), **keys) for each in pair]
+        for batch in torch.randn(3, 4, 16):
+            critic.requires_grad_()(generator(batch).detach()).sum().backward()
+            optimizers[1].step()
+            inputs = None if freezes else list(generator.parameters())
+            critic.requires_grad_(not freezes)(generator(batch)).sum().backward(inputs=inputs)
+            optimizers[0].step()
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+        return weights(pair)
+
+    assert_same_bits(run(EARLY), run(ORDINARY))
+
+
+def test_two_optimizers_share_parameters_only_if_zero_grad_says_whose_turn_it_is():
+    def run(keys, announces):
+        model = net()
+        optimizers = [AdamW(model.parameters(), lr, **keys) for lr in (0.1, 0.001)]
+        for step, optimizer in enumerate(optimizers * 2):
+            if announces:
+                optimizer.zero_grad()
+            loss_of(model, step).backward()
+            optimizer.step()
+        return weights(model)
+
+    assert_same_bits(run(EARLY, announces=True), run(ORDINARY, announces=True))
+    with pytest.raises(RuntimeError, match="Another optimizer with step_in_backward also holds"):
+        run(EARLY, announces=False)
+
+
+def test_a_hook_that_is_registered_after_the_build_sees_the_gradient_first():
+    def halve(param):
+        param.grad.mul_(0.5)
+
+    def run(keys):
+        model, optimizer = build("sgd", **keys)
+        model.up.bias.register_post_accumulate_grad_hook(halve)
+        optimizer.zero_grad()
+        learn(model, optimizer, range(2))
+        return weights(model)
+
+    assert_same_bits(run(EARLY), run(ORDINARY))
 
 
 def test_gradients_that_are_set_by_hand_are_stepped():

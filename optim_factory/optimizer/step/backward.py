@@ -12,6 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -37,6 +38,10 @@ BUCKET_BYTES = 16 << 20
 """Gradients wait until they add up to this, since each step has a fixed cost on the host."""
 
 _CALL = "The update in backward()"
+_STRAY_PASS = (
+    "If that backward() was for another network, as when a generator's loss passes through a "
+    "discriminator, leave these parameters out with backward(inputs=...) or requires_grad_(False)."
+)
 _WATCHERS: weakref.WeakSet[BackwardStep] = weakref.WeakSet()
 
 
@@ -102,21 +107,22 @@ class BackwardStep:
                 on_gradient(param)
 
         for key, param in params.items():
-            is_hooked = key in self._hooks and self._hooks[key].hooks_dict_ref() is not None
-            if not is_hooked and can_train(param) and param.is_leaf:
+            if not _runs_last(self._hooks.get(key)) and can_train(param) and param.is_leaf:
+                self.release([key])
                 trains = param.requires_grad  # torch refuses to hook a frozen parameter.
                 self._hooks[key] = param.requires_grad_().register_post_accumulate_grad_hook(hook)
                 param.requires_grad_(trains)
 
     def release(self, ids: Iterable[int]) -> None:
-        for key in self._hooks.keys() & ids:
+        for key in filter(self._hooks.__contains__, ids):
             self._hooks.pop(key).remove()
 
-    def require_idle(self) -> None:
+    def require_idle(self, call: str) -> None:
         if self._update and not self._run.progress.unfinished:
             raise RuntimeError(
-                "Under step_in_backward, backward() has updated some of the parameters already. "
-                "Call step() to end that update before you save the optimizer."
+                f"{call} came between backward() and step(). Under step_in_backward, backward() "
+                "begins an update that cannot be taken back. Call step() to end it first. "
+                + _STRAY_PASS
             )
 
     def abandon(self) -> None:
@@ -135,6 +141,8 @@ class BackwardStep:
             )
         update = update or self._begin(optimizer)
         table = update.table
+        for other in _WATCHERS - {self}:
+            _refuse_taken_gradients(table, other._update)
         with progress.changing("step()"):
             _refuse_late_gradients(update)
             waiting = {
@@ -150,7 +158,7 @@ class BackwardStep:
         self._params.watch.check(table.params, had)
         self._clipper.conclude(table, update.groups, had, loss, update.verdicts)
         self.watch(optimizer, optimizer.param_groups)
-        _refuse_late_learning_rates(update.groups, optimizer.param_groups)
+        _refuse_late_settings(update.groups, optimizer.param_groups, self._run.rules.keys)
 
     @disable_dynamo
     @torch.no_grad()
@@ -227,8 +235,19 @@ def _second_gradient(name: str) -> RuntimeError:
         f"{name!r} got a second gradient before step(), and step_in_backward may have updated it "
         "with the first. Call step() after every backward(): gradients cannot be accumulated. If "
         "the weight is used in a reentrant activation checkpoint and also elsewhere, pass "
-        "use_reentrant=False."
+        f"use_reentrant=False. {_STRAY_PASS}"
     )
+
+
+def _refuse_taken_gradients(table: ParamTable, other: _OpenUpdate | None) -> None:
+    """`other` is the update that another optimizer has under way."""
+    theirs = {id(other.table.params[index].param) for index in other.arrived} if other else ()
+    if taken := [info.name for info in table.params if id(info.param) in theirs]:
+        raise RuntimeError(
+            f"Another optimizer with step_in_backward also holds {listed(taken, 3)}, and has used "
+            "the gradients for its own update. Give each parameter to one optimizer, or call an "
+            "optimizer's zero_grad() right before each backward() that is meant for it."
+        )
 
 
 def _refuse_late_gradients(update: _OpenUpdate) -> None:
@@ -241,14 +260,21 @@ def _refuse_late_gradients(update: _OpenUpdate) -> None:
         )
 
 
-def _refuse_late_learning_rates(used: Sequence[Group], groups: Sequence[Group]) -> None:
-    for before, now in ((a["lr"], b["lr"]) for a, b in zip(used, groups, strict=False)):
-        if before is not now and before != now:
+def _refuse_late_settings(used: Sequence[Group], groups: Sequence[Group], keys: list[str]) -> None:
+    for (before, now), key in product(zip(used, groups, strict=False), ["lr", *keys]):
+        if before[key] is not now[key] and before[key] != now[key]:
             raise RuntimeError(
-                f"A learning rate changed from {before} to {now} between backward() and step(), "
-                "but step_in_backward had already made this update with the old one. Set it before "
-                "backward(), and call scheduler.step() after optimizer.step()."
+                f"A parameter group's {key} changed from {before[key]} to {now[key]} between "
+                "backward() and step(), but step_in_backward had already made this update with the "
+                "old value. Set it before backward(), and call scheduler.step() after "
+                "optimizer.step()."
             )
+
+
+def _runs_last(hook: RemovableHandle | None) -> bool:
+    """Ours takes the gradient away, so a hook that was registered later would find none."""
+    hooks = hook and hook.hooks_dict_ref()
+    return bool(hook and hooks and next(reversed(hooks)) == hook.id)
 
 
 def _remove_all(hooks: dict[int, RemovableHandle]) -> None:
