@@ -38,11 +38,19 @@ def lightning_monitors_groups() -> bool:
 
     That callback refuses parameter groups with equal names, and the optimizer never sees it.
     """
-    for package in filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))):
-        if trainer := _caller(package.Trainer, "_run"):
-            monitor = package.callbacks.LearningRateMonitor
-            return any(isinstance(callback, monitor) for callback in trainer.callbacks)
-    return False
+    return any(
+        isinstance(callback, package.callbacks.LearningRateMonitor)
+        for package, trainer in _lightning_trainers()
+        for callback in trainer.callbacks
+    )
+
+
+def lightning_clips_gradients() -> bool:
+    """Whether a Lightning Trainer with a `gradient_clip_val` is running.
+
+    It clips what it finds in `p.grad`, and says nothing where it finds no gradient.
+    """
+    return any(trainer.gradient_clip_val for _, trainer in _lightning_trainers())
 
 
 def planned_dcp_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
@@ -79,6 +87,13 @@ def users_stack_level() -> int:
     """The `stacklevel` that makes the calling function's warning point at the user's own line."""
     names = (frame.f_globals.get("__name__", "") for frame in _frames())
     return next((n for n, name in enumerate(names) if not name.startswith("optim_factory.")), 1)
+
+
+def _lightning_trainers() -> Iterator[tuple[Any, Any]]:
+    """Each of Lightning's two packages whose Trainer is running, with that Trainer."""
+    for package in filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning"))):
+        if trainer := _caller(package.Trainer, "_run"):
+            yield package, trainer
 
 
 def _caller(cls: type, method: str) -> Any:

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-from optim_factory import OptimFactoryWarning, build_optimizer, call_stack
+from optim_factory import ConfigError, OptimFactoryWarning, build_optimizer, call_stack
 from tests.distributed import world
 from tests.test_layout import SOURCES
 
@@ -109,10 +109,12 @@ def test_lightning(package):
 
         def configure_optimizers(self):
             seen.append(call_stack.lightning_monitors_groups())
-            return torch.optim.SGD(self.parameters())
+            return build_optimizer(self, {"optimizer_type": "sgd", "step_in_backward": True})
 
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     for callbacks in ([], [pl.callbacks.LearningRateMonitor()]):
         logger = pl.loggers.logger.DummyLogger()
         pl.Trainer(max_steps=1, callbacks=callbacks, logger=logger, **quiet).fit(Task(), [0])
     assert [*seen, call_stack.lightning_monitors_groups()] == [False, True, False]
+    with pytest.raises(ConfigError, match=r"step_in_backward.*gradient_clip_val"):
+        pl.Trainer(max_steps=1, gradient_clip_val=1, logger=False, **quiet).fit(Task(), [0])

@@ -27,7 +27,7 @@ from optim_factory.optimizer.run import AnyRun, RuleRun
 from optim_factory.optimizer.state.average import AveragedWeights
 from optim_factory.optimizer.state.specs import average_decay
 from optim_factory.optimizer.state.store import StateStore
-from optim_factory.optimizer.step.backward import BackwardStep, check_wrapping
+from optim_factory.optimizer.step.backward import BackwardStep, check_at_build
 from optim_factory.optimizer.step.stats import read_stats
 from optim_factory.optimizer.step.updater import Updater
 from optim_factory.rules.base import Rule
@@ -49,7 +49,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         super().__init__(params, {**run.rules.defaults(), "lr": lr, **(switches or {})})
         run.edits = GroupEdits()  # Groups given to the constructor were not split from one another.
         run.rules.check(run.options)
-        check_wrapping(run)
+        check_at_build(run)
 
     def _assemble(self, run: RuleRun) -> None:
         self.optim_factory_run = run
@@ -66,7 +66,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
         self._assemble(dataclasses.replace(run, rules=built.rules, views=built.views))  # type: ignore[arg-type]
         self._state.held = held
         # The table is not kept, since a trainer may yet replace the weights that it holds.
-        check_wrapping(run, table := self._state.new_table(self.param_groups))
+        check_at_build(run, table := self._state.new_table(self.param_groups))
         self._params.register(self.param_groups, table)
         self._params.note_groups(self.param_groups)
         self._backward.watch(self, self.param_groups)

@@ -54,4 +54,5 @@ def _share(table: ParamTable, grads: list[Tensor], device: torch.device, replica
 
     Every replica reads its own copy, so an overflow on any one of them is seen.
     """
-    return table.backend(device).norm(grads).to(table.home).to(table.wide) * replicas**-0.5
+    weight: float = replicas**-0.5
+    return table.backend(device).norm(grads).to(table.home).to(table.wide) * weight

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from optim_factory._compat import disable_dynamo, is_fsdp1_parameter
+from optim_factory.call_stack import lightning_clips_gradients
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.errors import ConfigError, listed
 from optim_factory.optimizer.grads.clipper import GradientClipper
@@ -133,7 +134,7 @@ class BackwardStep:
         """`step()`."""
         progress, update = self._run.progress, self._update
         if loss.scale is not None or loss.overflows is not None:
-            progress.unfinished = update and _CALL
+            progress.unfinished = _CALL if update else None
             raise RuntimeError(
                 "step_in_backward cannot work with a GradScaler: backward() updates the weights "
                 "before the scaler can unscale the gradients or find an overflow. Train in "
@@ -163,7 +164,7 @@ class BackwardStep:
     @disable_dynamo
     @torch.no_grad()
     def _on_gradient(self, param: Tensor) -> None:
-        optimizer = self._optimizer and self._optimizer()
+        optimizer = self._optimizer() if self._optimizer else None
         if optimizer is None or param.grad is None:
             return
         with self._lock:
@@ -176,7 +177,7 @@ class BackwardStep:
     def _begin(self, optimizer: Optimizer) -> _OpenUpdate:
         run, groups = self._run, optimizer.param_groups
         run.begin_update_early(optimizer)
-        check_wrapping(run, table := self._state.before_step(groups))
+        _check_wrapping(run, table := self._state.before_step(groups))
         self._update = _OpenUpdate(table, groups, run.rules.of_each(groups))
         return self._update
 
@@ -211,7 +212,19 @@ class BackwardStep:
             info.param.grad = None
 
 
-def check_wrapping(run: AnyRun, table: ParamTable | None = None) -> None:
+def check_at_build(run: AnyRun, table: ParamTable | None = None) -> None:
+    """Refuses `step_in_backward` where other code would still change the gradients."""
+    if run.options.step_in_backward and lightning_clips_gradients():
+        raise ConfigError(
+            "it frees the gradients before Lightning's gradient_clip_val can clip them",
+            fix="Remove gradient_clip_val, and set the optimizer's max_grad_norm.",
+            key="optimizer.step_in_backward",
+            value=True,
+        )
+    _check_wrapping(run, table)
+
+
+def _check_wrapping(run: AnyRun, table: ParamTable | None) -> None:
     """Refuses `step_in_backward` where a gradient is not final when its hook runs."""
     if not run.options.step_in_backward:
         return
