@@ -56,6 +56,11 @@ def own_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
 
+def version(tensor: Tensor) -> int:
+    """The counter that each in-place operator raises."""
+    return tensor._version
+
+
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank stores."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -17,6 +17,7 @@ from optim_kernels.selection import select
 
 Axes = tuple[str, ...]
 AXES = ("out", "in")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,25 @@ class ParamView:
         self._add(name, terms, axes)
 
 
-def keep_assignments(p: ParamView) -> None:
-    """Copies into the stored state what a rule has assigned with `p.state[name] = ...`."""
-    for name, value in p.state.items():
-        if name not in p.stored:
-            raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
-        if value is not p.stored[name]:
-            p.stored[name].copy_(value)
+def keep_assignments(p: ParamView, result: T) -> T:
+    """Copies into the stored state what a rule has assigned with `p.state[name] = ...`.
+
+    Returns the rule's `result`. That, or an assigned value, may be the old state, as after a swap.
+    """
+    for name in p.state.keys() - p.stored.keys():
+        raise RuntimeError(f"The rule sets the state {name!r}. Declare it in `state`.")
+    assigned = {name: value for name, value in p.state.items() if value is not p.stored[name]}
+    overwritten = [p.stored[name].untyped_storage() for name in assigned]
+
+    def kept(value: Any) -> Any:
+        if overwritten and isinstance(value, Tensor) and value.untyped_storage() in overwritten:
+            return value.clone()
+        return value
+
+    result, *values = map(kept, (result, *assigned.values()))
+    for name, value in zip(assigned, values, strict=True):
+        p.stored[name].copy_(value)
+    return result
 
 
 class Rule:

@@ -204,8 +204,7 @@ class _ParamStep:
         state |= {name: each.part(index).clone() for name, each in self._reduced.items()}
         sums = {name: each.part(index).to(self._dtype) for name, each in self.sums.items()}
         p = ParamView(view, state, self.info.shape, self._step.update.lr, sums, add_up)
-        result = formula(p)
-        keep_assignments(p)
+        result = keep_assignments(p, formula(p))
         # State that chunks share must advance once, so only the last chunk's copy is stored.
         for name, each in self._reduced.items():
             if self._place is not None and each.ends_with(index, self._shard.weight.shape):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_factory.optimizer.step.group_step import GroupStep, Shape, StateNames
-from optim_factory.optimizer.step.tape import Recording, Ref, Tape, replay
+from optim_factory.optimizer.step.tape import NotElementwise, Recording, Ref, Tape, replay
 from optim_factory.rules.base import Axes, ParamView, keep_assignments
 from optim_kernels.backends.packing import Access
 from optim_kernels.ops.operands import ParamShard, StepDecision
@@ -80,7 +82,7 @@ class _WatchedView(ParamView):
 
 
 class _Trial:
-    """Runs a rule on stand-ins that have one element."""
+    """Runs a copy of a rule on stand-ins that have one element."""
 
     def __init__(
         self,
@@ -95,9 +97,19 @@ class _Trial:
         self._like, self._count = like, count
         self._sums: dict[str, Axes | None] = {}
         self.reads_shape = False
+        self._rule = copy.copy(step.rule)
+        for name, value in vars(step.rule).items():
+            if isinstance(value, list | dict | set):
+                vars(self._rule)[name] = copy.copy(value)
 
+    @torch.inference_mode(False)  # The tape needs version counters.
     def record(self) -> Formulas:
-        stages = [self._record(function) for function in (*self._step.rule.passes(), None)]
+        generator = random.getstate()
+        stages = [self._record(function) for function in (*self._rule.passes(), None)]
+        if random.getstate() != generator:
+            raise NotElementwise("it draws random numbers, with Python's `random`")
+        if vars(self._rule) != vars(self._step.rule):
+            raise NotElementwise("it changes its own attributes")
         along_axes = [Ref("sum", name) for name, axes in self._sums.items() if axes is not None]
         along_axes += [Ref("reduced", name) for name in self._names.reduced]
         return Formulas(stages, frozenset(along_axes))
@@ -105,22 +117,20 @@ class _Trial:
     def _record(self, a_pass: Callable[[ParamView], None] | None) -> Recording:
         like, count, update = self._like, self._count, self._step.update
         moments = {name: like.clone() for name in self._names.moments}
-        reduced = {name: like.clone() for name in self._names.reduced}
+        reduced = {name: like.to(self._dtype_of(name), copy=True) for name in self._names.reduced}
         sums = {k: like.new_ones(() if v is None else like.shape) for k, v in self._sums.items()}
         shard = ParamShard(like.clone(), like.clone(), like.new_ones(()), tuple(moments.values()))
         tensors = shard.step, shard.grad, shard.weight, *shard.moments
         inputs = dict(zip((STEP, *shard_refs(len(moments))), tensors, strict=True))
         inputs |= {Ref("reduced", name): each for name, each in reduced.items()}
         inputs |= {Ref("sum", name): each for name, each in sums.items()}
-        tape = Tape(inputs)
 
         def add_up(name: str, terms: Tensor, axes: Axes | None) -> None:
             self._sums[name] = axes
             tape.emit(name, terms, axes)
 
-        step = (
-            shard.step if count is None else float(max(count, 1))
-        )  # A skipped step may be the first.
+        # The count is 0 where the first step is skipped.
+        step = shard.step if count is None else float(max(count, 1))
         view = own = _loaded(shard, step)
         if self._compiles and not a_pass:
             # These keep a weight decay of zero, and the start of the average, in the same program.
@@ -128,19 +138,34 @@ class _Trial:
             own = _loaded(shard, shard.step if count is None else like.new_full((), count))
         p = _WatchedView(view, moments | reduced, self._shape, update.lr, sums, a_pass and add_up)
         p.reads_shape = False
+        tape = Tape(inputs, (update.lr, own.step))
         try:
             with tape:
                 if a_pass:
                     a_pass(p)
-                    keep_assignments(p)
+                    keep_assignments(p, None)
                 else:
                     with update.averaging([own]):
-                        direction = self._step.rule.direction(p)
-                        keep_assignments(p)
-                        update.descend(own, direction)
+                        update.descend(own, keep_assignments(p, self._rule.direction(p)))
         finally:
             self.reads_shape |= p.reads_shape or tape.reads_ndim
-        return tape.finish()
+        _check_scalars(recording := tape.finish(), inputs)
+        return recording
+
+    def _dtype_of(self, reduced: str) -> torch.dtype:
+        declared = self._rule.state(self._shape)[reduced].dtype
+        return torch.promote_types(self._like.dtype, declared or self._like.dtype)
+
+
+def _check_scalars(recording: Recording, inputs: Mapping[Ref, Tensor]) -> None:
+    """A sum is a vector in a pack, and torch takes no vector for an argument such as `alpha`."""
+    reads = recording.program.reads
+    if all(inputs[ref].ndim for ref in reads):
+        return
+    try:
+        replay(recording, {ref: inputs[ref].new_ones(2) for ref in reads}, lambda *_: None)
+    except (TypeError, RuntimeError) as error:
+        raise NotElementwise("it gives a tensor to an argument that takes one number") from error
 
 
 def _loaded(shard: ParamShard, step: float | Tensor) -> Fp32View:

@@ -237,9 +237,8 @@ def _direction(
 ) -> Tensor:
     shape = tuple(view.grad.shape) if shape is None else shape
     state = dict(zip(state_names(shape).moments, view.moments, strict=False))
-    direction = rule.direction(p := ParamView(view, state, shape, lr, {}))
-    keep_assignments(p)
-    return direction
+    p = ParamView(view, state, shape, lr, {})
+    return keep_assignments(p, rule.direction(p))
 
 
 def _local_and_real(shards: Shards, table: ParamTable) -> Shards:

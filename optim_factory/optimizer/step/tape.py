@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from optim_factory._compat import version
+
 _SCALED = {"add": "alpha", "sub": "alpha", "subtract": "alpha", "addcmul": "value"}
 _SCALED |= {"addcdiv": "value"}
 """For each of these operators, the argument that multiplies its second operand."""
@@ -37,8 +39,16 @@ _ELEMENTWISE = _TAKE_NUMBERS | frozenset(
 
 _NEED_NO_ELEMENTS = frozenset(
     """dtype device ndim dim is_cpu is_cuda is_floating_point is_complex is_sparse
-    new_tensor new_full new_zeros new_ones""".split()  # noqa: SIM905
+    new_tensor new_full new_zeros new_ones untyped_storage""".split()  # noqa: SIM905
 )
+
+_RANDOM = frozenset(
+    """rand randn randint randperm rand_like randn_like randint_like random uniform normal
+    bernoulli binomial multinomial poisson exponential geometric cauchy log_normal dropout
+    standard_gamma sample_dirichlet""".split()  # noqa: SIM905
+)
+
+_FROM_OUTSIDE = "it uses a tensor that does not come from `p`"
 
 _CHEAP_POWERS = (2, 3, 0.5, -0.5, -1, -2)
 """These exponents stay in the program, where a compiler turns them into products and roots."""
@@ -81,13 +91,21 @@ class Recording(NamedTuple):
 
 
 class Tape(TorchFunctionMode):
-    """Records what is done to `inputs`, which are stand-ins whose values and sizes do not count."""
+    """Records what is done to `inputs`, which are stand-ins whose values and sizes do not count.
 
-    def __init__(self, inputs: Mapping[Ref, Tensor]) -> None:
+    Besides them, the function may use `scalars` and the tensors that it makes by itself. Any other
+    could hold a result that the tape has not seen, such as one of a TorchScript function.
+    """
+
+    def __init__(self, inputs: Mapping[Ref, Tensor], scalars: Iterable[object]) -> None:
         super().__init__()
         self.reads_ndim = False
         self._refs = {id(tensor): ref for ref, tensor in inputs.items()}
-        self._inputs, self._alive = inputs, list[Tensor]()  # No id may be used twice.
+        self._inputs = inputs
+        self._seen = {id(each): each for each in _tensors([*inputs.values(), *scalars])}
+        """It keeps them alive, so that no id is used twice."""
+        self._versions = {id(each): version(each) for each in inputs.values()}
+        """What the recorded calls have raised each tensor's version counter to."""
         self._calls: list[Call] = []
         self._reads: dict[Ref, None] = {}
         self._writes: set[Ref] = set()
@@ -97,6 +115,8 @@ class Tape(TorchFunctionMode):
     def finish(self) -> Recording:
         if self._refusal:  # The function has caught it.
             raise self._refusal
+        if any(version(self._seen[key]) != count for key, count in self._versions.items()):
+            raise NotElementwise("it changes a tensor in code that is not Python")
         program = Program(tuple(self._calls), tuple(self._reads), frozenset(self._writes))
         return Recording(program, self._constants)
 
@@ -110,15 +130,23 @@ class Tape(TorchFunctionMode):
         kwargs, name = kwargs or {}, _name(func)
         operands = [*args, *kwargs.values()]
         self.reads_ndim |= name in ("ndim", "dim")
-        if not self._follows(operands[1:] if name in _NEED_NO_ELEMENTS else operands):
-            return func(*args, **kwargs)
+        if name in _RANDOM:
+            raise self._refuse(f"it draws random numbers, with `{name}`")
+        if any(id(each) not in self._seen for each in _tensors(operands)):
+            raise self._refuse(_FROM_OUTSIDE)
+        used = _tensors(operands[1:] if name in _NEED_NO_ELEMENTS else operands)
+        if not any(id(each) in self._refs for each in used):
+            result = func(*args, **kwargs)
+            self._seen |= {id(each): each for each in _tensors([result])}
+            return result
         if name in ("detach", "data"):
             return args[0]
         is_binary = name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor)
         if name not in _ELEMENTWISE and not is_binary:
             raise self._refuse(f"it uses `{name}`, which is not elementwise arithmetic")
+        before = {id(each): version(each) for each in used}
         result = func(*args, **kwargs)
-        is_in_place = any(result is operand for operand in operands)
+        is_in_place = id(result) in before
         if not isinstance(result, Tensor):
             raise self._refuse(f"it reads a tensor's values in Python, with `{name}`")
         if is_in_place and id(result) not in self._refs:
@@ -130,21 +158,15 @@ class Tape(TorchFunctionMode):
         positional = tuple(self._operand(arg, lifts) for arg in args)
         named = tuple((key, self._operand(value, lifts)) for key, value in kwargs.items())
         self._calls.append(call := Call(func, positional, named, Ref("result", len(self._calls))))
+        key = id(result)
         if not is_in_place:
-            self._refs[id(result)] = call.result
-            self._alive.append(result)
-        elif self._refs[id(result)] in self._inputs and (
-            func.__name__[-1] == "_" or "out" in kwargs
-        ):
-            self._writes.add(self._refs[id(result)])
+            self._refs[key], self._seen[key] = call.result, result
+            self._versions[key] = version(result)
+        elif changes := version(result) - before[key]:
+            self._versions[key] += changes
+            if self._refs[key] in self._inputs:
+                self._writes.add(self._refs[key])
         return result
-
-    def _follows(self, values: Iterable[Any]) -> bool:
-        """Whether any of these depends on an input."""
-        return any(
-            self._follows(value) if isinstance(value, list | tuple) else id(value) in self._refs
-            for value in values
-        )
 
     def _operand(self, value: Any, lifts: bool) -> Any:
         if ref := self._refs.get(id(value)):
@@ -153,7 +175,7 @@ class Tape(TorchFunctionMode):
             return ref
         if isinstance(value, Tensor):
             if value.ndim:
-                raise self._refuse("it uses a tensor that is neither a scalar nor a part of `p`")
+                raise self._refuse(_FROM_OUTSIDE)
             return self._constant("scalar", value.clone())
         if lifts and isinstance(value, int | float) and not isinstance(value, bool):
             return self._constant("number", value)
@@ -199,6 +221,17 @@ def _call(function: Callable[..., Tensor], args: list[Any], kwargs: dict[str, An
     elif name == "rpow" and isinstance(args[1], Tensor):
         return torch.pow(args[1], args[0])
     return function(*args, **kwargs)
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among these values, and in the lists among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
 
 
 def _name(function: Any) -> str:
