@@ -79,7 +79,7 @@ RULES = {
 def _isolated(monkeypatch):
     isolate(monkeypatch, OPTIMIZERS)
     monkeypatch.setattr(compiled, "_programs", defaultdict(dict))
-    monkeypatch.setattr(group_work, "_CACHED", 33_000 // torch.get_num_threads())
+    monkeypatch.setattr(group_work, "_CACHED", 33_000)
     compiled._report_once.cache_clear()
 
 

@@ -1,5 +1,6 @@
 """Rules that a recording would get wrong. Each parameter must move as it does when it is alone."""
 
+import functools
 import random
 import warnings
 
@@ -124,3 +125,16 @@ def test_a_rule_is_recorded_in_inference_mode():
     with torch.inference_mode():
         optimizer.step()
     assert len(calls) == 1
+
+
+def test_a_rules_sums_do_not_depend_on_the_thread_count(request):
+    """A row is cut into runs, and `wide_sum` adds up a short run in float32."""
+    register(rule_of(lambda p, m, total: p.grad * (total - total.floor())))
+    grad = torch.zeros(1, (1 << 18) + 30_000)
+    grad[0, -30_000:] = torch.linspace(0.1, 3, 30_000).tan().sin()
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    ends = []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        ends.append(stepped([grad], steps=8))
+    assert torch.equal(*ends)

@@ -124,8 +124,7 @@ class _ParamStep:
             self._formulas = work.formulas(info.shape, shard)
         is_converted = any(each.dtype != self._dtype for each in (shard.grad, *shard.outputs))
         self._is_buffered = is_converted and work.buffers.takes([place])
-        # A compiled kernel has no temporaries to keep in the cache. An unrecorded rule may draw
-        # random numbers, which must not depend on the number of threads as `pack_elements` does.
+        # A compiled kernel has no temporaries to keep in the cache.
         is_cached = self._formulas and (self._is_buffered or self.passes or not work.compiler)
         limit = work.pack_elements if is_cached else work.step.backend.chunk_elements
         self._chunks = list(chunk_indices(shard, limit))

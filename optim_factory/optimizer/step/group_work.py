@@ -25,8 +25,11 @@ from optim_kernels.backends.packing import Access, Float32Buffers, Scratch, pack
 from optim_kernels.ops import noise
 from optim_kernels.ops.operands import ParamShard
 
-_CACHED = 1 << 18
-"""So many elements of each tensor stay in a CPU's cache, and repay a thread's calls from Python."""
+_CACHED = 1 << 19
+"""So many elements of each tensor stay in a CPU's cache, and repay the calls from Python.
+
+It must not follow the thread count, since the rounding of a rule's sums depends on it.
+"""
 
 
 class GroupWork:
@@ -38,9 +41,9 @@ class GroupWork:
         self.knows_steps = _is_host(step.device)
         """Whether a rule gets `step` as a number. Reading an accelerator's would wait for it."""
         self.pack_elements = step.backend.chunk_elements
-        """How many elements to step at once, where the result does not depend on that."""
+        """How many elements of a recorded rule to step at once."""
         if _is_host(step.device):
-            self.pack_elements = min(self.pack_elements, _CACHED * torch.get_num_threads())
+            self.pack_elements = min(self.pack_elements, _CACHED)
         self.largest = self.pack_elements // 8
         """The size of the largest tensor that is worth packing."""
 
