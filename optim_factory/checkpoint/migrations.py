@@ -7,6 +7,7 @@ routing and the groups of its checkpoint.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import json
 import re
@@ -257,11 +258,15 @@ def upgraded_pickle(state: dict[str, Any], rule: type[Rule] | None) -> dict[str,
     }
     rest = {key: value for key, value in state.items() if not _OLD_ATTRIBUTE.fullmatch(key)}
     if rule:
-        held = rest["state"] = copy.copy(rest["state"])
-        held.update(
-            {key: _requantized(own) for key, own in held.items() if isinstance(key, Tensor)}
-        )
+        # In torch's older file format, tensors get their values only after all else is unpickled.
+        rest["state"] = functools.partial(_all_requantized, rest["state"])
     return {**rest, RECORD: stored}
+
+
+def _all_requantized(old: dict[Any, Any]) -> dict[Any, Any]:
+    held = copy.copy(old)
+    held.update({key: _requantized(own) for key, own in old.items() if isinstance(key, Tensor)})
+    return held
 
 
 def _rule_config(old: dict[str, Any], rule: type[Rule]) -> Any:

@@ -216,7 +216,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         run, state = unpickled_run(state, self.rule_class)
         self._assemble(run)
-        self._state.held = state.pop("state")
+        self._state.unpickled = state.pop("state")
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it would become a group key.
         self._params.register(self.param_groups)

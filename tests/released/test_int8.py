@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 
+from optim_factory.optimizer.optimizer import RuleOptimizer
 from tests.distributed import world, zoo
 from tests.optimizer.support import assert_same_bits, through_disk
 from tests.released.int8 import FORMS, Int8Run
@@ -77,3 +78,16 @@ def test_so_does_a_pickle(stored, copied):
     expected = ending(converted(stored))
     vars(run := Int8Run()).update(copied(stored["pickles"]))
     assert_same_bits(ending(run), expected)
+
+
+def test_so_does_a_pickle_in_torchs_older_file_format(stored, folder, tmp_path):
+    """There the tensors are still empty while the optimizer is unpickled."""
+    read, restore = [], RuleOptimizer.__setstate__
+    with pytest.MonkeyPatch.context() as patch:  # It is written again with the attributes it had.
+        patch.setattr(RuleOptimizer, "__setstate__", lambda *a: read.append(a[1]) or restore(*a))
+        patch.setattr(RuleOptimizer, "__getstate__", lambda _: read[0])
+        optimizer = torch.load(folder / "run.pt", weights_only=False)["pickles"]["optimizer"]
+        torch.save(optimizer, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    optimizer = torch.load(tmp_path / "old.pt", weights_only=False)
+    expected = stored["pickles"]["optimizer"].state_dict()["state"]
+    assert_same_bits(optimizer.state_dict()["state"], expected)

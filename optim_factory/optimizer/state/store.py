@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,12 +25,14 @@ from optim_factory.optimizer.state.specs import AVERAGE, Specs, State, param_spe
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.ops.operands import Noise
 
+Held = defaultdict[Tensor, Any]
+
 
 class StateStore:
     """Allocates nothing until the state is read, stepped or loaded.
 
     Attributes:
-        held: What `optimizer.state` gives.
+        unpickled: What `held` starts as, or a function that makes it when it is first needed.
         is_complete: False once a group is added.
         noises: For each parameter in the table, the noise of its stochastic rounding.
         offloaded_bytes: For each parameter in the table, the size of its state on the host.
@@ -37,7 +40,7 @@ class StateStore:
 
     def __init__(self, run: RuleRun, params: Parameters) -> None:
         self._run, self._params = run, params
-        self.held: defaultdict[Tensor, Any] = defaultdict(dict)
+        self.unpickled: Held | Callable[[], Held] | None = None
         self.average = AveragedWeights()
         self.is_complete = self.has_int8 = False
         self.noises: list[Noise | None] | None = None
@@ -46,6 +49,13 @@ class StateStore:
         """By name. Only a step or a load follows a group's new `state_dtype`, never a save."""
         self._state_keys: list[object] = []
         self._snapshots: list[weakref.ref[State]] = []
+
+    @functools.cached_property
+    def held(self) -> Held:
+        """What `optimizer.state` gives."""
+        held = self.unpickled() if callable(self.unpickled) else self.unpickled
+        self.unpickled = None
+        return defaultdict(dict) if held is None else held
 
     @property
     def is_allocated(self) -> bool:
@@ -80,7 +90,7 @@ class StateStore:
         for state in (state for key, state in self.held.items() if isinstance(key, Tensor)):
             state.update({name: tensors.cloned(tensor, pins) for name, tensor in _tensors(state)})
 
-    def completed(self, groups: Sequence[Group]) -> defaultdict[Tensor, Any]:
+    def completed(self, groups: Sequence[Group]) -> Held:
         table = self._params.table
         if not (table and self.is_complete and len(self.held) >= len(table.params)):
             self.lay_out(groups)
