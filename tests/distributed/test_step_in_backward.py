@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from optim_factory import AdamW, ConfigError, build_optimizer
@@ -102,6 +103,21 @@ def _layouts():
 
 def test_each_tensor_is_clipped_and_skipped_as_on_one_process():
     world.run(2, _layouts)
+
+
+def _other_order():
+    backward.BUCKET_BYTES, mesh = 1, zoo.line()
+    experts = [distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]) for _ in range(2)]
+    optimizer = AdamW(experts := [*map(torch.nn.Parameter, experts)], **EARLY)
+    sum(each.to_local().sum() for each in experts).backward()
+    optimizer.step()
+    sum(each.to_local().sum() for each in experts[:: 1 if dist.get_rank() else -1]).backward()
+    with pytest.raises(RuntimeError, match=r"(?s)ranks disagree.*order in which backward"):
+        optimizer.step()
+
+
+def test_ranks_that_reach_their_shards_in_another_order_are_told():
+    world.run(2, _other_order)
 
 
 def _replicas():

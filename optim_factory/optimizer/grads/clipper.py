@@ -147,10 +147,10 @@ class GradientClipper:
         """Counts a step whose parameters have all been judged. Returns whether to skip them all."""
         self._begin(table)
         shares = torch.cat([each.local_norms.to(table.home) for each in verdicts]).to(table.wide)
-        agreed = self._agree(table, groups, grads, loss, norms.combined(shares).reshape(1))
+        names = [name for each in verdicts for name in each.names]
+        agreed = self._agree(table, groups, grads, loss, norms.combined(shares).reshape(1), names)
         (norm,), _ = self._unscaled_and_clipped(agreed.norms, loss.scale)
         nonfinite = torch.cat([each.nonfinite.to(table.home) for each in verdicts]) | agreed.skip
-        names = [name for each in verdicts for name in each.names]
         self._report(table, grads, agreed, norm, nonfinite, names)
         return agreed.skip
 
@@ -165,6 +165,7 @@ class GradientClipper:
         grads: Sequence[Tensor | None],
         loss: LossScale,
         by_scope: Tensor,
+        order: Sequence[str | None] = (),
     ) -> _Agreed:
         """Adds up this rank's norms with the other ranks', and shares a scaler's overflow."""
         skip = ranks_differ = torch.zeros_like(by_scope[0], dtype=torch.bool)
@@ -172,7 +173,7 @@ class GradientClipper:
             skip = torch.as_tensor(loss.overflows).to(by_scope).reshape(()) > 0
         fingerprint: Fingerprint = {}
         if table.ranks:
-            fingerprint = fingerprint_of(self._run, table, groups, grads)
+            fingerprint = fingerprint_of(self._run, table, groups, grads, order)
             by_scope, skip, ranks_differ = self._ranks.gather(
                 table.ranks, by_scope, skip, fingerprint, groups
             )

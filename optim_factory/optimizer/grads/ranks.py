@@ -86,11 +86,22 @@ class RankChecks:
 
 
 def fingerprint_of(
-    run: AnyRun, table: ParamTable, groups: Sequence[Group], grads: Sequence[Tensor | None]
+    run: AnyRun,
+    table: ParamTable,
+    groups: Sequence[Group],
+    grads: Sequence[Tensor | None],
+    order: Sequence[str | None],
 ) -> Fingerprint:
-    """This rank's settings, as far as the host can read them without waiting for a device."""
+    """This rank's settings, as far as the host can read them without waiting for a device.
+
+    `order` has the parameters' names in the order of their updates, under `step_in_backward`.
+    """
     facts = table.describe_gradients(grads) | run.options.effective()
     facts["the parameters"] = table.digest
+    if run.options.step_in_backward:  # In another order, a collective would mix two parameters.
+        shared = {info.name for info in table.params if info.layout}
+        reached = [name for name in order if name in shared]
+        facts["the order in which backward() reached the parameters"] = digest(reached)
     if run.progress.has_stages or run.options.track_stats:
         facts["the update that the run is at"] = run.progress.update
         facts["track_stats"] = run.options.track_stats
