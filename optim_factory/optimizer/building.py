@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from typing import NamedTuple
 
 import torch
@@ -80,6 +81,7 @@ def _check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
     No element's update may depend on another element, except through the sums of a pass.
     """
     values = torch.arange(1, 21, dtype=torch.float64, device=_CPU).view(4, 5)
+    pythons_state = random.getstate()
     expected = _stepped(rule, config, values, chunk_elements=20)
     if rule(config).passes():
         actual = _stepped(rule, config, values, chunk_elements=5)
@@ -89,6 +91,7 @@ def _check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
         has_same_noise = torch.equal(expected.random_state, actual.random_state)
     if actual.equals(expected):
         return
+    has_same_noise &= random.getstate() == pythons_state
     if has_same_noise and _stepped(rule, config, values, chunk_elements=20).equals(expected):
         raise TypeError(
             f"{rule.__name__} steps a matrix differently when it sees it in parts, as it will for "

@@ -79,6 +79,13 @@ def test_each_parameter_gets_its_own_number_from_pythons_generator():
     assert len(stepped(torch.ones(4, 1), steps=1).unique()) == 4
 
 
+def test_the_build_never_refuses_a_rule_for_tossing_a_coin():
+    register(rule_of(lambda p, m, total: p.grad * (random.random() < 0.9)))
+    for seed in range(8):
+        random.seed(seed)
+        own(nn.Linear(1, 1))
+
+
 def test_each_parameter_gets_the_next_number_from_torchs_generator():
     register(rule_of(lambda p, m, total: torch.randn(()) * p.grad))
     actual = stepped(GRADS, steps=1)
