@@ -56,8 +56,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 docs: .venv/.dev
-	$(BIN)/optim-factory list --markdown >docs/config.md
-	$(BIN)/python scripts/api_reference.py >docs/api.md
+	$(BIN)/optim-factory list --markdown >docs/reference/keys.md
+	$(BIN)/python scripts/api_reference.py >docs/reference/api.md
 
 bench: .venv/.demo
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -41,7 +41,7 @@ class AdEMAMixConfig(OptimizerConfig):
     betas: tuple[float, float, float] = setting((0.9, 0.999, 0.9999), "The moments' decay rates.")
     alpha: float = setting(5.0, "The weight of the slow average.")
     eps: float = setting(1e-8, "Added to the root of the second moment.")
-    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.")
+    weight_decay: float = setting(0.0, "Decoupled weight decay, scaled by the learning rate.")
 
 
 class AdEMAMix(Rule):

@@ -34,16 +34,16 @@ class AdamW(RuleOptimizer):
 
     Args:
         params: Parameters, named parameters or groups.
-        lr: The rate: a number, or a scalar tensor.
+        lr: The learning rate: a number, or a scalar tensor.
         betas: Decay rates of the moments.
         eps: Added to the root of the second moment.
-        weight_decay: Each update shrinks a weight by lr times this.
+        weight_decay: Decoupled weight decay, scaled by the learning rate.
         amsgrad: Divide by the largest second moment so far. It takes the portable kernels.
         maximize: Follow the gradient upwards.
         capturable: Only False: the step cannot be captured in a CUDA graph.
         differentiable: Only False: autograd does not run through the step.
         fused: Update in one pass over memory where a kernel exists.
-        foreach: Batch tensors per operation. True overrules `fused`.
+        foreach: Use torch's foreach operators, even if `fused` is set.
         norm_group: Ranks that hold different parameters, and share one norm and one skip. Under
             `ZeroRedundancyOptimizer` it is that optimizer's group by default.
         options: `max_grad_norm` (here 0: off), `skip_nonfinite`, `max_consecutive_skips`,
@@ -98,8 +98,8 @@ class Muon(RuleOptimizer):
 
     Args:
         params: The model, its named parameters, its parameters, or groups of either.
-        lr: The rate of both halves: a number, or a scalar tensor.
-        weight_decay: Each update shrinks a weight by lr times this.
+        lr: The learning rate of Muon and AdamW: a number, or a scalar tensor.
+        weight_decay: Decoupled weight decay, scaled by the learning rate.
         momentum: The decay rate of the momentum buffer.
         nesterov: Orthogonalize the look-ahead rather than the buffer.
         betas: AdamW's moment decay rates.

@@ -1,7 +1,9 @@
-"""Prints docs/api.md, which is made from the docstrings of the public names."""
+"""Prints docs/reference/api.md, which is made from the docstrings of the public names."""
 
+import ast
 import inspect
 import re
+from pathlib import Path
 
 import optim_factory
 import optim_kernels
@@ -15,16 +17,20 @@ PREFACE = """\
 # API reference
 
 `make docs` writes this page from the docstrings, so edit those instead. The config classes are
-dataclasses whose fields are the keys in [config.md](config.md):
+dataclasses whose fields are the keys in [the key reference](keys.md):
 """
 # The classes of what the builders return, and the members that they add to torch's.
 RETURNED = {
     "The optimizer": (
         RuleOptimizer,
-        "step add_param_group state_dict load_state_dict grad_norm skipped_steps kernels "
-        "ema_weights algorithm",
+        "step zero_grad add_param_group state_dict load_state_dict grad_norm skipped_steps "
+        "kernels stats ema_weights algorithm",
     ),
     "The scheduler": (Scheduler, "step multiplier should_stop state_dict load_state_dict"),
+}
+OTHER_METHODS = {
+    ConfiguredTrainer: ["export_checkpoint"],
+    optim_factory.SchedulerConfig: ["horizon", "warmup_length"],
 }
 WITH_MEMBERS = (optim_factory.Rule, optim_factory.MatrixRule, optim_factory.ParamView)
 FOR_BUILT_IN_RULES = ("fused_update", "select_backend")
@@ -35,16 +41,30 @@ def is_config(value):
     return isinstance(value, type) and issubclass(value, Settings)
 
 
+def trainer_of(framework):
+    """The docstring and constructor of a trainer whose module cannot be imported here."""
+    source = Path(optim_factory.__file__).parent / "integrations" / f"{framework}.py"
+    nodes = ast.parse(source.read_text(encoding="utf-8")).body
+    trainer = next(node for node in nodes if getattr(node, "name", "") == "ConfiguredTrainer")
+    trainer.bases, trainer.body, scope = [], trainer.body[:2], {}
+    exec(f"from __future__ import annotations\n{ast.unparse(trainer)}", scope)
+    return scope["ConfiguredTrainer"]
+
+
 def entries():
     """The level of each heading, its title and what it describes."""
     public = {name: getattr(optim_factory, name) for name in optim_factory.__all__}
     public |= {"integrations.transformers.ConfiguredTrainer": ConfiguredTrainer}
+    for framework in ("mindspeed_mm", "wall_x"):
+        public[f"integrations.{framework}.ConfiguredTrainer"] = trainer_of(framework)
     public |= {"integrations.deepspeed.initialize": deepspeed.initialize}
     public |= {f"optim_kernels.{n}": getattr(optim_kernels, n) for n in optim_kernels.__all__}
     for name, value in sorted(public.items(), key=lambda item: ("." in item[0], item[0].lower())):
-        if is_config(value):
+        if is_config(value) and value not in OTHER_METHODS:
             continue
         yield 2, f"`{name}`", value
+        for key in OTHER_METHODS.get(value, ()):
+            yield 3, f"`{name}.{key}`", getattr(value, key)
         for key, member in vars(value).items() if value in WITH_MEMBERS else ():
             is_public = key[0] != "_" and key not in FOR_BUILT_IN_RULES
             if is_public and (inspect.isfunction(member) or isinstance(member, property)):
@@ -56,7 +76,7 @@ def entries():
 
 
 def arguments(value):
-    if isinstance(value, property) or value in NEVER_CONSTRUCTED_BY_USERS:
+    if isinstance(value, property) or is_config(value) or value in NEVER_CONSTRUCTED_BY_USERS:
         return []
     try:
         parameters = inspect.signature(value).parameters.values()

@@ -1,8 +1,9 @@
-"""The manual's snippets run, its links lead somewhere, and its generated page is current.
+"""The manual's snippets run, its links lead somewhere, and its generated pages are current.
 
 A page's ```python blocks run in order, in one namespace, in an empty folder; ```py marks one that
-cannot run. A ```yaml block whose first line is `# name.yaml` is written to that file first. Lines
-of a ```console block that start with `$ optim-factory` run too.
+cannot run. A block whose first line is `# name.yaml` or `# name.py` is written to that file
+instead. Lines of a ```console block that start with `$ optim-factory` run too, and must print what
+stands under them, where `...` stands for any text.
 """
 
 import re
@@ -21,7 +22,9 @@ from scripts import api_reference
 from tests.cli.built_in import built_in
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+REFERENCE = ROOT / "docs" / "reference"
+FILE_NAME = re.compile(r"\s*# (\S+\.(?:yaml|py))\n")
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,6 +38,12 @@ def blocks(page, language):
             yield "\n" * text.count("\n", 0, match.start(3)) + textwrap.dedent(match[3])
 
 
+def write_files(page):
+    for block in [*blocks(page, "yaml"), *blocks(page, "python")]:
+        if name := FILE_NAME.match(block):
+            Path(name[1]).write_text(block.lstrip(), encoding="utf-8")
+
+
 def command(line):
     result = CliRunner().invoke(app, shlex.split(line, comments=True), catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.stderr}"
@@ -45,26 +54,29 @@ def command(line):
 def namespace(tmp_path, monkeypatch):
     """A module to run a page in. What the page registers or imports from its folder is undone."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     for registry in (OPTIMIZERS, SCHEDULERS):
         monkeypatch.setattr(registry, "classes", built_in(registry))
         monkeypatch.setattr(registry, "_builders", registry._builders.copy())
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # Dataclasses and pickle look there.
-    return vars(module)
+    yield vars(module)
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 @each_page
 def test_the_snippets_run(page, namespace):
-    for block in blocks(page, "yaml"):
-        if name := re.match(r"# (\S+\.ya?ml)\n", block.lstrip()):
-            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(name[1]).write_text(block.lstrip(), encoding="utf-8")
+    write_files(ROOT / "docs" / "getting-started.md")  # The guides use its model.
+    write_files(page)
     for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), namespace)
+        if not FILE_NAME.match(block):
+            exec(compile(block, str(page), "exec"), namespace)
     for block in blocks(page, "console"):
-        for line in re.findall(r"^\$ optim-factory (.*)", block, re.MULTILINE):
-            command(line.partition(" > ")[0])
+        for line, shown in re.findall(r"^\$ optim-factory (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
+            printed = command(line.partition(" > ")[0])
+            parts = (re.escape(" ".join(part.split())) for part in (shown or "...").split("..."))
+            assert re.fullmatch(".*".join(parts), " ".join(printed.split())), printed
 
 
 @each_page
@@ -78,14 +90,18 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    linked = {ROOT / target for target in re.findall(r"\]\(([^)#]*)", readme)}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
+
+
 @pytest.mark.usefixtures("namespace")
 def test_the_config_reference_is_current():
-    written = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    assert written == command("list --markdown"), "optim-factory list --markdown > docs/config.md"
+    written = (REFERENCE / "keys.md").read_text(encoding="utf-8")
+    assert written == command("list --markdown"), "make docs"
 
 
 def test_the_api_reference_is_current_and_describes_every_argument():
-    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == api_reference.page(), (
-        "make docs"
-    )
+    assert (REFERENCE / "api.md").read_text(encoding="utf-8") == api_reference.page(), "make docs"
     assert list(api_reference.undescribed()) == []

@@ -1,4 +1,4 @@
-# Pre-training from scratch: the fewest steps found for the demo's model. See docs/training.md.
+# Pre-training from scratch: the fewest steps found for the demo's model. See docs/benchmarks.md.
 # The learning rates suit that tiny model and a run of a few hundred updates, so tune them for yours.
 optimizer:
   optimizer_type: normuon # Muon, with the updates of a matrix's outputs evened out.

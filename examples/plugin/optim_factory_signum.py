@@ -15,7 +15,7 @@ class SignumConfig(OptimizerConfig):
     """Steps along the sign of the momentum."""
 
     momentum: float = setting(0.9, "The decay rate of the momentum.", ge=0, lt=1)
-    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, scaled by the learning rate.", ge=0)
 
 
 @register_rule("signum")

@@ -1,1 +1,1 @@
-"""Saving and loading an optimizer. docs/checkpoints.md gives the format."""
+"""Saving and loading an optimizer. docs/reference/checkpoints.md gives the format."""

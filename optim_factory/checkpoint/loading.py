@@ -71,7 +71,10 @@ def load(
     stages = {} if precedence.takes("lr_groups") else _stages(saved, live)
     settings.report(_other_differences(saved, live, precedence))
     if left_out := "; ".join(_other_parameters(saved, live)):
-        logger.warning("Part of the checkpoint was loaded: %s. New ones start afresh.", left_out)
+        logger.warning(
+            "Part of the checkpoint was loaded: %s. New parameters start with fresh state.",
+            left_out,
+        )
     counts = (state["step"] for state in states.values() if "step" in state)
     steps = max((int(local(n)) for n in counts if not (n.is_meta or is_blank(n))), default=0)
 

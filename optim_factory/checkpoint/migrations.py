@@ -134,7 +134,7 @@ def _restored(members: list[ParamInfo], saved: Saved, live: Live, follows_config
     unmoved = next((group for group in mates if group.get("algorithm") == algorithm), None)
     if unmoved is None and follows_config:
         names = listed(info.name for info in members)
-        warn(f"The config has no {algorithm} settings for {names}, so the checkpoint's hold there.")
+        warn(f"The config has no {algorithm} settings for {names}, so those keep the saved ones.")
     group = unmoved or {**live.groups[members[0].group], **param.group.settings}
     return _with_members(group, members) | ({"name": param.group.name} if "name" in group else {})
 

@@ -101,10 +101,12 @@ class Precedence:
                     f"{'auto' if is_known else 'config'}`."
                 )
         if lines := as_lines([each.text for each in differences if each.is_taken]):
-            logger.warning("%s%s\nThe config's hold from here on.", heading, lines)
+            logger.warning("%s%s\nThe config's values hold from here on.", heading, lines)
         if self.mode == "auto" and self._record is not None:
             if lines := as_lines([each.text for each in kept]):
-                outcome = "The checkpoint's hold, since the config states no new value for them."
+                outcome = (
+                    "The checkpoint's values hold, since the config states no new value for them."
+                )
                 logger.warning("%s%s\n%s", heading, lines, outcome)
             return
         # Without a record, the run itself may have changed the value.
@@ -113,8 +115,8 @@ class Precedence:
             lines = kept_from(start.stated)
         if lines:
             warn(
-                f"{heading}{lines}\nThe checkpoint's hold. To take the new ones and keep the "
-                "rest of the state, set `resume_settings: config`."
+                f"{heading}{lines}\nThe checkpoint's values hold. To take the new ones and keep "
+                "the rest of the state, set `resume_settings: config`."
             )
 
     def record_start(self, in_effect: Values | None = None) -> None:

@@ -44,7 +44,7 @@ class Change(NamedTuple):
 _INT8 = Change(
     "state_dtype",
     "int8",
-    "Each update is off by a few percent. The optimizer's step takes somewhat longer.",
+    "Each update is off by a few percent, and by more under Muon. The step is a little slower.",
 )
 _STOCHASTIC = Change(
     "precision",

@@ -29,9 +29,13 @@ class LRGroupConfig(Settings):
     )
     include_1d: bool = setting(False, "Also take the vectors that no other group selects.")
     _: KW_ONLY
-    match: list[str] = setting([], "A regex or a list, matched from the name's start.", regex=True)
+    match: list[str] = setting(
+        [], "Regexes, matched from the start of a parameter's name.", regex=True
+    )
     roles: list[str] = setting(
-        [], "What the parameters are for.", choices=("embedding", "head", "matrix", "vector")
+        [],
+        "Selects parameters by their role in the model.",
+        choices=("embedding", "head", "matrix", "vector"),
     )
     lr_scale: float | None = setting(
         None, "Multiplies the learning rates that the group inherits.", ge=0
@@ -39,8 +43,8 @@ class LRGroupConfig(Settings):
     adamw_lr: float | None = setting(
         None, "Under Muon, the absolute learning rate of the group's AdamW parameters.", ge=0
     )
-    start_step: int = setting(0, "The first 0-based update that the group takes part in.", ge=0)
-    stop_step: int | None = setting(None, "The first update that it no longer takes part in.", gt=0)
+    start_step: int = setting(0, "The group trains from this update on, counted from 0.", ge=0)
+    stop_step: int | None = setting(None, "The group stops training at this update.", gt=0)
     scheduler: SchedulerConfig | None = setting(
         None, "The group's own `scheduler` section. Omitted: the run's."
     )

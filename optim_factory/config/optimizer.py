@@ -238,7 +238,7 @@ class OptimizerConfig(Settings):
         "each step. It does nothing for parameters on the CPU.",
     )
     compile: bool = setting(
-        False, "Run the update of a rule that has no fused kernel through `torch.compile`."
+        False, "Compile the update of a rule that has no fused kernel, with torch's Inductor."
     )
 
     def __post_init__(self) -> None:

@@ -142,7 +142,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
 
     @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, in the format of docs/checkpoints.md. It involves no other rank."""
+        """Plain data, in the format of docs/reference/checkpoints.md. It involves no other rank."""
         run = self.optim_factory_run
         self._backward.require_idle("state_dict()")
         return save_with_hooks(self, lambda: saving.save(run, self.param_groups, self._state))

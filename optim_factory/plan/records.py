@@ -53,7 +53,7 @@ class ParamPlan:
     start_step: int = 0
     """The first update that it takes part in."""
     stop_step: int | None = None
-    """The first update that it no longer takes part in."""
+    """The group stops training at this update."""
 
 
 class ParamPlans(Mapping[str, ParamPlan]):

@@ -19,7 +19,7 @@ from optim_kernels.ops import updates
 @register_optimizer_config("adafactor")
 @dataclass
 class AdafactorConfig(OptimizerConfig):
-    """Keeps a matrix's second moment by row and by column; equal to `torch.optim.Adafactor`."""
+    """The formula of `torch.optim.Adafactor`: a second moment for each row and each column."""
 
     optimizer_type: str = setting("adafactor", "The registered update rule.")
     beta2_decay: float = setting(-0.8, "β₂ at update t is 1 − t^beta2_decay.", le=0)
@@ -29,7 +29,7 @@ class AdafactorConfig(OptimizerConfig):
         ge=0,
     )
     d: float = setting(1.0, "The limit on the RMS of a tensor's update.", ge=1)
-    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, scaled by the learning rate.", ge=0)
     scale_parameter: bool = setting(True, "Multiply a tensor's update by the RMS of its weight.")
     relative_step: bool = setting(True, "Hold the learning rate of update t to at most 1/√t.")
 

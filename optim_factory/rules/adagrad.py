@@ -16,11 +16,11 @@ from optim_kernels.ops import updates
 @register_optimizer_config("adagrad")
 @dataclass
 class AdagradConfig(OptimizerConfig):
-    """Adagrad; equal to `torch.optim.Adagrad`."""
+    """The formula of `torch.optim.Adagrad`: divides by the root of all squared gradients."""
 
     optimizer_type: str = setting("adagrad", "The registered update rule.")
     eps: float = setting(1e-10, "Added to the root of the sum of squares.", ge=0)
-    weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
+    weight_decay: float = setting(0.0, "An L2 penalty, which is added to the gradient.", ge=0)
 
 
 @register_rule("adagrad")

@@ -16,11 +16,13 @@ from optim_kernels.ops import updates
 @register_optimizer_config("adam")
 @dataclass
 class AdamConfig(AdamWConfig):
-    """Adam with weight decay as an L2 term; equal to `torch.optim.Adam`."""
+    """The formula of `torch.optim.Adam`, whose weight decay is an L2 penalty."""
 
     optimizer_type: str = setting("adam", "The registered update rule.")
-    betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the moments.", ge=0, lt=1)
-    weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
+    betas: tuple[float, float] = setting(
+        (0.9, 0.999), "The decay rates of the first and second moments.", ge=0, lt=1
+    )
+    weight_decay: float = setting(0.0, "An L2 penalty, which is added to the gradient.", ge=0)
 
 
 @register_rule("adam")

@@ -19,15 +19,19 @@ from optim_kernels.ops.updates import debias
 @register_optimizer_config("adamw", "fused_adamw", "fused_torch_adamw")
 @dataclass
 class AdamWConfig(OptimizerConfig):
-    """Adam with decoupled weight decay; equal to `torch.optim.AdamW`."""
+    """The formula of `torch.optim.AdamW`, with other defaults for `betas` and `weight_decay`."""
 
     build_only_keys = ("fused", "foreach")
 
-    betas: tuple[float, float] = setting((0.9, 0.98), "Decay rates of the moments.", ge=0, lt=1)
-    weight_decay: float = setting(1e-8, "Each update shrinks a weight by lr times this.", ge=0)
+    betas: tuple[float, float] = setting(
+        (0.9, 0.98), "The decay rates of the first and second moments.", ge=0, lt=1
+    )
+    weight_decay: float = setting(
+        1e-8, "Decoupled weight decay, scaled by the learning rate.", ge=0
+    )
     eps: float = setting(1e-8, "Added to the root of the second moment.", ge=0)
     fused: bool = setting(True, "Update in one pass over memory where a kernel exists.")
-    foreach: bool | None = setting(None, "Batch tensors per operation. True overrules `fused`.")
+    foreach: bool | None = setting(None, "Use torch's foreach operators, even if `fused` is set.")
 
 
 @register_rule("adamw", "fused_adamw", "fused_torch_adamw")

@@ -17,7 +17,7 @@ class EmaAdamWConfig(AdamWConfig):
     """AdamW, plus a running average of the weights to evaluate and export."""
 
     optimizer_type: str = setting("ema_adamw", "The registered update rule.")
-    ema_decay: float = setting(0.9999, "The share of the average that an update keeps.", ge=0, le=1)
+    ema_decay: float = setting(0.9999, "The decay rate of the weight average.", ge=0, le=1)
 
 
 @register_rule("ema_adamw", "fused_ema_adamw")

@@ -25,9 +25,13 @@ class LambConfig(OptimizerConfig):
     """LAMB as in its paper: each tensor moves by lr times its own norm."""
 
     optimizer_type: str = setting("lamb", "The registered update rule.")
-    betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of the moments.", ge=0, lt=1)
+    betas: tuple[float, float] = setting(
+        (0.9, 0.999), "The decay rates of the first and second moments.", ge=0, lt=1
+    )
     eps: float = setting(1e-6, "Added to the second moment's root and the update's norm.", ge=0)
-    weight_decay: float = setting(0.01, "The weight times this is added to the update.", ge=0)
+    weight_decay: float = setting(
+        0.01, "Weight decay, added to the update before it is scaled.", ge=0
+    )
     bias_correction: bool = setting(True, _BIAS_CORRECTION)
     max_weight_norm: float | None = setting(None, _MAX_WEIGHT_NORM, gt=0)
 
@@ -38,7 +42,9 @@ class JitLambConfig(LambConfig):
     """LAMB as archai runs it: no bias correction, and the weight's norm capped at 10."""
 
     optimizer_type: str = setting("jitlamb", "The registered update rule.")
-    weight_decay: float = setting(0.0, "The weight times this is added to the update.", ge=0)
+    weight_decay: float = setting(
+        0.0, "Weight decay, added to the update before it is scaled.", ge=0
+    )
     bias_correction: bool = setting(False, _BIAS_CORRECTION)
     max_weight_norm: float | None = setting(10.0, _MAX_WEIGHT_NORM, gt=0)
 

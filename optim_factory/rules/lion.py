@@ -22,7 +22,7 @@ class LionConfig(OptimizerConfig):
     betas: tuple[float, float] = setting(
         (0.9, 0.99), "The momentum's share in the direction, and its decay rate.", ge=0, lt=1
     )
-    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, scaled by the learning rate.", ge=0)
 
 
 @register_rule("lion")

@@ -21,7 +21,7 @@ class MuonConfig(MatrixKeys):
 
     optimizer_type: str = setting("muon", "The registered update rule.")
     ns_backend: str = ns_backend_setting("auto")
-    weight_decay: float = setting(0.0, "Each update shrinks a weight by lr times this.", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, scaled by the learning rate.", ge=0)
     betas: tuple[float, float] = setting((0.9, 0.95), "AdamW's moment decay rates.", ge=0, lt=1)
     eps: float = setting(1e-8, "Added to the root of AdamW's second moment.", ge=0)
     adamw_lr: float | None = setting(None, "AdamW's learning rate. Omitted: `learning_rate`.", ge=0)

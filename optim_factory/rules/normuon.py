@@ -21,7 +21,9 @@ class NorMuonConfig(MuonConfig):
     """Muon, with a running second moment for each output that evens out their updates."""
 
     optimizer_type: str = setting("normuon", "The registered update rule.")
-    normuon_beta2: float = setting(0.95, "The decay rate of that second moment.", ge=0, lt=1)
+    normuon_beta2: float = setting(
+        0.95, "The decay rate of each output's second moment.", ge=0, lt=1
+    )
 
 
 @register_rule("normuon")

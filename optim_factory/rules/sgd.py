@@ -18,12 +18,12 @@ from optim_kernels.ops import updates
 @register_optimizer_config("sgd")
 @dataclass
 class SgdConfig(OptimizerConfig):
-    """SGD with momentum; equal to `torch.optim.SGD`."""
+    """The formula of `torch.optim.SGD`, with optional momentum."""
 
     optimizer_type: str = setting("sgd", "The registered update rule.")
     momentum: float = setting(0.0, "The decay rate of the momentum buffer.", ge=0, lt=1)
     nesterov: bool = setting(False, "Use Nesterov momentum.")
-    weight_decay: float = setting(0.0, "The weight times this is added to the gradient.", ge=0)
+    weight_decay: float = setting(0.0, "An L2 penalty, which is added to the gradient.", ge=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -147,6 +147,6 @@ def _warn_of_other_rate(optimizer: Optimizer, config: SchedulerConfig, rate: flo
         value = getattr(config, key)
         warn(
             f"scheduler.{key} = {value} is relative to optimizer.learning_rate = {rate}, but this "
-            f"optimizer's rate is {theirs[0]}, so it comes out as {value * theirs[0] / rate:.6g}. "
-            "Give both the same rate, or pass the scheduler section alone."
+            f"optimizer's is {theirs[0]}, so it comes out as {value * theirs[0] / rate:.6g}. "
+            "Give both the same learning rate, or pass the scheduler section alone."
         )

@@ -1,7 +1,7 @@
 """The schedule types, each with its config. A curve maps an update to a learning-rate multiplier.
 
-The symbols are those of docs/schedules.md: t is the 0-based update, W the warm-up's length, p the
-share of the decay that is over, and r the lowest multiplier. `warmup.py` adds the part before W.
+The symbols are those of the manual's formulas: t is the 0-based update, W the warm-up's length,
+p the share of the decay that is over, and r the lowest multiplier. `warmup.py` adds the warm-up.
 """
 
 from __future__ import annotations
@@ -58,7 +58,9 @@ class CosineSchedulerConfig(DecayKeys):
 
     default_floor: ClassVar[float] = 0.1
 
-    num_cycles: float = setting(0.5, "Full waves between the warm-up and the end.", gt=0, le=1e9)
+    num_cycles: float = setting(
+        0.5, "Full cosine periods from the warm-up to the end.", gt=0, le=1e9
+    )
 
 
 @register_scheduler("cosine")
@@ -125,7 +127,7 @@ class StepSchedulerConfig(SchedulerConfig):
 
     scheduler_type: str = setting("step", "The registered schedule.")
     step_size: int = setting(10_000, "Updates between cuts.", gt=0)
-    gamma: float = setting(0.1, "The factor of each cut.", ge=0, le=1)
+    gamma: float = setting(0.1, "Each cut multiplies the learning rate by this.", ge=0, le=1)
 
 
 @register_scheduler("step")
@@ -235,7 +237,7 @@ class WarmupStableDecaySchedulerConfig(DecayKeys):
     def __post_init__(self) -> None:
         super().__post_init__()
         if 0 < (length := self.num_decay_steps or 0) < 1:
-            problem, fix = "is less than one update", "For a share of the horizon, use decay_ratio."
+            problem, fix = "is less than one update", "For a share of the run, use decay_ratio."
             raise ConfigError(problem, fix=fix, key="num_decay_steps", value=length)
         at_most_one(self, "num_stable_steps", "stable_ratio")
         if has_ratio := self.decay_ratio is not None:

@@ -208,7 +208,7 @@ class Scheduler(SchedulerBase):
         rates = self._scaled(self.base_lrs if keeps_own else [peak for _, peak in saved.rates])
         if jumps := saved.jumps(names, rates):
             is_asked_for = keeps_own or any(each.is_taken for each in saved.differences)
-            text = f"At update {self.last_epoch} the rate jumps {listed(jumps)}."
+            text = f"At update {self.last_epoch} the learning rate jumps {listed(jumps)}."
             (logger.warning if is_asked_for else warn)(text)
 
     def _attach(self, edited: Edits) -> None:

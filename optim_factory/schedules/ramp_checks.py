@@ -173,4 +173,6 @@ def _ask_torch(optimizer: Optimizer, key: str, value: Any) -> None:
             cls([torch.zeros(1, 1)], **{key: value})
         except ValueError as error:
             problem = f"{cls.__name__} refuses it ({str(error).rstrip('.')})"
-            raise ConfigError(problem, fix="Use a value that it takes.", key=key) from None
+            raise ConfigError(
+                problem, fix="Use a value within that key's limits.", key=key
+            ) from None

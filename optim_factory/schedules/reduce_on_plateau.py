@@ -28,13 +28,13 @@ class PlateauSchedulerConfig(FloorKeys):
     mode: str = setting(
         "min", "The direction in which the metric improves.", choices=("min", "max")
     )
-    factor: float = setting(0.1, "The factor of each cut.", ge=0, lt=1)
-    patience: int = setting(10, "Metrics without improvement that pass before a cut.", ge=0)
+    factor: float = setting(0.1, "Each cut multiplies the learning rate by this.", ge=0, lt=1)
+    patience: int = setting(10, "Evaluations without improvement before a cut.", ge=0)
     threshold: float = setting(1e-4, "The least change that counts as improvement.", ge=0)
     threshold_mode: str = setting(
         "rel", "Whether `threshold` is a share of the best metric.", choices=("rel", "abs")
     )
-    cooldown: int = setting(0, "Metrics to let pass after a cut.", ge=0)
+    cooldown: int = setting(0, "Evaluations to ignore after a cut.", ge=0)
     eps: float = setting(1e-8, "A cut that moves every learning rate by less is not made.", ge=0)
 
 

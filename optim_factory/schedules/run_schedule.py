@@ -170,7 +170,10 @@ class RunSchedule:
             problem = "only the run's schedule is given a metric"
             raise ConfigError(problem, fix=fix, key="scheduler_type", value=given.scheduler_type)
         if given.hold_on_skip and not self.config.hold_on_skip:
-            problem, fix = "all groups share one count", "Move it to the top `scheduler` section."
+            problem, fix = (
+                "all groups share one count of the updates",
+                "Move it to the top `scheduler` section.",
+            )
             raise ConfigError(problem, fix=fix, key="hold_on_skip", value=True)
         section = copy.copy(given)
         section.num_training_steps = given.num_training_steps or updates_left

@@ -33,7 +33,7 @@ _WARMUP_KEYS = ("num_warmup_steps", "num_training_steps", "warmup_ratio", "warmu
 
 
 class Resumed(NamedTuple):
-    """The schedule to go on with, and the checkpoint's entries that docs/schedules.md lists."""
+    """The schedule to go on with, and the other fields of the checkpoint's `details`."""
 
     schedule: RunSchedule
     differences: list[Difference]

@@ -37,7 +37,7 @@ def _group_lines(group: LRGroupConfig, top: SchedulerConfig) -> Iterator[str]:
     if own := group.scheduler:
         yield f"{subject} has its own {own.scheduler_type} schedule{since}{_given_keys(own)}."
         yield from (
-            f"{subject}'s ramp of {line}" for line in _ramp_lines(own, start, "its horizon")
+            f"{subject}'s ramp of {line}" for line in _ramp_lines(own, start, "its schedule")
         )
     elif start:
         yield f"{subject} starts the run's {top.scheduler_type} schedule afresh{since}."

@@ -92,7 +92,7 @@ def _as_multiplier(config: SchedulerConfig, key: str, learning_rate: float) -> f
     rate: float | None = getattr(config, key)
     if rate and rate > learning_rate:
         problem = f"is above the learning rate, {learning_rate}"
-        raise ConfigError(problem, fix="Lower it, or raise the rate.", key=key, value=rate)
+        raise ConfigError(problem, fix="Lower it, or raise the learning rate.", key=key, value=rate)
     return rate and rate / learning_rate
 
 
@@ -102,7 +102,9 @@ class CosineFromOneSchedulerConfig(OwnWarmupKeys):
     """A cosine that is one update ahead, so that the last update runs at `min_lr`."""
 
     scheduler_type: str = setting("cosine_from_one", "The registered schedule.")
-    num_cycles: float = setting(0.5, "Full waves between the warm-up and the end.", gt=0, le=1e9)
+    num_cycles: float = setting(
+        0.5, "Full cosine periods from the warm-up to the end.", gt=0, le=1e9
+    )
 
 
 @register_scheduler("cosine_from_one")

@@ -79,7 +79,7 @@ def test_the_warnings_of_our_own_schedules_load_get_through():
 
 def test_a_schedule_that_leaves_the_plain_trainers_is_reported():
     finish(make(out="plain"))
-    with pytest.warns(UserWarning, match="the rate jumps from 0.01 to 0.02"):
+    with pytest.warns(UserWarning, match="the learning rate jumps from 0.01 to 0.02"):
         finish(make(cfg={"scheduler": {"scheduler_type": "constant"}}), "plain/checkpoint-4")
 
 

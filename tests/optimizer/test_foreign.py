@@ -129,7 +129,7 @@ def test_sparse_gradients_are_clipped():
 
 @pytest.mark.parametrize("keys", [{"precision": "master"}, {"cautious_weight_decay": True}])
 def test_an_option_that_it_lacks_is_refused(keys):
-    with pytest.raises(ConfigError, match="only rules have it"):
+    with pytest.raises(ConfigError, match="needs a rule such as adamw"):
         users(net(), **keys)
 
 

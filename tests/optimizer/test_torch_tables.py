@@ -1,7 +1,7 @@
 """`AdamW` and `Muon` on the inputs that torch tests its own classes with.
 
 torch's class is the control of each check. `python -m tests.optimizer.test_torch_tables` prints
-the pass counts of both. docs/torch.md lists what is in `DIFFERENCES`.
+the pass counts of both. `DIFFERENCES` lists the cases that only torch's class passes.
 """
 
 import copy

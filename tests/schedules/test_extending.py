@@ -51,7 +51,7 @@ def as_released(state):
 @pytest.mark.parametrize("form", [dict, as_released])
 def test_a_warm_up_that_is_over_stays_over_and_the_jump_is_reported(form, load):
     scheduler, said = load(form(state_at(30)), config(1000))
-    assert f"At update 30 the rate jumps from {70 / 90:.6g} to {970 / 990:.6g}" in said
+    assert f"At update 30 the learning rate jumps from {70 / 90:.6g} to {970 / 990:.6g}" in said
     assert "keeps its length of 10 updates" in said
     assert run(scheduler, 200) == close((1000 - t) / 990 for t in range(30, 230))
 

@@ -206,7 +206,7 @@ def test_the_summary_tells_the_whole_recipe_without_a_horizon():
         "Ramp of weight_decay: 0.2 at update 0, 0 at update 1,000.",
         "Group vision takes part from update 3 on.",
         "Group vision has its own cosine schedule from update 3: num_warmup_steps 2, min_lr 0.002.",
-        "Group vision's ramp of betas.0: 0.8 at update 3, 0.9 at 50% of its horizon.",
+        "Group vision's ramp of betas.0: 0.8 at update 3, 0.9 at 50% of its schedule.",
         "Group head takes part from update 0 to 6.",
     )
     assert describe_schedule(load_config(recipe({**HEAD, "stop_step": None}))) == ()

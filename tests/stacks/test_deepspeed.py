@@ -280,7 +280,7 @@ def what_cannot_work_is_refused(deepspeed, folder):
     for key, value in newer.items():
         with pytest.raises(ConfigError, match=f"{key}.*DeepSpeed.*FSDP2"):
             start(zero(1), "adamw", **{key: value})
-    with pytest.raises(ConfigError, match="is no rule"):
+    with pytest.raises(ConfigError, match="might take DeepSpeed"):
         start(zero(1), "torch.optim.RMSprop")
     for key, settings in {
         "offload_optimizer.device": zero(3, offload_optimizer={"device": "nvme"}),

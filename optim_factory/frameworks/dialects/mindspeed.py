@@ -251,7 +251,7 @@ class MindSpeed(Dialect):
         if not steps or not steps % 1:
             return {"num_warmup_steps": int(steps or 0)}
         if not total:
-            raise self.refusal(name, "needs the horizon", "Add --train-iters.")
+            raise self.refusal(name, "needs the total training steps", "Add --train-iters.")
         if steps <= total:
             return {"warmup_ratio": steps / total, "warmup_rounding": "exact"}
         # The run ends within the warm-up, so extend the same line to the next whole update.

@@ -106,7 +106,7 @@ def _build_partitioned(
     plain = make_optimizer(planning.param_groups(plan, model, started.planner.ramped_keys), config)
     if not isinstance(plain, RuleOptimizer):
         raise ConfigError(
-            "is no rule, and might take DeepSpeed's flat partitions for weights",
+            "is another package's class, and might take DeepSpeed's flat partitions for weights",
             fix="Use a rule, or pass the optimizer to deepspeed.initialize yourself.",
             key="optimizer.optimizer_type",
             value=config.optimizer_type,

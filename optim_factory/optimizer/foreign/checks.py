@@ -28,8 +28,8 @@ def refuse_engine_options(config: OptimizerConfig, options: Options) -> None:
     for key in (*keys, "clip_scope", "compile"):
         if (value := getattr(options, key)) not in (getattr(Options(), key), "native", "algorithm"):
             raise ConfigError(
-                f"only rules have it: {config.optimizer_type} is another package's optimizer, "
-                "whose update optim-factory cannot change",
+                f"needs a rule such as adamw: {config.optimizer_type} is another package's "
+                "optimizer, whose update optim-factory cannot change",
                 fix="Remove the key, or write the update as a Rule.",
                 key=f"optimizer.{key}",
                 value=value,

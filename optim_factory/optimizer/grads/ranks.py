@@ -47,7 +47,7 @@ class RankChecks:
         # Always two norms, so that ranks with different scopes send as much and can report it.
         rows = ranks.gather(torch.cat([facts, norms.expand(2)]))
         ranks_differ = (rows[:, 1:3] != rows[0, 1:3]).any()
-        fingerprint["the sum of the tensor rates"] = lrs
+        fingerprint["the sum of the learning rates that are tensors"] = lrs
         skip = (rows[:, 0] > 0).any() | ranks_differ
         return _by_scope(rows[:, 3 : 3 + len(norms)]), skip, ranks_differ
 

@@ -37,7 +37,9 @@ class AveragedWeights:
 
     def before_step(self, state: Mapping[Tensor, Any]) -> None:
         if self._depth:
-            raise RuntimeError("step() inside ema_weights() would be undone. Leave it first.")
+            raise RuntimeError(
+                "step() inside ema_weights() would be undone. Leave that `with` block first."
+            )
         if self.missing:
             self.start_missing(state)
             self.missing = []

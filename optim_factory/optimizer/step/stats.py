@@ -124,5 +124,7 @@ class NormMeter:
 
 def read_stats(stats: Stats | None, period: int) -> dict[str, Any]:
     if not period:
-        raise RuntimeError("Nothing was measured. Set `track_stats: true`, or to a period.")
+        raise RuntimeError(
+            "Nothing was measured. Set `track_stats: true`, or to a number of steps."
+        )
     return stats.read() if stats else {}

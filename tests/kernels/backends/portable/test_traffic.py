@@ -25,7 +25,7 @@ from tests.kernels.ops.test_precision import (
 CPU, META = torch.device("cpu"), torch.device("meta")
 ADAMW = RULES["adamw"][0]
 
-# AdamW's bytes over those of one fused pass, as docs/devices.md gives them.
+# AdamW's bytes over those of one fused pass.
 COLUMNS = "float32 native", "bfloat16 native", "bfloat16 master", "bfloat16 stochastic"
 RATIOS = {
     "cuda": (1.29, 1.43, 4.92, 5.86),

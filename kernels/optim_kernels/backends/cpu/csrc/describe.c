@@ -1,5 +1,6 @@
-// Reads tensors' metadata through torch's stable C interface, twenty times faster than Python can.
-// It is handed the functions that it calls, so it links to neither torch nor Python.
+// Reads tensors' metadata through torch's C shim, twenty times faster than Python can.
+// It is handed the functions that it calls, so it links to neither torch nor Python. Where a tensor
+// lies in its Python object is no stable interface, so the answers are checked when it loads.
 #include "formats.h"
 
 typedef const void *Handle;  // `AtenTensorHandle`: the address of an `at::Tensor`.
