@@ -237,8 +237,8 @@ def upgraded_pickle(state: dict[str, Any], rule: type[Rule] | None) -> dict[str,
     lr_groups = list(timeline.get("groups", {}).values())
     progress = {"skipped_steps": guard["skipped"], "streak": guard["_streak"]}
     if spikes := guard.get("_spikes"):
-        norms, trained = vars(spikes)["_norms"], vars(spikes)["_trained"]
-        progress["spikes"] = {"norms": norms[~norms.isnan()].tolist(), "trained": trained}
+        # The tensor is not read here: torch's older file format fills it after the unpickling.
+        progress["spikes"] = {"norms": vars(spikes)["_norms"], "trained": vars(spikes)["_trained"]}
     stored = {
         "rule_config": rule and _rule_config(old, rule),
         "options": vars(old["_options"]),

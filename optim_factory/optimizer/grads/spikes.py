@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ _ROUNDING = 1e-5  # Norms that a trainer has clipped are equal but for this, and
 
 
 class SpikeWindow:
-    def __init__(self, norms: list[float] | None = None, trained: int | None = None) -> None:
-        self._norms = torch.tensor(norms or [], dtype=torch.float64, device="cpu")
+    def __init__(self, norms: Sequence[float] | Tensor = (), trained: int | None = None) -> None:
+        self._norms = torch.as_tensor(norms, dtype=torch.float64, device="cpu")
         """Oldest first. NaN stands for one that is not known yet."""
         self._trained = trained
         """A digest of the names of the parameters that those norms were taken over."""
