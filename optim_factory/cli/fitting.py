@@ -18,6 +18,7 @@ from optim_factory.config.normalize import normalize
 from optim_factory.errors import ConfigError
 from optim_factory.plan import Plan
 from optim_factory.rules.adafactor import AdafactorConfig
+from optim_factory.rules.lion import LionConfig
 
 _UNITS = {"B": 1} | {
     f"{prefix}{suffix}": base**power
@@ -37,7 +38,7 @@ class Change(NamedTuple):
     """What the weights have to be cast to first."""
 
     def __str__(self) -> str:
-        cast = ", on bfloat16 weights" if self.dtype else ""
+        cast = "  # with the model in bfloat16" if self.dtype else ""
         return f"{self.key}: {str(self.value).lower()}{cast}"
 
 
@@ -61,7 +62,7 @@ _OFFLOAD = Change(
     "offload_state",
     True,
     "The result is unchanged, but the optimizer's step is many times slower, since it copies the "
-    "state from host memory and back.",
+    "state from host memory and back. It has not been tried on a real accelerator.",
 )
 
 
@@ -83,9 +84,10 @@ class Fit:
         return vars(self) | {"fits": self.fits, "changes": changes}
 
     def __str__(self) -> str:
-        limit, spare = decimal(self.limit), self.limit - self.memory.total
+        limit = f"{decimal(self.limit)} ({self.limit / 2**30:.3g} GiB)"
+        spare = self.limit - self.memory.total
         if not self.fits:
-            lines = [f"No settings fit this model into {limit}."]
+            lines = [f"No settings fit this model into {limit} under this optimizer type."]
             lines[0] += " These come nearest:" if self.changes else ""
         elif self.changes:
             lines = [f"To fit into {limit}, set these keys of the optimizer:"]
@@ -122,7 +124,7 @@ class Budget:
             return {}
         now, twice = self.memory().total, 2 * self.ranks
         totals = {str(change): self.memory([change]).total for change in self._changes()}
-        totals["optimizer_type: adafactor"] = self._with_adafactor().total
+        totals["optimizer_type: adafactor"] = self._with_rule(AdafactorConfig).memory().total
         totals[f"FSDP2 on {twice} ranks"] = self.memory(ranks=twice).total
         totals["FSDP2's CPU offload"] = 0
         return {change: now - after for change, after in totals.items() if after < now}
@@ -134,15 +136,19 @@ class Budget:
                 f"--fit needs the size of the optimizer state, and {self.config.optimizer_type} "
                 "cannot take a step on the meta device to show it. Use a built-in optimizer type."
             )
+        chosen, memory = self._mildest(limit)
+        is_enough = not chosen and memory.total <= limit
+        alternatives = [] if is_enough else [*self._alternatives(limit, chosen, memory)]
+        return Fit(limit, chosen, memory, alternatives)
+
+    def _mildest(self, limit: int) -> tuple[list[Change], Memory]:
         changes, tried = list(self._changes()), []
         for bits in range(2 ** len(changes)):
             chosen = [change for index, change in enumerate(changes) if bits >> index & 1]
             tried.append((chosen, self.memory(chosen)))
             if tried[-1][1].total <= limit:
                 break
-        chosen, memory = min(tried, key=lambda each: each[1].total)
-        is_enough = not chosen and memory.total <= limit
-        return Fit(limit, chosen, memory, [] if is_enough else [*self._alternatives(limit, chosen)])
+        return min(tried, key=lambda each: each[1].total)
 
     def _changes(self) -> Iterator[Change]:
         """Those that this config allows, from the mildest to the most drastic."""
@@ -157,7 +163,7 @@ class Budget:
                 continue
             yield change
 
-    def _alternatives(self, limit: int, chosen: Sequence[Change]) -> Iterator[str]:
+    def _alternatives(self, limit: int, chosen: Sequence[Change], memory: Memory) -> Iterator[str]:
         changes = list(self._changes())
         if not changes:
             yield "The keys that save memory need a built-in optimizer type, such as adamw."
@@ -166,20 +172,27 @@ class Budget:
         can_offload = _OFFLOAD in changes and _OFFLOAD not in chosen
         if can_offload and self.memory([_OFFLOAD]).total <= limit:
             yield f"{_OFFLOAD} alone fits too. It leaves the result unchanged, but is slower."
+        if changes and (memory.total > limit or _OFFLOAD in chosen):
+            for rule in (LionConfig, AdafactorConfig):
+                other = self._with_rule(rule)
+                needed, left = other._mildest(limit)
+                if left.total <= limit and _OFFLOAD not in needed:
+                    name = other.config.optimizer_type
+                    yield f"With optimizer_type: {name}, it fits without offload_state."
         ranks = 2 * self.ranks
         while ranks <= _MOST_RANKS and self.memory(ranks=ranks).total > limit:
             ranks *= 2
         if ranks <= _MOST_RANKS:
             yield f"Under FSDP2 on {ranks} ranks, the config fits as it is."
 
-    def _with_adafactor(self) -> Memory:
+    def _with_rule(self, rule: type[OptimizerConfig]) -> Budget:
         kept = ("precision", "weight_average", "step_in_backward", "offload_state")
-        config = AdafactorConfig(**{key: getattr(self.config, key) for key in kept})
+        config = rule(**{key: getattr(self.config, key) for key in kept})
         params = {}
         for name, param in self.plan.params.items():
             settings = tuple(item for item in param.settings if item[0] in kept)
             params[name] = dataclasses.replace(param, matrix=None, settings=settings)
-        return estimate(self.model, Plan(params), config, self.ranks)
+        return Budget(self.model, Plan(params), config, self.ranks)
 
 
 def describe_savings(freed: dict[str, int]) -> list[str]:

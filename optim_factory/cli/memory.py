@@ -75,6 +75,12 @@ def estimate(
 ) -> Memory:
     """`dtype` is that of the floating-point weights, if they were cast."""
     groups = param_groups(plan, model)
+    tied_weights = [
+        _stand_in(param, dtype)
+        for group in groups
+        for name, param in zip(group["param_names"], group["params"], strict=True)
+        if plan.params[name].aliases
+    ]
     copies = {
         param: n for group in groups for param, n in _keep_one_of_each_kind(group, dtype).items()
     }
@@ -83,7 +89,9 @@ def estimate(
     gradients = {param: _share(param.nbytes, param, ranks) for param in copies}
     alive = sum(gradients[param] * count for param, count in copies.items())
     if config.step_in_backward:
-        alive = min(alive, max(gradients.values()) + BUCKET_BYTES)
+        # Autograd holds both parts of a tied weight's gradient while it forms their sum.
+        tied = (3 * _share(p.nbytes, p, ranks) + BUCKET_BYTES for p in tied_weights)
+        alive = max([min(alive, max(gradients.values()) + BUCKET_BYTES), *tied])
     memory = Memory(sum(_share(p.nbytes, p, ranks) for p in weights), alive, None, ranks=ranks)
     if (sizes := _state_sizes(groups, config)) is None:
         return memory

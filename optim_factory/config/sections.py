@@ -102,7 +102,10 @@ class Section(NamedTuple):
                 warn(dropped.strip())
             else:
                 problem = f"is a key of another {kind}, and {name} would not read it"
-                fix = hint or f"Remove it, or set the {kind}_type that it is meant for."
+                fix = hint or (
+                    f"Remove it, or set the {kind}_type that it is meant for. If {name} is your "
+                    "own type, declare the key in its config class."
+                )
                 raise ConfigError(problem, fix=fix, key=key, value=data[key])
         return kept
 

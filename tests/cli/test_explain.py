@@ -192,7 +192,7 @@ def test_each_saving_is_what_that_change_gives_and_ranks_share_the_rows(cli):
     now, data = explained("--ranks 3")
     changes = {
         "state_dtype: int8": "--ranks 3 optimizer.state_dtype=int8",
-        "precision: stochastic, on bfloat16 weights": "--ranks 3 --dtype bfloat16",
+        "precision: stochastic  # with the model in bfloat16": "--ranks 3 --dtype bfloat16",
         "optimizer_type: adafactor": "--ranks 3 optimizer.optimizer_type=adafactor",
         "FSDP2 on 6 ranks": "--ranks 6",
     }

@@ -13,6 +13,10 @@ MODEL = f"""
 from torch import nn
 def wide():
     return nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range({COUNT})))
+def tied():
+    model = wide()
+    model[1].weight = model[0].weight
+    return model
 def giant():
     return {{"a": nn.ModuleList(nn.Linear(2**14, 2**14, bias=False) for _ in range(3))}}
 """
@@ -39,6 +43,7 @@ def total(sizes):
 
 def test_the_new_keys_are_counted(cli):
     assert memory(cli, ARGUMENTS["step_in_backward"])["gradients"] == MATRIX + 16 * MIB
+    assert memory(cli, ARGUMENTS["step_in_backward"], "tied")["gradients"] == 3 * MATRIX + 16 * MIB
     offloaded = memory(cli, ARGUMENTS["offload_state"])
     assert (offloaded["state"], offloaded["offloaded_state"]) == (256 * MIB, 2 * COUNT * MATRIX)
     muon = memory(cli, f"{ARGUMENTS['offload_state']} optimizer.optimizer_type=muon", "giant")
@@ -64,7 +69,9 @@ def test_it_says_what_each_change_costs_and_what_else_would_do(cli):
     assert "state_dtype: int8\n      Each update is off" in text
     assert "offload_state: true alone fits too" in text
     assert "Under FSDP2 on 2 ranks" in text
-    assert "fits into 17.2 GB as it is" in cli.text("explain my_models:wide --fit 16GiB")
+    assert "lion, it fits without offload" in cli.text("explain my_models:wide --fit 3.5GiB")
+    assert "lion" not in cli.text("explain my_models:wide --fit 3GiB")
+    assert "fits into 17.2 GB (16 GiB) as it is" in cli.text("explain my_models:wide --fit 16GiB")
 
 
 def test_it_fails_where_nothing_fits_and_advises_nothing_that_the_config_rules_out(cli):
