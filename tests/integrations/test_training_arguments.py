@@ -112,7 +112,7 @@ def test_a_stated_warm_up_starts_as_it_does_without_the_trainer():
     ],
 )
 def test_a_choice_that_we_lack_is_refused_where_the_config_makes_none(changes, key):
-    with pytest.raises(ConfigError, match=f"TrainingArguments: {next(iter(changes))}.*Set {key}"):
+    with pytest.raises(ConfigError, match=f"TrainingArguments: {next(iter(changes))}.* with {key}"):
         trainer({}, arguments(**changes))
 
 

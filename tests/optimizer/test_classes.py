@@ -139,7 +139,7 @@ def test_a_file_spells_its_arguments_and_loads_back(tmp_path):
         ("pytorch_optimizer.SOAP", {"args": {"shampo_beta": 0.9}}, "Did you mean 'shampoo_beta'"),
         ("torch.optim.SGD", {"args": {"lr": 0.1}}, "Set `learning_rate`"),
         ("torch.optim.SGD", {"args": {"weight_decay": 1}, "weight_decay": 1}, "in `args` too"),
-        ("torch.optim.Rprop", {"weight_decay": 0.1}, "Rprop has none"),
+        ("torch.optim.Rprop", {"weight_decay": 0.1}, "Rprop has no weight decay"),
     ],
 )
 def test_refusals(name, keys, message):

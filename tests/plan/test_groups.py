@@ -224,7 +224,7 @@ def test_width_scales_hidden_matrices_so_that_rate_times_decay_falls_with_it(key
 
 
 def test_width_needs_a_hidden_matrix():
-    with pytest.raises(ConfigError, match="width: no hidden matrix"):
+    with pytest.raises(ConfigError, match="width: scales only hidden matrices"):
         adamw_plan(nn.Embedding(4, 4), width=WIDTH)
 
 

@@ -24,7 +24,7 @@ from tests.kernels.newton_schulz.test_float16_range import Flushing
 
 CPU = torch.device("cpu")
 TRITON = ["norm", "adam", "sgd", "adagrad", "lion", "lamb", "adafactor"]
-TRITON += ["muon_direction", "muon_descend", "symmetric", "orthogonalize"]
+TRITON += ["muon_direction", "muon_descend", "normalize_outputs", "symmetric", "orthogonalize"]
 UNCACHED_STEPS = iteration._scaled_steps.__wrapped__
 
 
