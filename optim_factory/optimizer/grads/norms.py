@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,13 @@ def local_norms(table: ParamTable, grads: Sequence[Tensor | None], scopes: Scope
     return torch.stack([_local_norm(table, part) for part in parts])
 
 
-def local_norm_of_each(table: ParamTable, grads: Sequence[Tensor | None]) -> list[Tensor]:
+def local_norm_of_each(table: ParamTable, grads: Sequence[Any]) -> list[Tensor]:
     """One norm for each parameter. It is zero without a gradient, or without `grads`."""
     norms = [torch.zeros((), dtype=table.wide, device=table.home)] * len(table.params)
-    for index, (info, grad) in enumerate(zip(table.params, grads, strict=False)):
-        if grad is not None and index not in table.empty:
-            norms[index] = _share(table, [grad], info.device, info.replicas)
+    for device, replicas, indices in _batches(table, grads):
+        each = table.backend(device).norm_of_each(pick(grads, indices))
+        for index, norm in zip(indices, _share(table, each, replicas).unbind(), strict=True):
+            norms[index] = norm
     return norms
 
 
@@ -37,22 +38,30 @@ def combined(norms: Tensor) -> Tensor:
     return peak * (norms / peak.unsqueeze(-1)).square().sum(-1).sqrt()
 
 
-def _local_norm(table: ParamTable, grads: Sequence[Tensor | None]) -> Tensor:
-    absent = where_none(grads)
-    batches: dict[tuple[torch.device, int], list[Any]] = {
-        key: pick(grads, without(indices, absent))
-        for key, indices in (table.by_replication.items() if grads else ())
-    }
-    norms = [_share(table, batch, *key) for key, batch in batches.items() if batch]
+def _local_norm(table: ParamTable, grads: Sequence[Any]) -> Tensor:
+    norms = [
+        _share(table, table.backend(device).norm(pick(grads, indices)), replicas)
+        for device, replicas, indices in _batches(table, grads)
+    ]
     if len(norms) > 1:
         return combined(torch.stack(norms))
     return norms[0] if norms else torch.zeros((), dtype=table.wide, device=table.home)
 
 
-def _share(table: ParamTable, grads: list[Tensor], device: torch.device, replicas: int) -> Tensor:
+def _batches(
+    table: ParamTable, grads: Sequence[Any]
+) -> Iterator[tuple[torch.device, int, Sequence[int]]]:
+    """A device, a number of replicas, and the parameters with both that have a gradient."""
+    absent = where_none(grads)
+    for (device, replicas), indices in table.by_replication.items() if grads else ():
+        if present := without(indices, absent):
+            yield device, replicas, present
+
+
+def _share(table: ParamTable, norm: Tensor, replicas: int) -> Tensor:
     """An element that r ranks hold counts 1/r on each.
 
     Every replica reads its own copy, so an overflow on any one of them is seen.
     """
     weight: float = replicas**-0.5
-    return table.backend(device).norm(grads).to(table.home).to(table.wide) * weight
+    return norm.to(table.home).to(table.wide) * weight

@@ -72,6 +72,18 @@ class CpuBackend(Backend):
         rest = super().norm(others)
         return torch.where(norm.isnan() | rest.isnan(), torch.nan, torch.hypot(norm, rest))
 
+    def norm_of_each(self, tensors: Sequence[Tensor]) -> Tensor:
+        rows, taken, left, _ = tables.gradient_table(tensors)
+        self._count("norm", len(taken))
+        sums = torch.zeros(len(taken), 2, dtype=torch.float64, device=self.device)
+        self._native.total_squares(torch.get_num_threads(), len(taken), rows, sums.data_ptr())
+        if not left:
+            return sums[:, 0].sqrt()
+        norms = sums.new_empty(len(tensors))
+        norms[list(taken)] = sums[:, 0].sqrt()
+        norms[list(left)] = super().norm_of_each(pick(tensors, left))
+        return norms
+
     def advance(self, steps: Sequence[Tensor], decision: StepDecision) -> None:
         if decision.skip:
             return
@@ -274,7 +286,7 @@ class CpuBackend(Backend):
         """The sum of squares of the tensors that the C kernel can take, and the other tensors."""
         rows, taken, left, _ = tables.gradient_table(tensors)
         self._count("norm", len(taken))
-        total = self._native.total_squares(torch.get_num_threads(), len(taken), rows)
+        total = self._native.total_squares(torch.get_num_threads(), len(taken), rows, None)
         return total, pick(tensors, left)
 
     def _sweep(

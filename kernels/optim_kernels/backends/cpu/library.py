@@ -24,7 +24,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "use_openmp": (None, c_void_p),
     "prefer_huge_pages": (None, c_void_p, c_int64),
     "advance": (None, c_int64, c_void_p),
-    "total_squares": (c_double, *_TABLE),
+    "total_squares": (c_double, *_TABLE, c_void_p),
     "adam": (None, *_TABLE, c_void_p, c_double),
     "lion": (None, *_TABLE, c_void_p, c_double),
     "lamb_measure": (None, *_TABLE, c_void_p, c_double, c_void_p),

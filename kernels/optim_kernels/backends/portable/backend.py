@@ -72,6 +72,10 @@ class Backend:
         self.ran["norm", "portable"] += len(tensors)
         return torch_ops.norm(tensors)
 
+    def norm_of_each(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A vector with each tensor's `norm`."""
+        return torch.stack([self.norm([tensor]) for tensor in tensors])
+
     def advance(self, steps: Sequence[Tensor], decision: StepDecision) -> None:
         """Count one more update, unless it is skipped."""
         count = steps[0].new_ones(()) if decision.skip is None else (~decision.skip).long()

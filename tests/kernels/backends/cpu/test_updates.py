@@ -248,3 +248,14 @@ def test_the_norm_is_finite_exactly_where_the_gradients_are(native, value):
     for dtypes in ([torch.float32] * 2, [torch.float32, torch.float64]):
         norm = native.norm([torch.full((50,), value, dtype=dtype) for dtype in dtypes])
         assert float(norm) == pytest.approx(10 * value, rel=1e-6, abs=0, nan_ok=True)
+
+
+@pytest.mark.parametrize("with_odd", [False, True])
+def test_each_norm_has_the_bits_that_it_has_alone(native, with_odd):
+    torch.manual_seed(0)
+    tensors = [torch.randn(200_001), torch.randn(3).bfloat16(), torch.full((5,), torch.inf)]
+    if with_odd:
+        tensors[1:1] = [torch.randn(9, 8)[:, ::2], torch.randn(7, dtype=torch.float64)]
+    norms = native.norm_of_each(tensors)
+    assert norms.tolist() == [native.norm([tensor]).item() for tensor in tensors]
+    torch.testing.assert_close(norms, torch.stack([t.double().norm() for t in tensors]))

@@ -36,6 +36,6 @@ static Sums sum_chunk(const void *context, Chunk chunk) {
     return (Sums){sum_squares(skip(gradient->array, chunk.begin), chunk.end - chunk.begin)};
 }
 
-EXPORT double total_squares(int threads, int64_t count, const Gradient *rows) {
-    return sum_over_chunks(threads, count, rows, sizeof *rows, sum_chunk, rows, NULL)[0];
+EXPORT double total_squares(int threads, int64_t count, const Gradient *rows, Sums *by_row) {
+    return sum_over_chunks(threads, count, rows, sizeof *rows, sum_chunk, rows, by_row)[0];
 }
