@@ -21,8 +21,10 @@ test-stacks: .venv/.stacks
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m stacks $(ARGS)
 
 # These three need micromamba, since PyPI has only CUDA builds of their torch.
+# conda-forge's Inductor looks for its headers under CONDA_PREFIX.
 test-oldest: .venv-oldest/.installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
+	CONDA_PREFIX="$(CURDIR)/.venv-oldest" OMP_NUM_THREADS=1 \
+		.venv-oldest/bin/python -m pytest $(PARALLEL) $(MAIN_TESTS) $(ARGS)
 
 test-llamafactory: .venv-llamafactory/.installed
 	OMP_NUM_THREADS=1 .venv-llamafactory/bin/python -m pytest -m "" \

@@ -136,12 +136,12 @@ class Budget:
                 f"--fit needs the size of the optimizer state, and {self.config.optimizer_type} "
                 "cannot take a step on the meta device to show it. Use a built-in optimizer type."
             )
-        chosen, memory = self._mildest(limit)
+        chosen, memory = self.mildest(limit)
         is_enough = not chosen and memory.total <= limit
         alternatives = [] if is_enough else [*self._alternatives(limit, chosen, memory)]
         return Fit(limit, chosen, memory, alternatives)
 
-    def _mildest(self, limit: int) -> tuple[list[Change], Memory]:
+    def mildest(self, limit: int) -> tuple[list[Change], Memory]:
         changes, tried = list(self._changes()), []
         for bits in range(2 ** len(changes)):
             chosen = [change for index, change in enumerate(changes) if bits >> index & 1]
@@ -175,7 +175,7 @@ class Budget:
         if changes and (memory.total > limit or _OFFLOAD in chosen):
             for rule in (LionConfig, AdafactorConfig):
                 other = self._with_rule(rule)
-                needed, left = other._mildest(limit)
+                needed, left = other.mildest(limit)
                 if left.total <= limit and _OFFLOAD not in needed:
                     name = other.config.optimizer_type
                     yield f"With optimizer_type: {name}, it fits without offload_state."

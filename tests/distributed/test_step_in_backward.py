@@ -16,9 +16,11 @@ from tests.distributed import world, zoo
 from tests.kernels.devices import streams
 from tests.optimizer.support import assert_same_bits, config, net
 from tests.optimizer.test_step_in_backward import Reusing, learn, real_loss
+from tests.versions import needs
 
 EARLY, ORDINARY = {"step_in_backward": True}, {"clip_scope": "parameter"}
 RULES = ["adamw", "muon", "normuon", "lamb", "adafactor"]
+fsdp2_backward = needs("torch", "2.8", "FSDP2's backward pass on a CPU")
 
 
 def loss_of(model, step):
@@ -55,6 +57,7 @@ def _fsdp2(shape, rules):
             torch.testing.assert_close(actual[1], norms)
 
 
+@fsdp2_backward
 @pytest.mark.parametrize(("size", "shape", "rules"), [(2, "line", RULES), (4, "square", ["muon"])])
 def test_fsdp2_has_the_bits_of_the_ordinary_step(size, shape, rules):
     world.run(size, _fsdp2, shape, rules)
@@ -77,6 +80,7 @@ def _reuse():
             trained_with_reuse(2, True, True, keys)
 
 
+@fsdp2_backward
 def test_fsdp2_with_tied_weights_a_layer_used_twice_and_checkpointing():
     world.run(2, _reuse)
 

@@ -118,6 +118,11 @@ class BackwardStep:
         for key in filter(self._hooks.__contains__, ids):
             self._hooks.pop(key).remove()
 
+    def taken(self) -> set[int]:
+        """The ids of the parameters whose gradients the update under way has taken."""
+        update = self._update
+        return {id(update.table.params[i].param) for i in update.arrived} if update else set()
+
     def require_idle(self, call: str) -> None:
         if self._update and not self._run.progress.unfinished:
             raise RuntimeError(
@@ -143,7 +148,7 @@ class BackwardStep:
         update = update or self._begin(optimizer)
         table = update.table
         for other in _WATCHERS - {self}:
-            _refuse_taken_gradients(table, other._update)
+            _refuse_taken_gradients(table, other.taken())
         with progress.changing("step()"):
             _refuse_late_gradients(update)
             waiting = {
@@ -252,9 +257,7 @@ def _second_gradient(name: str) -> RuntimeError:
     )
 
 
-def _refuse_taken_gradients(table: ParamTable, other: _OpenUpdate | None) -> None:
-    """`other` is the update that another optimizer has under way."""
-    theirs = {id(other.table.params[index].param) for index in other.arrived} if other else ()
+def _refuse_taken_gradients(table: ParamTable, theirs: set[int]) -> None:
     if taken := [info.name for info in table.params if id(info.param) in theirs]:
         raise RuntimeError(
             f"Another optimizer with step_in_backward also holds {listed(taken, 3)}, and has used "
