@@ -252,6 +252,7 @@ def _operate(setting: Setting, depth: int, checkpoint: Path) -> None:
     optimizer.zero_grad()
     if setting.operation in (resume, resume_mapped):
         torch.save(optimizer.state_dict(), checkpoint)
+        gc.collect()  # A reference cycle in `torch.save` may still hold the saved tensors.
     with record_function("second pass"):
         model(row).sum().backward()
     with record_function("operation"):
