@@ -323,5 +323,5 @@ def test_format_3_still_loads_and_its_keys_are_frozen():
     [{"state_dtype": "int8"}, {"lr_groups": [{"name": "a", "match": "up", "state_dtype": "int8"}]}],
 )
 def test_another_packages_optimizer_refuses_it(keys):
-    with pytest.raises(ConfigError, match=r"state_dtype.*only rules"):
+    with pytest.raises(ConfigError, match=r"state_dtype.*needs a rule"):
         build_optimizer(wide_net(), config("torch.optim.AdamW", **keys))

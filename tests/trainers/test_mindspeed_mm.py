@@ -22,6 +22,7 @@ LAYOUTS = {
 TRAINING = {
     "lr": 0.01,
     "weight_decay": 0.1,
+    "adam_eps": 1e-6,  # At 1e-8, AdamW magnifies the rounding of a gradient that nearly cancels.
     "clip_grad": 0.3,
     "lr_decay_style": "cosine",
     "lr_decay_ratio": 0.8,
