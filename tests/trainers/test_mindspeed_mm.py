@@ -111,7 +111,8 @@ def test_experts_that_are_sharded_over_two_meshes():
 
 @on_four_ranks
 def test_muon_on_two_meshes_equals_muon_on_one():
-    keys = {"optimizer": "muon", "train_iters": 2, "gradient_accumulation_steps": 1}
+    """Nothing is clipped, since here MindSpeed-MM's own gradient norm differs by the layout."""
+    keys = {"optimizer": "muon", "clip_grad": 0.0, "gradient_accumulation_steps": 1}
     by_expert = toy().ours(config("experts", **keys), "optimizer.ns_dtype=float64")
     params = [param for group in by_expert.optimizer.param_groups for param in group["params"]]
     assert {p.to_local().shape for p in params if p.ndim == 3} == {(2, 8, 24), (2, 12, 16)}
