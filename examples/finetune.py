@@ -46,7 +46,8 @@ def main(argv=None):
         text = args.text.read_text(encoding="utf-8") if args.text else language_reference()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         train_set, held_out = split(text, tokenizer)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
+        dtype = getattr(torch, args.dtype)  # transformers 4.49 knows only `torch_dtype`.
+        model = AutoModelForCausalLM.from_pretrained(args.model, torch_dtype=dtype)
         print(explain(model, cfg))
     except (OSError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")

@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -236,3 +238,18 @@ def test_a_class_with_a_format_of_its_own_keeps_the_count_of_skips(monkeypatch):
     first, second = (build_optimizer(model, {"optimizer_type": "nesting"}) for _ in "ab")
     train(model, second, range(1), scale=torch.nan)
     assert (first.load_state_dict(second.state_dict()), first.skipped_steps) == ("loaded", 1)
+
+
+def test_step_hooks_run_after_a_pickle_is_read_in_a_new_process(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    torch.save(build_optimizer(model, {"optimizer_type": "torch.optim.Adadelta"}), tmp_path / "o")
+    program = """if True:
+        import sys, torch
+        optimizer = torch.load(sys.argv[1], weights_only=False)
+        optimizer.register_step_pre_hook(lambda *_: print("hook"))
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+    """
+    command = [sys.executable, "-c", program, tmp_path / "o"]
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["hook"]

@@ -45,8 +45,10 @@ def subclass_of(cls: Any) -> type[Any]:
         def step(self, *args: Any, **kwargs: Any) -> Any:
             return self.optim_factory_step.take(self, own_step, args, kwargs)
 
-        # The step hooks run around our work too, as they do for a rule.
-        step = without_hooks(step if own_step is cls.step else Optimizer.profile_hook_step(step))
+        # The step hooks run around our work too, as they do for a rule. If `cls` has had no
+        # instance yet, as when a pickle is read, torch adds them to this method itself.
+        if own_step is not cls.step:
+            step = without_hooks(Optimizer.profile_hook_step(step))
 
         def add_param_group(self, param_group: Group) -> None:
             """torch wants names on every group or on none, and the plan has named the others."""
