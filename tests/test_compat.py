@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -181,3 +182,12 @@ def test_the_kernels_names():
     """The operators are looked up on import, and the kernels' tests run them."""
     assert isinstance(kernels_compat.has_amx(), bool)
     assert "torch" in kernels_compat.TORCH_EXTENSION
+
+
+def test_a_kernel_compiles_again_from_inductors_cache():
+    """As it does in each run after a user's first."""
+    for _ in range(2):
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        kernel = kernels_compat.compile_for_any_length(lambda x: [x + 1], [torch.zeros(2)], [True])
+        assert kernel(torch.arange(3.0))[0].tolist() == [1, 2, 3]
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1

@@ -55,6 +55,7 @@ def compile_for_any_length(
         varies: For each, whether its first dimension has the length that differs between calls.
     """
     from torch import _guards, _inductor
+    from torch._dynamo.utils import get_metrics_context
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental import symbolic_shapes as shapes
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -70,10 +71,14 @@ def compile_for_any_length(
         context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
         return mode.from_tensor(example.new_empty(shape), symbolic_context=context)
 
+    first = varies.index(True)
     with torch.inference_mode(False), torch.no_grad():
         inputs = list(map(stand_in, examples, varies))
-        with _guards.tracing(_guards.TracingContext(mode)):
-            graph = make_fx(function, tracing_mode="symbolic")(*inputs)
+        # Inductor expects what Dynamo gives it: each symbolic size as an argument of its own,
+        # without which torch 2.14 fails, and a metrics context, which the cache of 2.6 writes to.
+        inputs.insert(0, inputs[first].shape[0])
+        with _guards.tracing(_guards.TracingContext(mode)), get_metrics_context():
+            graph = make_fx(lambda _, *each: function(*each), tracing_mode="symbolic")(*inputs)
             options = {"cpp.dynamic_threads": True, "compile_threads": 1, "size_asserts": False}
             kernel: Callable[..., Sequence[Tensor]] = _inductor.compile(graph, inputs, options)
-    return kernel
+    return lambda *tensors: kernel(tensors[first].shape[0], *tensors)
