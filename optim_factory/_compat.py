@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice, repeat
 from operator import attrgetter
 from types import SimpleNamespace
@@ -45,6 +45,14 @@ WRAPPED_MODULE_KEYS = frozenset(
 
 SHARD_PLACEMENTS = ("Shard", "_StridedShard")
 """The second, which FSDP2 uses over tensor parallel, is no subclass of the first."""
+
+
+@contextmanager
+def profiled(name: str) -> Iterator[None]:
+    """`record_function` while a profiler runs. Otherwise it would only slow a small step down."""
+    is_on = torch.autograd._profiler_enabled()
+    with torch.profiler.record_function(name) if is_on else nullcontext():
+        yield
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:

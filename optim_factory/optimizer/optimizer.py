@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
-from torch.profiler import record_function
 
-from optim_factory._compat import UnscalesInStep, disable_dynamo, load_with_hooks, save_with_hooks
+from optim_factory._compat import (
+    UnscalesInStep,
+    disable_dynamo,
+    load_with_hooks,
+    profiled,
+    save_with_hooks,
+)
 from optim_factory.checkpoint import loading, saving
 from optim_factory.checkpoint.pickling import pickled_run, unpickled_run
 from optim_factory.optimizer.grads.clipper import GradientClipper
@@ -98,7 +103,7 @@ class RuleOptimizer(UnscalesInStep, Optimizer):
             self._updater.agree_with_other_ranks(table)
             rules, grads = run.rules.of_each(groups), self._params.gradients(table, groups)
             work = self._updater.prepare(table, groups, rules, grads)
-            with record_function("optim_factory.norm"):
+            with profiled("optim_factory.norm"):
                 decisions = self._clipper.decide(table, groups, grads, loss_scale, rules)
             with run.progress.changing("step()"):
                 self._updater.finish(table, self._updater.apply(work, decisions, loss_scale.scale))

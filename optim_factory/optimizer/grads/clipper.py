@@ -113,7 +113,7 @@ class GradientClipper:
         if table.home.type == "cpu":
             if skip:
                 return None
-            decisions = [StepDecision(None if f is None or f == 1 else f) for f in factors]
+            decisions = [StepDecision(None if f is None or f.item() == 1 else f) for f in factors]
         else:
             # The portable kernels copy their tensors if a skip is possible, so pass None if not.
             may_skip = options.skip_nonfinite or options.skip_spikes or is_shared
@@ -168,7 +168,7 @@ class GradientClipper:
         order: Sequence[str | None] = (),
     ) -> _Agreed:
         """Adds up this rank's norms with the other ranks', and shares a scaler's overflow."""
-        skip = ranks_differ = torch.zeros_like(by_scope[0], dtype=torch.bool)
+        skip = ranks_differ = restarts = by_scope.new_zeros((), dtype=torch.bool)
         if loss.overflows is not None:
             skip = torch.as_tensor(loss.overflows).to(by_scope).reshape(()) > 0
         fingerprint: Fingerprint = {}
@@ -177,7 +177,8 @@ class GradientClipper:
             by_scope, skip, ranks_differ = self._ranks.gather(
                 table.ranks, by_scope, skip, fingerprint, groups
             )
-        restarts = torch.full_like(skip, self._trains_other_parameters(table, groups))
+        if self._trains_other_parameters(table, groups):
+            restarts = torch.ones_like(skip)
         if table.norm_group:
             by_scope, skip, restarts = self._ranks.gather_norm_group(
                 table, self._run.options, by_scope, skip, restarts

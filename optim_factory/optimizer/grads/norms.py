@@ -22,14 +22,16 @@ def local_norms(table: ParamTable, grads: Sequence[Tensor | None], scopes: Scope
     return torch.stack([_local_norm(table, part) for part in parts])
 
 
-def local_norm_of_each(table: ParamTable, grads: Sequence[Any]) -> list[Tensor]:
+def local_norm_of_each(table: ParamTable, grads: Sequence[Any]) -> Tensor:
     """One norm for each parameter. It is zero without a gradient, or without `grads`."""
     norms = [torch.zeros((), dtype=table.wide, device=table.home)] * len(table.params)
     for device, replicas, indices in _batches(table, grads):
-        each = table.backend(device).norm_of_each(pick(grads, indices))
-        for index, norm in zip(indices, _share(table, each, replicas).unbind(), strict=True):
+        each = _share(table, table.backend(device).norm_of_each(pick(grads, indices)), replicas)
+        if len(indices) == len(norms):
+            return each
+        for index, norm in zip(indices, each.unbind(), strict=True):
             norms[index] = norm
-    return norms
+    return torch.stack(norms)
 
 
 def combined(norms: Tensor) -> Tensor:
@@ -63,5 +65,5 @@ def _share(table: ParamTable, norm: Tensor, replicas: int) -> Tensor:
 
     Every replica reads its own copy, so an overflow on any one of them is seen.
     """
-    weight: float = replicas**-0.5
-    return norm.to(table.home).to(table.wide) * weight
+    norm, weight = norm.to(table.home).to(table.wide), float(replicas**-0.5)
+    return norm if replicas == 1 else norm * weight

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -34,17 +35,23 @@ class Verdicts(NamedTuple):
             skips = skip_all.expand(count) if skips is None else skips | skip_all
         if self.scales is None and skips is None:
             return [_AS_IS] * count
-        scales = [None] * count if self.scales is None else self.scales.float().unbind()
-        flags = [None] * count if skips is None else skips.unbind()
-        if not self.nonfinite.is_cpu:
-            return list(map(StepDecision, scales, flags))
-        return list(map(_on_the_host, scales, flags))
+        scales = None if self.scales is None else self.scales.float()
+        if self.nonfinite.is_cpu:
+            return _on_the_host(count, scales, skips)
+        columns = ([None] * count if each is None else each.unbind() for each in (scales, skips))
+        return list(map(StepDecision, *columns))
 
 
-def _on_the_host(scale: Tensor | None, skip: Tensor | None) -> StepDecision:
-    if skip is not None and skip:
-        return StepDecision(skip=skip)
-    return _AS_IS if scale is None or scale.item() == 1 else StepDecision(scale)
+def _on_the_host(count: int, scales: Tensor | None, skips: Tensor | None) -> list[StepDecision]:
+    """Only the parameters that are clipped or skipped get a decision of their own."""
+    decisions = [_AS_IS] * count
+    if scales is not None:
+        for index in compress(range(count), (scales != 1).tolist()):
+            decisions[index] = StepDecision(scales[index])
+    if skips is not None:
+        for index in compress(range(count), skips.tolist()):
+            decisions[index] = StepDecision(skip=skips[index])
+    return decisions
 
 
 def whole_norms(table: ParamTable, grads: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
@@ -53,9 +60,9 @@ def whole_norms(table: ParamTable, grads: Sequence[Tensor | None]) -> tuple[Tens
     The all-gather has a place for every shared parameter, with or without a gradient. So ranks that
     disagree on which gradients exist do not hang, and can report it.
     """
-    wholes = norms.local_norm_of_each(table, grads)
-    shares = torch.stack(wholes)
+    shares = norms.local_norm_of_each(table, grads)
     if table.ranks and (shared := [i for i, info in enumerate(table.params) if info.layout]):
+        wholes = list(shares.unbind())
         by_rank = table.ranks.gather(torch.stack(pick(wholes, shared)))
         for index, norm in zip(shared, norms.combined(by_rank.T.contiguous()), strict=True):
             wholes[index] = norm

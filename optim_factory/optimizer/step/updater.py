@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
+from optim_factory._compat import profiled
 from optim_factory.errors import logger
 from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import RuleRun
@@ -109,7 +109,7 @@ class Updater:
         is_measured = self._run.options.measures(update)
         meter = NormMeter(table, prepared.grads, loss_scale, state) if is_measured else None
         if decisions is not None:
-            with record_function("optim_factory.update"):
+            with profiled("optim_factory.update"):
                 pieces = [self._decided(*each, decisions) for each in prepared.pieces]
                 _count_update([step for piece in pieces for step in piece.steps])
                 self._run_pieces(pieces, meter)
@@ -190,7 +190,8 @@ def _count_update(steps: Sequence[GroupStep]) -> None:
     """Advances every parameter's `step`, with one kernel for each device and skip flag."""
     for indices in partition([(step.device, id(step.decision.skip)) for step in steps]).values():
         alike = pick(steps, indices)
-        if counts := list(chain.from_iterable(step.shards.steps for step in alike)):
+        lists = [step.shards.steps for step in alike]  # A single one keeps its metadata.
+        if counts := lists[0] if len(lists) == 1 else list(chain.from_iterable(lists)):
             alike[0].backend.advance(counts, alike[0].decision)
 
 

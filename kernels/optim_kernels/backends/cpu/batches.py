@@ -68,12 +68,12 @@ class BatchRunner:
 
     def run(self, batch: Batch, ns: NewtonSchulz, dtype: torch.dtype, budget: int) -> None:
         """Uses up to `budget` bytes of scratch memory, or more if a single matrix needs it."""
-        steps = _steps(runs(ns, batch.rows, batch.cols, dtype))
+        steps, work = _steps_and_work(ns, batch.rows, batch.cols, dtype)
         batch.step_count, batch.steps = len(ns.coefficients), ctypes.addressof(steps)
         batch.fast, batch.bfloat16 = None, dtype == torch.bfloat16
         if is_fast(ns, batch.rows, batch.cols):
             batch.fast = ctypes.addressof(_fast(spike_count(min(batch.rows, batch.cols))))
-        self._launch(batch, multiply_adds(ns, batch.rows, batch.cols, dtype), budget)
+        self._launch(batch, work, budget)
 
     def run_without_iterating(self, batch: Batch, budget: int) -> None:
         """Only NorMuon's normalization, which thus gives the bits that it has after `run`."""
@@ -104,6 +104,13 @@ def _steps(cut: Iterable[Sequence[Row]]) -> ctypes.Array[c_double]:
     return doubles(x for run in cut for i, row in enumerate(run, 1) for x in (*row, i == len(run)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _steps_and_work(
+    ns: NewtonSchulz, rows: int, cols: int, dtype: torch.dtype
+) -> tuple[ctypes.Array[c_double], int]:
+    return _steps(runs(ns, rows, cols, dtype)), multiply_adds(ns, rows, cols, dtype)
+
+
 @functools.cache
 def _fast(spikes: int) -> Fast:
     basis = tuple(_Steps(_steps([row] for row in rows), len(rows)) for rows in BASIS)
@@ -111,6 +118,7 @@ def _fast(spikes: int) -> Fast:
     return Fast(spikes, basis, _Steps(_steps([CLIP]), len(CLIP)), octics)
 
 
+@functools.lru_cache(maxsize=1024)
 def gains_from_bfloat16(ns: NewtonSchulz, rows: int, cols: int) -> bool:
     """Whether bfloat16 products at twice float32's rate make the whole iteration quicker.
 
