@@ -70,10 +70,7 @@ class ForeignStep:
     ) -> Any:
         """Calls `step`, the optimizer's own method, with these arguments."""
         if not optimizer.state and in_dcps_dummy_step():
-            self.average.before_update(optimizer)
-            loss = step(optimizer, *args, **kwargs)
-            self.average.after_update(optimizer, is_dummy=True)
-            return loss
+            return self._fill_state(optimizer, functools.partial(step, optimizer, *args, **kwargs))
         try:
             args, kwargs = self.begin(optimizer, args, kwargs)
             loss = step(optimizer, *args, **kwargs)
@@ -84,6 +81,17 @@ class ForeignStep:
             raise
         finally:
             self._reveal()
+        return loss
+
+    def _fill_state(self, optimizer: Any, step: Callable[[], Any]) -> Any:
+        """DCP's dummy step. A schedule-free optimizer would refuse it in evaluation mode."""
+        if is_evaluating := optimizer.param_groups[0].get("train_mode") is False:
+            optimizer.train()
+        self.average.before_update(optimizer)
+        loss = step()
+        self.average.after_update(optimizer, is_dummy=True)
+        if is_evaluating:
+            optimizer.eval()
         return loss
 
     def wrap_own_step(self, optimizer: Optimizer) -> None:
