@@ -45,12 +45,12 @@ def lightning_monitors_groups() -> bool:
     )
 
 
-def lightning_clips_gradients() -> bool:
-    """Whether a Lightning Trainer with a `gradient_clip_val` is running.
+def lightning_trainer() -> Any:
+    """The Lightning Trainer that is running, or None.
 
-    It clips what it finds in `p.grad`, and says nothing where it finds no gradient.
+    It clips, accumulates and unscales gradients without telling the optimizer.
     """
-    return any(trainer.gradient_clip_val for _, trainer in _lightning_trainers())
+    return next((trainer for _, trainer in _lightning_trainers()), None)
 
 
 def planned_dcp_load() -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:

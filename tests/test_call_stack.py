@@ -116,5 +116,11 @@ def test_lightning(package):
         logger = pl.loggers.logger.DummyLogger()
         pl.Trainer(max_steps=1, callbacks=callbacks, logger=logger, **quiet).fit(Task(), [0])
     assert [*seen, call_stack.lightning_monitors_groups()] == [False, True, False]
-    with pytest.raises(ConfigError, match=r"step_in_backward.*gradient_clip_val"):
-        pl.Trainer(max_steps=1, gradient_clip_val=1, logger=False, **quiet).fit(Task(), [0])
+    scaling = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    for cause, keys in {
+        "gradient_clip_val": {"gradient_clip_val": 1},
+        "accumulate_grad_batches": {"accumulate_grad_batches": 2},
+        "loss scaler": {"plugins": scaling},
+    }.items():
+        with pytest.raises(ConfigError, match=f"step_in_backward.*{cause}"):
+            pl.Trainer(max_steps=1, logger=False, **keys, **quiet).fit(Task(), [0])

@@ -32,7 +32,8 @@ from optim_factory.optimizer.run import AnyRun, RuleRun
 from optim_factory.optimizer.state.average import AveragedWeights
 from optim_factory.optimizer.state.specs import average_decay
 from optim_factory.optimizer.state.store import StateStore
-from optim_factory.optimizer.step.backward import BackwardStep, check_at_build
+from optim_factory.optimizer.step.backward import BackwardStep
+from optim_factory.optimizer.step.backward_checks import check_at_build
 from optim_factory.optimizer.step.stats import read_stats
 from optim_factory.optimizer.step.updater import Updater
 from optim_factory.rules.base import Rule

@@ -14,8 +14,8 @@ from optim_factory import AdamW, ConfigError, build_optimizer
 from optim_factory.optimizer.step import backward
 from tests.distributed import world, zoo
 from tests.kernels.devices import streams
-from tests.optimizer.support import assert_same_bits, config, net
-from tests.optimizer.test_step_in_backward import Reusing, learn, real_loss
+from tests.optimizer.support import assert_same_bits, config, net, weights
+from tests.optimizer.test_step_in_backward import Reusing, holds_gradient, learn, real_loss
 from tests.versions import needs
 
 EARLY, ORDINARY = {"step_in_backward": True}, {"clip_scope": "parameter"}
@@ -37,7 +37,7 @@ def trained_under_fsdp2(rule, mesh, **keys):
         before = model.head.weight.to_local().clone()
         loss_of(model, step).backward()
         if "step_in_backward" in keys:
-            assert all(param.grad is None for param in model.parameters())
+            assert not any(map(holds_gradient, model.parameters()))
             assert not torch.equal(model.head.weight.to_local(), before)
         optimizer.step()
         optimizer.zero_grad()
@@ -47,13 +47,13 @@ def trained_under_fsdp2(rule, mesh, **keys):
 def _fsdp2(shape, rules):
     mesh = zoo.line() if shape == "line" else zoo.square()
     for rule in rules:
-        weights, norms = trained_under_fsdp2(rule, mesh, **ORDINARY)
+        ordinary, norms = trained_under_fsdp2(rule, mesh, **ORDINARY)
         with mock.patch.object(backward, "BUCKET_BYTES", 120):
             early = trained_under_fsdp2(rule, mesh, **EARLY)
             with streams.simulated(600, on_the_cpu=True):
                 offloaded = trained_under_fsdp2(rule, mesh, **EARLY, offload_state=True)
         for actual in (early, offloaded):
-            assert_same_bits(actual[0], weights)
+            assert_same_bits(actual[0], ordinary)
             torch.testing.assert_close(actual[1], norms)
 
 
@@ -83,6 +83,22 @@ def _reuse():
 @fsdp2_backward
 def test_fsdp2_with_tied_weights_a_layer_used_twice_and_checkpointing():
     world.run(2, _reuse)
+
+
+def _misuse():
+    optimizer = build_optimizer(model := fully_shard(net(), mesh=zoo.line()), EARLY)
+    loss_of(model, 0).backward()
+    with pytest.raises(RuntimeError, match="cannot be clipped"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    loss_of(model, 1).backward()
+    with pytest.raises(RuntimeError, match="cannot be accumulated"):
+        loss_of(model, 2).backward()
+
+
+@fsdp2_backward
+def test_under_fsdp2_clipping_and_accumulating_are_errors():
+    world.run(2, _misuse)
 
 
 def clipped_by_parameter(layout, rule, **keys):
@@ -131,11 +147,17 @@ def _replicas():
         build_optimizer(net(), EARLY, process_group=dist.group.WORLD)
     with pytest.raises(ConfigError, match=r"step_in_backward.*pipeline"):
         AdamW(net().parameters(), norm_group=dist.group.WORLD, **EARLY)
+    backward.BUCKET_BYTES = 1
     optimizer = build_optimizer(model := net(), EARLY)
-    loss_of(wrapped := DistributedDataParallel(model), 0).backward()
-    with pytest.raises(RuntimeError, match=r"step_in_backward had taken .* DDP"):
-        optimizer.step()
-    del wrapped
+    wrapped, before = DistributedDataParallel(model), weights(model)
+    with pytest.raises(ConfigError, match=r"step_in_backward.*DDP.*embed\.weight"):
+        loss_of(wrapped, 0).backward()
+    assert_same_bits(weights(model), before)
+
+    optimizer = build_optimizer(model := net(), EARLY)
+    learn(model, optimizer, [0])  # The wrapper of another model is no obstacle.
+    with pytest.raises(RuntimeError, match="step_in_backward"):
+        learn(DistributedDataParallel(model), optimizer, [1], loss=loss_of)
 
 
 def test_replicas_are_refused_even_where_the_build_cannot_see_them():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from optim_factory import AdamW, ConfigError, build_optimizer, build_scheduler, load_config
+from optim_factory._compat import local
 from optim_factory.cli.bench.probes import peak_bytes
 from optim_factory.optimizer.step import backward
 from tests.optimizer.support import (
@@ -54,6 +55,11 @@ def learn(model, optimizer, steps, scheduler=None, loss=loss_of, **keys):
         optimizer.zero_grad()
         if scheduler:
             scheduler.step()
+
+
+def holds_gradient(param):
+    """Until `step()`, one parameter has a stand-in that takes no memory."""
+    return param.grad is not None and type(local(param.grad)) is torch.Tensor
 
 
 def real_loss(model, step):
@@ -130,12 +136,44 @@ def test_backward_moves_the_weights_and_leaves_no_gradient():
     model, optimizer = build("adamw", **EARLY)
     before = weights(model)
     model.loss().backward()
-    assert all(param.grad is None for param in model.parameters())
+    assert not any(map(holds_gradient, model.parameters()))
     assert not torch.equal(model.head.weight, before["head.weight"])
     with pytest.raises(RuntimeError, match=r"Call step\(\) to end"):
         optimizer.state_dict()
     optimizer.step()
     assert all(state["step"] == 1 for state in optimizer.state.values())
+    assert all(param.grad is None for param in model.parameters())
+
+
+@pytest.mark.parametrize("bucket", [1, 1 << 20])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda params: nn.utils.clip_grad_norm_(params, 1),
+        lambda params: nn.utils.clip_grad_norm_(params, 1, foreach=True),
+        lambda params: nn.utils.clip_grad_value_(params, 1),
+        lambda params: [p.grad.data.norm() for p in params if p.grad is not None],
+    ],
+)
+def test_clipping_or_reading_the_gradients_after_backward_is_an_error(use, bucket, monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", bucket)
+    (model, optimizer), (twin, ordinary) = build("adamw", **EARLY), build("adamw", **ORDINARY)
+    loss_of(model, 0).backward()
+    with pytest.raises(RuntimeError, match=r"cannot be clipped or read .* max_grad_norm"):
+        use(model.parameters())
+    optimizer.step()
+    learn(twin, ordinary, [0])
+    assert_same_bits(weights(model), weights(twin))
+
+
+def test_a_gradient_may_have_another_dtype_than_its_parameter():
+    param = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
+    if not hasattr(param, "grad_dtype"):
+        pytest.skip("this release of torch has no grad_dtype")
+    param.grad_dtype, optimizer = torch.float32, AdamW([param], 0.5, **EARLY)
+    param.sum().backward()
+    optimizer.step()
+    assert param.max() < 0.6
 
 
 class Reusing(nn.Module):
@@ -189,16 +227,15 @@ def test_a_layer_in_two_reentrant_checkpoints_is_an_error():
         model.loss().backward()
 
 
-def test_a_second_backward_pass_is_an_error_until_a_load():
+@pytest.mark.parametrize("loss", [lambda model: model.loss(), lambda model: model.up.bias.sum()])
+def test_a_second_backward_pass_is_an_error_and_a_load_abandons_the_first(loss):
     model, optimizer = build("adamw", **EARLY)
     saved = through_disk(optimizer.state_dict())
     model.loss().backward()
     with pytest.raises(RuntimeError, match="cannot be accumulated"):
-        model.loss().backward()
-    for call in (optimizer.step, optimizer.state_dict):
-        with pytest.raises(RuntimeError, match=r"backward\(\) did not finish"):
-            call()
+        loss(model).backward()
     optimizer.load_state_dict(saved)
+    assert model.head.weight.grad is None
     optimizer.zero_grad()
     learn(model, optimizer, [0])
     assert all(state["step"] == 1 for state in optimizer.state.values())
@@ -210,10 +247,8 @@ def test_a_loss_scaler_is_an_error(limit, unscales):
     model, optimizer = build("adamw", max_grad_norm=limit, **EARLY)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model.loss()).backward()
-    if unscales:
-        scaler.unscale_(optimizer)
     with pytest.raises(RuntimeError, match="step_in_backward cannot work with a GradScaler"):
-        scaler.step(optimizer)
+        (scaler.unscale_ if unscales else scaler.step)(optimizer)
 
 
 @pytest.mark.parametrize("keys", [EARLY, ORDINARY])
@@ -332,7 +367,7 @@ def test_it_hooks_what_is_unfrozen_added_swapped_or_copied():
     optimizer.zero_grad()
     for each, _optimizer in (copy.deepcopy((model, optimizer)), (model, optimizer)):
         each.loss().backward()
-        left = [name for name, param in each.named_parameters() if param.grad is not None]
+        left = [name for name, param in each.named_parameters() if holds_gradient(param)]
         assert left == ["embed.weight", "head.weight"]
 
 

@@ -1,16 +1,20 @@
-"""`step_in_backward` under `ConfiguredTrainer` and DeepSpeed."""
+"""`step_in_backward` under transformers' trainers, Accelerate and DeepSpeed."""
 
 import copy
 
 import pytest
+import torch
 import torch.distributed as dist
-from transformers import TrainerCallback
+from accelerate import Accelerator
+from transformers import Trainer, TrainerCallback
 
-from optim_factory import ConfigError
+from optim_factory import ConfigError, build_optimizer
 from optim_factory.integrations.deepspeed import initialize
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from optim_factory.optimizer.step import backward
 from tests.distributed import world, zoo
+from tests.optimizer.support import assert_same_bits, build, weights
+from tests.optimizer.test_step_in_backward import holds_gradient
 from tests.stacks import task, trainers
 
 pytestmark = pytest.mark.stacks
@@ -23,7 +27,7 @@ class CountsGradients(TrainerCallback):
         self.counts = []
 
     def on_pre_optimizer_step(self, *_, model, **__):
-        self.counts.append(sum(param.grad is not None for param in model.parameters()))
+        self.counts.append(sum(map(holds_gradient, model.parameters())))
 
 
 def trainer_of(folder, keys, accumulation=1, **stack):
@@ -55,6 +59,27 @@ def whole_and_resumed(folder, stack):
 @pytest.mark.parametrize(("ranks", "stack"), [(1, {}), (2, trainers.fsdp(2))], ids=["one", "fsdp2"])
 def test_the_trainer_holds_no_gradient_and_ends_with_the_same_bits(ranks, stack, tmp_path):
     world.run(ranks, whole_and_resumed, tmp_path, stack)
+
+
+def other_loops(folder):
+    backward.BUCKET_BYTES = 1
+    optimizers = build_optimizer(model := task.model(), EARLY), None
+    arguments = trainers.arguments(folder)
+    arguments.gradient_accumulation_steps = 1
+    with pytest.raises(RuntimeError, match=r"cannot be clipped.*ConfiguredTrainer"):
+        Trainer(model, arguments, train_dataset=task.samples(), optimizers=optimizers).train()
+
+    accelerator = Accelerator()
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # As mixed_precision="fp16" does on a GPU.
+    model, optimizer = build("adamw", **EARLY)
+    optimizer, before = accelerator.prepare(optimizer), weights(model)
+    with pytest.raises(ConfigError, match=r"step_in_backward.*loss scaler"):
+        accelerator.backward(model.loss())
+    assert_same_bits(weights(model), before)
+
+
+def test_the_plain_trainers_clip_and_accelerates_scaler_are_errors(tmp_path):
+    world.run(1, other_loops, tmp_path)
 
 
 def refusals(folder):
