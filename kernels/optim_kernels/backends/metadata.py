@@ -43,10 +43,11 @@ def read(tensors: Sequence[Tensor | None], device: torch.device) -> Column:
 def _read_natively(
     describe: Callable[..., int], tensors: Sequence[Tensor | None], like: Tensor
 ) -> Column:
-    facts = addresses, sizes, formats, shapes = [repeated(0, len(tensors)) for _ in range(4)]
+    zeros = repeated(0, len(tensors))
+    facts = zeros, zeros[:], zeros[:], zeros[:]
     items = tensors if isinstance(tensors, list) else list(tensors)
-    bits = describe(items, len(items), like, *(each.buffer_info()[0] for each in facts))
-    return Column(addresses, sizes, formats, shapes, _formats_of(bits))
+    bits = describe(items, len(items), like, *[each.buffer_info()[0] for each in facts])
+    return Column(*facts, _formats_of(bits))
 
 
 def _read_in_python(tensors: Sequence[Tensor | None], like: Tensor) -> Column:

@@ -14,8 +14,8 @@ from itertools import chain, groupby
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
+from optim_factory._compat import profiled
 from optim_factory.distributed.blocks import Block
 from optim_factory.distributed.exchange import Bucket
 from optim_factory.optimizer.params.table import ParamTable
@@ -97,7 +97,7 @@ class _MatrixStep:
             self._descend(*returning.popleft())
         self._state.store(self._plan.names, self._decisions.of)
 
-    @record_function("optim_factory.muon")
+    @profiled("optim_factory.muon")
     def _update_in_place(self) -> None:
         for key, local in self._plan.in_place:
             variances = self._variances(key, local)
@@ -113,7 +113,7 @@ class _MatrixStep:
                     jobs, key.rows, key.cols, direction_dtype(key.ns), transform, decision
                 )
 
-    @record_function("optim_factory.gather")
+    @profiled("optim_factory.gather")
     def _gather(self, round: RoundPlan) -> Bucket:
         """Advances the momentum of this rank's shards, and sends the directions to the owners."""
         bucket = Bucket(round.route, self._device)
@@ -125,7 +125,7 @@ class _MatrixStep:
                     self._backend.muon_direction(jobs.select(run), pick(outs, run), decision)
         return bucket.start()
 
-    @record_function("optim_factory.muon")
+    @profiled("optim_factory.muon")
     def _transform_owned(self, bucket: Bucket, round: RoundPlan) -> list[Tensor]:
         arrived, results = bucket.incoming(), []
         for key, blocks, shape, copies in round.batches:
@@ -134,14 +134,14 @@ class _MatrixStep:
             results.append(self._transform_each(key, blocks, x).contiguous())
         return results
 
-    @record_function("optim_factory.scatter")
+    @profiled("optim_factory.scatter")
     def _scatter(self, scatter: ScatterPlan, results: Sequence[Tensor]) -> Bucket:
         bucket = Bucket(scatter.route, self._device)
         for copies, result in zip(scatter.copies, results, strict=True):
             copies.pack(bucket.outgoing, result)
         return bucket.start()
 
-    @record_function("optim_factory.descend")
+    @profiled("optim_factory.descend")
     def _descend(self, bucket: Bucket, scatter: ScatterPlan) -> None:
         updates = scatter.updates.on(bucket.incoming())
         for batch, jobs, decision in self._batches(scatter.received):
