@@ -105,12 +105,16 @@ INLINE Floats read_alternate(const void *data, int64_t at, bool odd) {
     return (Floats)(odd ? pairs & 0xFFFF0000 : pairs << 16);
 }
 
-INLINE void write_pairs(void *data, int64_t at, Words even, Words odd) {
+INLINE Words pairs_of(Words even, Words odd) {
 #if LANES == 8
-    Words pairs = (Words)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xAA);
+    return (Words)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xAA);
 #else
-    Words pairs = even >> 16 | (odd & 0xFFFF0000);
+    return even >> 16 | (odd & 0xFFFF0000);
 #endif
+}
+
+INLINE void write_pairs(void *data, int64_t at, Words even, Words odd) {
+    Words pairs = pairs_of(even, odd);
     memcpy((uint16_t *)data + at, &pairs, sizeof pairs);
 }
 

@@ -31,8 +31,6 @@
 #include <immintrin.h>
 #define LANES 8
 #define LANE_INDICES 0, 1, 2, 3, 4, 5, 6, 7
-#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
-#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
 #define fmadd _mm256_fmadd_ps
 #define root _mm256_sqrt_ps
 #else
@@ -107,6 +105,25 @@ INLINE void prefetch(const void *base, int64_t bytes) {
 // The same, into the level-2 cache only.
 INLINE void prefetch_far(const void *address) { __builtin_prefetch(address, 0, 2); }
 
+#if LANES == 8
+// AVX2 zips only within each half of a vector. So it transposes the four quarters, then swaps two.
+INLINE void transpose(Floats block[LANES]) {
+    UNROLL for (int round = 0; round < 2; round++) {
+        Floats zipped[LANES];
+        UNROLL for (int i = 0; i < LANES; i += 2) {
+            const Floats *from = block + i / 4 * 4 + i % 4 / 2;
+            zipped[i] = (Floats)_mm256_unpacklo_epi32((__m256i)from[0], (__m256i)from[2]);
+            zipped[i + 1] = (Floats)_mm256_unpackhi_epi32((__m256i)from[0], (__m256i)from[2]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        Floats upper = block[i], lower = block[i + 4];
+        block[i] = _mm256_permute2f128_ps(upper, lower, 0x20);
+        block[i + 4] = _mm256_permute2f128_ps(upper, lower, 0x31);
+    }
+}
+#else
 INLINE void transpose(Floats block[LANES]) {
     UNROLL for (int round = 1; round < LANES; round *= 2) {
         Floats zipped[LANES];
@@ -117,3 +134,4 @@ INLINE void transpose(Floats block[LANES]) {
         UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
     }
 }
+#endif

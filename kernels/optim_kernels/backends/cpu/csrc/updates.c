@@ -10,11 +10,13 @@ typedef struct {
     float grad_scale;
     Range *range;
     Debias usual;
+    Interleaved *interleaved;
 } Pass;
 
 static Sums step_chunk(const void *context, Chunk chunk) {
     const Pass *pass = context;
-    step_range(pass->shards + chunk.row, pass->range, pass, chunk.begin, chunk.end);
+    const ParamShard *shard = pass->shards + chunk.row;
+    step_interleaved(shard, pass->interleaved, pass->range, pass, chunk.begin, chunk.end);
     return (Sums){0};
 }
 
@@ -61,11 +63,10 @@ INLINE void adam_formula(const Cursor *c, const void *constants) {
     move_weight(c, old, w, k->ema);
 }
 
-static void adam_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
-    const Pass *pass = context;
+INLINE AdamStep adam_step(const Pass *pass, const ParamShard *shard) {
     const Adam *rule = pass->settings;
     Debias debias = debias_at(*shard->step, rule->beta1, rule->beta2, &pass->usual);
-    AdamStep k = {
+    return (AdamStep){
         .l2 = rule->l2,
         .shrink = 1 - rule->lr * rule->weight_decay,
         .beta1 = rule->beta1,
@@ -78,9 +79,22 @@ static void adam_range(const ParamShard *shard, const void *context, int64_t beg
         .cautious = rule->cautious,
         .ema = ema_step(rule->ema, shard),
     };
+}
+
+static void adam_range(const ParamShard *shard, const void *context, int64_t begin, int64_t end) {
+    const Pass *pass = context;
+    AdamStep k = adam_step(pass, shard);
     if (k.l2 || k.cautious) return sweep(shard, pass->grad_scale, begin, end, adam_formula, &k);
     k.l2 = 0, k.cautious = false;  // Plain AdamW gets loops without those tests.
     sweep_any_order(shard, pass->grad_scale, begin, end, adam_formula, &k);
+}
+
+static int64_t adam_interleaved(Run *run, const void *context) {
+    const Pass *pass = context;
+    AdamStep k = adam_step(pass, &run->decoded);
+    if (k.l2 || k.cautious) return 0;
+    k.l2 = 0, k.cautious = false;
+    return sweep_blocks(run, pass->grad_scale, adam_formula, &k);
 }
 
 typedef struct {
@@ -170,7 +184,7 @@ static void adagrad_range(const ParamShard *shard, const void *context, int64_t 
 
 EXPORT void adam(int threads, int64_t count, const ParamShard *shards, const Adam *rule, double scale) {
     Debias usual = debias_at(count ? *shards->step : 0, rule->beta1, rule->beta2, NULL);
-    run(threads, count, (Pass){shards, rule, scale, adam_range, usual});
+    run(threads, count, (Pass){shards, rule, scale, adam_range, usual, adam_interleaved});
 }
 
 EXPORT void lion(int threads, int64_t count, const ParamShard *shards, const Lion *rule, double scale) {
