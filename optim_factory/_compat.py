@@ -50,7 +50,7 @@ SHARD_PLACEMENTS = ("Shard", "_StridedShard")
 @contextmanager
 def profiled(name: str) -> Iterator[None]:
     """`record_function` while a profiler runs. Otherwise it would only slow a small step down."""
-    is_on = torch.autograd._profiler_enabled()
+    is_on = torch._C._autograd._profiler_enabled()
     with torch.profiler.record_function(name) if is_on else nullcontext():
         yield
 

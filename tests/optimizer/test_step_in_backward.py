@@ -378,6 +378,16 @@ def test_a_newer_optimizer_takes_the_parameters_over(keys):
     assert [int(each.state[model.head.weight]["step"]) for each in (old, new)] == [0, 2]
 
 
+@pytest.mark.parametrize("keeps_old", [False, True])
+def test_an_update_that_never_ended_is_no_obstacle_to_the_next_optimizer(keeps_old):
+    model, old = build("adamw", **EARLY)
+    model.loss().backward()
+    if not keeps_old:
+        del old
+    learn(model, new := build_optimizer(model, config("adamw")), [0])
+    assert all(state["step"] == 1 for state in new.state.values())
+
+
 def test_del_frees_the_state_and_ends_the_updates():
     model, optimizer = build("muon", **EARLY)
     gc.collect()

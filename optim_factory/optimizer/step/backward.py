@@ -143,6 +143,7 @@ class BackwardStep:
     def release(self, ids: Iterable[int]) -> None:
         for key in filter(self._hooks.__contains__, ids):
             self._hooks.pop(key).remove()
+            self._remove_tripwire()
 
     def taken(self) -> set[int]:
         """The ids of the parameters whose gradients the update under way has taken."""
@@ -159,8 +160,7 @@ class BackwardStep:
 
     def abandon(self) -> None:
         """Forgets the update that is under way, whose state a load has replaced."""
-        if self._update and self._update.tripwire:
-            self._update.tripwire.remove()
+        self._remove_tripwire()
         self._update = None
 
     def finish(self, optimizer: Optimizer, loss: LossScale) -> None:
@@ -174,8 +174,7 @@ class BackwardStep:
         for other in _WATCHERS - {self}:
             checks.refuse_taken_gradients(table, other.taken())
         with progress.changing("step()"):
-            if update.tripwire:
-                update.tripwire.remove()
+            self._remove_tripwire()
             checks.refuse_late_gradients(pick(table.params, sorted(update.arrived)))
             waiting = {
                 i: grad for each in update.buckets.values() for i, grad in each.grads.items()
@@ -193,13 +192,13 @@ class BackwardStep:
         checks.refuse_late_settings(update.groups, optimizer.param_groups, self._run.rules.keys)
 
     def take_gradient(self, param: Tensor) -> None:
-        """It runs for every parameter with cold caches, so it only files the gradient away."""
+        """The hook. It runs for every parameter, with cold caches, so it must do little."""
         if (grad := param.grad) is None:
             return
         with self._lock:
             self._run.progress.require_whole()
             if (update := self._update) is None:
-                if (optimizer := self._optimizer and self._optimizer()) is None:
+                if (optimizer := self._optimizer() if self._optimizer else None) is None:
                     return
                 update = self._begin(optimizer)
             if (slot := update.slots.get(id(param))) is None:
@@ -219,6 +218,10 @@ class BackwardStep:
             if update.tripwire is None:
                 update.tripwire = checks.Tripwire(update.table.params[index], grad.dtype)
             update.tripwire.set()
+
+    def _remove_tripwire(self) -> None:
+        if self._update and self._update.tripwire:
+            self._update.tripwire.remove()
 
     @torch.no_grad()
     def _begin(self, optimizer: Optimizer) -> _OpenUpdate:

@@ -124,6 +124,8 @@ class Tripwire:
         if self._param.grad is self._grad:
             self._param.grad = None
 
+    __del__ = remove
+
 
 class _FreedGradient(StoragelessTensor):
     def __init__(self, like: Tensor, device: torch.device, param_name: str) -> None:
