@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from rich.filesize import decimal
@@ -25,7 +26,7 @@ from optim_factory.optimizer.params.groups import allows_average
 from optim_factory.optimizer.params.table import Group
 from optim_factory.optimizer.state.specs import tensor_specs, wants_int8
 from optim_factory.optimizer.step.backward import BUCKET_BYTES
-from optim_factory.optimizer.step.offload import DEVICE_BYTES
+from optim_factory.optimizer.step.offload import DEVICE_BYTES, smallest_part
 from optim_factory.plan import Plan, param_groups
 
 
@@ -84,7 +85,6 @@ def estimate(
     copies = {
         param: n for group in groups for param, n in _keep_one_of_each_kind(group, dtype).items()
     }
-    matrices = [param for group in groups if "matrices" in group for param in group["params"]]
     weights = (_stand_in(param, dtype) for param in model.parameters())
     gradients = {param: _share(param.nbytes, param, ranks) for param in copies}
     alive = sum(gradients[param] * count for param, count in copies.items())
@@ -95,15 +95,23 @@ def estimate(
     memory = Memory(sum(_share(p.nbytes, p, ranks) for p in weights), alive, None, ranks=ranks)
     if (sizes := _state_sizes(groups, config)) is None:
         return memory
-    states = {param: _share(size, param, ranks) for param, size in sizes.items()}
-    state = sum(states[param] * count for param, count in copies.items())
-    if not config.offload_state:
-        return dataclasses.replace(memory, state=state)
-    streamed = max([DEVICE_BYTES, *(states[param] for param in matrices)])
-    return dataclasses.replace(memory, state=min(state, streamed), offloaded_state=state)
+    resident, offloaded, streamed = 0, 0, DEVICE_BYTES
+    for param, size in sizes.items():
+        resident += _share(size.resident, param, ranks) * copies[param]
+        offloaded += (own := _share(size.offloaded, param, ranks)) * copies[param]
+        streamed = max(streamed, min(own, size.indivisible))
+    state = resident + min(offloaded, streamed)
+    return dataclasses.replace(memory, state=state, offloaded_state=offloaded)
 
 
-def _state_sizes(groups: list[Group], config: OptimizerConfig) -> dict[Tensor, int] | None:
+class _StateSize(NamedTuple):
+    resident: int
+    offloaded: int = 0
+    indivisible: int = 0
+    """The offloaded bytes that have to come to the device together."""
+
+
+def _state_sizes(groups: list[Group], config: OptimizerConfig) -> dict[Tensor, _StateSize] | None:
     """The bytes of each parameter's state on all ranks together, or None if they are unknown."""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What a class prints would spoil JSON.
@@ -118,19 +126,25 @@ def _state_sizes(groups: list[Group], config: OptimizerConfig) -> dict[Tensor, i
     if sizes and config.weight_average:  # The average has at least 32 bits.
         for param in (p for group in filter(allows_average, groups) for p in group["params"]):
             sizes[param] += param.numel() * max(4, param.itemsize)
-    return sizes
+    return None if sizes is None else {param: _StateSize(size) for param, size in sizes.items()}
 
 
-def _state_bytes(optimizer: RuleOptimizer, options: Options) -> dict[Tensor, int]:
+def _state_bytes(optimizer: RuleOptimizer, options: Options) -> dict[Tensor, _StateSize]:
     """What each parameter's state would take in all, found without allocating it."""
     run, sizes = optimizer.optim_factory_run, {}
     for group in optimizer.param_groups:
         rule, is_int8 = run.rules.of(group), wants_int8(group, options)
         for name, param in zip(group["param_names"], group["params"], strict=True):
-            specs = tensor_specs(
-                rule, (*param.shape,), param.dtype, run.view(name), options, is_int8
-            )
-            sizes[param] = sum(math.prod(s.shape) * s.dtype.itemsize for s in specs.values())
+            shape, view = tuple(param.shape), run.view(name)
+            resident = offloaded = 0
+            for spec in tensor_specs(rule, shape, param.dtype, view, options, is_int8).values():
+                nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+                if options.offload_state and spec.reduced is None:
+                    offloaded += nbytes
+                else:
+                    resident += nbytes
+            indivisible = offloaded * smallest_part(rule, shape, view) // max(1, param.numel())
+            sizes[param] = _StateSize(resident, offloaded, indivisible)
     return sizes
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -157,16 +158,23 @@ class MatrixPlanner:
     """Assigns the owners of one device's matrices, and plans the batches when they change.
 
     A parameter without a gradient joins no batch, but keeps its place in the buckets.
+
+    With `experts`, a (count, index) pair, it plans only that run of each rank's part of a stack.
     """
 
     def __init__(
-        self, run: RuleRun, table: ParamTable, rules: Sequence[Rule], device: torch.device
+        self,
+        run: RuleRun,
+        table: ParamTable,
+        rules: Sequence[Rule],
+        device: torch.device,
+        experts: tuple[int, int] | None = None,
     ) -> None:
         self._run, self._params, self._backend = run, table.params, table.backend(device)
         self._ranks, self._auto = table.ranks, run.progress.newton_schulz
         self._backends = list(map(table.backend, table.devices))
         self._matrices = [
-            (info, rule)
+            (_run_of_experts(info, *experts) if experts else info, rule)
             for info in table.params
             if info.device == device and isinstance(rule := rules[info.group], MatrixRule)
         ]
@@ -290,6 +298,19 @@ class MatrixPlanner:
             if block.swapped or tile != (box, box, None):
                 local.cuts[entry] = box, tile
         return local
+
+
+def _run_of_experts(info: ParamInfo, count: int, index: int) -> ParamInfo:
+    """The stack, as if each rank held only one of `count` runs of its experts."""
+
+    def narrowed(region: regions.Region) -> regions.Region:
+        return regions.chunk(region[0], count, index), *region[1:]
+
+    if info.layout is None:
+        shape = regions.extents(narrowed(info.region))
+        return info._replace(shape=shape, region=regions.of(boxes.whole(shape)))
+    layout = replace(info.layout, regions=tuple(map(narrowed, info.layout.regions)))
+    return info._replace(layout=layout, region=narrowed(info.region))
 
 
 def _tiles(info: ParamInfo, ranks: RankGroup | None) -> list[_Tile]:

@@ -6,8 +6,9 @@ way back. Each direction has a stream of its own, and the host waits only in `fi
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -15,16 +16,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_device_module
 
+from optim_factory._compat import local
+from optim_factory.distributed import regions
+from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import ParamTable
-from optim_factory.optimizer.step.group_step import GroupStep
+from optim_factory.optimizer.state.specs import State
+from optim_factory.optimizer.step.group_step import GroupStep, Shape
 from optim_factory.optimizer.step.matrix_plan import MatrixPlan
+from optim_factory.plan import MatrixView
+from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.ops.chunks import cut
 from optim_kernels.ops.lists import batched, partition
 from optim_kernels.ops.shards import Shards
-from optim_kernels.ops.updates import Adagrad, Adam, Lion, Sgd
 
 DEVICE_BYTES = 256 << 20
-"""The most state on a device at a time, unless one parameter that cannot be cut has more."""
+"""The most state on a device at a time, unless the `smallest_part` of a parameter has more."""
 _ALIGNMENT = 32  # Flat chunks end on whole vectors, so that cutting a tensor changes no rounding.
 
 
@@ -32,10 +38,39 @@ class Piece(NamedTuple):
     """Parameters that are updated together: all of a step's, unless their state is offloaded."""
 
     table: ParamTable
+    state: Mapping[Tensor, State]
     aliased: frozenset[str]
     steps: list[GroupStep]
     plans: dict[torch.device, MatrixPlan]
     """The matrix rule's plan for each device that has matrices."""
+    stack_plans: Sequence[dict[torch.device, MatrixPlan]] = ()
+    """Where the piece is a stack of experts that has to be cut, the `plans` of each run of them."""
+
+
+def smallest_part(rule: Rule, shape: Shape, view: MatrixView) -> int:
+    """The fewest elements of a parameter whose state has to be on the device together."""
+    if isinstance(rule, MatrixRule):
+        return math.prod(shape[view.stacked :])
+    return 1 if _is_elementwise(rule, shape) else math.prod(shape)
+
+
+def _is_elementwise(rule: Rule, shape: Shape) -> bool:
+    """A sum, such as LAMB's norm, spans the whole parameter, even if that is a stack of experts.
+
+    Taking it in parts would change its rounding, and would bring the state to the device twice.
+    """
+    has_axes = any(spec.axes is not None for spec in rule.state(shape).values())
+    return not (isinstance(rule, MatrixRule) or rule.passes() or has_axes)
+
+
+def count_runs(info: ParamInfo, rule: Rule, view: MatrixView, state_bytes: int) -> int:
+    """Into how many runs of experts every rank cuts its part of a stack. 0 leaves it whole."""
+    most = DEVICE_BYTES // 3
+    if state_bytes <= most or info.is_flat or not (isinstance(rule, MatrixRule) and view.stacked):
+        return 0
+    held = info.layout.regions if info.layout else [info.region]
+    experts = max(regions.extents(region)[0] for region in held)
+    return math.ceil(experts / max(1, experts * most // state_bytes))
 
 
 def in_pieces(table: ParamTable, state_bytes: Sequence[int]) -> Iterator[Sequence[int]]:
@@ -132,16 +167,35 @@ def _nbytes(piece: Piece) -> int:
 
 
 def _chunks(piece: Piece) -> Iterator[Piece]:
-    """Cuts up a large parameter whose elements are updated independently of one another."""
+    """Cuts up a parameter with too much state for one piece, as far as its rule allows."""
     step, nbytes, most = piece.steps[0], _nbytes(piece), DEVICE_BYTES // 3
-    is_elementwise = isinstance(step.update.fused, Adam | Lion | Sgd | Adagrad)
-    if not (nbytes > most and is_elementwise and len(piece.table.params) == 1):
+    info, *others = piece.table.params
+    if piece.stack_plans:
+        yield from _runs_of_experts(piece)
+    elif others or nbytes <= most or not _is_elementwise(step.rule, info.shape):
         yield piece
-        return
-    (shard,) = step.shards
-    if not shard.scales and all(map(Tensor.is_contiguous, (shard.grad, *shard.outputs))):
-        shard = shard.view(Tensor.flatten)
-    shape, start = shard.weight.shape, shard.row_start
-    limit = shape.numel() * most // nbytes // _ALIGNMENT * _ALIGNMENT
-    for index in cut(shape, limit, len(shape) - 1 if start is None else start):
-        yield piece._replace(steps=[replace(step, shards=Shards.of([shard.take(index)]))])
+    else:
+        (shard,) = step.shards
+        is_contiguous = all(map(Tensor.is_contiguous, (shard.grad, *shard.outputs)))
+        if step.update.fused and is_contiguous and not shard.scales:
+            shard = shard.view(Tensor.flatten)
+        shape, start = shard.weight.shape, shard.row_start
+        limit = shape.numel() * most // nbytes // _ALIGNMENT * _ALIGNMENT
+        for index in cut(shape, limit, len(shape) - 1 if start is None else start):
+            yield piece._replace(steps=[replace(step, shards=Shards.of([shard.take(index)]))])
+
+
+def _runs_of_experts(piece: Piece) -> Iterator[Piece]:
+    """A rank takes part in every run, even one of which it holds no expert or no gradient."""
+    (step,), (info,), count = piece.steps, piece.table.params, len(piece.stack_plans)
+    state, reduced = piece.state[info.param], step.state_names(info.shape).reduced
+    for index, plans in enumerate(piece.stack_plans):
+        (span,) = regions.chunk(((0, len(local(info.param))),), count, index)
+        experts = (slice(*span),)
+        shards = [
+            shard.take(experts)._replace(reduced=tuple(each[experts] for each in shard.reduced))
+            for shard in step.shards
+        ]
+        own = {name: local(state[name])[experts] for name in reduced if name in state}
+        steps = [replace(step, shards=Shards.of(shards))] if shards else [step]
+        yield piece._replace(state={info.param: own}, steps=steps, plans=plans)

@@ -20,8 +20,8 @@ from optim_factory.optimizer.step import compiled, elementwise, matrix, two_pass
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep, group_steps
 from optim_factory.optimizer.step.matrix_auto import agree_on_hardware, newton_schulz_of
-from optim_factory.optimizer.step.matrix_plan import MatrixPlanner
-from optim_factory.optimizer.step.offload import Piece, StateStreamer, in_pieces
+from optim_factory.optimizer.step.matrix_plan import MatrixPlan, MatrixPlanner
+from optim_factory.optimizer.step.offload import Piece, StateStreamer, count_runs, in_pieces
 from optim_factory.optimizer.step.stats import NormMeter, Stats
 from optim_factory.rules.base import MatrixRule, Rule
 from optim_kernels.backends.portable.backend import Backend
@@ -137,21 +137,29 @@ class Updater:
             steps = group_steps(table, groups, rules, grads, self._state, self._run)
         if self._run.options.compile:
             compiled.check(steps)
-        plans = {
-            device: self._planner(table, rules, device).plan(own)
-            for device in table.devices
-            if (own := _matrix_steps(steps, device))
-        }
-        return Piece(table, aliased, steps, plans)
+        piece = Piece(table, self._state.held, aliased, steps, self._plans(table, rules, steps))
+        if not table.has_offloaded:
+            return piece
+        info, nbytes = table.params[0], self._state.offloaded_bytes[table.positions[0]]
+        count = count_runs(info, rules[info.group], self._run.view(info.name), nbytes)
+        runs = [self._plans(table, rules, steps, (count, index)) for index in range(count)]
+        return piece._replace(stack_plans=runs)
 
-    def _planner(
-        self, table: ParamTable, rules: Sequence[Rule], device: torch.device
-    ) -> MatrixPlanner:
+    def _plans(
+        self,
+        table: ParamTable,
+        rules: Sequence[Rule],
+        steps: Sequence[GroupStep],
+        experts: tuple[int, int] | None = None,
+    ) -> dict[torch.device, MatrixPlan]:
         """Matrices get new owners only when the parameters or the groups' algorithms change."""
-        known = self._planners.setdefault(table, {})
-        if (key := (device, *map(type, rules))) not in known:
-            known[key] = MatrixPlanner(self._run, table, rules, device)
-        return known[key]
+        known, plans = self._planners.setdefault(table, {}), {}
+        for device in table.devices:
+            if own := _matrix_steps(steps, device):
+                if (key := (device, experts, *map(type, rules))) not in known:
+                    known[key] = MatrixPlanner(self._run, table, rules, device, experts)
+                plans[device] = known[key].plan(own)
+        return plans
 
     def _decided(
         self, indices: Sequence[int], piece: Piece, decisions: list[StepDecision]
@@ -165,8 +173,8 @@ class Updater:
 
     def _run_pieces(self, pieces: Sequence[Piece], meter: NormMeter | None) -> None:
         def run(piece: Piece) -> None:
-            state, compiles = self._state.held, self._run.options.compile
-            _run_paths(piece, StepContext(piece.table, state, piece.aliased, meter, compiles))
+            compiles = self._run.options.compile
+            _run_paths(piece, StepContext(piece.table, piece.state, piece.aliased, meter, compiles))
 
         for (device, is_offloaded), own in groupby(pieces, _place):
             if not is_offloaded:
