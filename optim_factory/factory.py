@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from optim_factory import plan as planning
 from optim_factory._compat import device_types, local
+from optim_factory.checkpoint.average import let_wrappers_load_average
 from optim_factory.config import MatrixKeys, OptimizerConfig, TrainHyperParams, blame
 from optim_factory.config.normalize import normalize
 from optim_factory.config.provenance import stated_keys
@@ -100,6 +101,7 @@ def build_optimizer(
             check_built(optimizer, config, run.options)
             extend(optimizer, run)
     planning.freeze(plan, model)
+    let_wrappers_load_average(model, run)
     return optimizer
 
 

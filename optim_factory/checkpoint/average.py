@@ -10,14 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from optim_factory._compat import fsdp2_modules, is_fsdp1_parameter
+from optim_factory._compat import fsdp2_modules, is_fsdp1_parameter, own_modules
 from optim_factory.distributed.layouts import is_dtensor
 from optim_factory.errors import listed
 from optim_factory.optimizer.params.groups import allows_average
-from optim_factory.optimizer.run import run_of
+from optim_factory.optimizer.run import AnyRun, run_of
 from optim_factory.optimizer.state.average import begun
 from optim_factory.optimizer.state.specs import AVERAGE, average_decay
 from optim_factory.optimizer.torch_schedulers import innermost
+from optim_factory.plan.structure.tree import named_parameters, wrapped_key
 
 _NO_AVERAGE = "keeps no average of the weights. Set `optimizer.weight_average` in the config."
 _GUARDED = weakref.WeakSet[nn.Module]()
@@ -28,8 +29,10 @@ def averaged_weights(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, Tens
 
     It suits `model.load_state_dict(..., strict=False)` and `torch.func.functional_call`, also
     between a forward and a backward pass. The names are those of the model without its wrappers.
-    The tensors are the optimizer's own, in float32 at least and sharded like the parameters: do not
-    write to them. A load replaces them, so call this function wherever you need them.
+    `load_state_dict` also takes them on the DDP or `torch.compile` wrappers that the optimizer was
+    built from. The tensors are the optimizer's own, in float32 at least and sharded like the
+    parameters: do not write to them. A load replaces them, so call this function wherever you need
+    them.
 
     It leaves out buffers, frozen parameters, the groups with `weight_average: false` and, of a
     checkpoint, the parameters that had not been updated yet.
@@ -51,6 +54,25 @@ def averaged_weights(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, Tens
     return found
 
 
+def let_wrappers_load_average(model: nn.Module, run: AnyRun) -> None:
+    """Without this, loading the average into a wrapper would match no name, and say nothing."""
+    for wrapper in filter(wrapped_key, model.modules()) if _keeps_average(run) else ():
+        wrapper.register_load_state_dict_pre_hook(_add_wrapped_key)  # type: ignore[no-untyped-call]
+
+
+def _add_wrapped_key(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Renames `weight` to `module.weight`, as torch's own checkpointing wrapper does for itself."""
+    key, unwrapped = wrapped_key(wrapper), named_parameters(wrapper)
+    for name in [each.removeprefix(prefix) for each in state if each.startswith(prefix)]:
+        if name in unwrapped or name.partition(".")[0] not in own_modules(wrapper):
+            state[f"{prefix}{key}.{name}"] = state.pop(prefix + name)
+
+
+def _keeps_average(run: AnyRun) -> bool:
+    own_decay = average_decay(run.rules.main, run.options) if run.rules else None
+    return bool(run.options.weight_average) or own_decay is not None
+
+
 def _of(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
     if not isinstance(inner := innermost(optimizer), Optimizer):
         raise TypeError(f"Expected an optimizer or its state_dict, not {type(optimizer).__name__}.")
@@ -63,8 +85,7 @@ def _of(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
             "DeepSpeed keeps the optimizer's state in its own partitions, which have no average "
             "by parameter name. Use DDP or FSDP2."
         )
-    own_decay = average_decay(run.rules.main, run.options) if run.rules else None
-    if not run.options.weight_average and own_decay is None:
+    if not _keeps_average(run):
         raise ValueError(f"The optimizer {_NO_AVERAGE}")
     averages = average.by_param(inner)
     if any(map(is_fsdp1_parameter, averages)):

@@ -92,6 +92,8 @@ def test_a_parameter_that_is_given_twice_names_both_places():
         ([{"params": Tiny().parameters(), "lr": 1}], TypeError, r"at 0\.params.*lr_groups"),
         ({"a": nn.Parameter(torch.ones(1)).double()}, TypeError, "part a was computed"),
         ({1: Tiny(), "1": Tiny()}, ValueError, "one name"),
+        ({"a": nn.Linear(2, 2), "a.bias": nn.Parameter(torch.ones(1))}, ValueError, "one name"),
+        ({"a": Tiny(), "log_alpha": torch.zeros(())}, TypeError, "log_alpha .* never train"),
         ({}, ConfigError, "no parameters"),
         (list(Tiny().parameters()), ConfigError, "Pass the modules"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -30,12 +31,12 @@ def as_module(model: Model) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     parts = list(_parts([model] if isinstance(model, Tensor) else model, ()))
-    if len(dict(parts)) < len(parts):
-        raise ValueError(f"Two parts of the model have one name: {[name for name, _ in parts]}.")
     places: dict[int, str] = {}
+    names = Counter(name for name, part in parts if isinstance(part, nn.Module))
     for name, part in parts:
         named = [(name, part)] if isinstance(part, Tensor) else part.named_parameters(name)
         for place, param in named:
+            names[place] += 1
             if param.requires_grad and places.setdefault(id(param), place) != place:
                 raise ConfigError(
                     f"one parameter is given twice, as {places[id(param)]} and as {place}",
@@ -43,6 +44,8 @@ def as_module(model: Model) -> nn.Module:
                     "nn.ModuleDict, which makes it a tied weight.",
                     source="model",
                 )
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"Two parts of the model have one name, {repeated[0]}. Rename one.")
     return Networks(dict(parts))
 
 
@@ -57,6 +60,11 @@ def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, nn.Modul
         raise TypeError(
             f"The model's part {name} was computed from other tensors, so it gets no gradient of "
             "its own. Make it an nn.Parameter on its device, and do not move or cast it afterwards."
+        )
+    if isinstance(value, Tensor) and not (value.requires_grad or isinstance(value, nn.Parameter)):
+        raise TypeError(
+            f"The model's part {name} is a tensor that needs no gradient, so it would never train. "
+            "Make it an nn.Parameter."
         )
     if isinstance(value, nn.Module | Tensor):
         yield name, value

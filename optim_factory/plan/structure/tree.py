@@ -158,12 +158,16 @@ def _wraps(module: nn.Module, key: str) -> bool:
     return key in WRAPPED_MODULE_KEYS
 
 
+def wrapped_key(module: nn.Module) -> str | None:
+    """The name under which a wrapper holds its module. None for any other module."""
+    children = own_modules(module).items()
+    return next((key for key, child in children if child is not None and _wraps(module, key)), None)
+
+
 def _unwrap(module: nn.Module) -> tuple[nn.Module, ...]:
     """The wrappers from the outside in, then the module inside them."""
-    for key, child in own_modules(module).items():
-        if child is not None and _wraps(module, key):
-            return (module, *_unwrap(child))
-    return (module,)
+    key = wrapped_key(module)
+    return (module, *_unwrap(module.get_submodule(key))) if key else (module,)
 
 
 def _shape(tensor: nn.Parameter) -> tuple[int, ...]:
