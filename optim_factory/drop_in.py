@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from optim_factory.call_stack import calling_zero
+from optim_factory.checkpoint.average import let_wrappers_load_average
 from optim_factory.config import OptimizerConfig
+from optim_factory.config.ignoring import refuse
+from optim_factory.config.provenance import stated_keys
+from optim_factory.config.selecting import CLASS_TARGETS
+from optim_factory.config.sources import plain
+from optim_factory.config.values import unknown_key
 from optim_factory.distributed.wrapping import Wrapping, check_group, reshard
+from optim_factory.errors import ConfigError
 from optim_factory.optimizer.classes import serves_its_rule
 from optim_factory.optimizer.optimizer import RuleOptimizer
 from optim_factory.optimizer.options import OptionKeys, Options
@@ -141,7 +152,7 @@ class Muon(RuleOptimizer):
         **options: Unpack[OptionKeys],
     ) -> None:
         keys: Group = {"update_scale": update_scale, "matched_adamw_rms": matched_adamw_rms}
-        keys["ns_coefficients"] = ns_coefficients
+        keys["ns_coefficients"] = plain(ns_coefficients)  # Hydra passes a ListConfig.
         if adjust_lr_fn != "update_scale":
             keys["adjust_lr_fn"] = adjust_lr_fn
         config = muon.MuonConfig(
@@ -159,6 +170,8 @@ class Muon(RuleOptimizer):
         )
         run = _run(self.rule_class, config, options, norm_group)
         super().__init__(_routed(params, config), run, lr)
+        if isinstance(params, nn.Module):
+            let_wrappers_load_average(params, run)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters. Those of the model are planned like the rest.
@@ -171,6 +184,33 @@ class Muon(RuleOptimizer):
         if not is_planned and not group.keys() & {"algorithm", "matrices"}:
             (group,) = with_views([group], beside=self.param_groups)
         super().add_param_group(group)
+
+
+def _as_config(cls: type[AdamW | Muon], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The config's keys for the same optimizer. The constructor itself checks the arguments."""
+    named = inspect.signature(cls).parameters.keys() - {"options"}
+    if unknown := sorted(arguments.keys() - named - OptionKeys.__optional_keys__):
+        known = sorted(named | OptionKeys.__optional_keys__)
+        raise unknown_key(unknown[0], arguments[unknown[0]], known)
+    try:
+        run = cls([nn.Parameter(torch.zeros(2, 2, device="cpu"))], **arguments).optim_factory_run
+    except ConfigError as error:
+        error.key = "lr" if error.key == "learning_rate" else error.key
+        raise
+    except (TypeError, ValueError) as error:
+        problem = f"{cls.__name__} refuses these arguments: {str(error).rstrip('.')}"
+        raise ConfigError(problem) from None
+    for key in filter(arguments.get, ("amsgrad", "maximize", "seed")):
+        problem = f"is a valid argument of {cls.__name__}, but a config has no such optimizer key"
+        refuse(key, ConfigError(problem, key=key, value=arguments[key]))
+    config, options = run.rules.main.config, vars(run.options).keys() - {"seed"}
+    keys = {key: value for key, value in vars(config).items() if key in stated_keys(config)}
+    keys |= {"max_grad_norm": Options.max_grad_norm, "resume_settings": Options.resume_settings}
+    keys |= {key: value for key, value in arguments.items() if key in options}
+    return {"optimizer_type": config.optimizer_type, **keys}
+
+
+CLASS_TARGETS.update({cls.__name__: functools.partial(_as_config, cls) for cls in (AdamW, Muon)})
 
 
 def _routed(params: nn.Module | ParamsT, config: muon.MuonConfig) -> ParamsT:
@@ -209,6 +249,8 @@ def _rate(lr: float | Tensor) -> float:
 
 
 def _floats(betas: Any) -> Any:
+    if not isinstance(betas, Iterable):
+        return betas  # The config refuses it by name.
     return tuple(beta.item() if isinstance(beta, Tensor) else beta for beta in betas)
 
 

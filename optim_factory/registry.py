@@ -81,7 +81,7 @@ class Registry:
             self._load_plugins()
         if name in self.classes:
             return self.classes[name]
-        if self.class_of_dotted_names and "." in name:
+        if self.class_of_dotted_names and "." in name.strip("."):
             return self.class_of_dotted_names
         names = self.names()
         fix = (

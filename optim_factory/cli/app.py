@@ -19,7 +19,7 @@ from optim_factory import factory
 from optim_factory.cli import fitting, launching, listing, memory, plotting
 from optim_factory.cli.bench import BenchSettings, load_settings, measure, step_case
 from optim_factory.cli.checking import account_of, rehearse
-from optim_factory.cli.models import import_module, load_model
+from optim_factory.cli.models import ImportsFirst, import_module, load_model
 from optim_factory.cli.reporting import CommandError, reported
 from optim_factory.cli.schema import json_schema
 from optim_factory.config import TrainHyperParams, to_yaml
@@ -31,6 +31,7 @@ from optim_factory.loading import load_config, sections_in
 
 app = typer.Typer(
     name="optim-factory",
+    cls=ImportsFirst,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -201,7 +202,8 @@ def explain(
         module = load_model(model, meta=meta, dtype=dtype)  # First: its file may register types.
         cfg = _Sources.of(sources, dialect, ignore).load(section)
         plan = factory.explain(module, cfg)
-        budget = fitting.Budget(module, plan, cfg.optimizer, ranks)
+        accumulates = cfg.gradient_accumulation_steps > 1
+        budget = fitting.Budget(module, plan, cfg.optimizer, ranks, accumulates)
         sizes, savings = budget.memory(), budget.savings()
         found = None if limit is None else budget.fit(limit)
         if as_json:

@@ -111,6 +111,8 @@ class Budget:
     plan: Plan
     config: OptimizerConfig
     ranks: int
+    accumulates: bool
+    """Whether gradients add up over several backward passes."""
 
     def memory(self, changes: Sequence[Change] = (), ranks: int | None = None) -> Memory:
         keys: dict[str, Any] = {change.key: change.value for change in changes}
@@ -161,14 +163,18 @@ class Budget:
                 dataclasses.replace(self.config, **{change.key: change.value})  # type: ignore[arg-type]
             except ConfigError:
                 continue
-            yield change
+            if not (change is _IN_BACKWARD and self.accumulates):
+                yield change
 
     def _alternatives(self, limit: int, chosen: Sequence[Change], memory: Memory) -> Iterator[str]:
         changes = list(self._changes())
         if not changes:
             yield "The keys that save memory need a built-in optimizer type, such as adamw."
         elif _IN_BACKWARD not in changes:
-            yield "This config's clip_scope or skip_spikes rules out step_in_backward."
+            keys = (
+                "gradient_accumulation_steps" if self.accumulates else "clip_scope or skip_spikes"
+            )
+            yield f"This config's {keys} rules out step_in_backward."
         can_offload = _OFFLOAD in changes and _OFFLOAD not in chosen
         if can_offload and self.memory([_OFFLOAD]).total <= limit:
             yield f"{_OFFLOAD} alone fits too. It leaves the result unchanged, but is slower."
@@ -192,7 +198,7 @@ class Budget:
         for name, param in self.plan.params.items():
             settings = tuple(item for item in param.settings if item[0] in kept)
             params[name] = dataclasses.replace(param, matrix=None, settings=settings)
-        return Budget(self.model, Plan(params), config, self.ranks)
+        return dataclasses.replace(self, plan=Plan(params), config=config)
 
 
 def describe_savings(freed: dict[str, int]) -> list[str]:

@@ -18,8 +18,9 @@ from optim_factory.cli import catalog
 from optim_factory.cli.catalog import Entry, Key
 from optim_factory.cli.reporting import CommandError
 from optim_factory.config import TrainHyperParams
+from optim_factory.config.classes import MODULES, ClassConfig
 from optim_factory.config.hyperparams import SECTIONS
-from optim_factory.errors import did_you_mean
+from optim_factory.errors import did_you_mean, folded
 
 _HEADER = ("Key", "Default", "Takes", "Meaning")
 _BOUNDS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
@@ -44,11 +45,16 @@ def select(names: Sequence[str]) -> list[Entry]:
     """The named types, or all of them."""
     entries = [entry for kind in SECTIONS for entry in catalog.entries(kind)]
     known = [name for entry in entries for name in entry.names]
+    wanted = set(map(folded, names))
     for name in names:
-        if name not in known:
-            hint = did_you_mean(name.lower(), known) or f"Use one of {', '.join(known)}."
+        if folded(name) in map(folded, known):
+            continue
+        if "." not in name:
+            hint = did_you_mean(folded(name), known) or f"Use one of {', '.join(known)}."
             raise CommandError(f"No optimizer or schedule is called {name!r}. {hint}")
-    return [entry for entry in entries if not names or set(names) & set(entry.names)]
+        ClassConfig(optimizer_type=name)  # Raises if there is no such class.
+        entries.append(Entry("optimizer", [name], ClassConfig))
+    return [entry for entry in entries if not names or wanted & set(map(folded, entry.names))]
 
 
 def as_data(entries: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -85,6 +91,9 @@ def as_overview(entries: Sequence[Entry]) -> Group:
             for entry in entries
             if entry.kind == kind
         ]
+        if kind == "optimizer":
+            classes = f"A class of {', '.join(MODULES)}, such as torch.optim.RMSprop."
+            rows.append((Text("MODULE.CLASS", "cyan"), Text(classes)))
         parts += [Text(f"{kind}_type", "bold"), _grid(rows)]
     hint = "`list NAME` shows a type's own keys, and `list --shared` the keys that all types take."
     return Group(*parts, Text(hint))

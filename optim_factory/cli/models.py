@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typer.core import TyperGroup
 
 from optim_factory._compat import model_from_config
 from optim_factory.cli.reporting import CommandError, require
@@ -48,6 +49,21 @@ def _build(spec: str, meta: bool) -> nn.Module:
         ) from None
 
 
+class ImportsFirst(TyperGroup):
+    """Takes the program's option `--import` after the command too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        imports, others, words = [], [], iter(args)
+        for word in words:
+            if word == "--import" and (module := next(words, None)):
+                imports += [word, module]
+            elif word.startswith("--import="):
+                imports.append(word)
+            else:  # What follows `--` belongs to a training script.
+                others += [word, *words] if word == "--" else [word]
+        return super().parse_args(ctx, [*imports, *others])
+
+
 def import_module(name: str) -> ModuleType:
     """Imports the user's module by its name, or by the path of its file."""
     file = Path(name).resolve() if name.endswith(".py") else None
@@ -70,7 +86,7 @@ def _imported(spec: str) -> Callable[[], Any]:
         found: Any = functools.reduce(getattr, attribute.split("."), import_module(name))
     except (AttributeError, CommandError) as error:
         raise CommandError(f"{str(error).rstrip('.')}. {_FORMS}") from None
-    if isinstance(found, nn.Module | dict | list):
+    if isinstance(found, nn.Module | torch.Tensor | dict | list | tuple):
         return lambda: found
     if not callable(found):
         raise CommandError(f"{spec} is neither callable nor a model. {_FORMS}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
 from rich.console import Console, ConsoleOptions, RenderResult
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from torch import nn
 
@@ -65,15 +65,21 @@ class Curves:
 
     @property
     def bands(self) -> dict[str, Band]:
-        """One for each group and algorithm, however many learning rates its layers have."""
+        """One for each group and algorithm, however many learning rates its layers have.
+
+        Algorithms whose bands would cover each other share one.
+        """
         peaks: dict[tuple[str, str], list[float]] = defaultdict(list)
         for group, algorithm, lr in self.lines.values():
             peaks[group, algorithm].append(lr)
+        alike: dict[tuple[str, tuple[float, ...], str | None], list[str]] = defaultdict(list)
+        for (group, algorithm), each in peaks.items():
+            alike[group, tuple(each), None if len(each) > 1 else algorithm].append(algorithm)
         bands = {}
-        for (group, algorithm), lrs in peaks.items():
+        for (group, lrs, _), algorithms in alike.items():
             count, curve = f", {len(lrs)} learning rates" * (len(lrs) > 1), self._multipliers(group)
             low, high = ([lr * factor for factor in curve] for lr in (min(lrs), max(lrs)))
-            bands[f"{group} ({algorithm}{count})"] = Band(group, low, high)
+            bands[f"{group} ({' and '.join(sorted(algorithms))}{count})"] = Band(group, low, high)
         return bands
 
     @property
@@ -116,10 +122,13 @@ class Curves:
         last = len(self.updates) - 1
         places = sorted({0, last // 2, last, *(c.index(max(c)) for c in curves.values())})
         headings = (f"{self.updates[i]:,}" for i in places)
-        table = Table("learning rate at update", *headings, box=box.SIMPLE_HEAD)
+        columns = (
+            Column(title, overflow="fold") for title in ("learning rate at update", *headings)
+        )
+        table = Table(*columns, box=box.SIMPLE_HEAD)
         for label, (_, low, high) in self.bands.items():
             ends = (dict.fromkeys([f"{low[i]:.3g}", f"{high[i]:.3g}"]) for i in places)
-            table.add_row(Text(label), *map("..".join, ends))
+            table.add_row(Text(label), *map(" to\n".join, ends))
         for label, values in self.ramps.items():
             table.add_row(Text(label), *(f"{values[i]:.3g}" for i in places))
         yield table
@@ -154,7 +163,7 @@ class Curves:
         for text, label in zip(legend.get_texts(), bands, strict=True):
             text.set(text=label, parse_math=False)
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
+        figure.savefig(path, bbox_inches="tight")  # Long names widen the image.
 
     def _multipliers(self, group: str) -> list[float]:
         return [self.recipe.multiplier(t, group) for t in self.updates]

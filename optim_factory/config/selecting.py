@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from optim_factory.config import merging
@@ -16,7 +16,8 @@ from optim_factory.config.hyperparams import SECTIONS, TrainHyperParams
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.interpolation import MAX_CHAIN, linked_path, referred_keys, resolve
 from optim_factory.config.merging import ROOT
-from optim_factory.config.provenance import Reading
+from optim_factory.config.provenance import Reading, blame
+from optim_factory.config.sources import read_object
 from optim_factory.config.tree import (
     Deferred,
     Document,
@@ -26,14 +27,21 @@ from optim_factory.config.tree import (
     lookup,
     split_key,
 )
-from optim_factory.config.values import field_types
+from optim_factory.config.values import field_types, under
 from optim_factory.errors import ConfigError, did_you_mean, listed
 
 _TOP_KEYS = field_types(TrainHyperParams).keys()
 _HYDRA_KEYS = frozenset({"_target_", "_partial_", "_recursive_", "_convert_"})
-_TORCH_STYLE = ("AdamW", "Muon")
 # Other programs' ways to name an optimizer or a scheduler.
 _FOREIGN_KEYS = frozenset({"_target_", "_component_", "class_path", "name", "params", "type"})
+# What shows that a section such as `critic_optimizer` is ours, where it names no type.
+_SURE_KEYS = {
+    "optimizer": {"learning_rate"},
+    "scheduler": {"num_warmup_steps", "num_training_steps"},
+}
+
+CLASS_TARGETS: dict[str | None, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""For each optimizer class with torch's arguments, what turns those into the config's keys."""
 
 
 def section_name(path: KeyPath) -> str:
@@ -73,14 +81,16 @@ def select(
             problem = f"has no section {section!r}, and stands between two sources that have one"
             raise ConfigError(problem, fix="Put it before or after them.", source=document.place)
     whole, rest = functools.reduce(Document.merged, documents[first:end]), []
+    referred = set(_referred(whole))  # An override may replace the only reference to a key.
     for override in overrides:
         key, text = merging.split_override(override)
-        own, place = _addressed(whole.data, split_key(key), path)
+        with blame(f"override {override!r:.100}"):
+            own, place = _addressed(whole.data, split_key(key), path)
         if place is None:
             rest.append(override if own == split_key(key) else f"{'.'.join(own)}={text}")
         else:
             whole = _overridden(whole, f"{'.'.join(place)}={text}")
-    return [*documents[:first], _Part(whole).cut(path), *documents[end:]], rest
+    return [*documents[:first], _Part(whole, referred).cut(path), *documents[end:]], rest
 
 
 def _sections(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
@@ -106,12 +116,15 @@ def _kind(data: dict[str, Any], path: KeyPath) -> str | None:
     for kind in SECTIONS:
         if _target(keys) == f"build_{kind}":
             return kind if _has(data, (*path, "cfg")) else None
-        if kind == "optimizer" and _target(keys) in _TORCH_STYLE:
+        if kind == "optimizer" and _target(keys) in CLASS_TARGETS:
             return kind
         if _type_of_class(kind, keys) or (f"{kind}_type" in keys and "_target_" not in keys):
             return kind
-    is_named = path and path[-1] in SECTIONS
-    return path[-1] if is_named and keys and _FOREIGN_KEYS.isdisjoint(keys) else None
+    name = path[-1] if path and keys and _FOREIGN_KEYS.isdisjoint(keys) else ""
+    kinds = (
+        kind for kind, sure in _SURE_KEYS.items() if kind in name and not sure.isdisjoint(keys)
+    )
+    return name if name in SECTIONS else next(kinds, None)
 
 
 def _target(keys: dict[str, Any]) -> str | None:
@@ -173,8 +186,9 @@ def _is_misspelt(keys: dict[str, Any], key: str, kind: str) -> bool:
 
 
 def _missing(documents: list[Document], path: KeyPath) -> ConfigError:
-    names = [section_name(found) for each in documents for found in _sections(each.data, ())]
-    names = names or [key for each in documents for key in each.data if _has(each.data, (key,))]
+    larger = [each for each in documents if not merging.is_plain(each)]
+    names = [section_name(found) for each in larger for found in _sections(each.data, ())]
+    names = names or [key for each in larger for key in each.data if _has(each.data, (key,))]
     there = f"The sections are {listed(map(repr, dict.fromkeys(names)), 20)}."
     return ConfigError(
         f"there is no section {section_name(path)!r}",
@@ -197,6 +211,9 @@ def _addressed(
     if section and inside and not (inside[0] in _keys(data, section) or _kind(data, section)):
         return inside, None  # In the file, a misspelt key would be passed over.
     if not own or own[0] not in _TOP_KEYS:
+        if key and key[0] not in data and _spelled_like(key[0], data):
+            fix = did_you_mean(key[0], data)
+            raise ConfigError("unknown key", fix=fix, key=key[0])
         return own, key if key and key[0] in data else None
     parent = lookup(data, section + own[:-1])
     is_builder = (_target(children(parent)) or "").startswith("build_")
@@ -210,11 +227,18 @@ def _overridden(whole: Document, override: str) -> Document:
     return Document(layer.data[ROOT], merging.own_origins(layer), classes)
 
 
+def _referred(whole: Document) -> Iterator[KeyPath]:
+    """The keys that a reference or a YAML alias names."""
+    for place, origin in whole.origins.items():
+        yield from (*referred_keys(lookup(whole.data, place), place), *origin.anchors)
+
+
 class _Part:
     """Copies a part of a file, with its origins. Its references stay bound to the whole file."""
 
-    def __init__(self, whole: Document) -> None:
+    def __init__(self, whole: Document, referred: set[KeyPath]) -> None:
         self._whole, self._data, self._part = whole, whole.data, Document()
+        self._referred = referred.union(_referred(whole))
 
     def cut(self, path: KeyPath) -> Document:
         inner = (*path, ROOT) if _has(self._data, (*path, ROOT)) else path
@@ -223,8 +247,8 @@ class _Part:
         if kind := _kind(self._data, inner):
             data = {kind: self._settings(inner, kind)}
         elif inner == path and any(_kind(self._data, (*path, kind)) for kind in SECTIONS):
-            read = {*_TOP_KEYS, *_HYDRA_KEYS, *self._referred(place)}
-            passed_over = [key for key in keys if key not in read]
+            others = (key for key in keys if key not in {*_TOP_KEYS, *_HYDRA_KEYS})
+            passed_over = [key for key in others if (*place, key) not in self._referred]
             self._refuse_slips(place, passed_over)
             own = (key for key in _TOP_KEYS if keys.get(key) is not None)
             data = {key: self._settings((*path, key), key) for key in own}
@@ -238,6 +262,8 @@ class _Part:
 
     def _settings(self, path: KeyPath, key: str) -> Any:
         """The value of the config's top-level `key`, which is written at `path`."""
+        if key == "optimizer" and _target(_keys(self._data, path)) in CLASS_TARGETS:
+            return self._of_class(_followed(self._data, path))
         if _target(_keys(self._data, path)) == f"build_{key}":
             path += ("cfg",)
             if not _keys(self._data, path).keys().isdisjoint(SECTIONS):  # It is a whole config.
@@ -247,6 +273,19 @@ class _Part:
             value.setdefault(f"{key}_type", name)
             self._part.origins.setdefault((key, f"{key}_type"), self._part.origins[key,])
         return value
+
+    def _of_class(self, path: KeyPath) -> dict[str, Any]:
+        """The optimizer's section for a `_target_` such as `optim_factory.AdamW`."""
+        keys, origins = lookup(self._data, path), self._whole.origins
+        names = (name for name in keys if name not in {*_HYDRA_KEYS, "params"})
+        with blame(origins):
+            arguments = {name: resolve(self._data, (*path, name)) for name in names}
+            with under(".".join(path)):
+                translated = CLASS_TARGETS[_target(keys)](arguments)
+        section = read_object(translated, origins.get(path, origins[()]).place)
+        for key, origin in section.origins.items():
+            self._part.origins[("optimizer", *key)] = origins.get((*path, *key), origin)
+        return section.data
 
     def _copy(self, path: KeyPath, to: KeyPath) -> Any:
         value, whole = lookup(self._data, path), self._whole
@@ -258,24 +297,9 @@ class _Part:
         if not isinstance(value, dict | list):
             return value
         keys = children(value)
-        if (name := _target(keys)) in _TORCH_STYLE:
-            raise ConfigError(
-                f"the class {name} takes torch's arguments, with torch's defaults, and no config",
-                fix=f"For a config, use the target optim_factory.{name}Config. Otherwise choose "
-                "another section.",
-                key=".".join((*path, "_target_")),
-                source=self._part.origins[to].place,
-            )
-        unread = _HYDRA_KEYS if name else ()
+        unread = _HYDRA_KEYS if _target(keys) else ()
         items = {key: self._copy((*path, key), (*to, key)) for key in keys if key not in unread}
         return items if isinstance(value, dict) else list(items.values())
-
-    def _referred(self, path: KeyPath) -> Iterator[str]:
-        """The keys under `path` that a reference or a YAML alias anywhere in the file names."""
-        for place, origin in self._whole.origins.items():
-            for target in (*referred_keys(lookup(self._data, place), place), *origin.anchors):
-                if target and target[:-1] == path:
-                    yield target[-1]
 
     def _refuse_slips(self, path: KeyPath, others: list[str]) -> None:
         """Refuses a key beside `optimizer` and `scheduler` that is surely meant for one of them."""

@@ -28,7 +28,12 @@ T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TYPE_KEYS = "optimizer_type", "scheduler_type"
-_SHORT_FOR = {"lr": ("learning_rate",), "type": _TYPE_KEYS, "name": _TYPE_KEYS}
+_SYNONYMS = {
+    "lr": ("learning_rate",),
+    "learning_rate": ("lr",),
+    "type": _TYPE_KEYS,
+    "name": _TYPE_KEYS,
+}
 _COMMA_NUMBER = re.compile(r"[-+]?\d[\d.]*,[\d,.]+([eE][-+]?\d+)?")
 
 
@@ -83,7 +88,7 @@ def build(cls: type[T], data: Mapping[Any, Any]) -> T:
 
 def unknown_key(key: str, value: object, known: Iterable[str]) -> ConfigError:
     names = list(known)
-    meant = [name for name in names if name in _SHORT_FOR.get(key, ())]
+    meant = [name for name in names if name in _SYNONYMS.get(key, ())]
     fix = did_you_mean(meant[0] if meant else key.lower(), names)
     fix = fix or f"The keys here are {', '.join(names)}."
     return ConfigError("unknown key", fix=fix, key=key, value=value)

@@ -131,3 +131,10 @@ def test_the_schema_refuses_what_the_loader_refuses(validator, optimizer):
 def test_list_prints_where_the_output_is_not_unicode():
     result = CliRunner(charset="ascii").invoke(app, ["list"], catch_exceptions=False)
     assert (result.exit_code, "inverse_sqrt" in result.stdout) == (0, True)
+
+
+def test_list_knows_another_packages_class(cli):
+    assert "prodigyopt" in cli.text("list")
+    assert "args: {}" in cli.text("list torch.optim.SGD")
+    assert "Did you mean 'SGD'" in cli.error("list torch.optim.SGE")
+    assert "no such optimizer" in cli.error("check optimizer.optimizer_type=adamw.")

@@ -79,6 +79,9 @@ def test_it_fails_where_nothing_fits_and_advises_nothing_that_the_config_rules_o
     assert (result.exit_code, "No settings fit" in result.stdout) == (1, True)
     assert "step_in_backward: true" not in result.stdout
     assert "rules out step_in_backward" in result.stdout
+    accumulating = cli.text("explain my_models:wide --fit 5GiB gradient_accumulation_steps=4")
+    assert "step_in_backward: true" not in accumulating
+    assert "gradient_accumulation_steps rules out step_in_backward" in accumulating
     theirs = cli("explain my_models:wide --fit 3GiB optimizer.optimizer_type=torch.optim.RMSprop")
     assert "need a built-in optimizer type" in theirs.stdout
     unknown = "explain my_models:wide --fit 3GiB optimizer.optimizer_type=torch.optim.SparseAdam"

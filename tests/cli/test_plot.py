@@ -1,3 +1,4 @@
+import io
 import re
 import runpy
 import sys
@@ -7,6 +8,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 from matplotlib.image import imread
+from rich.console import Console
 from torch import nn
 
 from optim_factory import build_optimizer, build_scheduler, load_config
@@ -109,6 +111,19 @@ def test_a_groups_layers_are_one_band_and_every_group_has_its_own_colour(tmp_pat
         curves.save(path := tmp_path / "lr.svg")
     assert labels <= {element.text for element in ElementTree.parse(path).iter()}
     assert len(set(re.findall(r"stroke: (#\w+); stroke-width: 1.5", path.read_text()))) == 15
+
+
+def test_equal_bands_are_drawn_once_and_no_name_or_number_is_cut_off(tmp_path):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
+    groups = [{"name": "long_" * 20, "match": r"5\.", "lr_scale": 0.5}]
+    optimizer = {"optimizer_type": "muon", "layer_decay": 0.9, "lr_groups": groups}
+    cfg = load_config({"optimizer": optimizer, "scheduler": {"num_warmup_steps": 10}})
+    curves = trace(cfg, model, 100)
+    assert "base (adamw and muon, 5 learning rates)" in curves.bands
+    Console(file=(text := io.StringIO()), width=60).print(curves)
+    assert "…" not in text.getvalue()
+    curves.save(path := tmp_path / "lr.png")
+    assert (imread(path)[:, [0, -1]] == 1).all()
 
 
 def test_errors_say_what_to_do(cli, monkeypatch):

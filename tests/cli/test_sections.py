@@ -7,9 +7,10 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from optim_factory import load_config
+from optim_factory import build_optimizer, load_config
 from optim_factory.registry import OPTIMIZERS
 from tests.config.helpers import isolate
+from tests.optimizer.support import assert_same_bits, net, train, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GAN, HYDRA = EXAMPLES / "gan.yaml", EXAMPLES / "trainers" / "conf" / "config.yaml"
@@ -45,6 +46,71 @@ def test_hydras_file_and_the_copy_that_a_run_keeps(cli):
     assert "base (muon)" in cli.text(f"plot {HYDRA} --steps 9")
 
 
+def test_an_override_may_replace_a_reference_and_a_misspelt_one_is_named(cli):
+    Path("a.yaml").write_text("lr: 0.1\nwidth: 4\noptimizer: {learning_rate: '${lr}'}")
+    assert (
+        cli.json("check a.yaml optimizer.learning_rate=2 --json")["optimizer"]["learning_rate"] == 2
+    )
+    assert "Did you mean 'generator'" in cli.error(f"check {GAN} genrator.optimizer.eps=1")
+
+
+def test_a_section_that_names_no_type_is_found_by_its_name_and_its_keys(cli):
+    Path("a.yaml").write_text(
+        "critic_optimizer: {learning_rate: 0.5}\nlr_scheduler: {num_warmup_steps: 3}\n"
+        "noise_scheduler: {num_train_timesteps: 9}\noptimizer_kwargs: {lr: 1}"
+    )
+    found = cli.json("check a.yaml --json")
+    assert list(found) == ["critic_optimizer", "lr_scheduler"]
+    assert found["critic_optimizer"]["optimizer"]["learning_rate"] == 0.5
+    assert found["lr_scheduler"]["scheduler"]["num_warmup_steps"] == 3
+    assert "'weight_decay'" in cli.error("check a.yaml critic_optimizer.weight_decy=0")
+    Path("b.yaml").write_text("optimizer: {eps: 1}")
+    assert "leave `section` out" in cli.error("check b.yaml --section critic")
+
+
+CLASS_TARGET = """
+lr: 0.01
+optimizer: {_target_: optim_factory.%s, _partial_: true, params: '???', lr: '${lr}', %s}
+scheduler: {_target_: optim_factory.build_scheduler, cfg: {min_lr: 0.001}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("AdamW", "betas: [0.8, 0.9]"),
+        ("AdamW", "max_grad_norm: 2, weight_average: {decay: 0.5}"),
+        ("Muon", "adjust_lr_fn: original, ns_coefficients: [3.4, -4.7, 2.0]"),
+    ],
+)
+def test_a_class_target_is_checked_as_the_config_that_trains_alike(cli, name, more):
+    instantiate = pytest.importorskip("hydra.utils").instantiate
+    Path("a.yaml").write_text(CLASS_TARGET % (name, more))
+    ours, theirs = net(), net()
+    built = build_optimizer(ours, cli.json("check --strict --json a.yaml"))
+    params = theirs if name == "Muon" else theirs.parameters()
+    made = instantiate(OmegaConf.load("a.yaml").optimizer, params=None)(params=params)
+    train(ours, built, range(3))
+    train(theirs, made, range(3))
+    assert_same_bits(weights(ours), weights(theirs))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("lr=-1", "a.yaml, line 3: optimizer.lr = -1.0: out of range"),
+        ("lr=1e-4", "min_lr = 0.001: is above the learning rate"),
+        ("optimizer.betas=0.9", "optimizer.betas = 0.9: expected a list"),
+        ("optimizer.learning_rate=1", "Did you mean 'lr'"),
+        ("optimizer.capturable=true", "cannot be capturable"),
+        ("optimizer.amsgrad=true", "--ignore amsgrad"),
+    ],
+)
+def test_a_class_targets_bad_argument_is_named(cli, override, message):
+    Path("a.yaml").write_text(CLASS_TARGET % ("AdamW", "eps: 1e-6"))
+    assert message in cli.error(f"check a.yaml {override}")
+
+
 def test_a_schedule_alone_is_not_held_against_the_default_optimizer(cli):
     ours = {"opt": {"optimizer_type": "sgd"}, "sched": {"scheduler_type": "linear", "min_lr": 0.01}}
     Path("a.yaml").write_text(yaml.safe_dump(ours))
@@ -61,6 +127,7 @@ def test_import_shows_the_command_a_users_own_rule(cli, monkeypatch, request, sp
     cfg = cli.json(f"--import {spec} check optimizer.optimizer_type=mine --json")
     assert cfg["optimizer"]["momentum"] == 0.9
     assert "sign of the momentum" in cli.text(f"--import {spec} list mine")
+    assert "sign of the momentum" in cli.text(f"list --import={spec} MINE --import {spec}")
 
 
 def test_a_bad_import_is_one_message(cli):

@@ -133,8 +133,6 @@ def test_hydras_targets(tmp_path):
     group_file = {"_target_": "optim_factory.MuonConfig", "momentum": 0.5}
     assert sections_in(group_file) == sections_in({"optimizer": group_file}) == ["."]
     assert load_config(group_file, section=".").optimizer == MuonConfig(momentum=0.5)
-    torch_style = {"optimizer": {"_target_": "optim_factory.AdamW", "lr": 1}}
-    assert "optim_factory.AdamWConfig" in refusal(torch_style, section=".").fix
 
 
 def test_a_section_may_be_a_config_object_a_list_item_or_another_frameworks():
