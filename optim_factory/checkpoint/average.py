@@ -57,7 +57,7 @@ def averaged_weights(optimizer: Optimizer | Mapping[str, Any]) -> dict[str, Tens
 def let_wrappers_load_average(model: nn.Module, run: AnyRun) -> None:
     """Without this, loading the average into a wrapper would match no name, and say nothing."""
     for wrapper in filter(wrapped_key, model.modules()) if _keeps_average(run) else ():
-        wrapper.register_load_state_dict_pre_hook(_add_wrapped_key)  # type: ignore[no-untyped-call]
+        wrapper.register_load_state_dict_pre_hook(_add_wrapped_key)
 
 
 def _add_wrapped_key(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
