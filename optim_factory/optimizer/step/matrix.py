@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, groupby
 
@@ -39,7 +40,8 @@ from optim_kernels.ops.shards import MatrixJobs, Shards
 
 def run(plan: MatrixPlan, steps: Sequence[GroupStep], context: StepContext) -> None:
     """`steps` are the matrix rule's groups on one device."""
-    with torch.autocast(steps[0].device.type, enabled=False):
+    kind = steps[0].device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
         _MatrixStep(plan, steps, context).run()
 
 
