@@ -180,7 +180,9 @@ def join_master(weight: Tensor, master: Tensor) -> Tensor:
     """The float32 weight. If `weight` was edited since the last step, it overrides `master`."""
     wide = weight.float()
     if weight.dtype == torch.float16:
-        return torch.where(master.half() == weight, master, wide)
+        # In a comparison of floats, Inductor would skip the rounding and so drop the master.
+        is_current = master.half().view(torch.int16) == weight.view(torch.int16)
+        return torch.where(is_current, master, wide)
     # A stale remainder moves a weight by under half a bfloat16 step, but would take 0 or inf
     # to NaN. Nothing that `split_master` writes does that.
     joined = (wide.view(torch.int32) + master).view(torch.float32)
