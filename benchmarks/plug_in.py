@@ -1,7 +1,7 @@
 """A plug-in rule, with and without `compile`, beside our AdamW and a plain foreach optimizer.
 
     python -m benchmarks.plug_in                        # three moments, on two sets of shapes
-    python -m benchmarks.plug_in --rule normalized --shapes lora --formats float32
+    python -m benchmarks.plug_in --rule normalized --shapes lora ragged --formats float32
 
 Every contender clips. Each figure is a time over AdamW's in the same format, as the median of turns
 taken in one run. In bfloat16 the plain foreach optimizer rounds every intermediate result to
@@ -72,7 +72,7 @@ def foreach_ademamix(config, step, params, grads, fast, slow, squares):
 
 
 class Normalized(Rule):
-    """The momentum over its norm. With a sum and little arithmetic, it is our hardest case."""
+    """The momentum over its norm. It has a sum, and little arithmetic."""
 
     def state(self, shape):
         return {"fast": StateSpec()}
@@ -94,7 +94,29 @@ def foreach_normalized(config, step, params, grads, fast):
     torch._foreach_add_(params, torch._foreach_div(fast, norms), alpha=-LEARNING_RATE)
 
 
-RULES = {"ademamix": (AdEMAMix, foreach_ademamix), "normalized": (Normalized, foreach_normalized)}
+class SoftSign(Rule):
+    """The tanh of the momentum. The interpreter lacks tanh, so torch runs or compiles this rule."""
+
+    def state(self, shape):
+        return {"fast": StateSpec()}
+
+    def direction(self, p):
+        return (p.state["fast"].lerp_(p.grad, 1 - self.config.betas[0]) * self.config.alpha).tanh_()
+
+
+def foreach_soft_sign(config, step, params, grads, fast):
+    torch._foreach_lerp_(fast, grads, 1 - config.betas[0])
+    signs = torch._foreach_mul(fast, config.alpha)
+    torch._foreach_tanh_(signs)
+    torch._foreach_add_(params, signs, alpha=-LEARNING_RATE)
+
+
+RULES = {
+    "ademamix": (AdEMAMix, foreach_ademamix),
+    "normalized": (Normalized, foreach_normalized),
+    "soft_sign": (SoftSign, foreach_soft_sign),
+}
+SHAPES = SETS | {"ragged": lambda: nn.ParameterList(torch.randn(n) for n in range(1, 1201))}
 
 
 class Foreach:
@@ -126,7 +148,7 @@ def register(name):
 
 def make_model(shapes, dtype):
     torch.manual_seed(0)
-    model = SETS[shapes]().to(dtype)
+    model = SHAPES[shapes]().to(dtype)
     for param in model.parameters():
         param.grad = 1e-2 * torch.randn_like(param)
     return model
@@ -156,7 +178,7 @@ def contenders(rule, shapes, dtype, state_dtype):
 def race(rule, optimizers, rounds):
     for optimizer in optimizers.values():
         optimizer.step()
-    assert list(optimizers["plug-in, compile: true"].kernels[rule]) == ["compiled"]
+    assert "portable" not in optimizers["plug-in, compile: true"].kernels[rule]
     steps = {name: optimizer.step for name, optimizer in optimizers.items()}
     for name, seconds, ratios in in_turns(steps, lambda f: timeit.timeit(f, number=2) / 2, rounds):
         spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
@@ -166,7 +188,7 @@ def race(rule, optimizers, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rule", choices=RULES, default="ademamix")
-    parser.add_argument("--shapes", nargs="+", choices=SETS, default=["two_blocks", "tiny"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["two_blocks", "tiny"])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

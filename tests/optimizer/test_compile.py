@@ -1,6 +1,7 @@
-"""`compile: true`, packs and sweeps, against the rule called directly on each parameter.
+"""`compile: true` and packs, against the rule called directly on each parameter.
 
 Most tests trace the kernels as a compilation would, and then run the traced graph without Inductor.
+The interpreter is switched off, as if each rule had an operator that it lacks.
 """
 
 import math
@@ -16,12 +17,13 @@ from torch import nn
 from benchmarks import plug_in
 from optim_factory import (
     MuonConfig,
+    ParamView,
     Rule,
     StateSpec,
     build_optimizer,
     build_scheduler,
 )
-from optim_factory.optimizer.step import compiled, formulas, group_work
+from optim_factory.optimizer.step import compiled, formulas, group_work, packs
 from optim_factory.optimizer.step.group_step import GroupStep
 from optim_factory.registry import OPTIMIZERS
 from optim_factory.rules.adafactor import Adafactor, AdafactorConfig
@@ -80,6 +82,7 @@ def _isolated(monkeypatch):
     isolate(monkeypatch, OPTIMIZERS)
     monkeypatch.setattr(compiled, "_programs", defaultdict(dict))
     monkeypatch.setattr(group_work, "_CACHED", 33_000)
+    monkeypatch.setattr(packs, "translate", lambda *_: None)
     compiled._report_once.cache_clear()
 
 
@@ -145,7 +148,7 @@ CASES += [("sums", "float32"), ("sums", "stochastic"), ("sums", "int8")]
 
 
 @pytest.mark.parametrize(("rule", "form"), [*CASES, ("axes", "float32"), ("axes", "stochastic")])
-def test_packs_and_sweeps_give_the_bits_of_the_direct_call(rule, form, backend):
+def test_packs_give_the_bits_of_the_direct_call(rule, form, backend):
     register(*RULES[rule])
     dtype, keys = FORMATS[form]
     actual, kernels = trained(dtype, **keys)
@@ -159,17 +162,22 @@ def test_every_instruction_set_converts_alike(kernel):
         assert_same_bits(trained(dtype, **keys)[0], directly(dtype, **keys))
 
 
-def test_the_rule_runs_once_for_any_number_of_small_tensors(backend):
-    calls = []
+def counted_calls(monkeypatch):
+    """The step count at each call of a rule. A rule that counts by itself is not recorded."""
+    calls, build_view = [], ParamView.__init__
 
-    class Counted(plug_in.AdEMAMix):
-        def direction(self, p):
-            calls.append(p.step)
-            return super().direction(p)
+    def counting(p, *arguments):
+        build_view(p, *arguments)
+        calls.append(p.step)
 
-    register(Counted, plug_in.AdEMAMixConfig)
-    model, optimizer = build(shapes=[(size,) for size in range(1, 400)])
-    calls.clear()
+    monkeypatch.setattr(ParamView, "__init__", counting)
+    return calls
+
+
+def test_the_rule_runs_once_for_any_number_of_small_tensors(backend, monkeypatch):
+    register(*RULES["three moments"])
+    model, optimizer = build(shapes=[(n,) for n in range(1, 400)])
+    calls = counted_calls(monkeypatch)
     train(model, optimizer, range(2))
     assert calls == [1, 2]
 
@@ -201,6 +209,18 @@ def test_inductors_kernels_agree_with_the_direct_call(backend):
     assert_agree_to_rounding(actual, directly(dtype, shapes, **keys))
     assert list(kernels) == ["compiled"]
     assert torch._inductor.config.get_config_copy() == before
+
+
+def test_inductors_kernels_keep_the_master_of_a_float16_weight(monkeypatch):
+    """Each update is too small to change the float16 weight by itself."""
+    monkeypatch.setenv("OPTIM_KERNEL", "portable")
+    register(rule_of(lambda p: torch.ones_like(p.grad)), weight_decay=0.0)
+    keys = {"shapes": [(64, 64)], "learning_rate": 1e-5, "weight_decay": 0.0, "compile": True}
+    model, optimizer = build(torch.float16, **keys)
+    expected = model[0].detach().float() - 5e-5
+    train(model, optimizer, range(5))
+    torch.testing.assert_close(optimizer.state[model[0]]["master"], expected, rtol=0, atol=2e-6)
+    assert list(optimizer.kernels["own"]) == ["compiled"]
 
 
 @pytest.mark.parametrize(("rule", "count"), [("three moments", 1), ("python", 2), ("sums", 4)])
@@ -297,10 +317,11 @@ WITH_A_SUM = {"passes": lambda _: [lambda p: p.add_up("total", p.grad.abs())]}
         (rule_of(caught), "`numel`"),
         (rule_of(lambda p: p.grad / max(float(p.sums["total"]), 1), **WITH_A_SUM), "`float`"),
         (rule_of(lambda p: p.grad if p.sums["total"] > 1 else -p.grad, **WITH_A_SUM), "`bool`"),
+        (rule_of(lambda p: 99 * (p.weight - p.weight.bfloat16().float())), "16 bits"),
         (rule_of(on_a_constant, **WITH_A_SUM), "`add`"),
     ],
 )
-def test_what_cannot_be_recorded_runs_as_before_and_is_named_once(rule, reason, graphs, caplog):
+def test_what_cannot_be_compiled_runs_as_before_and_is_named_once(rule, reason, graphs, caplog):
     register(rule, weight_decay=0.0)
     actual, kernels = trained(compile=True)
     assert_same_bits(actual, directly())
@@ -374,6 +395,7 @@ def traced_steps(rule, layout):
     model = zoo.zoo().bfloat16()
     model = zoo.LAYOUTS[layout](model) if layout else model
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packs, "translate", lambda *_: None)
         patch.setattr(compiled, "_require_compiler", lambda device: None)
         patch.setattr("torch._inductor.compile", lambda graph, *_: graph)
         optimizer = build_optimizer(

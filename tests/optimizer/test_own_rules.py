@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import random
 import runpy
 from pathlib import Path
@@ -110,7 +111,8 @@ def assert_halving_runs(device):
     optimizer.step()
     del OPTIMIZERS.classes["own"], OPTIMIZERS._builders["own"]
     assert_same_bits(model.up.weight.detach().cpu(), net().up.weight.detach() / 2)
-    assert optimizer.kernels["own"] == {"portable": 7}
+    is_native = device == "cpu" and os.environ.get("OPTIM_KERNEL") != "portable"
+    assert optimizer.kernels["own"] == {"interpreted" if is_native else "portable": 7}
 
 
 def test_a_subclass_of_a_fused_rule_runs_its_own_formula(kernel):

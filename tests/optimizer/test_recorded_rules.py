@@ -1,16 +1,23 @@
 """Rules that a recording would get wrong. Each parameter must move as it does when it is alone."""
 
+import collections
 import functools
+import itertools
+import math
 import random
+import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from optim_factory import Rule, StateSpec
+from optim_factory.optimizer.step.formulas import Recorder
 from optim_factory.registry import OPTIMIZERS
 from tests.config.helpers import isolate
+from tests.optimizer.test_compile import counted_calls
 from tests.optimizer.test_own_rules import own, register
 
 
@@ -61,6 +68,7 @@ RULES = {
     "a sum as a fill value": rule_of(lambda p, m, total: torch.full_like(m, total)),
     "TorchScript in place": rule_of(lambda p, m, total: scripted(accumulate)(m, p.grad)),
     "TorchScript on a sum": rule_of(lambda p, m, total: p.grad / scripted(root)(total)),
+    "a sum that scales bfloat16": rule_of(lambda p, m, total: p.grad.bfloat16() * total),
     "float64 state": rule_of(
         lambda p, m, total: m.lerp_(p.grad / p.state["r"].add_(total).to(m.dtype), 0.5),
         r=StateSpec((), torch.float64),
@@ -69,14 +77,147 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_a_parameter_moves_as_it_does_alone(name):
+def test_a_parameter_moves_as_it_does_alone(name, monkeypatch):
     register(RULES[name])
-    assert torch.equal(stepped(GRADS), torch.cat([stepped([grad]) for grad in GRADS]))
+    actual = stepped(GRADS)
+    assert torch.equal(actual, torch.cat([stepped([grad]) for grad in GRADS]))
+    monkeypatch.setattr(Recorder, "formulas", lambda *_: ValueError())
+    torch.testing.assert_close(actual, stepped(GRADS))
 
 
-def test_each_parameter_gets_its_own_number_from_pythons_generator():
-    register(rule_of(lambda p, m, total: p.grad * random.random()))
-    assert len(stepped(torch.ones(4, 1), steps=1).unique()) == 4
+COUNT = 0
+
+
+def from_a_global():
+    global COUNT
+    COUNT += 1
+    return COUNT
+
+
+def from_a_closure():
+    count = 0
+
+    def draw():
+        nonlocal count
+        count += 1
+        return count
+
+    return draw
+
+
+def from_an_import():
+    from numpy import random
+
+    return random.rand()
+
+
+class Counter:
+    count = 0
+
+    def __call__(self):
+        type(self).count += 1
+        return self.count
+
+
+def increased(counts):
+    counts[0] += 1
+    return int(counts[0])
+
+
+def with_setattr(box):
+    setattr(box, "count", box.count + 1)  # noqa: B010
+    return box.count
+
+
+def sources():
+    """Functions with a side effect. Each call of this starts them all anew."""
+    global COUNT
+    COUNT = Counter.count = 0
+    random.seed(0)
+    np.random.seed(0)
+    generator, coin, history = np.random.default_rng(0), random.Random(0), []
+    counter, stream = itertools.count(), (n for n in range(99))
+    queue, box = collections.deque(range(99)), types.SimpleNamespace(count=0)
+    return {
+        "random": lambda: random.random(),
+        "a coin": lambda: coin.random() < 0.7,
+        "numpy.random": lambda: np.random.rand(),
+        "a function of numpy.random": np.random.rand,
+        "a NumPy generator": lambda: generator.normal(),
+        "an import": from_an_import,
+        "a global": from_a_global,
+        "a closure": from_a_closure(),
+        "a class attribute": Counter(),
+        "a decorated function": torch.no_grad()(from_a_global),
+        "setattr": lambda: with_setattr(box),
+        "a list": lambda: history.append(0) or len(history),
+        "a bound method": list(range(99)).pop,
+        "a dict": functools.partial(increased, {0: 0}),
+        "an array": lambda counts=np.zeros(1): increased(counts),  # noqa: B008
+        "a tensor": functools.partial(increased, torch.zeros(1)),
+        "a deque": lambda: queue.popleft(),
+        "an iterator": lambda: next(counter),
+        "a generator": lambda: next(stream),
+    }
+
+
+@pytest.mark.parametrize("name", sources())
+def test_a_side_effect_happens_exactly_once_for_each_parameter(name):
+    register(rule_of(lambda p, m, total: p.grad * draw()))
+    draw = sources()[name]
+    optimizer = own(model := nn.ParameterList(torch.zeros(1) for _ in range(6)))
+    draw = sources()[name]  # The build has tried the rule.
+    for param in model:
+        param.grad = torch.ones(1)
+    optimizer.step()
+    draw = sources()[name]
+    expected = [-float(draw()) for _ in model]
+    assert [param.item() for param in model] == pytest.approx(expected)
+
+
+SIGNS = {"hard": torch.sign, "soft": lambda x: x / (x.abs() + 1)}
+
+
+@functools.cache
+def cached_root(step):
+    return math.sqrt(step)
+
+
+def test_helpers_tables_and_decorators_do_not_prevent_a_recording(monkeypatch):
+    class Base(Rule):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gains = [np.float64(0.5), 2]
+
+        @property
+        def gain(self):
+            return np.sqrt(sum(each**2 for each in self.gains))
+
+        @staticmethod
+        def squash(x, kind="soft"):
+            return SIGNS[kind](x)
+
+        def direction(self, p):
+            return self.squash(p.grad) * self.gain
+
+    class Own(Base):
+        @torch.no_grad()
+        def direction(self, p):
+            return super().direction(p) / cached_root(p.step)
+
+    register(Own)
+    optimizer = own(model := nn.ParameterList(map(torch.clone, GRADS)))
+    for param in model:
+        param.grad = torch.ones_like(param)
+    calls = counted_calls(monkeypatch)
+    optimizer.step()
+    assert calls == [1]
+
+
+def test_each_chunk_of_a_float64_parameter_gets_the_sum_unchanged():
+    register(rule_of(lambda p, m, total: p.grad / total.sqrt_()))
+    grad = torch.ones(3, 1 << 19, dtype=torch.float64)
+    torch.testing.assert_close(stepped([grad], steps=1)[0], -grad / grad.norm())
 
 
 def test_the_build_never_refuses_a_rule_for_tossing_a_coin():
@@ -122,16 +263,15 @@ def test_assigned_state_may_be_the_old_value_of_other_state(count):
     assert torch.equal(stepped(GRADS[:count], steps=3), -GRADS[:count])
 
 
-def test_a_rule_is_recorded_in_inference_mode():
-    calls = []
-    register(rule_of(lambda p, m, total: calls.append(1) or m.add_(p.grad)))
+def test_a_rule_is_recorded_in_inference_mode(monkeypatch):
+    register(rule_of(lambda p, m, total: m.add_(p.grad)))
     optimizer = own(model := nn.ParameterList(map(torch.clone, GRADS)))
     for param in model:
         param.grad = torch.ones_like(param)
-    calls.clear()
+    calls = counted_calls(monkeypatch)
     with torch.inference_mode():
         optimizer.step()
-    assert len(calls) == 1
+    assert len(calls) == 2  # The pass, and `direction`.
 
 
 def test_a_rules_sums_do_not_depend_on_the_thread_count(request):

@@ -1,15 +1,21 @@
-"""Moves tensors into flat buffers and back, for a rule that has no kernel. See csrc/packing.c."""
+"""The C functions for a rule that has no kernel of its own.
+
+csrc/packing.c moves its tensors into flat buffers and back, so that torch's operators can step many
+at once. csrc/interpreter.c steps them where they are, if the rule is simple arithmetic.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import math
+import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_double, c_int, c_int64, c_void_p
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import NamedTuple
 
 import torch
@@ -58,16 +64,52 @@ class Access(NamedTuple):
     writes: bytes
 
 
-class _Window(ctypes.Structure):
+class Opcode(enum.IntEnum):
+    """As in csrc/interpreter.c. Those from `ADD` on are arithmetic on registers."""
+
+    READ, BORROW, WRITE, CONSTANT, READ_SUM, ADD_UP = range(6)
+    ADD, MULTIPLY, DIVIDE, MULTIPLY_ADD, LERP, SQRT, ABS, SIGN, MINIMUM, MAXIMUM = range(6, 16)
+    LESS, LESS_EQUAL, EQUAL, WHERE, SECOND = range(16, 21)
+
+
+class Instruction(NamedTuple):
+    """Sets the register `out`, except that `WRITE` and `ADD_UP` read it.
+
+    For `READ`, `BORROW` and `WRITE`, `a` is a tensor's place in `Access`. `BORROW` may skip the
+    copy, so that changing the register changes the tensor. For `ADD_UP` and `READ_SUM`, `a` is the
+    number of a sum. Pass n over the elements may add up the sums 2n and 2n + 1.
+    """
+
+    opcode: Opcode
+    out: int
+    a: int = 0
+    b: int = 0
+    c: int = 0
+    constant: float = 0.0
+
+
+MAX_REGISTERS = 64
+"""They lie on a thread's stack, and take 4 KiB each."""
+
+_INSTRUCTION = struct.Struct("5id")
+
+
+class _Table(ctypes.Structure):
     _fields_ = (
-        ("table", c_void_p),
+        ("rows", c_void_p),
         ("streams", c_int64),
         ("noise", c_void_p),
         ("grad_scale", c_double),
+    )
+
+
+class _Window(ctypes.Structure):
+    _fields_ = (
+        ("table", POINTER(_Table)),
         ("flat", c_void_p),
         ("stride", c_int64),
-        ("members", POINTER(c_int64)),
-        ("starts", POINTER(c_int64)),
+        ("members", c_void_p),
+        ("starts", c_void_p),
         ("count", c_int64),
         ("begin", c_int64),
         ("end", c_int64),
@@ -118,8 +160,8 @@ class Float32Buffers:
         return frozenset(self._located.left)
 
     @functools.cached_property
-    def _table(self) -> array[int]:
-        """One `Row` of csrc/packing.c for each shard."""
+    def _rows(self) -> array[int]:
+        """One `Row` of csrc/packing.h for each shard."""
         at = self._located
         fields = [at.weights.sizes, at.steps.addresses, *(at.noises or [None] * 3), at.widths]
         fields.append(at.masters.addresses if at.masters else None)
@@ -131,6 +173,12 @@ class Float32Buffers:
                 scales[place] if place < len(scales) else None,
             )
         return interleaved(fields)
+
+    @functools.cached_property
+    def _table(self) -> ctypes._Pointer[_Table]:
+        noise, scale = periodic_table(self._device, _PIECE + BLOCK), self._decision.scale
+        factor = 1.0 if scale is None else float(scale)
+        return ctypes.pointer(_Table(_address(self._rows), self._streams, noise.data_ptr(), factor))
 
     def takes(self, members: Sequence[int]) -> bool:
         """Whether the C functions are there, and can read the shards at these positions."""
@@ -148,63 +196,39 @@ class Float32Buffers:
             begin: Where the part of a single shard starts, at the start of a quantization block.
             access: Which tensors to load, and which to store. The others hold anything.
         """
-        shard = self._view(*shape)._replace(step=self._shards.steps[members[0]])
+        assert self._native
+        assert len(access.reads) == len(access.writes) == self._streams
+        shard = self._scratch.view(self._streams, shape)
         sizes = pick(self._located.weights.sizes, members)
         lengths = sizes if len(members) > 1 else [math.prod(shape)]
         assert sum(lengths) == math.prod(shape)
-        window, transfer = self._window(members, lengths, access)
-        window.begin, window.end = begin, begin + max(lengths)
-        transfer(access.reads, False)
-        yield shard
-        transfer(access.writes, True)
+        rows, starts = array("q", members), array("q", accumulate(lengths, initial=0))
+        flat, threads = self._scratch.rows, torch.get_num_threads()
+        window = _Window(
+            self._table, flat.data_ptr(), flat.stride(0), *map(_address, (rows, starts))
+        )
+        window.count, window.begin, window.end = len(members), begin, begin + max(lengths)
+        self._native.transfer_window(threads, window, access.reads, False)
+        yield shard._replace(step=self._shards.steps[members[0]])
+        self._native.transfer_window(threads, window, access.writes, True)
         if access.writes[1]:
             increment_version(pick(self._shards.weights, members))
 
-    def sweep(self, member: int, limit: int, access: Access) -> Iterator[ParamShard]:
-        """`widened` for each run of one large shard, with less overhead.
-
-        Runs of one length are given as the same tensors, and without the shard's `step`.
-        """
-        size, width = self._located.weights.sizes[member], self._located.widths[member]
-        limit = max(BLOCK, limit)
-        self._view(limit)
-        window, transfer = self._window([member], [limit], access)
-        begin = 0
-        while begin < size:
-            end = min(begin + limit, size)
-            end -= end % width % BLOCK if width else 0
-            window.begin, window.end = begin, end
-            transfer(access.reads, False)
-            yield self._view(end - begin)
-            transfer(access.writes, True)
-            begin = end
-        increment_version(self._shards.weights[member])
-
-    def _window(
-        self, members: Sequence[int], lengths: Sequence[int], access: Access
-    ) -> tuple[_Window, Callable[[bytes, bool], None]]:
-        """A window on the scratch as it is now, and the function that converts its streams."""
+    def interpret(self, members: Sequence[int], passes: Sequence[Sequence[Instruction]]) -> None:
+        """Runs each list of instructions over all elements of some shards that it `takes`."""
         assert self._native
-        assert len(access.reads) == len(access.writes) == self._streams
-        flat, scale = self._scratch.rows, self._decision.scale
-        window = _Window(
-            streams=self._streams,
-            flat=flat.data_ptr(),
-            stride=flat.stride(0),
-        )
-        window.table, window.count = self._table.buffer_info()[0], len(members)
-        window.noise = periodic_table(flat.device, _PIECE + BLOCK).data_ptr()
-        window.grad_scale = 1.0 if scale is None else float(scale)
-        window.members = (c_int64 * len(members)).from_buffer(array("q", members))
-        starts = array("q", accumulate(lengths, initial=0))
-        window.starts = (c_int64 * len(starts)).from_buffer(starts)
-        threads = torch.get_num_threads()
-        return window, functools.partial(
-            self._native.transfer_window, threads, ctypes.byref(window)
-        )
+        count, sizes = len(members), array("q", pick(self._located.weights.sizes, members))
+        rows = interleaved([sizes, array("q", members)])
+        sums = array("d", [0.0]) * (2 * count * len(passes))
+        for number, instructions in enumerate(passes):
+            code = b"".join(starmap(_INSTRUCTION.pack, instructions))
+            operands = self._table, _address(rows), count, code, len(instructions), _address(sums)
+            self._native.interpret(torch.get_num_threads(), *operands, number)
+        increment_version(pick(self._shards.weights, members))
 
-    def _view(self, *shape: int) -> ParamShard:
-        return self._scratch.view(self._streams, shape)
+
+def _address(values: array[int] | array[float]) -> int:
+    return values.buffer_info()[0]
 
 
 def _addresses(tensors: Sequence[Tensor], backend: Backend) -> Column | None:
@@ -220,7 +244,7 @@ def _addresses(tensors: Sequence[Tensor], backend: Backend) -> Column | None:
 def _copy(column: Column, flat: Tensor, backend: Backend, unpacks: bool) -> None:
     native = _library(backend.name)
     assert native
-    addresses, sizes = column.addresses.buffer_info()[0], column.sizes.buffer_info()[0]
+    addresses, sizes = _address(column.addresses), _address(column.sizes)
     native.copy_packed(len(column.sizes), addresses, sizes, flat.itemsize, flat.data_ptr(), unpacks)
 
 
@@ -232,5 +256,6 @@ def _library(backend: str) -> ctypes.CDLL | None:
         return None
     library = open_library(instruction_set)
     library.copy_packed.argtypes = c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_bool
-    library.transfer_window.argtypes = c_int, c_void_p, c_void_p, c_bool
+    library.transfer_window.argtypes = c_int, POINTER(_Window), c_void_p, c_bool
+    library.interpret.argtypes = c_int, POINTER(_Table), *(c_void_p, c_int64) * 3
     return library

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from optim_factory.errors import ConfigError, logger
+from optim_factory.optimizer.params.param import NARROW
 from optim_factory.optimizer.step.formulas import AddUp, Formulas, Operands, apply
 from optim_factory.optimizer.step.group_step import GroupStep
 from optim_factory.optimizer.step.tape import Program, Recording
@@ -82,23 +83,26 @@ class Compiler:
         self._rule = rule
         self._stages: dict[tuple[Formulas, int], _Stage | None] = {}
 
-    def bind(
+    def run(
         self, formulas: Formulas, number: int, operands: Operands, add_up: AddUp | None
-    ) -> Callable[[], None] | None:
-        """A function that applies a stage to these operands, or None if it has no kernel."""
+    ) -> bool:
+        """Applies a stage to these operands, or returns False if it has no kernel."""
         weight, scales = operands.shard.weight, operands.shard.scales
         if (formulas, number) not in self._stages:
             self._stages[formulas, number] = self._stage(formulas, formulas.stages[number], weight)
         if any(each is not None and each.numel() * BLOCK != weight.numel() for each in scales):
             report(self._rule, f"the length of some 8-bit rows is no multiple of {BLOCK}")
-            return None
+            return False
         stage = self._stages[formulas, number]
-        return stage.bind(operands, add_up) if stage else None
+        return stage is not None and stage.run(operands, add_up)
 
     def _stage(self, formulas: Formulas, recording: Recording, weight: Tensor) -> _Stage | None:
         programs = _programs[type(self._rule)]
         if not formulas.along_axes.isdisjoint(recording.program.reads):
             report(self._rule, "it reads state or sums along axes")
+            return None
+        if any(call.dtype in NARROW for call in recording.program.calls):
+            report(self._rule, "it rounds to 16 bits, which the compiler would skip")
             return None
         if len(programs) >= MAX_PROGRAMS and recording.program not in programs:
             report(self._rule, f"its operators have come in {MAX_PROGRAMS} different sequences")
@@ -116,7 +120,7 @@ class _Stage:
         self._scalars = recording.of_kind("scalar")
         self._no_clip = numbers.new_ones((), dtype=torch.float32, device=weight.device)
 
-    def bind(self, operands: Operands, add_up: AddUp | None) -> Callable[[], None] | None:
+    def run(self, operands: Operands, add_up: AddUp | None) -> bool:
         shard, decision, others, bits, words = operands
         shape, layout = shard.weight.shape, (-1, BLOCK) if shard.scales else (-1,)
         copies = []
@@ -138,18 +142,14 @@ class _Stage:
             (self._numbers, words, shard.step, scale, decision.skip, *self._scalars),
         )
         if (kernel := self._kernel(lists, operands)) is None:
-            return None
-        arguments = [tensor for tensor in chain(*lists) if tensor is not None]
-
-        def run() -> None:
-            terms = kernel(*arguments)
-            for tensor, copy in copies:
-                tensor.copy_(copy)
-            for (name, _, axes), each in zip(self._sums, terms, strict=True):
-                assert add_up
-                add_up(name, each.view(shape), axes)
-
-        return run
+            return False
+        terms = kernel(*(tensor for tensor in chain(*lists) if tensor is not None))
+        for tensor, copy in copies:
+            tensor.copy_(copy)
+        for (name, _, axes), each in zip(self._sums, terms, strict=True):
+            assert add_up
+            add_up(name, each.view(shape), axes)
+        return True
 
     def _kernel(self, lists: _Lists, operands: Operands) -> Kernel | None:
         kinds = [None if t is None else (t.dtype, t.ndim) for t in chain(*lists)]

@@ -1,7 +1,7 @@
 """The elementwise path: a fused kernel, or else the rule's own `passes` and `direction`.
 
 A large shard is given to the rule in chunks. To the rule, a chunk is just a smaller shard. A rule
-that `formulas` can record is also replayed on `packs` of small shards, and may be `compiled`.
+that `formulas` can record is `interpreted`, replayed on `packs` of small shards, or `compiled`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import State, reduced_dims
 from optim_factory.optimizer.step import packs
 from optim_factory.optimizer.step.context import StepContext
-from optim_factory.optimizer.step.formulas import STEP, AddUp, Formulas, Operands
+from optim_factory.optimizer.step.formulas import STEP, AddUp, Formulas, Operands, Recorder
 from optim_factory.optimizer.step.group_step import GroupStep
 from optim_factory.optimizer.step.group_work import GroupWork
 from optim_factory.optimizer.step.sums import PartialSum, add_up_over_ranks
@@ -46,8 +46,12 @@ def run_unfused(steps: Sequence[GroupStep], context: StepContext) -> None:
     """Each pass runs over all parameters, so that one all-reduce completes all of its sums."""
     if not steps:
         return
-    scratch = Scratch()
-    params = [param for step in steps for param in _param_steps(GroupWork(step, context, scratch))]
+    scratch, params = Scratch(), list[_ParamStep]()
+    recorders = {(step.index, step.device): Recorder(step, context.compiles) for step in steps}
+    for step in steps:
+        params += _param_steps(
+            GroupWork(step, context, recorders[step.index, step.device], scratch)
+        )
     for index in range(max((len(param.passes) for param in params), default=0)):
         sums = [(param, param.run_pass(index)) for param in params if index < len(param.passes)]
         if ranks := context.table.ranks:
@@ -60,7 +64,7 @@ def run_unfused(steps: Sequence[GroupStep], context: StepContext) -> None:
 
 
 def _param_steps(work: GroupWork) -> Iterator[_ParamStep]:
-    """Steps the parameters that suit a pack or a sweep, and yields the others.
+    """Steps the parameters that suit the interpreter or a pack, and yields the others.
 
     A sharded parameter without a gradient joins the passes too, with no rows. So ranks that
     disagree on which gradients exist do not hang, and can report it.
@@ -112,16 +116,17 @@ class _ParamStep:
         self._chunks: list[Index | None] = [None]
         self._is_buffered = False
         if place is None:
-            nothing, count = local(info.param)[:0], torch.ones_like(state["step"])
+            nothing, one = local(info.param)[:0], torch.ones_like(state["step"])
             moments = tuple(local(state[name])[:0].to(info.device) for name in self._moment_names)
             self._shard, self._chunks = (
-                ParamShard(nothing, nothing, count, moments),
+                ParamShard(nothing, nothing, one, moments),
                 [(slice(0, 0),)],
             )
             return
         self._shard = shard = work.step.shards[place]
         if shard.weight.numel() > (0 if work.compiler else work.pack_elements) and shard.is_plain:
-            self._formulas = work.formulas(info.shape, shard)
+            count = int(shard.step) if work.knows_steps else None
+            self._formulas = work.formulas(info.shape, shard.weight, count)
         is_converted = any(each.dtype != self._dtype for each in (shard.grad, *shard.outputs))
         self._is_buffered = is_converted and work.buffers.takes([place])
         # A compiled kernel has no temporaries to keep in the cache.
@@ -191,9 +196,7 @@ class _ParamStep:
             bits = [table[first : first + chunk.weight.numel()]] * streams
             words = self._work.noise_words[self._place, :streams].clone()
             operands = operands._replace(bits=bits, words=words)
-        if kernel := self._work.compiler.bind(self._formulas, number, operands, add_up):
-            kernel()
-        return kernel is not None
+        return self._work.compiler.run(self._formulas, number, operands, add_up)
 
     def _call(
         self, formula: Callable[[ParamView], T], index: Index | None, view: Fp32View, add_up: Any
@@ -201,7 +204,7 @@ class _ParamStep:
         view.hide_skip()
         state = dict(zip(self._moment_names, view.moments, strict=True))
         state |= {name: each.part(index).clone() for name, each in self._reduced.items()}
-        sums = {name: each.part(index).to(self._dtype) for name, each in self.sums.items()}
+        sums = {name: each.part(index).to(self._dtype).clone() for name, each in self.sums.items()}
         p = ParamView(view, state, self.info.shape, self._step.update.lr, sums, add_up)
         result = keep_assignments(p, formula(p))
         # State that chunks share must advance once, so only the last chunk's copy is stored.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optim_factory.optimizer.step import purity
 from optim_factory.optimizer.step.group_step import GroupStep, Shape, StateNames
 from optim_factory.optimizer.step.tape import NotElementwise, Recording, Ref, Tape, replay
 from optim_factory.rules.base import Axes, ParamView, keep_assignments
@@ -45,24 +44,28 @@ class Recorder:
     def __init__(self, step: GroupStep, compiles: bool) -> None:
         self._step, self._compiles = step, compiles
         self._known: dict[object, Formulas | Exception] = {}
+        self._is_pure = False
 
-    def formulas(self, shape: Shape, shard: ParamShard, count: int | None) -> Formulas | Exception:
+    def formulas(self, shape: Shape, weight: Tensor, count: int | None) -> Formulas | Exception:
         """The formulas for a parameter, or the reason why its rule has to be called directly.
 
         Args:
             shape: The whole parameter's shape.
-            shard: This rank's part of it.
+            weight: This rank's part of it.
             count: Its number of updates, or None where only the device knows that.
         """
-        names, weight = self._step.state_names(shape), shard.weight
+        names = self._step.state_names(shape)
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        any_shape = count, dtype, names.moments, *names.reduced.items()
+        any_shape = count, dtype, weight.ndim > 0, names.moments, *names.reduced.items()
         this_shape = any_shape, shape, weight.ndim
         if found := self._known.get(any_shape) or self._known.get(this_shape):
             return found
         like = torch.ones((1,) * weight.ndim, dtype=dtype, device=weight.device)
         trial = _Trial(self._step, self._compiles, shape, names, like, count)
         try:
+            if not self._is_pure:
+                purity.check(self._step.rule)
+                self._is_pure = True
             found = trial.record()
         except Exception as error:  # A fault of the rule itself is raised again by the direct call.
             found = error.with_traceback(None)
@@ -82,7 +85,7 @@ class _WatchedView(ParamView):
 
 
 class _Trial:
-    """Runs a copy of a rule on stand-ins that have one element."""
+    """Runs a rule on stand-ins that have one element."""
 
     def __init__(
         self,
@@ -97,19 +100,11 @@ class _Trial:
         self._like, self._count = like, count
         self._sums: dict[str, Axes | None] = {}
         self.reads_shape = False
-        self._rule = copy.copy(step.rule)
-        for name, value in vars(step.rule).items():
-            if isinstance(value, list | dict | set):
-                vars(self._rule)[name] = copy.copy(value)
+        self._rule = step.rule
 
     @torch.inference_mode(False)  # The tape needs version counters.
     def record(self) -> Formulas:
-        generator = random.getstate()
         stages = [self._record(function) for function in (*self._rule.passes(), None)]
-        if random.getstate() != generator:
-            raise NotElementwise("it draws random numbers, with Python's `random`")
-        if vars(self._rule) != vars(self._step.rule):
-            raise NotElementwise("it changes its own attributes")
         along_axes = [Ref("sum", name) for name, axes in self._sums.items() if axes is not None]
         along_axes += [Ref("reduced", name) for name in self._names.reduced]
         return Formulas(stages, frozenset(along_axes))
@@ -158,14 +153,16 @@ class _Trial:
 
 
 def _check_scalars(recording: Recording, inputs: Mapping[Ref, Tensor]) -> None:
-    """A sum is a vector in a pack, and torch takes no vector for an argument such as `alpha`."""
-    reads = recording.program.reads
+    """In a pack a sum is a vector, which promotes dtypes and is no valid `alpha` or fill value."""
+    calls, reads, _ = recording.program
     if all(inputs[ref].ndim for ref in reads):
         return
     try:
-        replay(recording, {ref: inputs[ref].new_ones(2) for ref in reads}, lambda *_: None)
+        values = replay(recording, {ref: inputs[ref].new_ones(2) for ref in reads}, lambda *_: None)
     except (TypeError, RuntimeError) as error:
         raise NotElementwise("it gives a tensor to an argument that takes one number") from error
+    if any(call.dtype and call.dtype != values[call.result].dtype for call in calls):
+        raise NotElementwise("it combines a sum with a tensor of a narrower dtype")
 
 
 def _loaded(shard: ParamShard, step: float | Tensor) -> Fp32View:

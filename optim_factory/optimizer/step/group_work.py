@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,18 +12,14 @@ from torch import Tensor
 from optim_factory.optimizer.step.compiled import Compiler, report
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.formulas import (
-    AddUp,
     Formulas,
-    Operands,
     Recorder,
     access_of,
-    apply,
 )
 from optim_factory.optimizer.step.group_step import GroupStep, Shape
 from optim_factory.optimizer.step.tape import Recording
 from optim_kernels.backends.packing import Access, Float32Buffers, Scratch, pack
 from optim_kernels.ops import noise
-from optim_kernels.ops.operands import ParamShard
 
 _CACHED = 1 << 19
 """So many elements of each tensor stay in a CPU's cache, and repay the calls from Python.
@@ -33,9 +29,10 @@ It must not follow the thread count, since the rounding of a rule's sums depends
 
 
 class GroupWork:
-    def __init__(self, step: GroupStep, context: StepContext, scratch: Scratch) -> None:
-        self.step, self.context = step, context
-        self._recorder = Recorder(step, context.compiles)
+    def __init__(
+        self, step: GroupStep, context: StepContext, recorder: Recorder, scratch: Scratch
+    ) -> None:
+        self.step, self.context, self._recorder = step, context, recorder
         self.compiler = Compiler(step.rule) if context.compiles else None
         self.buffers = Float32Buffers(step.shards, step.decision, step.backend, scratch)
         self.knows_steps = _is_host(step.device)
@@ -44,24 +41,13 @@ class GroupWork:
         """How many elements of a recorded rule to step at once."""
         if _is_host(step.device):
             self.pack_elements = min(self.pack_elements, _CACHED)
-        self.largest = self.pack_elements // 8
-        """The size of the largest tensor that is worth packing."""
-
-    def bind(
-        self, formulas: Formulas, number: int, operands: Operands, add_up: AddUp | None
-    ) -> tuple[str, Callable[[], None]]:
-        """A function that applies a stage to these operands, after the name of its kernel."""
-        if self.compiler and (kernel := self.compiler.bind(formulas, number, operands, add_up)):
-            return "compiled", kernel
-        return "portable", functools.partial(apply, formulas.stages[number], operands, add_up)
 
     def access(self, stage: Recording) -> Access:
         return access_of(stage, len(self.step.shards.moments), bool(self.step.shards.scales))
 
-    def formulas(self, shape: Shape, shard: ParamShard) -> Formulas | None:
+    def formulas(self, shape: Shape, weight: Tensor, count: int | None) -> Formulas | None:
         """`Recorder.formulas`, or None where the rule has to be called directly."""
-        count = int(shard.step) if self.knows_steps else None
-        found = self._recorder.formulas(shape, shard, count)
+        found = self._recorder.formulas(shape, weight, count)
         if isinstance(found, Formulas):
             return found
         if self.compiler:

@@ -1,16 +1,14 @@
-"""Replays a recorded rule on tensors of a good size: packs of small ones, runs of large ones.
+"""Steps many shards together by a recorded rule: in the interpreter, or else in packs.
 
-In a pack the rule's operators run once for many tensors. They lie end to end, or equally shaped
-ones in a stack where the rule has sums or state along axes. A sweep takes a large tensor in runs
-that stay in the CPU's cache. Neither changes any element's result.
+In a pack the rule's operators run once for many small tensors. They lie end to end, or equally
+shaped ones in a stack where the rule has sums or state along axes. That changes no result.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter
@@ -24,87 +22,90 @@ from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.state.specs import reduced_dims
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.formulas import (
-    GRAD,
     STEP,
     Formulas,
     Operands,
-    shard_refs,
+    apply,
 )
 from optim_factory.optimizer.step.group_work import GroupWork, integers
-from optim_factory.optimizer.step.tape import Recording, Ref, replay
+from optim_factory.optimizer.step.interpreted import translate
+from optim_factory.optimizer.step.tape import Recording, Ref
 from optim_factory.rules.base import Axes
 from optim_kernels.backends.metadata import read
-from optim_kernels.backends.packing import pack, unpack
+from optim_kernels.backends.packing import Instruction, pack, unpack
 from optim_kernels.ops import noise
-from optim_kernels.ops.columns import ABSENT, FLOAT32, INT64, UNUSABLE
-from optim_kernels.ops.lists import batched, partition, pick, without
+from optim_kernels.ops.columns import USABLE
+from optim_kernels.ops.lists import as_range, batched, partition, pick, without
 from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import wide_sum
+from optim_kernels.ops.shards import Shards
 
-_Way = Callable[[GroupWork, list[int], Formulas], None]
-
-_FLOAT32 = {FLOAT32, INT64, ABSENT}
-"""The formats of a shard that needs no conversion."""
 _FEWEST = 3
-"""Fewer tensors do not repay the recording of the rule."""
+"""Fewer tensors do not repay the recording of the rule, and its replay on a pack."""
 
 
 def run(work: GroupWork) -> Sequence[int]:
-    """Steps the shards that suit a pack or a sweep, and returns the positions of the others."""
-    shards, done = work.step.shards, list[int]()
-    sizes = read(shards.weights, work.step.device).sizes
-    if len(shards) < _FEWEST and max(sizes, default=0) <= work.largest:
-        return range(len(shards))
-    for (way, formulas, _), members in _alike(work).items():
-        if way is not _run_packs or len(members) > 1:
-            way(work, members, formulas)
+    """Steps the shards that suit the interpreter or a pack. Returns the positions of the others."""
+    done = list[int]()
+    for formulas, members in _by_formulas(work).items():
+        if work.buffers.takes(members) and (passes := translate(formulas, work.access)):
+            _interpret(work, members, passes)
             done += members
-    return without(range(len(shards)), done) if len(done) < len(shards) else ()
-
-
-def _alike(work: GroupWork) -> dict[tuple[_Way, Formulas, object], list[int]]:
-    """The positions of the shards that can be stepped together, by the function that does so."""
-    step, context = work.step, work.context
-    shards, device = step.shards, step.device
-    infos = pick(context.table.params, step.indices)
-    lists = shards.weights, shards.grads, shards.steps, shards.masters or shards.steps
-    columns = [read(each, device) for each in (*lists, *shards.moments)]
-    has_passes = bool(step.rule.passes())
-    facts: list[Iterable[object]] = [map(attrgetter("shape"), infos), columns[0].shapes]
-    facts += [column.formats for column in columns if len(column.found) > 1]
-    if work.knows_steps:
-        facts.append(pack(shards.steps, step.backend).tolist())
-    if context.aliased or (has_passes and context.table.ranks):
-        facts.append([_stays_alone(info, context, has_passes) for info in infos])
-
-    found: dict[tuple[_Way, Formulas, object], list[int]] = defaultdict(list)
-    for members in partition(list(zip(*facts, strict=True))).values():
-        first = members[0]
-        info, shard = infos[first], shards[first]
-        formats = tuple(each.formats[first] for each in columns[: len(lists) + len(shard.moments)])
-        if UNUSABLE in formats or _stays_alone(info, context, has_passes):
             continue
-        way = _way(work, members, shard, {*formats} <= _FLOAT32)
-        formulas = way and work.formulas(info.shape, shard)
-        if way and formulas and (way is _run_packs or not formulas.along_axes):
-            shapes = (info.shape, shard.weight.shape) if formulas.needs_shape else None
-            found[way, formulas, (formats, shapes)] += members
-    return found
+        for alike in _packable(work, members, formulas):
+            _run_packs(work, alike, formulas)
+            done += alike
+    everything = range(len(work.step.shards))
+    return without(everything, done) if len(done) < len(everything) else ()
 
 
-def _way(
-    work: GroupWork, members: Sequence[int], shard: ParamShard, is_float32: bool
-) -> _Way | None:
-    """How to step shards like this one. None leaves them to `elementwise`, which takes any."""
-    size = shard.weight.numel()
-    if size <= work.largest:
-        return _run_packs if not shard.scales or work.buffers.takes(members) else None
-    if work.context.meter or work.step.decision.skip is not None or not work.knows_steps:
-        return None
-    if is_float32:
-        has_short_rows = size <= len(shard.weight) * work.pack_elements
-        return _sweep_in_place if has_short_rows and not work.compiler else None
-    return _sweep if not work.step.rule.passes() and work.buffers.takes(members) else None
+def _by_formulas(work: GroupWork) -> dict[Formulas, Sequence[int]]:
+    """The positions of the shards that can be stepped together with others."""
+    step, context, shards = work.step, work.context, work.step.shards
+    if len(shards) < _FEWEST and not work.buffers.takes(range(len(shards))):
+        return {}
+    infos, alone = pick(context.table.params, step.indices), set[int]()
+    for tensors in _lists(shards):
+        unusable = read(tensors, step.device).outside(USABLE)
+        alone.update(place for place in unusable if isinstance(tensors[place], Tensor))
+    has_passes = bool(step.rule.passes())
+    if context.aliased or (has_passes and context.table.ranks):
+        alone.update(i for i, info in enumerate(infos) if _stays_alone(info, context, has_passes))
+    shapes = list(map(attrgetter("shape"), infos))
+    counts = [None] * len(shards)
+    if work.knows_steps and len(alone) < len(shards):
+        counts = pack(shards.steps, step.backend).tolist()
+    places, keys = without(range(len(shards)), alone), list(zip(shapes, counts, strict=True))
+    keys = pick(keys, places)
+    found = {
+        (shape, count): work.formulas(shape, shards.weights[place], count)
+        for (shape, count), place in dict(zip(keys, places, strict=True)).items()
+    }
+    parts = partition(list(map(found.__getitem__, keys)))
+    return {key: as_range(pick(places, each)) for key, each in parts.items() if key}
+
+
+def _interpret(work: GroupWork, members: Sequence[int], passes: list[list[Instruction]]) -> None:
+    step = work.step
+    shards, indices = step.shards.select(members), pick(step.indices, members)
+    for batch in work.context.batches(shards, indices, step.backend.batch_bytes):
+        work.buffers.interpret(as_range(pick(members, batch)), passes)
+    step.backend.ran[step.update.name, "interpreted"] += len(members)
+
+
+def _packable(work: GroupWork, members: Sequence[int], formulas: Formulas) -> Iterator[list[int]]:
+    """The small shards among `members`, in lists of those that may share a pack."""
+    step = work.step
+    weights, *_ = columns = [read(each, step.device) for each in _lists(step.shards)]
+    small = [place for place in members if weights.sizes[place] <= work.pack_elements // 8]
+    facts: list[Iterable[object]] = [[None] * len(small)]
+    facts += [pick(column.formats, small) for column in columns if len(column.found) > 1]
+    if formulas.needs_shape:
+        facts.append(pick(weights.shapes, small))
+    for positions in partition(list(zip(*facts, strict=True))).values():
+        alike = pick(small, positions)
+        if len(alike) > 1 and (not step.shards[alike[0]].scales or work.buffers.takes(alike)):
+            yield alike
 
 
 def _run_packs(work: GroupWork, members: list[int], formulas: Formulas) -> None:
@@ -115,44 +116,14 @@ def _run_packs(work: GroupWork, members: list[int], formulas: Formulas) -> None:
             _Pack(work, batch, formulas, sum(pick(sizes, batch))).run()
 
 
-def _sweep(work: GroupWork, members: list[int], formulas: Formulas) -> None:
-    """Steps large shards in runs that are converted to float32 and stay in the cache."""
-    access = work.access(formulas.stages[0])
-    bound: dict[int, tuple[str, Callable[[], None]]] = {}
-    for member in members:
-        for run in work.buffers.sweep(member, work.pack_elements, access):
-            if (size := len(run.weight)) not in bound:
-                bound[size] = work.bind(formulas, 0, Operands(run, StepDecision(), {}), None)
-            kernel, function = bound[size]
-            function()
-    work.step.backend.ran[work.step.update.name, kernel] += len(members)
-
-
-def _sweep_in_place(work: GroupWork, members: list[int], formulas: Formulas) -> None:
-    """Steps large float32 shards in runs of rows, with little Python between the operators."""
-    step, scale = work.step, work.step.decision.scale
-    inputs: dict[Ref, Tensor] = {}
-    sums: dict[Ref, Tensor] = {}
-
-    def add_up(name: str, terms: Tensor, axes: None) -> None:
-        part = wide_sum(terms.expand_as(inputs[GRAD]), tuple(range(inputs[GRAD].ndim)))
-        sums[Ref("sum", name)] = part + sums.get(Ref("sum", name), 0)
-
-    for shard in map(step.shards.__getitem__, members):
-        tensors, refs = (shard.grad, shard.weight, *shard.moments), shard_refs(len(shard.moments))
-        rows = work.pack_elements * len(shard.weight) // shard.weight.numel()
-        parts = [each.split(rows) if len(each) > rows else [each] for each in tensors]
-        runs = [dict(zip(refs, each, strict=True)) for each in zip(*parts, strict=True)]
-        known: dict[Ref, Tensor] = {}
-        for stage in formulas.stages:
-            for run in runs:
-                inputs = run | {ref: total.float() for ref, total in known.items()}
-                if scale is not None and GRAD in stage.program.reads:
-                    inputs[GRAD] = run[GRAD] * scale
-                replay(stage, inputs, add_up)
-            known |= sums
-            sums.clear()
-    step.backend.ran[step.update.name, "portable"] += len(members)
+def _lists(shards: Shards) -> list[Sequence[Tensor | None]]:
+    return [
+        shards.weights,
+        shards.grads,
+        shards.steps,
+        shards.masters or shards.steps,
+        *shards.moments,
+    ]
 
 
 def _stays_alone(info: ParamInfo, context: StepContext, has_passes: bool) -> bool:
@@ -179,8 +150,10 @@ class _Pack:
             others[STEP] = self._spread(self._packed(step.shards.steps, -1).float())
         for number, stage in enumerate(formulas.stages):
             with self._operands(stage, others) as operands:
-                kernel, function = self._work.bind(formulas, number, operands, self._add_up)
-                function()
+                compiler, kernel = self._work.compiler, "compiled"
+                if not (compiler and compiler.run(formulas, number, operands, self._add_up)):
+                    kernel = "portable"
+                    apply(stage, operands, self._add_up)
             others |= {ref: total.float() for ref, total in self._sums.items()}
             self._sums.clear()
         for ref, own in reduced.items():

@@ -8,6 +8,7 @@ beta or a step count therefore have equal programs, and one compiled kernel serv
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,9 @@ class Call(NamedTuple):
     """None for a call of `Tape.emit`."""
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
-    result: Ref = Ref("result", -1)
+    result: Ref = Ref("nothing")
+    """A new value, or the one that the call changes in place."""
+    dtype: torch.dtype | None = None
 
 
 class Program(NamedTuple):
@@ -127,7 +130,7 @@ class Tape(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
+        kwargs, name = kwargs or {}, name_of(func)
         operands = [*args, *kwargs.values()]
         self.reads_ndim |= name in ("ndim", "dim")
         if name in _RANDOM:
@@ -152,20 +155,21 @@ class Tape(TorchFunctionMode):
         if is_in_place and id(result) not in self._refs:
             raise self._refuse(f"its `{name}` writes to a tensor that does not come from `p`")
 
+        if is_in_place and version(result) == before[id(result)]:
+            return result  # Such as `float()` of a float32 tensor.
+
         is_power = name == "pow" and type(operands[1]) in (int, float)
         lifts = name in _TAKE_NUMBERS and not (is_power and operands[1] in _CHEAP_POWERS)
         lifts = lifts and (result.is_floating_point() or result.dtype == torch.bool)
         positional = tuple(self._operand(arg, lifts) for arg in args)
         named = tuple((key, self._operand(value, lifts)) for key, value in kwargs.items())
-        self._calls.append(call := Call(func, positional, named, Ref("result", len(self._calls))))
         key = id(result)
-        if not is_in_place:
-            self._refs[key], self._seen[key] = call.result, result
-            self._versions[key] = version(result)
-        elif changes := version(result) - before[key]:
-            self._versions[key] += changes
-            if self._refs[key] in self._inputs:
-                self._writes.add(self._refs[key])
+        ref = self._refs.setdefault(key, Ref("result", len(self._calls)))
+        self._calls.append(Call(func, positional, named, ref, result.dtype))
+        self._seen[key] = result
+        self._versions[key] = self._versions.get(key, 0) + version(result) - before.get(key, 0)
+        if ref in self._inputs:
+            self._writes.add(ref)
         return result
 
     def _operand(self, value: Any, lifts: bool) -> Any:
@@ -177,7 +181,7 @@ class Tape(TorchFunctionMode):
             if value.ndim:
                 raise self._refuse(_FROM_OUTSIDE)
             return self._constant("scalar", value.clone())
-        if lifts and isinstance(value, int | float) and not isinstance(value, bool):
+        if lifts and isinstance(value, Real) and not isinstance(value, bool):
             return self._constant("number", value)
         return value
 
@@ -192,11 +196,11 @@ class Tape(TorchFunctionMode):
 
 def replay(
     recording: Recording, inputs: Mapping[Ref, Tensor], emit: Callable[..., None] | None
-) -> None:
-    """Repeats the calls on `inputs`. The recording's numbers may be replaced by scalar tensors."""
+) -> dict[Ref, Any]:
+    """Repeats the calls on `inputs`, and returns all values. A number may have become a tensor."""
     values: dict[Ref, Any] = {**inputs, **recording.constants}
     has_tensors = any(isinstance(each, Tensor) for each in recording.constants.values())
-    for function, args, named, result in recording.program.calls:
+    for function, args, named, result, _ in recording.program.calls:
         operands = [values[each] if type(each) is Ref else each for each in args]
         kwargs = {key: values[each] if type(each) is Ref else each for key, each in named}
         if function is None:
@@ -206,11 +210,12 @@ def replay(
             values[result] = _call(function, operands, kwargs)
         else:
             values[result] = function(*operands, **kwargs)
+    return values
 
 
 def _call(function: Callable[..., Tensor], args: list[Any], kwargs: dict[str, Any]) -> Tensor:
     """Calls an operator, with tensors even where torch would take only a number."""
-    name = _name(function)
+    name = name_of(function)
     if name in _SCALED and isinstance(kwargs.get(_SCALED[name]), Tensor):
         factor = kwargs.pop(_SCALED[name])
         if len(args) > 1:
@@ -234,7 +239,7 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     """The same for a function, a method, its in-place form and its Python operator."""
     is_property = function.__name__ == "__get__"
     return str(
