@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from optim_factory.distributed import boxes, regions
 from optim_factory.distributed.rank_group import RankGroup
 from optim_factory.optimizer.params.param import ParamInfo
+from optim_factory.optimizer.params.table import ParamTable
 
 
 class PartialSum(NamedTuple):
@@ -34,3 +37,21 @@ def add_up_over_ranks(sums: Sequence[PartialSum], ranks: RankGroup) -> None:
     if wholes:
         for total, (part, held) in zip(ranks.totals(wholes), parts, strict=True):
             part.copy_(regions.take(total, held).view(part.shape))
+
+
+def add_up_rows_over_ranks(rows: Tensor, table: ParamTable) -> None:
+    """The same for sums over whole parameters, given as one row for each parameter of the table.
+
+    It takes a fixed number of operations, where `add_up_over_ranks` takes several for each sum.
+    """
+    assert table.ranks
+    own = on_device(tuple(table.first_replicas), rows.device)
+    sent = torch.zeros_like(rows).index_copy_(0, own, rows.index_select(0, own))
+    sharded = on_device(tuple(table.sharded), rows.device)
+    rows.index_copy_(0, sharded, *table.ranks.totals([sent.index_select(0, sharded)]))
+
+
+@functools.lru_cache(maxsize=256)
+def on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Cached, since a copy to an accelerator may wait for it."""
+    return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

@@ -6,11 +6,11 @@ by column, which the ranks average.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,11 +19,18 @@ from optim_factory.distributed import regions
 from optim_factory.optimizer.params.table import ParamTable
 from optim_factory.optimizer.step.context import StepContext
 from optim_factory.optimizer.step.group_step import GroupStep
-from optim_factory.optimizer.step.sums import PartialSum, add_up_over_ranks
+from optim_factory.optimizer.step.sums import (
+    PartialSum,
+    add_up_over_ranks,
+    add_up_rows_over_ranks,
+    on_device,
+)
 from optim_kernels.ops.lists import pick
 from optim_kernels.ops.updates import Adafactor, Lamb
 
-_SHAPE = attrgetter("shape")
+_SHAPE, _LAYOUT = attrgetter("shape"), attrgetter("shape", "dtype")
+_MEANS: WeakKeyDictionary[ParamTable, dict[int, tuple[object, list[Tensor]]]] = WeakKeyDictionary()
+"""By a step's first member: the layout of its `row_var` tensors, and the room for their means."""
 
 
 def run(steps: Sequence[GroupStep], context: StepContext) -> None:
@@ -37,7 +44,7 @@ def run(steps: Sequence[GroupStep], context: StepContext) -> None:
         if step.indices
     }
     if steps and table.sharded:
-        squares = _added_up_over_ranks(squares, table)
+        squares = _squares_of_whole_parameters(squares, table)
     for step, sums in squares.items():
         trusts = _trusts(step, sums, table)
         for batch in context.batches(step.shards, step.indices, step.backend.batch_bytes):
@@ -51,30 +58,34 @@ def _trusts(step: GroupStep, squares: Tensor, table: ParamTable) -> Tensor:
         return rule.trusts(squares)
     assert isinstance(rule, Adafactor)
     sizes = tuple(map(math.prod, map(_SHAPE, pick(table.params, step.indices))))
-    return rule.trusts(squares / _on_device(sizes, step.device).unsqueeze(1))
+    return rule.trusts(squares / on_device(sizes, step.device).unsqueeze(1))
 
 
 def _with_new_factors(step: GroupStep, table: ParamTable) -> GroupStep:
     """Advances `row_var` and `col_var`, and adds each matrix's mean of `row_var` to the shards."""
     if not (reduced := step.shards.reduced):
         return step
-    shapes = map(_one_for_each_matrix, map(_SHAPE, reduced[0]))
-    means = list(map(Tensor.new_empty, reduced[0], shapes))
+    means = _room_for_means(step, table)
     step = replace(step, shards=replace(step.shards, reduced=(*reduced, means)))
     if shards := step.without_empty(table).shards:
         step.backend.advance_factors(step.update, shards, step.decision)
     return step
 
 
-@functools.cache
-def _one_for_each_matrix(shape: torch.Size) -> tuple[int, ...]:
-    return (*shape[:-2], 1, 1)
+def _room_for_means(step: GroupStep, table: ParamTable) -> list[Tensor]:
+    """One number for each matrix. Allocating them at every step would slow small matrices down."""
+    row_vars, kept = step.shards.reduced[0], _MEANS.setdefault(table, {})
+    layout, first = list(map(_LAYOUT, row_vars)), step.members[0]
+    if first not in kept or kept[first][0] != layout:
+        with torch.inference_mode(False):
+            kept[first] = layout, [each.new_empty(*each.shape[:-2], 1, 1) for each in row_vars]
+    return kept[first][1]
 
 
 def _average_factors_over_ranks(steps: Sequence[GroupStep], table: ParamTable) -> None:
     """Each rank has taken the means over its own elements, and counts by its share of the elements.
 
-    A parameter without a gradient takes part too, for the reason that `_added_up_over_ranks` gives.
+    A parameter without a gradient takes part too, as in `_squares_of_whole_parameters`.
     """
     sums, results = [], []
     for step in (step for step in steps if step.shards.reduced):
@@ -98,27 +109,16 @@ def _average_factors_over_ranks(steps: Sequence[GroupStep], table: ParamTable) -
         decision.write(own, average.to(own.dtype))
 
 
-def _added_up_over_ranks(
+def _squares_of_whole_parameters(
     squares: Mapping[GroupStep, Tensor], table: ParamTable
 ) -> dict[GroupStep, Tensor]:
-    """One all-reduce, to which only the first replica of each parameter contributes.
+    """Every sharded parameter takes part in the all-reduce, with or without a gradient.
 
-    It has a row for every sharded parameter, with or without a gradient. So ranks that disagree on
-    which gradients exist do not hang, and can report it.
+    So ranks that disagree on which gradients exist do not hang, and can report it.
     """
-    assert table.ranks
-    rows = {step: _on_device(tuple(step.indices), table.home) for step in squares}
+    rows = {step: on_device(tuple(step.indices), table.home) for step in squares}
     whole = torch.zeros(len(table.params), 2, dtype=table.wide, device=table.home)
     for step, sums in squares.items():
         whole.index_copy_(0, rows[step], sums.to(whole))
-    sharded = _on_device(tuple(table.sharded), table.home)
-    own = _on_device(tuple(table.first_replicas), table.home)
-    sent = torch.zeros_like(whole).index_copy_(0, own, whole.index_select(0, own))
-    whole.index_copy_(0, sharded, *table.ranks.totals([sent.index_select(0, sharded)]))
+    add_up_rows_over_ranks(whole, table)
     return {step: whole.index_select(0, rows[step]).to(sums) for step, sums in squares.items()}
-
-
-@functools.lru_cache(maxsize=256)
-def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
-    """Cached, since a copy to an accelerator may wait for it."""
-    return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

@@ -1,5 +1,6 @@
 """Adafactor's kernels against float64, on the shapes at which they change their method."""
 
+import copy
 import functools
 import math
 
@@ -142,6 +143,21 @@ def test_more_matrices_than_one_round_of_the_native_kernel_takes():
     optimizer, _ = run = train([(2, 3)] * 1100 + [(2, 200_000)] * 2)
     (kernel,) = optimizer.kernels["norm"]
     assert_follows_float64(run, kernel)
+
+
+def test_the_room_for_the_means_follows_the_gradients_and_outlives_inference_mode():
+    params = nn.ParameterList([torch.ones(4, 3), torch.ones(2, 4, 3)])
+    twins = copy.deepcopy(params)
+    config = {"optimizer_type": "adafactor", "learning_rate": 0.1, "max_grad_norm": 0}
+    ours, torchs = build_optimizer(params, config), torch.optim.Adafactor(twins, lr=0.1)
+    for step, chosen in enumerate([0, 0, 1]):
+        for each in (params, twins):
+            each.zero_grad()
+            each[chosen].grad = torch.arange(1.0, 4).expand_as(each[chosen]).to(each[chosen]) + step
+        with torch.inference_mode(step == 0):
+            ours.step()
+        torchs.step()
+    torch.testing.assert_close(list(params), list(twins))
 
 
 def test_state_of_another_size_is_never_given_to_a_kernel():

@@ -17,7 +17,7 @@ from optim_kernels.ops.shards import MatrixJob
 from optim_kernels.self_check import cases as check_cases
 from optim_kernels.self_check import comparison as self_check
 from tests.kernels.devices.targets import on
-from tests.kernels.updates import muon, sgd
+from tests.kernels.updates import adam, muon, sgd
 
 CPU = torch.device("cpu")
 shapes = st.lists(st.integers(1, 70), min_size=2, max_size=3).map(tuple)
@@ -147,6 +147,21 @@ def test_so_do_tritons(device):
         actual, expected = (stepped(each, shape, extreme) for each in (backend, Backend(CPU)))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert backend.ran.keys() == {("muon_direction", "triton")}
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("shape", SHAPES)
+def test_quantized_adamw_has_the_bits_of_decoding_stepping_and_encoding(instruction_set, shape):
+    backend, update = CpuBackend(CPU, instruction_set), adam(0.1, 0.9, 0.99, 1e-8, 0.1)
+    stored = encoded(spread_out(shape)), encoded(spread_out(shape, 3).square())
+    moments = tuple(decode(*each) for each in stored)
+    exact = ParamShard(sample(shape, 6), spread_out(shape, 7), torch.tensor(5), moments)
+    values, scales = zip(*stored, strict=True)
+    quantized = exact._replace(weight=exact.weight.clone(), moments=values, scales=scales)
+    backend.update(update, [exact, quantized], StepDecision())
+    expected = exact.weight, [encoded(each, threshold(5)) for each in moments]
+    torch.testing.assert_close((quantized.weight, stored), expected, rtol=0, atol=0)
+    assert backend.ran == {("adam", backend.name): 2}
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())

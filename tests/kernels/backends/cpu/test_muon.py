@@ -214,5 +214,5 @@ def test_scratch_does_not_grow_with_the_batch(native):
     sizes = set()
     for count in (4 * torch.get_num_threads(), 40 * torch.get_num_threads()):
         native.orthogonalize(random(count, 16, 24), GRAM)
-        sizes.add(native._runner._kept_scratch.nbytes)
+        sizes.add(native._muon._runner._kept_scratch.nbytes)
     assert len(sizes) == 1

@@ -8,7 +8,7 @@ typedef struct {
     double decay, warmup;
 } Ema;
 
-// A row of the table that backend.py builds: the rule's fields, then what the job and step add.
+// A row of the table that muon.py builds: the rule's fields, then what the job and step add.
 typedef struct {
     double lr, momentum, nesterov, weight_decay, cautious, scale, grad_scale;
     Ema ema;
