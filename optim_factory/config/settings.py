@@ -92,11 +92,14 @@ class Settings:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         ensure_dataclass(cls)
         self = super().__new__(cls)
+        self._given, self._derived = frozenset(cls._type_keys), frozenset()
+        self._provenance = ({}, {})
+        if not (args or kwargs):  # As in a copy, which each step makes for each parameter group.
+            return self
         # A key that the caller names is stated, even at its default. A class states its type.
         fields = [field for field in dataclasses.fields(cls) if field.init]
         positional = [field.name for field in fields if not field.kw_only][: len(args)]
-        self._given = frozenset([*positional, *kwargs, *cls._type_keys])
-        self._derived, self._provenance = frozenset(), ({}, {})
+        self._given |= {*positional, *kwargs}
         original = replaced_object() if len(kwargs) >= len(fields) else None
         if isinstance(original, Settings):
             changed = (key for key in kwargs if kwargs[key] is not getattr(original, key))
