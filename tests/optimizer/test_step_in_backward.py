@@ -159,7 +159,7 @@ def test_clipping_or_reading_the_gradients_after_backward_is_an_error(use, bucke
     monkeypatch.setattr(backward, "BUCKET_BYTES", bucket)
     (model, optimizer), (twin, ordinary) = build("adamw", **EARLY), build("adamw", **ORDINARY)
     loss_of(model, 0).backward()
-    with pytest.raises(RuntimeError, match=r"cannot be clipped or read .* max_grad_norm"):
+    with pytest.raises(RuntimeError, match=r"cannot be clipped.* max_grad_norm"):
         use(model.parameters())
     optimizer.step()
     learn(twin, ordinary, [0])

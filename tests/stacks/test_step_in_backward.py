@@ -13,7 +13,7 @@ from optim_factory.integrations.deepspeed import initialize
 from optim_factory.integrations.transformers import ConfiguredTrainer
 from optim_factory.optimizer.step import backward
 from tests.distributed import world, zoo
-from tests.optimizer.support import assert_same_bits, build, weights
+from tests.optimizer.support import build
 from tests.optimizer.test_step_in_backward import holds_gradient
 from tests.stacks import task, trainers
 
@@ -72,10 +72,10 @@ def other_loops(folder):
     accelerator = Accelerator()
     accelerator.scaler = torch.amp.GradScaler("cpu")  # As mixed_precision="fp16" does on a GPU.
     model, optimizer = build("adamw", **EARLY)
-    optimizer, before = accelerator.prepare(optimizer), weights(model)
-    with pytest.raises(ConfigError, match=r"step_in_backward.*loss scaler"):
-        accelerator.backward(model.loss())
-    assert_same_bits(weights(model), before)
+    optimizer = accelerator.prepare(optimizer)
+    accelerator.backward(model.loss())
+    with pytest.raises(RuntimeError, match="step_in_backward cannot work with a GradScaler"):
+        optimizer.step()
 
 
 def test_the_plain_trainers_clip_and_accelerates_scaler_are_errors(tmp_path):

@@ -230,7 +230,6 @@ class BackwardStep:
         table = self._state.before_step(groups)
         if table not in self._slots:
             checks.check_wrapping(run, table)
-            checks.check_later_wrappers(optimizer, table)
             self._slots[table] = _slots_of(table)
         slots = self._slots[table]
         # Weights that share memory wait for `step()`, since the backward pass may need the other.

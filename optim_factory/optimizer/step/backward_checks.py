@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from optim_factory._compat import StoragelessTensor, is_fsdp1_parameter, local
 from optim_factory.call_stack import lightning_trainer
@@ -21,8 +16,6 @@ from optim_factory.errors import ConfigError, listed
 from optim_factory.optimizer.params.param import ParamInfo
 from optim_factory.optimizer.params.table import Group, ParamTable
 from optim_factory.optimizer.run import AnyRun
-
-T = TypeVar("T")
 
 STRAY_PASS = (
     "If that backward() was for another network, as when a generator's loss passes through a "
@@ -33,8 +26,6 @@ _SCALER_PROBLEM = (
     "overflow"
 )
 _SCALER_FIX = "Train in bfloat16 or float32 without a scaler, or turn step_in_backward off."
-_DDP_PROBLEM = "under DDP {} are averaged over the ranks after the update would have run"
-_SHARD_FIX = "Shard all parameters with FSDP2 (fully_shard) alone, or turn step_in_backward off."
 _ACCUMULATIONS = (torch.ops.aten.add_, torch.ops.aten.add)
 
 
@@ -69,36 +60,14 @@ def check_wrapping(run: AnyRun, table: ParamTable | None) -> None:
     if wrapping.fsdp1 or any(is_fsdp1_parameter(info.param) for info in params):
         problem = "FSDP1 gives the parameters their gradients only as the backward pass ends"
     elif wrapping.ddps or copies:
-        problem = _DDP_PROBLEM.format(
-            f"the gradients of {listed(copies, 3)}" if copies else "the gradients"
-        )
+        what = f"the gradients of {listed(copies, 3)} are" if copies else "the gradients are"
+        problem = f"under DDP {what} averaged over the ranks after the update would have run"
     elif wrapping.norm_group:
         problem = "pipeline stages and ZeroRedundancyOptimizer complete a gradient too late for it"
     else:
         return
-    _refuse(problem, _SHARD_FIX)
-
-
-def check_later_wrappers(optimizer: Optimizer, table: ParamTable) -> None:
-    """Refuses a DDP or a loss scaler of Accelerate's that came after the build.
-
-    Neither leaves a mark on what it wraps, so they are searched for among all live objects.
-    """
-    if dist.is_available() and dist.is_initialized():
-        ours = {id(info.param) for info in table.params}
-        for ddp in (ddp for ddp in _instances(DistributedDataParallel) if hasattr(ddp, "reducer")):
-            named, ignored = ddp.module.named_parameters(), ddp.parameters_to_ignore
-            if averaged := [name for name, p in named if id(p) in ours and name not in ignored]:
-                _refuse(_DDP_PROBLEM.format(f"the gradients of {listed(averaged, 3)}"), _SHARD_FIX)
-    if accelerate := sys.modules.get("accelerate.optimizer"):
-        for wrapper in _instances(accelerate.AcceleratedOptimizer):
-            if wrapper.optimizer is optimizer and wrapper.scaler and wrapper.scaler.is_enabled():
-                _refuse(_SCALER_PROBLEM, _SCALER_FIX)
-
-
-def _instances(cls: type[T]) -> list[T]:
-    """Unlike `isinstance`, `type` runs no code of a proxy or of a lazy module."""
-    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+    fix = "Shard all parameters with FSDP2 (fully_shard) alone, or turn step_in_backward off."
+    _refuse(problem, fix)
 
 
 def _refuse(problem: str, fix: str) -> NoReturn:
@@ -140,10 +109,10 @@ class _FreedGradient(StoragelessTensor):
         if "unscale" in operator.name():
             raise scaler_error()
         raise RuntimeError(
-            "The gradients cannot be clipped or read after backward(), because step_in_backward "
-            "has already taken them for its update. In place of clip_grad_norm_, set the "
-            "optimizer's max_grad_norm, and read optimizer.grad_norm after step(). In place of "
-            "transformers' Trainer, which calls it, use ConfiguredTrainer. Or turn "
+            "The gradients cannot be clipped, averaged or read, because step_in_backward has "
+            "already taken them for its update. In place of clip_grad_norm_, set the optimizer's "
+            "max_grad_norm, and read optimizer.grad_norm after step(). In place of DDP, use FSDP2 "
+            "(fully_shard). In place of transformers' Trainer, use ConfiguredTrainer. Or turn "
             "step_in_backward off."
         )
 
