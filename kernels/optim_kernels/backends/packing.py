@@ -94,6 +94,10 @@ MAX_REGISTERS = 64
 _INSTRUCTION = struct.Struct("5id")
 
 
+def assemble(instructions: Sequence[Instruction]) -> bytes:
+    return b"".join(starmap(_INSTRUCTION.pack, instructions))
+
+
 class _Table(ctypes.Structure):
     _fields_ = (
         ("rows", c_void_p),
@@ -214,15 +218,16 @@ class Float32Buffers:
         if access.writes[1]:
             increment_version(pick(self._shards.weights, members))
 
-    def interpret(self, members: Sequence[int], passes: Sequence[Sequence[Instruction]]) -> None:
-        """Runs each list of instructions over all elements of some shards that it `takes`."""
+    def interpret(self, members: Sequence[int], passes: Sequence[bytes]) -> None:
+        """Runs the assembled instructions of each pass on some shards that it `takes`."""
         assert self._native
-        count, sizes = len(members), array("q", pick(self._located.weights.sizes, members))
-        rows = interleaved([sizes, array("q", members)])
+        count, sizes = len(members), self._located.weights.sizes
+        own = sizes if members == range(len(sizes)) else array("q", pick(sizes, members))
+        rows = interleaved([own, array("q", members)])
         sums = array("d", [0.0]) * (2 * count * len(passes))
-        for number, instructions in enumerate(passes):
-            code = b"".join(starmap(_INSTRUCTION.pack, instructions))
-            operands = self._table, _address(rows), count, code, len(instructions), _address(sums)
+        for number, code in enumerate(passes):
+            length = len(code) // _INSTRUCTION.size
+            operands = self._table, _address(rows), count, code, length, _address(sums)
             self._native.interpret(torch.get_num_threads(), *operands, number)
         increment_version(pick(self._shards.weights, members))
 

@@ -6,15 +6,16 @@ memory. It knows float32 arithmetic, comparisons, and sums over a whole paramete
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from itertools import compress, count
 from typing import Any
 
 import torch
 
-from optim_factory.optimizer.step.formulas import Formulas, shard_refs
+from optim_factory.optimizer.step.formulas import Formulas, access_of, shard_refs
 from optim_factory.optimizer.step.tape import Call, Recording, Ref, name_of
-from optim_kernels.backends.packing import MAX_REGISTERS, Access, Instruction
+from optim_kernels.backends.packing import MAX_REGISTERS, Access, Instruction, assemble
 from optim_kernels.backends.packing import Opcode as Op
 
 Expression = Any
@@ -80,9 +81,8 @@ _TEMPORARIES = 8
 """The first registers hold the constants and intermediate results of one call."""
 
 
-def translate(
-    formulas: Formulas, access: Callable[[Recording], Access]
-) -> list[list[Instruction]] | None:
+@functools.lru_cache(64)  # A group comes in many parts where each tensor is clipped by itself.
+def translate(formulas: Formulas, moments: int, is_quantized: bool) -> list[bytes] | None:
     """The instructions of each pass over memory, or None if the interpreter lacks an operator."""
     passes: list[list[Instruction]] = []
     sums: dict[Ref, int] = {}
@@ -90,7 +90,9 @@ def translate(
         return None
     for recording in formulas.stages:
         try:
-            stage = _Stage(recording, access(recording), sums, 2 * len(passes))
+            stage = _Stage(
+                recording, access_of(recording, moments, is_quantized), sums, 2 * len(passes)
+            )
         except (KeyError, TypeError):  # An operator, or a form of its arguments, is not listed.
             return None
         if any(each.out >= MAX_REGISTERS for each in stage.code):
@@ -105,7 +107,7 @@ def translate(
             i._replace(opcode=Op.BORROW) if i.opcode == Op.READ and i.a else i for i in passes[-1]
         ]
         passes[-1] += stage.stores
-    return passes
+    return list(map(assemble, passes))
 
 
 class _Stage:
@@ -143,6 +145,7 @@ class _Stage:
         if call.function is torch.Tensor.where:
             args = (*args[1:2], args[0], *args[2:])
         out = kwargs.pop("out", None)
+        assert call.dtype
         operators = {torch.float32: _OPERATORS, torch.bool: _CONDITIONS}[call.dtype]
         expression = operators[name](*args, **kwargs)
         self._value((Op.SECOND, out, expression) if out else expression, call.result)

@@ -32,10 +32,10 @@ from optim_factory.optimizer.step.interpreted import translate
 from optim_factory.optimizer.step.tape import Recording, Ref
 from optim_factory.rules.base import Axes
 from optim_kernels.backends.metadata import read
-from optim_kernels.backends.packing import Instruction, pack, unpack
+from optim_kernels.backends.packing import pack, unpack
 from optim_kernels.ops import noise
 from optim_kernels.ops.columns import USABLE
-from optim_kernels.ops.lists import as_range, batched, partition, pick, without
+from optim_kernels.ops.lists import batched, partition, pick, without
 from optim_kernels.ops.operands import Noise, ParamShard, StepDecision
 from optim_kernels.ops.precision import wide_sum
 from optim_kernels.ops.shards import Shards
@@ -46,16 +46,17 @@ _FEWEST = 3
 
 def run(work: GroupWork) -> Sequence[int]:
     """Steps the shards that suit the interpreter or a pack. Returns the positions of the others."""
-    done = list[int]()
+    shards, done = work.step.shards, list[int]()
+    kind = len(shards.moments), bool(shards.scales)
     for formulas, members in _by_formulas(work).items():
-        if work.buffers.takes(members) and (passes := translate(formulas, work.access)):
+        if work.buffers.takes(members) and (passes := translate(formulas, *kind)):
             _interpret(work, members, passes)
             done += members
             continue
         for alike in _packable(work, members, formulas):
             _run_packs(work, alike, formulas)
             done += alike
-    everything = range(len(work.step.shards))
+    everything = range(len(shards))
     return without(everything, done) if len(done) < len(everything) else ()
 
 
@@ -71,25 +72,32 @@ def _by_formulas(work: GroupWork) -> dict[Formulas, Sequence[int]]:
     has_passes = bool(step.rule.passes())
     if context.aliased or (has_passes and context.table.ranks):
         alone.update(i for i, info in enumerate(infos) if _stays_alone(info, context, has_passes))
-    shapes = list(map(attrgetter("shape"), infos))
-    counts = [None] * len(shards)
-    if work.knows_steps and len(alone) < len(shards):
-        counts = pack(shards.steps, step.backend).tolist()
-    places, keys = without(range(len(shards)), alone), list(zip(shapes, counts, strict=True))
-    keys = pick(keys, places)
-    found = {
-        (shape, count): work.formulas(shape, shards.weights[place], count)
-        for (shape, count), place in dict(zip(keys, places, strict=True)).items()
-    }
-    parts = partition(list(map(found.__getitem__, keys)))
-    return {key: as_range(pick(places, each)) for key, each in parts.items() if key}
+    places, found = without(range(len(shards)), alone), dict[Formulas, Sequence[int]]()
+    counts: list[int | None] = [None] * len(places)
+    if work.knows_steps and places:
+        counts = pack(pick(shards.steps, places), step.backend).tolist()
+    for count, positions in partition(counts).items():
+        members = pick(places, positions) if len(positions) < len(places) else places
+        shapes = list(map(attrgetter("shape"), pick(infos, members)))
+        known = {
+            shape: work.formulas(shape, shards.weights[place], count)
+            for shape, place in dict(zip(shapes, members, strict=True)).items()
+        }
+        if len({*known.values()}) == 1:
+            parts = {known[shapes[0]]: members}
+        else:
+            parts = {k: pick(members, v) for k, v in partition([*map(known.get, shapes)]).items()}
+        found |= {formulas: each for formulas, each in parts.items() if formulas}
+    return found
 
 
-def _interpret(work: GroupWork, members: Sequence[int], passes: list[list[Instruction]]) -> None:
+def _interpret(work: GroupWork, members: Sequence[int], passes: list[bytes]) -> None:
     step = work.step
     shards, indices = step.shards.select(members), pick(step.indices, members)
     for batch in work.context.batches(shards, indices, step.backend.batch_bytes):
-        work.buffers.interpret(as_range(pick(members, batch)), passes)
+        work.buffers.interpret(
+            pick(members, batch) if len(batch) < len(members) else members, passes
+        )
     step.backend.ran[step.update.name, "interpreted"] += len(members)
 
 

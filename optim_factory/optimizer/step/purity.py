@@ -10,7 +10,7 @@ from __future__ import annotations
 import dis
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import lru_cache, partial
 from numbers import Number
@@ -77,10 +77,8 @@ def _parts(value: Any, names: set[str]) -> Iterable[Any]:
         raise NotElementwise(f"it uses `{name}`, which may have side effects")
     if kind is value and not issubclass(kind, Rule):
         names = names | {"__init__"}
-    scopes = [
-        vars(each) for each in kind.__mro__ if each.__module__ not in ("builtins", "functools")
-    ]
-    scopes.append(getattr(value, "__dict__", {}))
+    bases = [each for each in kind.__mro__ if each.__module__ not in ("builtins", "functools")]
+    scopes: list[Mapping[str, Any]] = [getattr(value, "__dict__", {}), *map(vars, bases)]
     return [scope[name] for scope in scopes for name in names & scope.keys()]
 
 
@@ -94,7 +92,7 @@ def _parts_of_function(function: FunctionType, names: set[str]) -> Iterable[Any]
     if code.assigned:
         where, name = function.__qualname__, min(code.assigned)
         raise NotElementwise(f"`{where}` changes more than its local variables, with `{name}`")
-    if missing := code.imports - sys.modules.keys():
+    if missing := [name for name in code.imports if name not in sys.modules]:
         raise NotElementwise(f"it imports `{min(missing)}`, which may have side effects")
     names |= code.names
     return [
