@@ -8,11 +8,12 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from optim_factory.config.hyperparams import SECTIONS
 from optim_factory.config.ignoring import refuse
 from optim_factory.config.provenance import as_error_of
 from optim_factory.config.settings import check_fields, setting
 from optim_factory.config.tree import KeyPath, split_key
-from optim_factory.config.values import choose, coerce, is_none, under
+from optim_factory.config.values import choose, coerce, field_types, is_none, under
 from optim_factory.errors import ConfigError
 from optim_factory.frameworks.source import Source, ignore_name
 
@@ -208,7 +209,8 @@ class Dialect(Table):
                     self.source.warn(self.path_of(name), f"is not read: it {error.problem}.")
                 if (value := getattr(self, name)) is not None:
                     loop[ours] = max(1, math.ceil(value)) if ours == "num_epoch" else value
-        return loop | {"optimizer": self.optimizer_keys(), "scheduler": self.scheduler_keys()}
+        optimizer, scheduler = self.optimizer_keys(), _with_whole_decay(self.scheduler_keys())
+        return loop | {"optimizer": optimizer, "scheduler": scheduler}
 
     def optimizer_keys(self) -> Keys:
         raise NotImplementedError
@@ -219,6 +221,17 @@ class Dialect(Table):
     def shares_of_default_horizon(self) -> dict[str, float]:
         """Where the total steps are the default: each scheduler key's fraction of that total."""
         return {}
+
+
+def _with_whole_decay(keys: Keys) -> Keys:
+    """States the absence of a floor and of an early end.
+
+    A run that is resumed with another kind of schedule would otherwise keep those of the old kind.
+    """
+    known = field_types(SECTIONS["scheduler"].config_class(keys.get("scheduler_type", "cosine")))
+    floors = "min_lr", "min_lr_ratio"
+    absent = "decay_end_step", *(floors if keys.keys().isdisjoint(floors) else ())
+    return {key: None for key in absent if key in known} | keys
 
 
 def shared_keys(lr: float, weight_decay: float, max_grad_norm: float) -> Keys:
