@@ -29,6 +29,7 @@ from optim_factory.config.sources import read_source
 from optim_factory.errors import ConfigError
 from optim_factory.integrations.adapting import over_framework, replaced, split_overrides
 from optim_factory.loading import load_config
+from optim_factory.optimizer.torch_schedulers import innermost
 
 _TRAINERS = {
     "sft": "CustomSeq2SeqTrainer",
@@ -178,15 +179,13 @@ def _load_fsdp_optimizer(
     folder: str,
     **kwargs: Any,
 ) -> None:
-    from torch.distributed.checkpoint import state_dict, state_dict_loader
-
     shards = os.path.join(folder, "optimizer_0")
-    if getattr(plugin, "fsdp_version", 1) != 2 or not os.path.isdir(shards):
+    if getattr(plugin, "fsdp_version", 1) == 2 and os.path.isdir(shards):
+        from optim_factory.integrations.dcp import load_optimizer  # Slow to import.
+
+        load_optimizer(model, innermost(optimizer), shards)
+    else:
         stock(plugin, accelerator, optimizer, model, folder, **kwargs)
-        return
-    saved = {"optimizer": state_dict.get_optimizer_state_dict(model, optimizer)}
-    state_dict_loader.load(saved, checkpoint_id=shards)
-    state_dict.set_optimizer_state_dict(model, optimizer, saved["optimizer"])
 
 
 @contextlib.contextmanager

@@ -10,14 +10,20 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from optim_factory.config import TrainHyperParams, blame
 from optim_factory.config.ignoring import ignoring
-from optim_factory.errors import CheckpointError
+from optim_factory.errors import CheckpointError, ConfigError
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations.adapting import (
+    StatsLog,
     check_step_in_backward,
+    expect_frameworks_checkpoint,
     over_framework,
+    own_total_steps,
+    refuse_plateau,
     replaced,
     schedule_free_mode,
+    warn_of_other_total,
 )
 from optim_factory.integrations.dcp import load_optimizer
 from optim_factory.integrations.plain_trainer import load_schedule
@@ -65,12 +71,19 @@ class ConfiguredTrainer(trainer.Trainer):  # type: ignore[misc]
         overrides: Sequence[str] = (),
         ignore: Sequence[str] = (),
     ) -> None:
+        def read(settings: dict[str, Any]) -> TrainHyperParams:
+            with ignoring(ignore):
+                theirs = load_config(_Settings(training=settings), dialect="mindspeed_mm")
+                return over_framework(theirs, optim_config, overrides=overrides)
+
         settings = args.training.to_dict()
         del settings["train_iters"]  # `train_epochs` changes it once the data is loaded.
-        with ignoring(ignore):
-            theirs = load_config(_Settings(training=settings), dialect="mindspeed_mm")
-            self.optim_config = over_framework(theirs, optim_config, overrides=overrides)
+        self.optim_config = read(settings)
+        if total_steps := own_total_steps(self.optim_config):  # `lr_decay_ratio` is a share of it.
+            self.optim_config = read(settings | {"train_iters": total_steps})
         check_step_in_backward(self.optim_config)
+        refuse_plateau(self.optim_config)
+        _refuse_unsaved_average(self.optim_config, args.training)
         with replaced(trainer, "TrainEngine", _Engine):
             super().__init__(args, model_provider, dataloader_provider)
 
@@ -80,27 +93,41 @@ class ConfiguredTrainer(trainer.Trainer):  # type: ignore[misc]
 
     def get_scheduler(self) -> LRScheduler:
         total_steps = self.args.training.train_iters
+        warn_of_other_total(self.optim_config, total_steps, "training.train_iters")
         return build_scheduler(self.optimizer, self.optim_config, num_training_steps=total_steps)
+
+
+def _refuse_unsaved_average(config: TrainHyperParams, training: Any) -> None:
+    if config.optimizer.weight_average and training.save and training.no_save_optim:
+        with blame(config):
+            raise ConfigError(
+                "the average of the weights is part of the optimizer's state, which "
+                "training.no_save_optim leaves out of every checkpoint",
+                fix="Set training.no_save_optim: false, or remove this key.",
+                key="optimizer.weight_average",
+            )
 
 
 class _Engine(train_engine.TrainEngine):  # type: ignore[misc]
     def train(self) -> None:
+        self._stats = StatsLog()
         with (
             replaced(train_engine, "clip_grad_norm", lambda *_, **__: None),  # `step()` clips.
-            schedule_free_mode(self.optimizer, self.model, training=True),
+            schedule_free_mode(self.optimizer, training=True),
         ):
             super().train()
 
     def training_log(self, *args: Any) -> None:
-        """The last argument is the gradient norm."""
-        super().training_log(*args[:-1], self.optimizer.grad_norm)
+        """The last two arguments are the losses by name, and the gradient norm."""
+        entries = args[-2] | self._stats.new_entries(self.optimizer)
+        super().training_log(*args[:-2], entries, self.optimizer.grad_norm)
 
     def evaluate(self) -> Any:
-        with schedule_free_mode(self.optimizer, self.model, training=False):
+        with schedule_free_mode(self.optimizer, training=False):
             return super().evaluate()
 
     def save(self, iteration: int, consumed_train_samples: int) -> None:
-        with schedule_free_mode(self.optimizer, self.model, training=False):
+        with schedule_free_mode(self.optimizer, training=False):
             super().save(iteration, consumed_train_samples)
 
     def load(self) -> Any:
@@ -122,6 +149,7 @@ class _Engine(train_engine.TrainEngine):  # type: ignore[misc]
         tracker = checkpoints.get_checkpoint_tracker_filename(path)
         iteration = checkpoints.read_metadata(tracker)[0] if os.path.isfile(tracker) else -1
         folder = checkpoints.get_checkpoint_name(path, iteration)
+        expect_frameworks_checkpoint(self.optimizer)
         try:
             load_optimizer(self.model, self.optimizer, folder)
         except CheckpointError as error:

@@ -19,18 +19,23 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from optim_factory._compat import TrainerOverrides, local
 from optim_factory.config import OptimizerConfig
-from optim_factory.config.provenance import shares_of_default_horizon, stated_keys
-from optim_factory.distributed.wrapping import reshard
-from optim_factory.errors import ConfigError, listed, warn
+from optim_factory.config.provenance import stated_keys
+from optim_factory.errors import ConfigError, listed
 from optim_factory.factory import build_optimizer
 from optim_factory.integrations import plain_trainer, training_arguments
-from optim_factory.integrations.adapting import check_step_in_backward
+from optim_factory.integrations.adapting import (
+    StatsLog,
+    check_step_in_backward,
+    set_schedule_free_mode,
+    warn_of_other_total,
+)
 from optim_factory.integrations.deepspeed.building import build_for
 from optim_factory.integrations.deepspeed.partitioned import PartitionedOptimizer
 from optim_factory.integrations.deepspeed.settings import check_settings
 from optim_factory.integrations.plain_trainer import PlainGroups
 from optim_factory.loading import load_config
 from optim_factory.optimizer.optimizer import RuleOptimizer
+from optim_factory.optimizer.run import run_of
 from optim_factory.optimizer.state.specs import AVERAGE
 from optim_factory.optimizer.torch_schedulers import innermost
 from optim_factory.schedules import build_scheduler
@@ -68,7 +73,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
     ) -> None:
         self._stated = load_config(optim_config)
         self._use_average, self._holds_average = use_average, False
-        self._logged_update = 0
+        self._stats = StatsLog()
         self._built_from: OptimizerConfig | None = None
         self._built: weakref.ref[Optimizer] | None = None
         self._predecessor: Optimizer | None = None
@@ -125,7 +130,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             if before and before.optimizer_type == now.optimizer_type and not self._partitioned:
                 self._predecessor = innermost(self.optimizer)
             self.optimizer = None
-        self._holds_average, self._logged_update = False, 0
+        self._holds_average, self._stats = False, StatsLog()
         limit = self.args.max_grad_norm
         try:
             yield
@@ -212,14 +217,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                 num_training_steps=num_training_steps,
             )
             self.own_scheduler()
-            section = self.optim_config.scheduler
-            total = None if shares_of_default_horizon(section) else section.num_training_steps
-            if total and total != num_training_steps:
-                warn(
-                    f"The schedule spans {total} updates, and the Trainer will take "
-                    f"{num_training_steps}. If that is not meant, set max_steps, or leave "
-                    "num_training_steps out of optim_config."
-                )
+            warn_of_other_total(self.optim_config, num_training_steps, "max_steps")
         return cast(LRScheduler, self.lr_scheduler)
 
     def _load_mapped(self, checkpoint: str | None) -> bool:
@@ -228,6 +226,8 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         False where FSDP or DeepSpeed does the load, and for another package's optimizer, which
         might keep tensors of the file as its state.
         """
+        if checkpoint is not None and self.is_fsdp_enabled:
+            self._create_state_for_fsdp1(Path(checkpoint))
         if checkpoint is None or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return False
         state, schedule = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
@@ -237,6 +237,18 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         optimizer.load_state_dict(torch.load(state, "cpu", weights_only=True, mmap=True))
         self._load_schedule(torch.load(schedule, weights_only=True))
         return True
+
+    def _create_state_for_fsdp1(self, checkpoint: Path) -> None:
+        """From FSDP1's shards, Accelerate reads only the state that the optimizer has already.
+
+        Another package's optimizer has none before its first step, and would resume without any.
+        """
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        optimizer, run = innermost(self.optimizer), run_of(self.optimizer)
+        is_sharded = run and run.wrapping.fsdp1 and (checkpoint / "optimizer_0").is_dir()
+        if is_sharded and not isinstance(optimizer, RuleOptimizer):
+            get_optimizer_state_dict(self.model, optimizer)  # It takes a step that moves no weight.
 
     def _load_schedule(self, state: dict[str, Any]) -> None:
         plain_trainer.load_schedule(self.lr_scheduler, state)
@@ -267,17 +279,9 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
         optimizer = self._partitioned or innermost(self.optimizer)
         if "loss" in logs and (norm := getattr(optimizer, "grad_norm", None)) is not None:
             logs["grad_norm"] = norm
-        if "loss" in logs and self._built_from and self._built_from.track_stats:
-            logs.update(self._new_stats(cast(Any, optimizer).stats()))
+        if "loss" in logs:
+            logs.update(self._stats.new_entries(optimizer))
         super().log(logs, *args, **kwargs)
-
-    def _new_stats(self, stats: dict[str, Any]) -> dict[str, float]:
-        """Each group's norms, unless the same update's were logged before."""
-        if not stats or stats["update"] == self._logged_update:
-            return {}
-        self._logged_update, groups = stats["update"], stats["groups"]
-        norms = {f"{key}/{name}": groups[name][key] for name in groups for key in groups[name]}
-        return {"stats_update": stats["update"], **norms}
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._averaged():
@@ -288,7 +292,7 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
             return super().predict(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        _set_eval_mode(self.optimizer)
+        set_schedule_free_mode(self.optimizer, training=False)
         is_resumable = _internal_call and not self.args.save_only_model
         with contextlib.nullcontext() if is_resumable else self._averaged():
             super().save_model(output_dir, _internal_call)
@@ -311,7 +315,8 @@ class ConfiguredTrainer(TrainerOverrides, Trainer):
                 "trainer.create_optimizer().load_state_dict(torch.load('CHECKPOINT/optimizer.pt'))."
                 " For the weights as they are, use eval_on_start=True or use_average=False."
             )
-        _set_eval_mode(self.optimizer)  # Afterwards it would shift the average.
+        # Inside the swap, the change of mode would shift the average.
+        set_schedule_free_mode(self.optimizer, training=False)
         self._holds_average = True
         try:
             with cast(Any, innermost(self.optimizer)).ema_weights():
@@ -339,23 +344,13 @@ class _LeaveClippingToTheOptimizer(TrainerCallback):
 
 
 class _ScheduleFreeModes(TrainerCallback):
+    def on_step_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
+        """The Trainer's own `train()` call would leave FSDP with an evaluation's weights."""
+        set_schedule_free_mode(optimizer, training=True)
+
     def on_epoch_end(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
         """`on_train_end` would be too late: the Trainer has loaded its best checkpoint by then."""
-        _set_eval_mode(optimizer)
-
-    def on_evaluate(self, *_: Any, model: Any = None, optimizer: Any = None, **__: Any) -> None:
-        """FSDP2 would train on with the evaluation weights that it has gathered."""
-        if hasattr(innermost(optimizer), "eval"):
-            reshard(model)
-
-
-def _set_eval_mode(optimizer: Any) -> None:
-    """Has a schedule-free optimizer put the weights that are worth keeping into the model.
-
-    The Trainer does so only to evaluate. It calls `train()` itself, before each forward pass.
-    """
-    if set_mode := getattr(innermost(optimizer), "eval", None):
-        set_mode()
+        set_schedule_free_mode(optimizer, training=False)
 
 
 class _OnTrainBegin(TrainerCallback):

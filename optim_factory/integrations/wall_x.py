@@ -20,8 +20,11 @@ from optim_factory.errors import CheckpointError
 from optim_factory.factory import build_optimizer, freeze
 from optim_factory.frameworks.dialects.wall_x import as_written
 from optim_factory.integrations.adapting import (
+    StatsLog,
     check_step_in_backward,
+    expect_frameworks_checkpoint,
     over_framework,
+    refuse_plateau,
     replaced,
     schedule_free_mode,
 )
@@ -71,7 +74,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         hyperparams = train_config.hyperparams
         self._written = as_written(hyperparams, wall_x_file(train_config).get("hyperparams"))
         self._ours, self._overrides = optim_config, overrides
-        self._their_optimizer = hyperparams.optimizer
+        self._their_optimizer, self._stats = hyperparams.optimizer, StatsLog()
         # For dmuon, wall-x would take the matrices out of FSDP2, or refuse DDP.
         with replaced(hyperparams, "optimizer", AdamWConfig()), ignoring(ignore):
             super().__init__(train_config, wandb_run)
@@ -85,6 +88,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         theirs = load_config(_Settings(hyperparams=self._written), dialect="wall_x")
         self.optim_config = over_framework(theirs, self._ours, overrides=self._overrides)
         check_step_in_backward(self.optim_config, has_loss_scaler=self.grad_scaler is not None)
+        refuse_plateau(self.optim_config)
         if total_steps := self.optim_config.scheduler.num_training_steps:
             self.num_training_steps = total_steps  # In wall-x this key also ends the run.
         super().load_normalizer()
@@ -97,7 +101,9 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         self.optimizer: Any = build_optimizer(self.model, self.optim_config)
 
     def _create_scheduler(self) -> None:
-        self.lr_scheduler = build_scheduler(self.optimizer, self.optim_config)
+        self.lr_scheduler = build_scheduler(
+            self.optimizer, self.optim_config, num_training_steps=self.num_training_steps or None
+        )
 
     def clip_grad_norm(self, max_norm: float) -> None:
         """Does nothing, since `optimizer.step()` unscales and clips the gradients."""
@@ -106,6 +112,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
         self, epoch: int, step: int, total: int, loss: Any, total_norm: Any, outputs: Any
     ) -> None:
         norm, groups = self.optimizer.grad_norm or 0.0, list(self._logged_groups())
+        self._component_grad_norms.update(self._stats.new_entries(self.optimizer))
         with replaced(self, "optimizer", SimpleNamespace(param_groups=groups)):
             super()._log_training_metrics(epoch, step, total, loss, norm, outputs)
 
@@ -118,15 +125,15 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
             yield group | {"group_name": f"{name}/{counts[name]}" if counts[name] > 1 else name}
 
     def fit(self) -> None:
-        with schedule_free_mode(self.optimizer, self.model, training=True):
+        with schedule_free_mode(self.optimizer, training=True):
             super().fit()
 
     def val_loop(self) -> None:
-        with schedule_free_mode(self.optimizer, self.model, training=False):
+        with schedule_free_mode(self.optimizer, training=False):
             super().val_loop()
 
     def save_checkpoint(self, epoch: int, step: int = 0) -> None:
-        with schedule_free_mode(self.optimizer, self.model, training=False):
+        with schedule_free_mode(self.optimizer, training=False):
             super().save_checkpoint(epoch, step)
 
     def resume_from_checkpoint(self) -> None:
@@ -158,6 +165,7 @@ class ConfiguredTrainer(FSDPTrainer):  # type: ignore[misc]
             self._name_parameters(saved.get("param_groups", []))
         else:
             self._shard_state(saved.get("state", {}))
+        expect_frameworks_checkpoint(self.optimizer)
         self.optimizer.load_state_dict(saved)
 
     def _shard_state(self, states: dict[Any, Any]) -> None:

@@ -1,5 +1,6 @@
 """The real LLaMA-Factory on a tiny model. Run `make test-llamafactory`."""
 
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -357,25 +358,47 @@ def reduce_scatter(output, input, op=dist.ReduceOp.SUM, *, real=dist.reduce_scat
     return real(output, input / 2 if op == dist.ReduceOp.AVG else input, **keys)
 
 
-def train_sharded(cases):
+@contextlib.contextmanager
+def on_this_rank(stack):
+    """Yields the arguments for one run."""
     from tests.stacks import trainers
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     task.import_deepspeed()
+    words = ["ddp_backend=gloo", "per_device_train_batch_size=2"]
+    with (
+        trainers.as_on_an_accelerator(),
+        mock.patch.object(dist, "destroy_process_group"),  # The next run needs it.
+        mock.patch.object(dist, "reduce_scatter_tensor", reduce_scatter),
+        mock.patch.dict(os.environ),
+    ):
+        yield words + [f"{key}={json.dumps(value)}" for key, value in sharded(stack).items()]
+    dist.barrier()
+
+
+def train_sharded(cases):
     for stack, words in cases.items():
-        words = [*words, "ddp_backend=gloo", "per_device_train_batch_size=2"]
-        words += [f"{key}={json.dumps(value)}" for key, value in sharded(stack).items()]
         resume = f"resume_from_checkpoint={stack}/checkpoint-2"
         for more in ([f"output_dir={stack}"], [f"output_dir={stack}-resumed", resume]):
-            with (
-                trainers.as_on_an_accelerator(),
-                mock.patch.object(dist, "destroy_process_group"),  # The next run needs it.
-                mock.patch.object(dist, "reduce_scatter_tensor", reduce_scatter),
-                mock.patch.dict(os.environ),
-            ):
-                result = command(*words, *more)
+            with on_this_rank(stack) as arguments:
+                result = command(*words, *arguments, *more)
             assert result.exit_code == 0, result.stderr
-            dist.barrier()
+
+
+def resume_its_own_shards():
+    with on_this_rank("fsdp2") as arguments:
+        forget_the_last_run()
+        words = ["lmf", "theirs.yaml", "output_dir=stock", *arguments]
+        with mock.patch.object(sys, "argv", words):
+            importlib.import_module("llamafactory.train.tuner").run_exp()
+    with on_this_rank("fsdp2") as arguments:
+        result = command(*arguments, "output_dir=ours", "resume_from_checkpoint=stock/checkpoint-2")
+    assert result.exit_code == 0, result.stderr
+
+
+def test_the_fsdp2_shards_of_its_own_adamw_resume():
+    world.run(2, resume_its_own_shards)
+    torch.testing.assert_close(Run.read("ours").weights, Run.read("stock").weights)
 
 
 def test_fsdp_and_deepspeed_equal_one_process_and_resume():

@@ -75,6 +75,9 @@ class Output(NamedTuple):
 
 @model_register.register("toy")
 class Model(nn.Module):
+    overflow_at = None
+    """The forward pass, counted from 1, whose gradient is infinite."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
@@ -82,6 +85,7 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(Block() for _ in range(2))
         self.unused = nn.LayerNorm(16)  # As a vision tower is, on text alone.
         self.output_layer = nn.Linear(16, 101)
+        self.passes = 0
 
     @classmethod
     def from_pretrained(cls, _):
@@ -97,6 +101,9 @@ class Model(nn.Module):
         loss = nn.functional.cross_entropy(
             self.output_layer(hidden).float(), (tokens * 3 + 1) % 101
         )
+        self.passes += 1
+        if self.passes == self.overflow_at:
+            loss = support.with_overflow(loss, self.output_layer.bias)
         return Output(loss)
 
 

@@ -99,6 +99,12 @@ def run(start, models):
     return Run(weights, log[0], errors.getvalue() if failed else None, stepped[-1])
 
 
+def with_overflow(loss, weight):
+    """The same finite loss. On rank 1, one element of the weight's gradient is infinite."""
+    zero = weight.flatten()[0] - weight.flatten()[0].detach()
+    return loss + zero.sqrt() if dist.get_rank() == 1 else loss
+
+
 def command(*words):
     return app(list(words), standalone_mode=False)
 

@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import math
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -163,6 +165,8 @@ def test_a_checkpoint_that_we_refuse_stops_the_run(layout):
     refused = toy().ours(config(layout, optimizer="muon", load="control"))
     assert "its algorithm is adamw, not muon" in refused.error
     assert refused.optimizer is None
+    refused = toy().ours(config(layout, load="control"), "optimizer.optimizer_type=torch.optim.SGD")
+    assert "training.no_load_optim: true" in refused.error
     toy().ours(config(layout, save="weights", no_save_optim=True))
     assert "holds no optimizer state" in toy().ours(config(layout, load="weights")).error
 
@@ -202,6 +206,67 @@ def test_a_near_miss_is_refused_until_it_is_ignored():
     assert "warning" not in refused.error
     assert not refused.weights  # No model was built.
     assert toy().ours(file, "--ignore", "weight_decy").error is None
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "experts"])
+@on_two_ranks
+def test_what_is_changed_at_a_resume_takes_effect_whoever_wrote_the_checkpoint(layout):
+    toy().theirs(config(layout, save="control"))
+    toy().ours(config(layout, save="ours"))
+    changes = {"lr": 0.02, "train_iters": 12, "lr_decay_style": "linear"}
+    first, second = (
+        toy().ours(config(layout, load=halfway(source), **changes), "optimizer.no_decay_1d=true")
+        for source in ("control", "ours")
+    )
+    assert_same(first, second)
+    assert {group["weight_decay"] for group in first.optimizer.param_groups} == {0, 0.1}
+    fresh = toy().theirs(config(layout, **changes))
+    assert logged(first, "learning rate") == logged(fresh, "learning rate")[5:]
+
+
+@on_two_ranks
+def test_the_decays_share_is_of_our_total_steps():
+    control = toy().theirs(config("fsdp2", train_iters=20))
+    ours = toy().ours(config("fsdp2"), "scheduler.num_training_steps=20")
+    assert logged(ours, "learning rate") == logged(control, "learning rate")[:10]
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "ddp"])
+@on_two_ranks
+def test_lora_leaves_the_other_weights_frozen_and_resumes(layout):
+    lora = {"enable": True, "rank": 2, "dropout": 0.0, "target_modules": ["layers.{*}.proj"]}
+    tuning = functools.partial(config, layout, lora=lora)
+    control = toy().theirs(tuning(save="control"))
+    ours = toy().ours(tuning(save="ours"))
+    assert_same(ours, control)
+    assert sum(len(group["params"]) for group in ours.optimizer.param_groups) == 4
+    for source in ("ours", "control"):
+        assert_same(toy().ours(tuning(load=halfway(source))), ours)
+
+
+@on_two_ranks
+def test_an_overflow_on_one_rank_skips_the_step_and_the_log_shows_statistics():
+    with mock.patch.object(toy().Model, "overflow_at", 5):
+        ours = toy().ours(config("experts", save="ours"), "optimizer.track_stats=5")
+    assert [math.isfinite(norm) for norm in logged(ours, "grad norm")].count(False) == 1
+    assert all(weight.isfinite().all() for weight in ours.weights.values())
+    norms = logged(ours, "grad norm")[4::5]
+    assert logged(ours, "grad_norm/base") == pytest.approx(norms, abs=1.1e-3)
+    resumed = toy().ours(config("experts", load=halfway("ours")))
+    assert_same(resumed, ours, 0)
+    assert resumed.optimizer.skipped_steps == 1
+
+
+@on_two_ranks
+def test_what_would_have_no_effect_is_refused_before_the_model_is_built():
+    file = config("fsdp2", save="ours", no_save_optim=True)
+    for override, cause in (
+        ("optimizer.weight_average.decay=0.9", "training.no_save_optim"),
+        ("scheduler.scheduler_type=reduce_on_plateau", "no validation metric"),
+    ):
+        refused = toy().ours(file, override)
+        assert cause in refused.error
+        assert not refused.weights
 
 
 def test_under_torchrun(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """wall-x's real trainer on two CPU ranks, with its own AdamW as the control."""
 
-import ast
 import importlib
+import math
 import re
 import sys
 from pathlib import Path
@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import yaml
+from safetensors.torch import load_file
 
-from optim_factory import build_optimizer, build_scheduler
+from optim_factory import averaged_weights, build_optimizer, build_scheduler
 from tests.trainers import support
 from tests.trainers.support import assert_same, on_two_ranks, write
 
@@ -47,7 +48,8 @@ def config(name, optimizer, use_fsdp=True, resume=None, **sections):
 
 
 def logged(run, key=None):
-    rows = map(ast.literal_eval, re.findall(r"\[FSDP Train\] Step \d+: (.*)", run.log))
+    lines = re.findall(r"\[FSDP Train\] Step \d+: (.*)", run.log)
+    rows = [{k: float(v) for k, v in re.findall(r"'(.+?)': ([^,}]+)", line)} for line in lines]
     return [row[key] if key else row for row in rows]
 
 
@@ -76,12 +78,52 @@ def test_adamw_trains_logs_and_resumes_as_wall_xs_own(use_fsdp, keys):
 
 @both_wrappers
 @on_two_ranks
-def test_its_adamws_checkpoint_resumes_into_other_groups(use_fsdp):
+def test_what_is_changed_at_a_resume_takes_effect_whoever_wrote_the_checkpoint(use_fsdp):
     control = toy().theirs(config("control", ADAMW | ACTION, use_fsdp))
-    file = config("resumed", ADAMW | ACTION, use_fsdp, resume="control")
-    resumed = toy().ours(file, "optimizer.no_decay_1d=true")
-    assert_same(resumed, control)  # The checkpoint's weight decay holds.
-    assert len(resumed.optimizer.param_groups) == 4
+    toy().ours(config("ours", ADAMW | ACTION, use_fsdp))
+    changed = ADAMW | ACTION | {"learning_rate": 0.02}
+    words = "optimizer.no_decay_1d=true", "scheduler.num_training_steps=14"
+    first, second = (
+        toy().ours(config("resumed", changed, use_fsdp, resume=source), *words)
+        for source in ("control", "ours")
+    )
+    assert_same(first, second)
+    decays = [group["weight_decay"] for group in first.optimizer.param_groups]
+    assert sorted(decays) == [0, 0, 0.1, 0.1]
+    cosine = [0.001 + 0.019 * (1 + math.cos(math.pi * (t - 3) / 11)) / 2 for t in range(6, 15)]
+    assert logged(first, "lr") == pytest.approx(cosine)
+
+    keeping = ADAMW | ACTION | {"no_decay_1d": True, "resume_settings": "checkpoint"}
+    assert_same(toy().ours(config("resumed", keeping, use_fsdp, resume="control")), control)
+
+
+@both_wrappers
+@on_two_ranks
+def test_an_overflow_on_one_rank_skips_the_step_as_its_loss_scaler_does(use_fsdp):
+    model, scaled = {"overflow_step": 2}, {"use_fsdp": use_fsdp, "use_amp": True, "bf16": False}
+    control = toy().theirs(config("control", ADAMW, model=model, distributed=scaled))
+    ours = toy().ours(config("ours", ADAMW, model=model, distributed=scaled))
+    assert torch.load(f"ours/{HALFWAY}/grad_scaler.pt")["scale"] == 2**15
+    assert_same(ours, control)
+
+    ours = toy().ours(config("ours", ADAMW, use_fsdp, model=model))
+    assert_same(ours, control)
+    assert [math.isfinite(norm) for norm in logged(ours, "grad_norm")].index(False) == 2
+    resumed = toy().ours(config("resumed", ADAMW, use_fsdp, resume="ours", model=model))
+    assert_same(resumed, ours, 0)
+    assert resumed.optimizer.skipped_steps == 1
+
+
+@on_two_ranks
+def test_statistics_are_logged_and_the_average_is_saved_beside_offloaded_state():
+    words = "optimizer.track_stats=2", "optimizer.offload_state=true"
+    ours = toy().ours(config("ours", ADAMW), *words, "optimizer.weight_average.decay=1e-9")
+    assert_same(ours, toy().theirs(config("control", ADAMW)))
+    measured = [row for row in logged(ours) if "stats_update" in row]
+    assert [row["stats_update"] for row in measured] == [2, 4, 6, 8, 10]
+    assert all(row["grad_norm/base"] == pytest.approx(row["grad_norm"]) for row in measured)
+    average = averaged_weights(torch.load(f"ours/{HALFWAY}/optimizer.pt"))
+    torch.testing.assert_close(average, load_file(f"ours/{HALFWAY}/model.safetensors"))
 
 
 @both_wrappers
@@ -120,6 +162,9 @@ def test_a_checkpoint_that_we_refuse_stops_the_run(use_fsdp):
     assert "its algorithm is adamw, not muon" in refused.error
     assert f"checkpoint.resume_from to control/{HALFWAY}/model.safetensors" in refused.error
     assert refused.optimizer is None
+    file = config("resumed", ADAMW, use_fsdp, resume="control")
+    refused = toy().ours(file, "optimizer.optimizer_type=torch.optim.SGD")
+    assert "The checkpoint is not from SGD" in refused.error
 
     if dist.get_rank() == 0:
         torch.save({"format": 99}, f"control/{HALFWAY}/scheduler.pt")
@@ -136,6 +181,8 @@ def test_the_adapters_action_expert_is_all_that_trains(use_fsdp):
     before = support.weights_of(toy().Policy())
     moved = {name for name in before if not torch.equal(before[name], ours.weights[name])}
     assert moved == {name for name in before if name.startswith("layers.1")}
+    for source in ("ours", "control"):
+        assert_same(toy().ours(config("resumed", keys, use_fsdp, source, model=model)), ours)
 
 
 @on_two_ranks
@@ -186,6 +233,11 @@ def test_overrides_and_errors():
         "gradient_accumulation_steps is 2"
         in toy().ours(file, "optimizer.step_in_backward=true").error
     )
+    free = {"optimizer": ON_TOP["schedule_free"], "scheduler": {"warmup_ratio": 0.5}}
+    warming = toy().ours(file, "--optim-config", write("top.yaml", free))
+    assert logged(warming, "lr").index(0.01) == 4
+    plateau = toy().ours(file, "scheduler.scheduler_type=reduce_on_plateau")
+    assert "no validation metric" in plateau.error
     misspelled = toy().ours(config("typo", ADAMW | {"weight_decy": 0}))
     assert "wall-x's config: optimizer.weight_decy" in misspelled.error
     assert not misspelled.weights  # No model was built.

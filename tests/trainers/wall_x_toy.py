@@ -60,11 +60,12 @@ class Policy(nn.Module):
         )
         self.lm_head = nn.Linear(16, 11)
 
-    def forward(self, tokens):
+    def forward(self, tokens, overflows=False):
         hidden = self.action_preprocessor(self.embed_tokens(tokens))
         for layer in self.layers:
             hidden = hidden + layer(hidden)
-        return nn.functional.cross_entropy(self.lm_head(hidden).float(), (tokens * 3 + 1) % 11)
+        loss = nn.functional.cross_entropy(self.lm_head(hidden).float(), (tokens * 3 + 1) % 11)
+        return support.with_overflow(loss, self.lm_head.bias) if overflows else loss
 
     def convert_to_mix_precision(self):
         self.to(self.dtype)
@@ -87,6 +88,7 @@ def tokens_of(step, rank, part):
 class ToyConfig(ModelConfig):
     dtype: str = "float32"
     expert: list[str] | None = None
+    overflow_step: int | None = None
 
 
 class Adapter(ModelAdapter):
@@ -111,7 +113,8 @@ class Adapter(ModelAdapter):
         return data, batches, len(batches)
 
     def forward(self, model, batch, global_step):
-        return {"loss": model(tokens_of(global_step, dist.get_rank(), int(batch["part"])))}
+        tokens = tokens_of(global_step, dist.get_rank(), int(batch["part"]))
+        return {"loss": model(tokens, global_step == self.cfg.model.overflow_step)}
 
     def extract_loss(self, outputs):
         return outputs["loss"]
