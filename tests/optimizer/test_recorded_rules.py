@@ -129,6 +129,27 @@ def with_setattr(box):
     return box.count
 
 
+def extended(history):
+    history += [0]
+    return len(history)
+
+
+def from_its_attribute():
+    return from_its_attribute.coin.gauss(0, 1)
+
+
+class Noise:
+    def __iter__(self):
+        yield from_a_global()
+
+    def draw_count(self):
+        return from_a_global()
+
+    @functools.cached_property
+    def source(self):
+        return from_a_global
+
+
 def sources():
     """Functions with a side effect. Each call of this starts them all anew."""
     global COUNT
@@ -136,6 +157,7 @@ def sources():
     random.seed(0)
     np.random.seed(0)
     generator, coin, history = np.random.default_rng(0), random.Random(0), []
+    from_its_attribute.coin = coin
     counter, stream = itertools.count(), (n for n in range(99))
     queue, box = collections.deque(range(99)), types.SimpleNamespace(count=0)
     return {
@@ -151,6 +173,11 @@ def sources():
         "a decorated function": torch.no_grad()(from_a_global),
         "setattr": lambda: with_setattr(box),
         "a list": lambda: history.append(0) or len(history),
+        "a list under a local name": lambda: extended(history),
+        "a function's attribute": from_its_attribute,
+        "a computed name": lambda kind="count": getattr(Noise(), f"draw_{kind}")(),
+        "an iterable": lambda: sum(Noise()),
+        "a cached property": lambda: Noise().source(),
         "a bound method": list(range(99)).pop,
         "a dict": functools.partial(increased, {0: 0}),
         "an array": lambda counts=np.zeros(1): increased(counts),  # noqa: B008
@@ -210,6 +237,59 @@ def test_helpers_tables_and_decorators_do_not_prevent_a_recording(monkeypatch):
     for param in model:
         param.grad = torch.ones_like(param)
     calls = counted_calls(monkeypatch)
+    optimizer.step()
+    assert calls == [1]
+
+
+SCRIPT = """
+import functools
+from optim_factory import Rule, StateSpec
+
+config, losses, GAINS = {"optimizer_type": "own"}, [], [0.5, 2]
+
+def step():
+    losses.append(0)
+
+class Own(Rule):
+    def state(self, shape):
+        return {"m": StateSpec()}
+
+    @staticmethod
+    def half(x):
+        return x / 2
+
+    @classmethod
+    def twice(cls, x):
+        return x * 2
+
+    scaled = functools.partial(lambda x, gain: x * gain, gain=3)
+
+    def direction(self, p):
+        %s
+        return p.state["m"]
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "p.state['m'].add_(p.grad / p.step)",
+        "p.state['m'] = p.grad * self.config.learning_rate",
+        "p.state['m'] = self.half(p.grad) + self.twice(p.grad)",
+        "p.state['m'] += self.scaled(p.grad)",
+        "p.state['m'].copy_(p.grad.add(GAINS[0]))",
+        "p.state['m'].add_(p.grad, alpha=getattr(self.config, 'gain', 1))",
+    ],
+)
+def test_an_ordinary_rule_in_a_training_script_is_recorded(line, monkeypatch):
+    """The script's globals `step` and `config` are not the attributes of those names."""
+    exec(SCRIPT % line, script := {"__name__": "train"})
+    register(script["Own"])
+    calls = counted_calls(monkeypatch)
+    optimizer = own(model := nn.ParameterList(map(torch.clone, GRADS)))
+    for param in model:
+        param.grad = torch.ones_like(param)
+    calls.clear()
     optimizer.step()
     assert calls == [1]
 

@@ -12,7 +12,7 @@ import gc
 import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from functools import lru_cache, partial
+from functools import lru_cache, partial, partialmethod
 from numbers import Number
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -25,18 +25,32 @@ _LIBRARIES |= {"optim_factory", "optim_kernels"}
 """Their functions keep no state that a tape would miss, except those in `numpy.random`."""
 
 _DATA = Number, str, bytes, range, Enum, type(None)
-_MUTABLE = list, dict, set
-_HOLDERS = tuple, frozenset, CellType, MethodType, property, staticmethod, classmethod, partial
-_CHANGES = {name for kind in _MUTABLE for name in dir(kind)} - {*dir(tuple), *dir(frozenset)}
-_CHANGES -= {"fromkeys", "get", "items", "keys", "values"}
-_SETTERS = {"setattr", "__setattr__", "__dict__", "vars", "globals", "exec", "eval", "open"}
-_IMPLICIT = {"__call__", "__wrapped__", "forward", "__next__", "__getitem__", "__getattr__"}
+_HOLDERS = list, dict, set, tuple, frozenset, CellType, MethodType, property
+_READERS = {*dir(tuple), *dir(frozenset), "fromkeys", "get", "items", "keys", "values"}
+_CHANGES = {kind: {*dir(kind)} - _READERS for kind in (list, dict, set)}
+_IN_PLACE = {"+=": "__iadd__", "INPLACE_ADD": "__iadd__", "|=": "__ior__", "INPLACE_OR": "__ior__"}
+"""The methods behind these operators. Python 3.10 has an opcode for each."""
+
+_SETTERS = {
+    "setattr",
+    "__setattr__",
+    "__dict__",
+    "vars",
+    "globals",
+    "exec",
+    "eval",
+    "open",
+    "print",
+}
+_IMPLICIT = {"__call__", "__wrapped__", "func", "forward", "__getitem__", "__getattr__"}
+_IMPLICIT |= {"__iter__", "__next__", "__enter__", "__exit__"}
 """Attributes that code uses without naming them."""
 
 
 class _Code(NamedTuple):
     names: frozenset[str]
     """Its globals, attributes and strings, any of which may name an attribute."""
+    globals: frozenset[str]
     imports: frozenset[str]
     assigned: frozenset[str]
     """The globals, attributes and variables of enclosing functions that it may set."""
@@ -49,8 +63,9 @@ def check(rule: Rule) -> None:
         for value in list(reached.values()):
             parts = _parts(value, names)
             reached |= {id(each): each for each in parts if not isinstance(each, _DATA)}
-    if names & _CHANGES and any(isinstance(each, _MUTABLE) for each in reached.values()):
-        raise NotElementwise("it may change a list, a dict or a set that outlives the call")
+    for kind, changes in _CHANGES.items():
+        if names & changes and any(isinstance(each, kind) for each in reached.values()):
+            raise NotElementwise(f"it may change a {kind.__name__} that outlives the call")
 
 
 def _parts(value: Any, names: set[str]) -> Iterable[Any]:
@@ -64,13 +79,16 @@ def _parts(value: Any, names: set[str]) -> Iterable[Any]:
         raise NotElementwise(f"it may draw random numbers, with `{module}`")
     if isinstance(value, FunctionType):
         return _parts_of_function(value, names)
-    if isinstance(value, _MUTABLE + _HOLDERS):
+    if isinstance(value, _HOLDERS):
         return gc.get_referents(value)
-    if package == "torch" or (package in _LIBRARIES and callable(value)):
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, partial | partialmethod):
+        return [value.func, *value.args, *value.keywords.values()]
+    if value is partial or package == "torch" or (package in _LIBRARIES and callable(value)):
         return ()
     if isinstance(value, ModuleType):
-        members = {} if package in _LIBRARIES else vars(value)
-        return [members[name] for name in names & members.keys()]
+        return () if package in _LIBRARIES else _members(vars(value), names)
     kind = value if isinstance(value, type) else type(value)
     if kind.__module__ == "builtins" and kind is not value:  # Its code is not Python.
         name = getattr(value, "__qualname__", kind.__name__)
@@ -79,14 +97,22 @@ def _parts(value: Any, names: set[str]) -> Iterable[Any]:
         names = names | {"__init__"}
     bases = [each for each in kind.__mro__ if each.__module__ not in ("builtins", "functools")]
     scopes: list[Mapping[str, Any]] = [getattr(value, "__dict__", {}), *map(vars, bases)]
-    return [scope[name] for scope in scopes for name in names & scope.keys()]
+    return [each for scope in scopes for each in _members(scope, names)]
+
+
+def _members(scope: Mapping[str, Any], names: set[str]) -> list[Any]:
+    if "getattr" in names:  # A computed name may be that of any function.
+        functions = FunctionType, MethodType, staticmethod, classmethod
+        names = names | {k for k, v in scope.items() if isinstance(v, functions) and k[:2] != "__"}
+    return [scope[name] for name in names & scope.keys()]
 
 
 def _parts_of_function(function: FunctionType, names: set[str]) -> Iterable[Any]:
     code, scope = _read(function.__code__), function.__globals__
     module = scope.get("__name__", "")
     if module.startswith("optim_factory.rules."):
-        names |= code.names - _CHANGES  # A built-in rule may call a method that the user overrides.
+        # A built-in rule may call a method that the user overrides.
+        names |= code.names.difference(*_CHANGES.values())
     if module.partition(".")[0] in _LIBRARIES:
         return [getattr(function, "__wrapped__", None)]
     if code.assigned:
@@ -96,7 +122,8 @@ def _parts_of_function(function: FunctionType, names: set[str]) -> Iterable[Any]
         raise NotElementwise(f"it imports `{min(missing)}`, which may have side effects")
     names |= code.names
     return [
-        *(scope[name] for name in code.names & scope.keys()),
+        *(scope[name] for name in code.globals & scope.keys()),
+        *_members(vars(function), names),
         *map(sys.modules.get, code.imports),
         *(function.__closure__ or ()),
         *(function.__defaults__ or ()),
@@ -108,11 +135,15 @@ def _parts_of_function(function: FunctionType, names: set[str]) -> Iterable[Any]
 def _read(code: CodeType) -> _Code:
     """The facts of this code, and of the functions and comprehensions within it."""
     names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
-    imports, assigned = set(), _SETTERS.intersection(code.co_names)
+    loaded, imports, assigned = set(), set(), _SETTERS.intersection(code.co_names)
     for each in dis.get_instructions(code):
         verb, _, target = each.opname.partition("_")
         if each.opname == "IMPORT_NAME":
             imports.add(each.argval)
+        elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            loaded.add(each.argval)
+        elif method := _IN_PLACE.get(each.argrepr or each.opname):
+            names.add(method)
         elif verb in ("STORE", "DELETE") and target in ("SUBSCR", "SLICE"):
             names.add("__setitem__")
         elif verb in ("STORE", "DELETE") and (
@@ -121,6 +152,7 @@ def _read(code: CodeType) -> _Code:
             assigned.add(each.argval)
     for inner in (_read(each) for each in code.co_consts if isinstance(each, CodeType)):
         names |= inner.names
+        loaded |= inner.globals
         imports |= inner.imports
         assigned |= inner.assigned
-    return _Code(frozenset(names), frozenset(imports), frozenset(assigned))
+    return _Code(*map(frozenset, (names, loaded, imports, assigned)))
