@@ -71,7 +71,9 @@ class _Trial(NamedTuple):
     random_state: Tensor
 
     def equals(self, other: _Trial) -> bool:
-        return torch.allclose(self.weight, other.weight, equal_nan=True)
+        """To the rounding of the largest element, since a small one may come from cancellation."""
+        largest = self.weight.nan_to_num(0, 0, 0).abs().max().item()
+        return torch.allclose(self.weight, other.weight, 0, 1e-5 * largest, equal_nan=True)
 
 
 @torch.inference_mode(False)
@@ -80,7 +82,7 @@ def _check_elementwise(rule: type[Rule], config: OptimizerConfig) -> None:
 
     No element's update may depend on another element, except through the sums of a pass.
     """
-    values = torch.arange(1, 21, dtype=torch.float64, device=_CPU).view(4, 5)
+    values = torch.arange(1, 21, dtype=torch.float32, device=_CPU).view(4, 5)
     pythons_state = random.getstate()
     expected = _stepped(rule, config, values, chunk_elements=20)
     if rule(config).passes():

@@ -214,6 +214,21 @@ def test_state_may_be_assigned_and_terms_may_be_reused():
     assert model[0].tolist() == [-3 * (25 - 7)] * 2
 
 
+def test_a_rule_may_count_on_float32():
+    class Casting(Rule):
+        def state(self, shape):
+            return {"m": StateSpec()}
+
+        def direction(self, p):
+            return p.state["m"].lerp_(p.grad.float(), 0.25)
+
+    register(Casting)
+    optimizer = own(model := nn.ParameterList([torch.zeros(2)]))
+    model[0].grad = torch.ones(2)
+    optimizer.step()
+    assert model[0].tolist() == [-0.25, -0.25]
+
+
 @pytest.mark.parametrize(("dims", "passes"), [((0, 1), []), (0, []), (1, []), (0, [id])])
 def test_a_formula_that_is_not_elementwise_is_refused(dims, passes):
     class Normalized(Rule):
