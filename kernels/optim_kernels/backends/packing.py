@@ -179,7 +179,8 @@ class Float32Buffers:
         return interleaved(fields)
 
     @functools.cached_property
-    def _table(self) -> ctypes._Pointer[_Table]:
+    def _table(self) -> object:
+        """A pointer, for the C functions."""
         noise, scale = periodic_table(self._device, _PIECE + BLOCK), self._decision.scale
         factor = 1.0 if scale is None else float(scale)
         return ctypes.pointer(_Table(_address(self._rows), self._streams, noise.data_ptr(), factor))
