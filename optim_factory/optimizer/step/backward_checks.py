@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from optim_factory._compat import StoragelessTensor, is_fsdp1_parameter, local
@@ -84,10 +85,14 @@ class Tripwire:
         part = torch.empty(local(info.param).shape, dtype=dtype, device="meta")
         self._param = info.param
         self._grad = like(_FreedGradient(part, info.device, info.name), info.param)
+        # transformers' Trainer wraps even a lone rank in DDP. That does no harm if DDP's own hook
+        # finds no gradient, so the placeholder waits for the next parameter's hook.
+        self._waits = dist.is_available() and dist.is_initialized() and dist.get_world_size() == 1
 
     def set(self) -> None:
-        if self._param.grad is None:
+        if self._param.grad is None and not self._waits:
             self._param.grad = self._grad
+        self._waits = False
 
     def remove(self) -> None:
         if self._param.grad is self._grad:
