@@ -45,7 +45,7 @@ class Change(NamedTuple):
 _INT8 = Change(
     "state_dtype",
     "int8",
-    "Each update is off by a few percent, and by more under Muon. The step is a little slower.",
+    "Each update is off by a few percent, and by more under Muon. The step is slower on a CPU.",
 )
 _STOCHASTIC = Change(
     "precision",
